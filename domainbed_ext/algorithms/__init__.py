@@ -1,0 +1,50 @@
+"""The registry of algorithms, under DomainBed's names."""
+
+from typing import TypeVar
+
+from domainbed_ext import plugins
+from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms.cmcl import CMCL
+from domainbed_ext.algorithms.coral import CORAL
+from domainbed_ext.algorithms.erm import ERM
+from domainbed_ext.algorithms.vaue import VAUE
+from domainbed_ext.errors import UserError
+
+__all__ = [
+    "ALGORITHMS",
+    "CMCL",
+    "CORAL",
+    "ERM",
+    "VAUE",
+    "Algorithm",
+    "BatchedAlgorithm",
+    "get_algorithm_class",
+    "register_algorithm",
+]
+
+_CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
+ALGORITHMS = list(_CLASSES)
+
+_Class = TypeVar("_Class", bound=type[Algorithm])
+
+
+def register_algorithm(algorithm_class: _Class) -> _Class:
+    """A class decorator that makes an algorithm available under its class name."""
+    name = algorithm_class.__name__
+    if not issubclass(algorithm_class, Algorithm):
+        raise UserError(f"{name} must subclass domainbed_ext.algorithms.Algorithm.")
+    if name in _CLASSES:
+        raise UserError(f"An algorithm named {name} is already registered, by {_CLASSES[name].__module__}.")
+    _CLASSES[name] = algorithm_class
+    ALGORITHMS.append(name)
+    return algorithm_class
+
+
+def get_algorithm_class(algorithm_name: str) -> type[Algorithm]:
+    """One of ours, a registered one, or else one of an importable DomainBed checkout."""
+    plugins.load_installed()
+    if algorithm_name in _CLASSES:
+        return _CLASSES[algorithm_name]
+    from domainbed_ext import upstream
+
+    return upstream.algorithm_class(algorithm_name)

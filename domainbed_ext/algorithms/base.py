@@ -1,0 +1,153 @@
+"""DomainBed's algorithm contract, and the variant of it that never waits for the device."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_ext import hparam, networks
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log2_uniform_int, log_uniform
+from domainbed_ext.networks.averaging import WeightAverage
+
+Minibatches = Sequence[tuple[Tensor, Tensor]]
+
+
+class AlgorithmTraits:
+    """What sweeps and the loop ask of an algorithm besides `update` and `predict`."""
+
+    MIN_SOURCES = 1
+    # A penalty on covariances needs two images of each domain.
+    MIN_BATCH_SIZE = 1
+
+    @classmethod
+    def hparam_space(cls, context: Context) -> Space:
+        """DomainBed's defaults and search ranges. Subclasses add their own to these."""
+        low = cls.MIN_BATCH_SIZE
+        if context.small:
+            return {
+                "lr": Hparam(1e-3, log_uniform(-4.5, -2.5), low=0),
+                "weight_decay": Hparam(0.0, low=0),
+                "batch_size": Hparam(64, log2_uniform_int(3, 9), low=low),
+            }
+        return {
+            "lr": Hparam(5e-5, log_uniform(-5, -3.5), low=0),
+            "weight_decay": Hparam(0.0, log_uniform(-6, -2), low=0),
+            "batch_size": Hparam(32, log2_uniform_int(3, 5 if context.dataset == "DomainNet" else 5.5), low=low),
+        }
+
+    @classmethod
+    def joint_draw(cls, context: Context, seed: int) -> Hparams:
+        """Random-search values that are not drawn one name at a time."""
+        return {}
+
+    @classmethod
+    def default_steps(cls, context: Context, hparams: Hparams) -> int:
+        return context.n_steps
+
+    @classmethod
+    def gradient_steps(cls, steps: int, hparams: Hparams) -> int:
+        """How many of `steps` move the features: the length of the matched ERM control."""
+        return steps
+
+    @classmethod
+    def check_sources(cls, num_domains: int) -> None:
+        if num_domains < cls.MIN_SOURCES:
+            raise UserError(
+                f"{cls.__name__} needs at least {cls.MIN_SOURCES} source domains, and has {num_domains}. "
+                "Hold out fewer domains."
+            )
+
+    def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
+        """The method's own uncertainty for the scores that `predict` gave, if it has one."""
+        return None
+
+
+class Algorithm(nn.Module, AlgorithmTraits):
+    """A domain generalization method. It owns its optimisers."""
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
+        super().__init__()
+        self.check_sources(num_domains)
+        self.hparams = hparam.defaults(networks.SPACE | self.hparam_space(Context())) | hparams
+
+    def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
+        """One step on one (x, y) per source domain. Returns the same keys on every call."""
+        raise NotImplementedError
+
+    def predict(self, x: Tensor) -> Tensor:
+        """One row of class scores per image."""
+        raise NotImplementedError
+
+
+class BatchedAlgorithm(Algorithm):
+    """An algorithm whose step is tensor work alone, so that it can run ahead of a GPU or inside a graph.
+
+    Subclasses set `network` (images to scores), call `start_averaging`, and write `step`.
+    """
+
+    network: nn.Module
+    average: WeightAverage | None
+
+    @classmethod
+    def hparam_space(cls, context: Context) -> Space:
+        return super().hparam_space(context) | {
+            "optimizer": Hparam("adam", choices=("adam", "adamw", "sgd")),
+            "momentum": Hparam(0.9, low=0, high=1),
+            "ema_rate": Hparam(0.0, low=0, high=1),
+            "ema_warmup": Hparam(True),
+        }
+
+    def next_stage(self) -> str:
+        """Called once before each step. Steps of one stage must all run the same operations."""
+        return "train"
+
+    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        """One step on the domains' images, concatenated in runs of `sizes`. It must read no tensor back."""
+        raise NotImplementedError
+
+    def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
+        images, labels = zip(*minibatches, strict=True)
+        values = self.step(self.next_stage(), torch.cat(images), torch.cat(labels), [len(y) for y in labels])
+        return {name: value.item() for name, value in values.items()}
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.network(x) if self.average is None else self.average(x)
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
+        if self.hparams["optimizer"] == "sgd":
+            return torch.optim.SGD(parameters, lr, momentum=self.hparams["momentum"], weight_decay=decay)
+        adam = torch.optim.AdamW if self.hparams["optimizer"] == "adamw" else torch.optim.Adam
+        return adam(parameters, lr, weight_decay=decay)
+
+    def start_averaging(self) -> None:
+        rate = self.hparams["ema_rate"]
+        self.average = WeightAverage(self.network, rate, self.hparams["ema_warmup"]) if rate else None
+
+    def update_average(self) -> None:
+        if self.average is not None:
+            self.average.follow(self.network)
+
+
+def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
+    """One gradient step of these optimisers. No other parameter gets a gradient, decay or momentum."""
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def papers_space(context: Context, lr: float) -> Space:
+    """The optimiser, batch and averaging that CMCL and VAUE share. `lr` is for a pretrained backbone."""
+    return {
+        "optimizer": Hparam("adamw", choices=("adam", "adamw", "sgd")),
+        "lr": Hparam(1e-3, log_uniform(-3.5, -2.5), low=0)
+        if context.small
+        else Hparam(lr, log_uniform(-5, -3.5), low=0),
+        "weight_decay": Hparam(5e-4, log_uniform(-6, -2), low=0),
+        "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2),
+        "ema_rate": Hparam(0.001, low=0, high=1),
+    }

@@ -1,0 +1,12 @@
+"""Where decoded images and the demo's digits are kept."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+VARIABLE = "DOMAINBED_EXT_CACHE"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("domainbed_ext")).expanduser()

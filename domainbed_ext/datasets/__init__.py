@@ -1,0 +1,84 @@
+"""The registry of datasets, under DomainBed's names. Importing it does not import torch."""
+
+from typing import TypeVar
+
+from domainbed_ext import plugins
+from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.benchmarks import (
+    PACS,
+    VLCS,
+    Benchmark,
+    DigitsDG,
+    DomainNet,
+    OfficeHome,
+    TerraIncognita,
+    miniDomainNet,
+)
+from domainbed_ext.datasets.demo import DemoDigits
+from domainbed_ext.datasets.image_folder import ImageFolder
+from domainbed_ext.datasets.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
+from domainbed_ext.errors import UnknownName, UserError
+
+__all__ = [
+    "DATASETS",
+    "PACS",
+    "VLCS",
+    "Benchmark",
+    "ColoredMNIST",
+    "Debug28",
+    "Debug224",
+    "DemoDigits",
+    "DigitsDG",
+    "DomainNet",
+    "ImageDataset",
+    "ImageFolder",
+    "MultipleDomainDataset",
+    "OfficeHome",
+    "RotatedMNIST",
+    "TerraIncognita",
+    "get_dataset_class",
+    "miniDomainNet",
+    "num_environments",
+    "register_dataset",
+]
+
+_CLASSES: dict[str, type[MultipleDomainDataset]] = {}
+DATASETS: list[str] = []
+
+_Class = TypeVar("_Class", bound=type[MultipleDomainDataset])
+
+
+def register_dataset(dataset_class: _Class) -> _Class:
+    """A class decorator that makes a dataset available under its class name."""
+    name = dataset_class.__name__
+    if not issubclass(dataset_class, MultipleDomainDataset):
+        raise UserError(f"{name} must subclass domainbed_ext.datasets.MultipleDomainDataset.")
+    if name in _CLASSES:
+        raise UserError(f"A dataset named {name} is already registered, by {_CLASSES[name].__module__}.")
+    _CLASSES[name] = dataset_class
+    DATASETS.append(name)
+    return dataset_class
+
+
+def find_dataset_class(dataset_name: str) -> type[MultipleDomainDataset] | None:
+    if dataset_name not in _CLASSES:
+        plugins.load_installed()
+    return _CLASSES.get(dataset_name)
+
+
+def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
+    found = find_dataset_class(dataset_name)
+    if found is None:
+        raise UnknownName("dataset", dataset_name, DATASETS)
+    return found
+
+
+def num_environments(dataset_name: str, data_dir: str | None = None) -> int:
+    """`data_dir` is needed for ImageFolder alone, whose domains are on the disk."""
+    return len(get_dataset_class(dataset_name).environments(data_dir))
+
+
+for _builtin in (Debug28, Debug224, ColoredMNIST, RotatedMNIST, VLCS, PACS, OfficeHome, TerraIncognita):
+    register_dataset(_builtin)
+for _added in (DomainNet, DigitsDG, miniDomainNet, DemoDigits, ImageFolder):
+    register_dataset(_added)

@@ -1,0 +1,123 @@
+"""What a dataset is: DomainBed's contract, and its form for image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from domainbed_ext import hparam
+from domainbed_ext.datasets.index import Index
+from domainbed_ext.errors import UserError, warn
+from domainbed_ext.hparam import Hparam, Hparams, Space
+
+
+class MultipleDomainDataset:
+    """Indexes to one torch dataset of (x, y) per domain. Subclasses set the three annotated attributes."""
+
+    N_STEPS = 5001
+    CHECKPOINT_FREQ = 100
+    N_WORKERS = 8  # read by DomainBed's own train
+    ENVIRONMENTS: list[str] = []
+    INPUT_SHAPE: tuple[int, ...] = (3, 224, 224)
+
+    datasets: list[Any]
+    input_shape: tuple[int, ...]
+    num_classes: int
+
+    def __init__(self, root: str | None = None, test_envs: Sequence[int] = (), hparams: Hparams | None = None) -> None:
+        pass
+
+    def __getitem__(self, index: int) -> Any:
+        return self.datasets[index]
+
+    def __len__(self) -> int:
+        return len(self.datasets)
+
+    @classmethod
+    def hparam_space(cls) -> Space:
+        return {}
+
+    @classmethod
+    def environments(cls, root: str | None) -> list[str]:
+        """The domains' names as tables show them."""
+        return list(cls.ENVIRONMENTS)
+
+    @classmethod
+    def domain_names(cls, root: str | None) -> list[str]:
+        """The domains' full names."""
+        return cls.environments(root)
+
+    @classmethod
+    def title(cls, root: str | None) -> str:
+        """What tables call the data. Runs with different titles never share one."""
+        return cls.__name__
+
+    @property
+    def class_names(self) -> list[str]:
+        return [str(label) for label in range(self.num_classes)]
+
+
+class ImageDataset(MultipleDomainDataset):
+    """A dataset of image files. Subclasses write `build_index`; the loop reads the files through the cache."""
+
+    CHECKPOINT_FREQ = 300
+    # Images per domain in the literature, where there are such figures.
+    PUBLISHED_COUNTS: list[int] = []
+    # The official protocol: where its split is to be had, the share of a seeded split that stands in for
+    # it, and whether a target is tested on its validation images alone.
+    OFFICIAL_SPLIT_ADVICE = "It needs <domain>/{train,val}/<class>/ folders."
+    OFFICIAL_FALLBACK_HOLDOUT = 0.0
+    OFFICIAL_TEST_IS_VAL = False
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        from domainbed_ext.datasets.image_files import ImageFiles
+
+        self.hparams = hparam.defaults(self.hparam_space()) | hparams
+        self.index = self.build_index(root, self.hparams)
+        for note in self.index.notes:
+            warn(note)
+        self.input_shape = (3, self.hparams["image_size"], self.hparams["image_size"])
+        self.num_classes = len(self.index.classes)
+        augments = self.hparams.get("data_augmentation", True)
+        self.datasets = [
+            ImageFiles(domain, self.hparams, augment=augments and env not in test_envs)
+            for env, domain in enumerate(self.index.domains)
+        ]
+
+    @classmethod
+    def build_index(cls, root: str | None, hparams: Hparams) -> Index:
+        raise NotImplementedError
+
+    @classmethod
+    def hparam_space(cls) -> Space:
+        return {
+            "image_size": Hparam(cls.INPUT_SHAPE[-1], low=16, high=2048),
+            "cache_size": Hparam(None, kind=int, low=16, high=2048),
+            "pixel_mean": Hparam([0.485, 0.456, 0.406]),
+            "pixel_std": Hparam([0.229, 0.224, 0.225], low=1e-6),
+            "augment_validation": Hparam(False),
+            "skip_bad_files": Hparam(False),
+            "allow_missing_files": Hparam(False),
+            "split_dir": Hparam(None, kind=str),
+        }
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.index.classes
+
+
+def digits_space() -> Space:
+    """Digits are not flipped or otherwise augmented, and are scaled to [-1, 1]."""
+    return {
+        "data_augmentation": Hparam(False),
+        "pixel_mean": Hparam([0.5, 0.5, 0.5]),
+        "pixel_std": Hparam([0.5, 0.5, 0.5], low=1e-6),
+    }
+
+
+def data_folder(root: str | None, dataset: str) -> Path:
+    if root is None:
+        raise UserError(f"{dataset} needs --data_dir.")
+    folder = Path(root).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"--data_dir {folder} is not a folder.")
+    return folder

@@ -1,0 +1,47 @@
+"""The user's own images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.datasets import folders
+from domainbed_ext.datasets.base import ImageDataset, data_folder
+from domainbed_ext.datasets.index import Index, name_key
+from domainbed_ext.errors import UserError, examples
+from domainbed_ext.hparam import Hparams
+
+_LAYOUT = "<domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>"
+
+
+class ImageFolder(ImageDataset):
+    """`--data_dir` itself holds the domains, which are numbered in the order of their names."""
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        super().__init__(root, test_envs, hparams)
+        self.ENVIRONMENTS = [domain.name for domain in self.index.domains]
+
+    @classmethod
+    def environments(cls, root: str | None) -> list[str]:
+        return [folder.name for folder in _domain_folders(root)]
+
+    @classmethod
+    def title(cls, root: str | None) -> str:
+        return f"ImageFolder ({Path(root or '').expanduser().resolve().name})"
+
+    @classmethod
+    def build_index(cls, root: str | None, hparams: Hparams) -> Index:
+        index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root)])
+        if len(index.classes) < 2:
+            raise UserError(f"{root} has one class, {index.classes[0]!r}. ImageFolder reads {_LAYOUT}.")
+        return index
+
+
+def _domain_folders(root: str | None) -> list[Path]:
+    found = folders.subfolders(data_folder(root, "ImageFolder"))
+    names = [folder.name for folder in found]
+    if len(found) < 2:
+        raise UserError(f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}.")
+    if all(name_key(name) in folders.SPLIT_FOLDERS for name in names):
+        raise UserError(
+            f"The folders in {root} ({examples(names)}) are splits, not domains. ImageFolder reads {_LAYOUT}."
+        )
+    return found

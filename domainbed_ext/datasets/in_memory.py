@@ -1,0 +1,96 @@
+"""DomainBed's datasets that are made in memory, from the run's seed. torch is imported only to build one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from domainbed_ext.datasets.base import MultipleDomainDataset, data_folder
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class _Noise(MultipleDomainDataset):
+    ENVIRONMENTS = ["0", "1", "2"]
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        import torch
+        from torch.utils.data import TensorDataset
+
+        self.input_shape, self.num_classes = self.INPUT_SHAPE, 2
+        self.datasets = [
+            TensorDataset(torch.randn(16, *self.input_shape), torch.randint(2, (16,))) for _ in self.ENVIRONMENTS
+        ]
+
+
+class Debug28(_Noise):
+    INPUT_SHAPE = (3, 28, 28)
+
+
+class Debug224(_Noise):
+    INPUT_SHAPE = (3, 224, 224)
+
+
+class _DealtMnist(MultipleDomainDataset):
+    """All of MNIST, shuffled and dealt out to the domains."""
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        import torch
+        from torch.utils.data import TensorDataset
+
+        images, digits = _read_mnist(root, type(self).__name__)
+        order = torch.randperm(len(images))
+        count = len(self.ENVIRONMENTS)
+        self.input_shape = self.INPUT_SHAPE
+        self.datasets = [
+            TensorDataset(*self.make_domain(env, images[order[env::count]] / 255, digits[order[env::count]]))
+            for env in range(count)
+        ]
+
+    def make_domain(self, env: int, images: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+class ColoredMNIST(_DealtMnist):
+    """Is the digit under 5? A quarter of the labels are wrong, and the colour follows the label or opposes it."""
+
+    ENVIRONMENTS = ["+90%", "+80%", "-90%"]
+    INPUT_SHAPE = (2, 28, 28)
+    num_classes = 2
+
+    def make_domain(self, env: int, images: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        import torch
+
+        labels = (digits < 5) ^ (torch.rand(len(digits)) < 0.25)
+        channel = labels ^ (torch.rand(len(digits)) < (0.1, 0.2, 0.9)[env])
+        return images[:, None] * torch.stack([~channel, channel], dim=1)[..., None, None], labels.long()
+
+
+class RotatedMNIST(_DealtMnist):
+    ENVIRONMENTS = ["0", "15", "30", "45", "60", "75"]
+    INPUT_SHAPE = (1, 28, 28)
+    num_classes = 10
+
+    def make_domain(self, env: int, images: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        from torchvision.transforms import InterpolationMode, functional
+
+        return functional.rotate(images[:, None], int(self.ENVIRONMENTS[env]), InterpolationMode.BILINEAR), digits
+
+
+def _read_mnist(root: str | None, dataset: str) -> tuple[Tensor, Tensor]:
+    import torch
+    from torchvision.datasets import MNIST
+
+    folder = data_folder(root, dataset)
+    # DomainBed's train keeps MNIST in the first place, and its download in the second.
+    for home in (folder, folder / "MNIST"):
+        if (home / "MNIST" / "raw" / "t10k-labels-idx1-ubyte").is_file():
+            halves = [MNIST(home, train=train) for train in (True, False)]
+            return torch.cat([half.data for half in halves]), torch.cat([half.targets for half in halves])
+    raise UserError(
+        f"MNIST is not in {folder / 'MNIST' / 'raw'}. To fetch it: "
+        f"python -m domainbed_ext.scripts.download --data_dir {folder} --datasets {dataset}"
+    )

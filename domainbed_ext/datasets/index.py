@@ -1,0 +1,113 @@
+"""The index of a dataset: each image's file, domain, class and official split."""
+
+import hashlib
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from domainbed_ext.errors import UserError, counted, examples
+
+
+class Part(IntEnum):
+    """An image's place in the official split."""
+
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
+
+
+class Entry(NamedTuple):
+    """One image. Entries sort in DomainBed's order, whichever layout they came from."""
+
+    class_name: str
+    subfolder: str
+    file_name: str
+    path: str  # from the domain's folder
+    part: Part
+    size: int
+    modified: int
+
+
+@dataclass
+class Domain:
+    name: str
+    folder: Path
+    paths: list[str]
+    labels: np.ndarray
+    parts: np.ndarray
+    file_sizes: np.ndarray
+    # Changes whenever a file is added, removed or rewritten.
+    stamp: str
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def file(self, position: int) -> Path:
+        return self.folder / self.paths[position]
+
+
+@dataclass
+class Index:
+    classes: list[str]
+    domains: list[Domain]
+    notes: list[str] = field(default_factory=list)
+
+    def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
+        """Equal for copies of the same images, on any machine and in any layout."""
+        digest = hashlib.sha256()
+        for domain, skipped in zip(self.domains, left_out, strict=True):
+            kept = np.setdiff1d(np.arange(len(domain)), np.fromiter(skipped, dtype=int))
+            digest.update(np.stack([domain.labels[kept], domain.file_sizes[kept]]).astype("<i8").tobytes())
+        return digest.hexdigest()[:12]
+
+
+def name_key(name: str) -> str:
+    """Folder names match whatever their letter case or separator."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def make_index(found: Sequence[tuple[str, Path, list[Entry]]], notes: list[str]) -> Index:
+    """One class list for the (name, folder, entries) of all domains."""
+    for name, folder, entries in found:
+        if not entries:
+            raise UserError(f"The domain {name} has no images: {folder} should hold <class>/<image> files.")
+    shared_name = _shared_class_names([{entry.class_name for entry in entries} for _, _, entries in found])
+    classes = sorted(set(shared_name.values()))
+    label_of = {name: label for label, name in enumerate(classes)}
+    domains = []
+    for name, folder, entries in found:
+        entries = sorted(entries, key=lambda entry: (shared_name[entry.class_name], *entry[1:4]))
+        labels = np.array([label_of[shared_name[entry.class_name]] for entry in entries], dtype=np.int64)
+        stamp = hashlib.sha256()
+        for entry in entries:
+            stamp.update(f"{entry.path}\0{entry.size}\0{entry.modified}\0".encode(errors="surrogateescape"))
+        parts = np.array([entry.part for entry in entries], dtype=np.int8)
+        sizes = np.array([entry.size for entry in entries], dtype=np.int64)
+        domains.append(Domain(name, folder, [e.path for e in entries], labels, parts, sizes, stamp.hexdigest()))
+        if absent := [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]:
+            notes.append(
+                f"The domain {name} has no images of {counted(len(absent), 'class name')}: {examples(absent)}."
+            )
+    return Index(classes, domains, notes)
+
+
+def _shared_class_names(per_domain: list[set[str]]) -> dict[str, str]:
+    """Each spelling of a class to its first one. `a` and `A` stay apart if one domain has both."""
+    ambiguous = set()
+    for names in per_domain:
+        keys = sorted(name_key(name) for name in names)
+        ambiguous |= {key for key, following in itertools.pairwise(keys) if key == following}
+    first: dict[str, str] = {}
+    return {
+        name: name if name_key(name) in ambiguous else first.setdefault(name_key(name), name)
+        for names in per_domain
+        for name in sorted(names)
+    }

@@ -1,0 +1,37 @@
+"""Errors and warnings that are the user's to act on."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """Bad input. The commands print it without a traceback."""
+
+
+class UnknownName(UserError, NotImplementedError):
+    """A name outside its choices. DomainBed's lookups raise NotImplementedError, so this is one too."""
+
+    def __init__(self, kind: str, name: object, choices: Iterable[object], advice: str = "") -> None:
+        by_lowercase = {str(choice).lower(): str(choice) for choice in choices}
+        nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5)
+        parts = [f"Unknown {kind} {name!r}."]
+        if nearest:
+            parts.append(f"Did you mean {by_lowercase[nearest[0]]!r}?")
+        if 0 < len(by_lowercase) <= 60:
+            parts.append(f"Choices: {', '.join(by_lowercase.values())}.")
+        super().__init__(" ".join([*parts, advice]).strip())
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def examples(items: Sequence[object], limit: int = 5) -> str:
+    """The first few items, and how many follow."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

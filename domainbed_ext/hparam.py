@@ -1,0 +1,96 @@
+"""One hyperparameter: its default, its random-search draw and its valid values."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from domainbed_ext.errors import UnknownName, UserError
+
+Hparams = dict[str, Any]
+Draw = Callable[[np.random.RandomState], Any]
+
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+@dataclass(frozen=True)
+class Hparam:
+    """Values must be of the default's type; `kind` names it where the default is None."""
+
+    default: Any
+    draw: Draw | None = None
+    choices: tuple[Any, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+    kind: type | None = None
+
+    def check(self, name: str, value: Any) -> None:
+        if value is None and self.default is None:
+            return
+        kind = self.kind or type(self.default)
+        if kind is list and isinstance(value, list):
+            for item in value:
+                Hparam(self.default[0], low=self.low, high=self.high).check(f"each item of {name}", item)
+        elif type(value) is not kind and not (kind is float and type(value) is int):
+            wanted = _KIND_NAMES.get(kind, kind.__name__)
+            raise UserError(f"Hyperparameter {name} must be {wanted}, not {json.dumps(value, default=str)}.")
+        elif self.choices and value not in self.choices:
+            raise UnknownName(f"{name} value", value, self.choices)
+        elif kind in (int, float) and not (math.isfinite(value) and self.low <= value <= self.high):
+            bounds = f"at least {self.low:g}" + (f" and at most {self.high:g}" if self.high < math.inf else "")
+            raise UserError(f"Hyperparameter {name} must be {bounds}, not {value}.")
+
+
+Space = dict[str, Hparam]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What defaults may depend on. `small` means a small network that is trained from scratch."""
+
+    dataset: str = ""
+    small: bool = False
+    n_steps: int = 5001
+
+
+def log_uniform(low_exponent: float, high_exponent: float) -> Draw:
+    return lambda state: 10 ** state.uniform(low_exponent, high_exponent)
+
+
+def log2_uniform_int(low_exponent: float, high_exponent: float) -> Draw:
+    return lambda state: int(2 ** state.uniform(low_exponent, high_exponent))
+
+
+def one_of(*values: Any) -> Draw:
+    return lambda state: state.choice(values)
+
+
+def defaults(space: Space) -> Hparams:
+    # Lists are copied so that no caller can change a default.
+    return {name: h.default[:] if isinstance(h.default, list) else h.default for name, h in space.items()}
+
+
+def plain(value: Any) -> Any:
+    """NumPy scalars break JSON and `weights_only=True`."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def parse_overrides(text: str | None) -> Hparams:
+    """The value of `--hparams`."""
+    if text is None or not text.strip():
+        return {}
+    advice = """Write it as JSON in single quotes, such as '{"lr": 1e-4, "freeze_bn": true}'."""
+    try:
+        overrides = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"--hparams is not valid JSON ({error}): {text}\n{advice}") from None
+    if not isinstance(overrides, dict):
+        raise UserError(f"--hparams must be a JSON object, not {text}. {advice}")
+    return overrides
+
+
+def format_overrides(overrides: Hparams) -> str | None:
+    return json.dumps(overrides, sort_keys=True) if overrides else None

@@ -1,0 +1,47 @@
+"""The exponential moving average of a model (CMCL's Eq. 23)."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class WeightAverage(nn.Module):
+    """A copy of a model that trails it, always in evaluation mode.
+
+    Batch-norm statistics are averaged like the weights. With `warmup`, update t (from 0) uses the rate
+    max(rate, 9 / (10 + t)), so that the initial weights fade in a short run too.
+    """
+
+    updates: Tensor
+
+    def __init__(self, online: nn.Module, rate: float, warmup: bool) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(online).requires_grad_(False).eval()
+        self.rate = rate
+        self.warmup = warmup
+        # On the device, so that the warm-up advances inside a CUDA graph.
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def follow(self, online: nn.Module) -> None:
+        averaged, current = _float_tensors(self.model), _float_tensors(online)
+        if self.warmup:
+            rate = (9 / (10 + self.updates.to(averaged[0].dtype))).clamp_min(self.rate)
+            differences = torch._foreach_sub(current, averaged)
+            torch._foreach_mul_(differences, rate)
+            torch._foreach_add_(averaged, differences)
+        else:
+            torch._foreach_lerp_(averaged, current, self.rate)
+        self.updates += 1
+
+
+def _float_tensors(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]

@@ -1,0 +1,153 @@
+"""A run's data: its splits, its training batches and its evaluation batches.
+
+A training batch depends on the seed and the step alone. So it is the same whether the images are on the
+device or streamed, and after a resume.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.splits import Split
+from domainbed_ext.errors import UserError, counted, examples, warn
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.pipeline import augment, cache, stores
+
+_PREFETCH_DEPTH = 2
+# Separate random streams, so that the one never shifts the other.
+_TRAINING, _UNLABELED, _EVALUATION = range(3)
+
+_Item = TypeVar("_Item")
+
+
+class Batch(NamedTuple):
+    """Inputs as stored. `RunData.prepare` turns them and their draws into the network's input."""
+
+    inputs: Tensor
+    labels: Tensor
+    draws: Tensor | None = None
+
+
+class RunData:
+    def __init__(
+        self, dataset: MultipleDomainDataset, splits: Sequence[Split], hparams: Hparams, device: torch.device
+    ) -> None:
+        self.hparams, self.device, self.splits = hparams, device, list(splits)
+        self.counts = [len(domain) for domain in dataset.datasets]
+        self.fingerprint: str | None = None
+        self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
+        self.augments = False
+        if isinstance(dataset, ImageDataset):
+            self._open_images(dataset)
+        else:
+            self._plain = [stores.torch_store(domain, device) for domain in dataset.datasets]
+
+    def _open_images(self, dataset: ImageDataset) -> None:
+        hparams, domains = self.hparams, dataset.index.domains
+        side = hparams["image_size"]
+        self.augments = hparams["data_augmentation"]
+        cached = cached_images(dataset, side)
+        # Left out after splitting, so that all other images keep their split.
+        self.splits = [split.without(list(c.unreadable)) for split, c in zip(self.splits, cached, strict=True)]
+        self.counts = [count - len(c.unreadable) for count, c in zip(self.counts, cached, strict=True)]
+        self.fingerprint = dataset.index.fingerprint([c.unreadable for c in cached])
+        self._original_sizes = [c.original_sizes for c in cached]
+        if self.augments and hparams["cache_size"] not in (None, side):
+            cached += cache.open_domains(type(dataset).__name__, domains, hparams["cache_size"])
+        labelled = [(c, domains[number % len(domains)].labels) for number, c in enumerate(cached)]
+        opened = stores.cached_stores(labelled, self.device, hparams["data_placement"])
+        self._plain, self._for_cropping = opened[: len(domains)], opened[-len(domains) :]
+        self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"]).to(self.device)
+
+    def training_batches(self, sources: Sequence[int], seed: int, steps: range) -> Iterator[Batch]:
+        """`batch_size` images of each source domain in turn, drawn with replacement."""
+        size = self.hparams["batch_size"]
+        samplers = [self._sampler(env, self.splits[env].inner) for env in sources]
+
+        def batch(step: int) -> Batch:
+            random = np.random.default_rng([seed, _TRAINING, step])
+            chosen = [(env, sample(random, size)) for env, sample in zip(sources, samplers, strict=True)]
+            return self._gather(chosen, random if self.augments else None)
+
+        return self._ahead(batch, steps)
+
+    def unlabeled_batch(self, targets: Sequence[int], seed: int, step: int) -> list[Tensor]:
+        """For domain adaptation. Drawn uniformly: balancing the classes would read the target's labels."""
+        random = np.random.default_rng([seed, _UNLABELED, step])
+        pools = [(env, self.splits[env].unlabeled) for env in targets if len(self.splits[env].unlabeled)]
+        drawn = [self._plain[env].take(random.choice(pool, self.hparams["batch_size"]))[0] for env, pool in pools]
+        return [self.prepare(inputs, None) for inputs in drawn]
+
+    def evaluation_batches(
+        self, env: int, positions: np.ndarray, size: int, augment_seed: Sequence[int] | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Prepared (x, y). With `augment_seed`, under the training transform, as DomainBed scores sources."""
+
+        def batch(start: int) -> Batch:
+            random = None
+            if self.augments and augment_seed is not None:
+                random = np.random.default_rng([_EVALUATION, *augment_seed, env, start])
+            return self._gather([(env, positions[start : start + size])], random)
+
+        for inputs, labels, draws in self._ahead(batch, range(0, len(positions), size)):
+            yield self.prepare(inputs, draws), labels
+
+    def _sampler(self, env: int, pool: np.ndarray) -> Callable[[np.random.Generator, int], np.ndarray]:
+        if not self.hparams["class_balanced"]:
+            return lambda random, size: pool[random.integers(len(pool), size=size)]
+        labels = self._plain[env].labels()[pool]
+        cumulative = np.cumsum(1 / np.bincount(labels)[labels])
+        return lambda random, size: pool[cumulative.searchsorted(random.random(size) * cumulative[-1])]
+
+    def _gather(self, chosen: Sequence[tuple[int, np.ndarray]], random: np.random.Generator | None) -> Batch:
+        source = self._plain if random is None else self._for_cropping
+        inputs, labels = zip(*(source[env].take(positions) for env, positions in chosen), strict=True)
+        draws = None
+        if random is not None:
+            sizes = np.concatenate([self._original_sizes[env][positions] for env, positions in chosen])
+            draws = stores.to_device(augment.draw(random, sizes), self.device)
+        return Batch(torch.cat(inputs), torch.cat(labels), draws)
+
+    def _ahead(self, make: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
+        return _prefetched(make, keys) if self._plain[0].prefetch else map(make, keys)
+
+
+def cached_images(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
+    """The dataset's cache entries, after naming every problem file."""
+    domains = dataset.index.domains
+    cached = cache.open_domains(type(dataset).__name__, domains, side)
+    truncated, unreadable = problem_files(dataset, cached)
+    if truncated:
+        warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
+    if unreadable:
+        message = f"{counted(len(unreadable), 'file')} cannot be decoded: {examples(unreadable)}."
+        if not dataset.hparams["skip_bad_files"]:
+            raise UserError(
+                f"""{message} Replace them, or pass --hparams '{{"skip_bad_files": true}}'. inspect_data lists all."""
+            )
+        warn(f"{message} They are left out.")
+    return cached
+
+
+def problem_files(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -> tuple[list[str], list[str]]:
+    """The truncated files, and the unreadable ones with their causes."""
+    pairs = list(zip(dataset.index.domains, cached, strict=True))
+    truncated = [str(domain.file(position)) for domain, c in pairs for position in c.truncated]
+    return truncated, [f"{domain.file(at)} ({cause})" for domain, c in pairs for at, cause in c.unreadable.items()]
+
+
+def _prefetched(make: Callable[[int], _Item], keys: Iterable[int]) -> Iterator[_Item]:
+    with ThreadPoolExecutor(1) as pool:
+        pending: deque[Future[_Item]] = deque()
+        for key in keys:
+            pending.append(pool.submit(make, key))
+            if len(pending) > _PREFETCH_DEPTH:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,143 @@
+"""Decoded images on disk, shared by all runs: one file of uint8 squares per domain and size."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from domainbed_ext import files
+from domainbed_ext.cache_dir import VARIABLE, cache_dir
+from domainbed_ext.datasets.decoding import decode_all
+from domainbed_ext.datasets.index import Domain
+from domainbed_ext.errors import UserError
+from domainbed_ext.progress import progress
+
+_SPARE_BYTES = 256 * 2**20
+# Pages read through a mapping count as the process's memory until it is dropped.
+_MAPPED_BYTES = 64 * 2**20
+
+
+@dataclass
+class CachedDomain:
+    """The file stays open, so a run goes on even if the cache is cleared under it."""
+
+    key: str
+    file: IO[bytes]
+    side: int
+    original_sizes: np.ndarray  # (images, 2): width and height
+    unreadable: dict[int, str]
+    truncated: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.original_sizes) * 3 * self.side**2
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        """(len(positions), side, side, 3) uint8."""
+        shape = (self.side, self.side, 3)
+        pixels = np.empty((len(positions), *shape), np.uint8)
+        length = max(1, _MAPPED_BYTES // (3 * self.side**2))
+        for start in range(0, len(positions), length):
+            mapped = np.memmap(self.file, np.uint8, "r", shape=(len(self.original_sizes), *shape))
+            pixels[start : start + length] = mapped[positions[start : start + length]]
+        return pixels
+
+    def __del__(self) -> None:
+        self.file.close()
+
+
+def open_domains(dataset: str, domains: Sequence[Domain], side: int) -> list[CachedDomain]:
+    """Decodes what is not cached yet. Safe when many jobs start at once, or one is killed."""
+    slots = [_slot(dataset, domain, side) for domain in domains]
+    try:
+        images_dir().mkdir(parents=True, exist_ok=True)
+        absent = [domain for domain, slot in zip(domains, slots, strict=True) if not _is_current(slot, domain, side)]
+        _check_space(sum(len(domain) for domain in absent) * 3 * side**2)
+        return [_open(slot, domain, side) for domain, slot in zip(domains, slots, strict=True)]
+    except OSError as error:
+        raise UserError(
+            f"The image cache in {cache_dir()} failed: {error}. Set {VARIABLE} to another folder."
+        ) from None
+
+
+def images_dir() -> Path:
+    return cache_dir() / f"images_v{files.FORMAT_VERSION}"
+
+
+def size_on_disk() -> int:
+    return sum(path.stat().st_size for path in images_dir().glob("*/*"))
+
+
+def clear() -> None:
+    """Removes every entry that is not being written."""
+    for slot in images_dir().glob("*/"):
+        if not files.is_locked(slot.with_suffix(".lock")):
+            shutil.rmtree(slot)
+
+
+def _slot(dataset: str, domain: Domain, side: int) -> Path:
+    """One folder per domain and size, so that a rebuild replaces the outdated entry."""
+    identity = f"{dataset}\0{domain.folder.resolve()}\0{side}".encode(errors="surrogateescape")
+    return images_dir() / hashlib.sha256(identity).hexdigest()[:24]
+
+
+def _is_current(slot: Path, domain: Domain, side: int) -> bool:
+    try:
+        whole = (slot / f"{domain.stamp}.u8").stat().st_size == len(domain) * 3 * side**2
+    except FileNotFoundError:
+        return False
+    return whole and (slot / f"{domain.stamp}.json").exists()
+
+
+def _check_space(needed: int) -> None:
+    free = shutil.disk_usage(images_dir()).free
+    if needed and needed + _SPARE_BYTES > free:
+        raise UserError(
+            f"The image cache needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {cache_dir()} has {free / 1e9:.1f} GB "
+            f"free. Set {VARIABLE} to a larger disk, or run: python -m domainbed_ext.scripts.cache clear"
+        )
+
+
+def _open(slot: Path, domain: Domain, side: int) -> CachedDomain:
+    lock = FileLock(slot.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        print(f"Waiting for another job to cache {domain.name}.", flush=True)
+        lock.acquire()
+    try:
+        if not _is_current(slot, domain, side):
+            _build(slot, domain, side)
+        notes = files.read_versioned_json(slot / f"{domain.stamp}.json")
+        pixels = (slot / f"{domain.stamp}.u8").open("rb")
+    finally:
+        lock.release()
+    sizes = np.array(notes["original_sizes"]).reshape(-1, 2)
+    return CachedDomain(
+        f"{slot.name}/{domain.stamp}", pixels, side, sizes, dict(notes["unreadable"]), notes["truncated"]
+    )
+
+
+def _build(slot: Path, domain: Domain, side: int) -> None:
+    shutil.rmtree(slot, ignore_errors=True)
+    sizes: list[int] = []
+    unreadable, truncated = [], []
+    blank = bytes(3 * side**2)
+    images = progress(
+        f"Caching {domain.name}", " images", decode_all(domain.folder, domain.paths, side), total=len(domain)
+    )
+    with files.atomic_file(slot / f"{domain.stamp}.u8") as file:
+        for position, image in enumerate(images):
+            file.write(blank if image.pixels is None else image.pixels.tobytes())
+            sizes.extend(image.original_size)
+            if image.pixels is None:
+                unreadable.append((position, image.problem))
+            elif image.problem:
+                truncated.append(position)
+    notes = {"original_sizes": sizes, "unreadable": unreadable, "truncated": truncated}
+    files.write_versioned_json(slot / f"{domain.stamp}.json", notes)

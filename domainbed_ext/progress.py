@@ -1,0 +1,26 @@
+"""Progress bars."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _LoggedBar(tqdm):
+    """For a log file: the first line comes as early as on a terminal, and the rest every half minute."""
+
+    def display(self, *arguments: Any, **options: Any) -> Any:
+        self.mininterval = self.maxinterval = 30
+        return super().display(*arguments, **options)
+
+
+def progress(description: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar that shows once the work has lasted a moment, and stays out of a run's err.txt."""
+    stream = sys.__stderr__ or sys.stderr
+    bar, delay = (tqdm, 0.5) if stream.isatty() else (_LoggedBar, 3)
+    return bar(items, description, unit=unit, file=stream, leave=False, delay=delay, **options)
+
+
+def duration(seconds: float) -> str:
+    return tqdm.format_interval(seconds)

@@ -1,0 +1,1 @@
+"""From records, through model selection, to tables and figures. Nothing here imports torch."""

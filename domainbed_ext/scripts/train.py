@@ -1,0 +1,57 @@
+"""Train one algorithm with some domains held out. Run again, it resumes."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from domainbed_ext.scripts import common
+from domainbed_ext.training.arguments import TASKS, TrainArgs, resolve_test_envs
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("train", __doc__)
+    add = parser.add_argument
+    add("--data_dir")
+    add("--dataset")
+    add("--algorithm")
+    add("--task", choices=TASKS)
+    common.add_hparams(parser)
+    add("--hparams_seed", type=int, help="0 for the defaults, else a random-search draw")
+    add("--trial_seed", type=int, help="seeds the split and the draw")
+    add("--seed", type=int, help="seeds everything else")
+    add("--steps", type=int, help="default: the algorithm's on this dataset")
+    add("--checkpoint_freq", type=int, help="steps between evaluations; default: the dataset's")
+    add(
+        "--test_envs",
+        "--test_env",
+        nargs="*",
+        help="held-out domains, by number or name; give none to train on all",
+    )
+    add("--output_dir")
+    add("--holdout_fraction", type=float, help="share of each domain for validation")
+    add("--uda_holdout_fraction", type=float, help="share of the target that domain adaptation sees unlabeled")
+    add("--skip_model_save", action="store_true")
+    add("--save_model_every_checkpoint", action="store_true")
+    parser.set_defaults(**vars(TrainArgs()))
+    return parser
+
+
+def train_args(options: argparse.Namespace) -> TrainArgs:
+    test_envs = resolve_test_envs(options.dataset, options.data_dir, options.test_envs)
+    return TrainArgs.from_dict(vars(options) | {"test_envs": test_envs, "hparams": common.hparams_text(options)})
+
+
+def _train(options: argparse.Namespace) -> int:
+    args = train_args(options)
+    args.check()
+    from domainbed_ext.training import session
+
+    return session.train(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _train, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""From a run's arguments to its algorithm and data, with the quick checks first."""
+
+from dataclasses import dataclass
+
+import torch
+
+from domainbed_ext import __version__, algorithms, datasets, files, hparams_registry, plugins
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.datasets.splits import Split, split_domain
+from domainbed_ext.errors import UserError, warn
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.networks import backbones
+from domainbed_ext.pipeline.batches import RunData
+from domainbed_ext.run_folder import RunHeader
+from domainbed_ext.training import state, tuning
+from domainbed_ext.training.arguments import TrainArgs, resolve_test_envs
+
+
+@dataclass
+class Run:
+    header: RunHeader
+    dataset: MultipleDomainDataset
+    data: RunData
+    algorithm: Algorithm
+    sources: list[int]
+    checkpoint_freq: int
+
+
+def resolve(args: TrainArgs) -> tuple[Hparams, int]:
+    """The hyperparameters and the step count. Refuses bad arguments without reading any data."""
+    plugins.load(args.plugins)
+    args.check()
+    resolve_test_envs(args.dataset, args.data_dir, args.test_envs)
+    sources = datasets.num_environments(args.dataset, args.data_dir) - len(args.test_envs)
+    algorithms.get_algorithm_class(args.algorithm).check_sources(sources)
+    hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, args.overrides)
+    return hparams, args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
+
+
+def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
+    state.seed_everything(args.seed)  # some datasets are drawn from it
+    dataset = datasets.get_dataset_class(args.dataset)(args.data_dir, args.test_envs, hparams)
+    fractions = args.holdout_fraction, args.uda_holdout_fraction
+    splits = [
+        split_domain(dataset, env, env in args.test_envs, hparams["split"], args.trial_seed, *fractions)
+        for env in range(len(dataset))
+    ]
+    return dataset, splits
+
+
+def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> Algorithm:
+    algorithm_class = algorithms.get_algorithm_class(args.algorithm)
+    return algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
+
+
+def build_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Run:
+    dataset, splits = load_dataset(args, hparams)
+    algorithm = build_algorithm(args, hparams, dataset)
+    data = RunData(dataset, splits, hparams, device)
+    names = dataset.domain_names(args.data_dir)
+    sources = [env for env in range(len(dataset)) if env not in args.test_envs]
+    _check_splits(args, data.splits, sources, names)
+    tuning.tune(algorithm, hparams, device)
+    info = {
+        "format_version": files.FORMAT_VERSION,
+        "package_version": __version__,
+        "title": dataset.title(args.data_dir),
+        "environments": dataset.environments(args.data_dir),
+        "domains": names,
+        "counts": data.counts,
+        "validation_counts": [len(split.out) for split in data.splits],
+        "fingerprint": data.fingerprint,
+        "backbone": backbones.describe(hparams),
+        "steps": steps,
+        "default_steps": hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
+        "gradient_steps": algorithm.gradient_steps(steps, hparams),
+        "min_sources": algorithm.MIN_SOURCES,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "precision": tuning.precision(hparams, device),
+    }
+    _warn_of_stale_average(hparams, algorithm.gradient_steps(steps, hparams))
+    frequency = args.checkpoint_freq or dataset.CHECKPOINT_FREQ
+    return Run(RunHeader(args, hparams, info), dataset, data, algorithm, sources, frequency)
+
+
+def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:
+    for name, split in zip(names, splits, strict=True):
+        if not len(split.inner):
+            raise UserError(f"The domain {name} has no readable images outside its validation split.")
+    without_validation = [names[env] for env in sources if not len(splits[env].out)]
+    if len(without_validation) == len(sources):
+        raise UserError("No source domain is large enough to have validation images. Raise --holdout_fraction.")
+    if without_validation:
+        warn(f"Too small to have validation images, so left out of model selection: {', '.join(without_validation)}.")
+    if args.task == "domain_adaptation" and not any(len(split.unlabeled) for split in splits):
+        raise UserError("--uda_holdout_fraction is too small to give any unlabeled image.")
+
+
+def _warn_of_stale_average(hparams: Hparams, updates: int) -> None:
+    if hparams.get("ema_rate") and not hparams["ema_warmup"]:
+        remaining = (1 - hparams["ema_rate"]) ** updates
+        if remaining > 0.25:
+            warn(
+                f'The averaged model will still be {remaining:.0%} initial weights. For a short run set "ema_warmup": true.'
+            )
