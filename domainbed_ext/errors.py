@@ -9,6 +9,10 @@ class UserError(Exception):
     """Bad input. The commands print it without a traceback."""
 
 
+class NeedsGpu(UserError):
+    """The work is valid, but not on this machine."""
+
+
 class UnknownName(UserError, NotImplementedError):
     """A name outside its choices. DomainBed's lookups raise NotImplementedError, so this is one too."""
 

@@ -12,7 +12,6 @@ from domainbed_ext.seeding import seed_hash
 from domainbed_ext.training import tuning
 
 _RUN_SPACE: Space = {
-    "data_augmentation": Hparam(True),
     "class_balanced": Hparam(False),
     "split": Hparam("domainbed", choices=("domainbed", "official")),
     "validation": Hparam("mean", choices=("mean", "pooled")),
@@ -32,7 +31,9 @@ def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Spa
     """Overrides matter because the defaults that train a small network differ from a pretrained one's."""
     context, data_space = _context(dataset, overrides or {})
     own = algorithms.get_algorithm_class(algorithm).hparam_space(context)
-    return {**_RUN_SPACE, **networks.SPACE, **tuning.SPACE, **data_space, **own}
+    # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
+    augmentation = {"data_augmentation": Hparam(not context.small)}
+    return {**augmentation, **_RUN_SPACE, **networks.SPACE, **tuning.SPACE, **data_space, **own}
 
 
 def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, overrides: Hparams) -> Hparams:

@@ -12,7 +12,7 @@ import torch
 
 from domainbed_ext import algorithms, datasets, hparams_registry, networks
 from domainbed_ext.algorithms.base import Algorithm, AlgorithmTraits
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import NeedsGpu, UnknownName, UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
 
 HOW_TO_GET = (
@@ -140,7 +140,7 @@ def _adapted(name: str) -> type[Algorithm]:
 
         def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
             if name in _CALL_CUDA and not torch.cuda.is_available():
-                raise UserError(f"DomainBed's {name} calls .cuda(), so it needs a GPU.")
+                raise NeedsGpu(f"DomainBed's {name} calls .cuda(), so it needs a GPU.")
             if name == "Fishr" and their_algorithms.backpack is None:
                 raise UserError("DomainBed's Fishr needs BackPACK: pip install backpack-for-pytorch")
             with _ours_as_their_resnet():

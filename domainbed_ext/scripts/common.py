@@ -59,3 +59,9 @@ def hparams_text(options: argparse.Namespace) -> str | None:
     if overrides.setdefault("split", options.split) != options.split:
         raise UserError(f"--split {options.split} contradicts the split in --hparams.")
     return hparam.format_overrides(overrides)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)

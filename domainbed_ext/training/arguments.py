@@ -1,6 +1,8 @@
 """The arguments of one run, under DomainBed's names. Importing this does not import torch."""
 
+import functools
 import json
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -13,8 +15,6 @@ from domainbed_ext.errors import UnknownName, UserError
 
 TASKS = ("domain_generalization", "domain_adaptation")
 TRAIN_MODULE = "domainbed_ext.scripts.train"
-# Hyperparameters that change how a run is carried out, and not what it is.
-_INCIDENTAL = {"compile", "cuda_graphs", "fold_bn", "data_placement", "score_train_splits", "split_dir"}
 
 
 class Setting(NamedTuple):
@@ -32,6 +32,9 @@ class Setting(NamedTuple):
 
 @dataclass
 class TrainArgs:
+    # Hyperparameters that change how a run is carried out, and not what it is.
+    INCIDENTAL_HPARAMS = ("compile", "cuda_graphs", "fold_bn", "data_placement", "score_train_splits", "split_dir")
+
     data_dir: str | None = None
     dataset: str = "RotatedMNIST"
     algorithm: str = "ERM"
@@ -82,7 +85,7 @@ class TrainArgs:
         overrides = {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in self.overrides.items()
-            if name not in _INCIDENTAL
+            if name not in self.INCIDENTAL_HPARAMS
         }
         if overrides.get("split") == "domainbed":
             del overrides["split"]
@@ -99,7 +102,7 @@ class TrainArgs:
 
     def job_key(self, setting: Setting) -> tuple[Any, ...]:
         """Equal for runs that fill the same place in a sweep. Only an ImageFolder is known by its path."""
-        folder = str(Path(self.data_dir or "").expanduser().resolve()) if self.dataset == "ImageFolder" else ""
+        folder = _resolved(self.data_dir or "", os.getcwd()) if self.dataset == "ImageFolder" else ""
         return (setting, folder, tuple(sorted(self.test_envs)), self.hparams_seed, self.trial_seed)
 
     def command(self, python: str = "python") -> str:
@@ -111,6 +114,11 @@ class TrainArgs:
             if value != defaults[name] or name in ("dataset", "algorithm", "test_envs"):
                 words += flag(name, value)
         return shlex.join(words)
+
+
+@functools.cache
+def _resolved(path: str, working_dir: str) -> str:
+    return str(Path(working_dir, Path(path).expanduser()).resolve())
 
 
 def flag(name: str, value: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""Sweeps: recipes, jobs, their states, and launching."""

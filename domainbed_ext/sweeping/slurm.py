@@ -1,0 +1,94 @@
+"""Submits jobs as Slurm arrays, through submitit."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.sweeping import workers
+
+_DEFAULT_ARRAY_LIMIT = 1000
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    partition: str | None = None
+    minutes: int = 240
+    gpus: int = 1
+    cpus: int = 4
+    memory_gb: int | None = None
+    account: str | None = None
+
+
+class SlurmJob:
+    """A job resumes from its folder, so requeueing it is running it again."""
+
+    def __call__(self, command: str) -> None:
+        if code := workers.run_command(command):
+            workers.note_failure(command, f"The job ended with exit code {code}; see slurm_logs.")
+            raise RuntimeError(f"exit code {code}: {command}")
+
+    def checkpoint(self, command: str) -> Any:
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self, command)
+
+
+def check_available() -> None:
+    try:
+        import submitit  # noqa: F401
+    except ImportError:
+        raise UserError('The slurm launcher needs submitit. In the checkout: pip install ".[slurm]"') from None
+    if shutil.which("sbatch") is None:
+        raise UserError("The slurm launcher needs sbatch, which is not on PATH. Run it on a cluster's login node.")
+
+
+def submit(
+    commands: Sequence[str],
+    options: SlurmOptions,
+    log_dir: Path,
+    parallel_jobs: int | None,
+    on_submitted: Callable[[dict[str, str]], None],
+) -> None:
+    """Calls `on_submitted` with the job id of each command, array by array."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(log_dir, max_num_timeout=100)
+    parameters = {
+        "partition": options.partition,
+        "account": options.account,
+        "gres": f"gpu:{options.gpus}" if options.gpus else None,
+        "mem": f"{options.memory_gb}G" if options.memory_gb else None,
+    }
+    limit, previous = array_limit(), None
+    for start in range(0, len(commands), limit):
+        chunk = commands[start : start + limit]
+        extra: dict[str, Any] = {"requeue": True}
+        # Slurm caps each array alone, so under a cap the arrays run one after another.
+        if parallel_jobs and previous:
+            extra["dependency"] = f"afterany:{previous}"
+        executor.update_parameters(
+            job_name="domainbed_ext",
+            time=options.minutes,
+            cpus_per_task=options.cpus,
+            array_parallelism=parallel_jobs or len(chunk),
+            additional_parameters=extra,
+            **{name: value for name, value in parameters.items() if value is not None},
+        )
+        try:
+            jobs = executor.map_array(SlurmJob(), chunk)
+        except submitit.core.utils.FailedJobError as error:
+            raise UserError(f"Slurm refused the jobs, after taking {start:,}: {str(error).strip()}") from None
+        previous = jobs[0].job_id.split("_")[0]
+        on_submitted({command: job.job_id for command, job in zip(chunk, jobs, strict=True)})
+        print(f"Submitted {counted(len(chunk), 'job')} as Slurm job {previous}.", flush=True)
+
+
+def array_limit() -> int:
+    config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True).stdout
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
+    return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT))

@@ -1,0 +1,88 @@
+"""`sweep status`: counts, reasons for failures, and the time left."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from domainbed_ext import run_folder
+from domainbed_ext.errors import UserError, counted, examples
+from domainbed_ext.progress import duration
+from domainbed_ext.sweeping import states
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.states import State
+
+EXIT_FAILED = 1
+EXIT_DIVERGED = 3
+_RUNS_TIMED_PER_KIND = 5
+
+
+def show(sweep_dir: Path) -> int:
+    jobs = states.known_jobs(sweep_dir)
+    if not jobs:
+        raise UserError(f"{sweep_dir} holds no sweep.")
+    found = states.states(jobs, sweep_dir)
+    print("\n".join(describe(jobs, found, sweep_dir)))
+    return exit_code(found)
+
+
+def exit_code(found: Mapping[str, State]) -> int:
+    present = set(found.values())
+    return EXIT_FAILED if State.FAILED in present else EXIT_DIVERGED if State.DIVERGED in present else 0
+
+
+def tally(found: Mapping[str, State]) -> str:
+    counts = Counter(found.values())
+    return f"{counted(len(found), 'job')}: " + ", ".join(f"{counts[s]:,} {s}" for s in State if counts[s]) + "."
+
+
+def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
+    lines = [tally(found)]
+    by_reason = defaultdict(list)
+    for name, state in found.items():
+        if state == State.RUNNING:
+            done = _progress(sweep_dir / name)[0]
+            lines.append(f"Running: {name} ({jobs[name].description}), {done:,} of {jobs[name].setting.steps:,} steps")
+        elif state in (State.FAILED, State.DIVERGED):
+            by_reason[state, states.reason(sweep_dir / name)].append(f"{name} ({jobs[name].description})")
+    for (state, reason), names in by_reason.items():
+        lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, 3)}"]
+    return lines + _time_left(jobs, found, sweep_dir)
+
+
+def _progress(folder: Path) -> tuple[int, float]:
+    """Steps taken and seconds spent. DomainBed's records give the steps' time alone."""
+    try:
+        last = run_folder.read_records(folder)[1][-1]
+    except (OSError, run_folder.DamagedRun):
+        return 0, 0.0
+    return last["step"] + 1, last.get("elapsed", last.get("step_time", 0) * (last["step"] + 1))
+
+
+def _time_left(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
+    """From the seconds per step of runs on the same dataset, with the same algorithm where there are any."""
+    waiting = [name for name, state in found.items() if state in (State.RUNNING, State.QUEUED, *states.TO_LAUNCH)]
+    if not waiting:
+        return []
+    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+    steps_done = {}
+    for name, state in found.items():
+        title, algorithm = jobs[name].setting[:2]
+        sampled = state == State.DONE and len(rates[title, algorithm]) < _RUNS_TIMED_PER_KIND
+        if sampled or state in (State.RUNNING, State.INTERRUPTED):
+            steps_done[name], seconds = _progress(sweep_dir / name)
+            if steps_done[name] > 1:
+                rates[title, algorithm].append(seconds / steps_done[name])
+                rates[title, ""].append(seconds / steps_done[name])
+    means = {kind: statistics.fmean(values) for kind, values in rates.items() if values}
+    total, untimed = 0.0, 0
+    for name in waiting:
+        setting = jobs[name].setting
+        rate = means.get((setting.title, setting.algorithm), means.get((setting.title, "")))
+        untimed += rate is None
+        total += (rate or 0) * (setting.steps - steps_done.get(name, 0))
+    if untimed == len(waiting):
+        return ["Time left: unknown until a run is past its first checkpoints."]
+    parallel = max(1, sum(state == State.RUNNING for state in found.values()))
+    rest = f", plus {counted(untimed, 'job')} on data with no timed run" if untimed else ""
+    return [f"Time left: about {duration(total / parallel)} with {counted(parallel, 'job')} at a time{rest}."]
