@@ -18,6 +18,8 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:

@@ -121,7 +121,7 @@ class PACS(Benchmark):
                 index.notes.append(
                     f"{unlisted:,} images of {domain.name} are in no split list, and are not trained on."
                 )
-        lists.report_missing(missing, hparams["allow_missing_files"], index.notes)
+        lists.report_missing(missing, hparams["allow_missing_files"], index)
         return index
 
 
@@ -197,7 +197,6 @@ class miniDomainNet(Benchmark):
     @classmethod
     def read_index(cls, root: Path, hparams: Hparams) -> Index:
         found, missing = [], []
-        notes: list[str] = []
         for name, folder in zip(cls.ENVIRONMENTS, cls.copies(root)[0], strict=True):
             names = {Part.TRAIN: f"{name}_train.txt", Part.VAL: f"{name}_test.txt"}
             paths = lists.find_lists(cls.list_folders(root, hparams, "splits_mini"), names, cls.OFFICIAL_SPLIT_ADVICE)
@@ -223,5 +222,6 @@ class miniDomainNet(Benchmark):
                     )
             found.append((name, folder, entries))
         cause = "DomainBed's download of DomainNet deletes duplicates, 2,727 of which are in these lists."
-        lists.report_missing(missing, hparams["allow_missing_files"], notes, cause)
-        return make_index(found, notes)
+        index = make_index(found, [])
+        lists.report_missing(missing, hparams["allow_missing_files"], index, cause)
+        return index

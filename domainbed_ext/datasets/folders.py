@@ -49,7 +49,7 @@ def subfolders(folder: Path) -> list[Path]:
 def named(folder: Path, spellings: Sequence[str]) -> list[Path]:
     """The subfolders with any of these names, whatever their letter case or separator."""
     keys = [name_key(spelling) for spelling in spellings]
-    found = [sub for sub in subfolders(folder) if name_key(sub.name) in keys]
+    found = [sub for sub in sorted(folder.iterdir()) if name_key(sub.name) in keys and sub.is_dir()]
     return sorted(found, key=lambda sub: keys.index(name_key(sub.name)))
 
 

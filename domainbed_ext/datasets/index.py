@@ -59,6 +59,8 @@ class Index:
     classes: list[str]
     domains: list[Domain]
     notes: list[str] = field(default_factory=list)
+    # Files that the split lists name, and the disk lacks.
+    absent: list[str] = field(default_factory=list)
 
     def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
         """Equal for copies of the same images, on any machine and in any layout."""

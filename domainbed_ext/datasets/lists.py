@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from domainbed_ext.datasets.index import Part, name_key
+from domainbed_ext.datasets.index import Index, Part, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.files import read_typed_text
 
@@ -67,10 +67,11 @@ def find_lists(folders: Sequence[Path], names: dict[Part, str], advice: str) -> 
     )
 
 
-def report_missing(missing: list[str], allowed: bool, notes: list[str], cause: str = "") -> None:
+def report_missing(missing: list[str], allowed: bool, index: Index, cause: str = "") -> None:
     if not missing:
         return
     message = f"The split lists name {counted(len(missing), 'absent file')}: {examples(missing)}. {cause}".strip()
     if not allowed:
         raise UserError(f"""{message} To go on without them, pass --hparams '{{"allow_missing_files": true}}'.""")
-    notes.append(message)
+    index.notes.append(message)
+    index.absent = missing

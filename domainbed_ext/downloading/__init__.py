@@ -1,0 +1,1 @@
+"""`download`: where the datasets are, and how they get into place."""

@@ -1,0 +1,197 @@
+"""Tries a dataset's sources in turn. Nothing appears in the data folder until it is whole and checked."""
+
+import hashlib
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from domainbed_ext import datasets, hparam
+from domainbed_ext.datasets import Benchmark, folders
+from domainbed_ext.datasets.demo import demo_folder
+from domainbed_ext.datasets.index import name_key
+from domainbed_ext.downloading import arranging, sources, unpacking
+from domainbed_ext.errors import UnknownName, UserError, warn
+
+_WORK = ".downloads"
+_MNIST_DATASETS = ("RotatedMNIST", "ColoredMNIST")
+_SECONDS_OF_SILENCE = 60
+
+
+def download(names: Sequence[str], data_dir: Path, archives: Sequence[Path] = ()) -> bool:
+    """Returns whether every dataset is in place. One that fails does not stop the rest."""
+    choices = [*sources.SOURCES, *_MNIST_DATASETS, "DemoDigits"]
+    for name in names:
+        if name not in choices:
+            raise UnknownName("dataset to download", name, choices)
+    if archives and (len(names) != 1 or names[0] not in sources.SOURCES):
+        raise UserError("--archive goes with one image benchmark in --datasets.")
+    for archive in archives:
+        if not archive.is_file():
+            raise UserError(f"There is no archive at {archive}.")
+    (data_dir / _WORK).mkdir(parents=True, exist_ok=True)
+    succeeded = True
+    with FileLock(data_dir / _WORK / "lock"):
+        for name in names:
+            try:
+                _install(name, data_dir, archives)
+            except UserError as error:
+                print(f"Error: {error}", file=sys.stderr)
+                succeeded = False
+    return succeeded
+
+
+def _install(name: str, data_dir: Path, archives: Sequence[Path]) -> None:
+    dataset = datasets.get_dataset_class(name)
+    if issubclass(dataset, Benchmark):
+        _install_benchmark(dataset, data_dir, archives)
+        return
+    target = data_dir / ("demo_digits" if name == "DemoDigits" else "MNIST")
+    if not target.exists():
+        with _scratch(data_dir) as scratch:
+            if name == "DemoDigits":
+                shutil.copytree(demo_folder(), scratch / target.name)
+            else:
+                _fetch_mnist(scratch, target)
+            (scratch / target.name).rename(target)
+    print(f"{name} is in {target}.")
+
+
+def _fetch_mnist(scratch: Path, target: Path) -> None:
+    from torchvision.datasets import MNIST
+
+    try:
+        MNIST(scratch, download=True)
+    except RuntimeError as error:
+        raise UserError(
+            f"MNIST could not be fetched ({error}). Put its four unpacked files in {target / 'raw'}."
+        ) from None
+
+
+def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Sequence[Path]) -> None:
+    name, work = dataset.__name__, data_dir / _WORK / dataset.__name__
+    with suppress(UserError):
+        dataset.copies(data_dir)
+        if not archives:
+            _report(dataset, data_dir, "is already")
+            return
+    home = next(iter(folders.named(data_dir, dataset.FOLDERS[:1])), data_dir / dataset.FOLDERS[0])
+    attempts: list[tuple[str, Callable[[Path], None]]] = [
+        (str(source), partial(_fetch, source, work, home)) for source in sources.SOURCES[name]
+    ]
+    if archives:
+        attempts = [(" and ".join(map(str, archives)), partial(_unpack_all, archives))]
+    failures = []
+    for description, obtain in attempts:
+        print(f"{name}: trying {description}", flush=True)
+        try:
+            with _scratch(data_dir) as scratch:
+                obtain(scratch / "unpacked")
+                _move_into_place(dataset, scratch, home)
+        except UserError as error:
+            warn(str(error))
+            failures.append(f"  {description}: {error}")
+        else:
+            shutil.rmtree(work, ignore_errors=True)
+            _report(dataset, data_dir, "is")
+            return
+    advice = (
+        f"Fetch the archives of one source in a browser, then run: python -m domainbed_ext.scripts.download "
+        f"--data_dir {shlex.quote(str(data_dir))} --datasets {name} --archive FILE..."
+    )
+    raise UserError("\n".join([f"{name} could not be installed.", *failures, *([] if archives else [advice])]))
+
+
+@contextmanager
+def _scratch(data_dir: Path) -> Iterator[Path]:
+    """On the data folder's own disk, so that moving out of it is atomic."""
+    folder = data_dir / _WORK / "scratch"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unpack_all(archives: Sequence[Path], target: Path) -> None:
+    for archive in archives:
+        unpacking.unpack(archive, target)
+
+
+def _fetch(source: sources.Source, work: Path, home: Path, target: Path) -> None:
+    """What arrives stays in `work` until the dataset is in place, so that another try resumes."""
+    try:
+        import gdown
+        import huggingface_hub
+    except ImportError as error:
+        raise UserError(f'Downloading needs {error.name}. In the checkout: pip install ".[download]"') from None
+    work.mkdir(exist_ok=True)
+    if isinstance(source, sources.HubDataset):
+        with _network_errors():
+            options = {"repo_type": "dataset", "endpoint": source.endpoint}
+            listed = huggingface_hub.HfApi(source.endpoint).list_repo_files(source.repository, repo_type="dataset")
+            names = sorted(name for name in listed if name.endswith(".parquet"))
+            parts = [huggingface_hub.hf_hub_download(source.repository, n, local_dir=work, **options) for n in names]  # type: ignore[call-overload]
+        unpacking.unpack_parquet([Path(part) for part in parts], target)
+        return
+    # DomainNet comes as one zip per domain, and shares its folder with miniDomainNet.
+    present = {name_key(f"{folder.name}.zip") for folder in folders.subfolders(home)} if home.is_dir() else set()
+    for url in source.urls:
+        if name_key(url.rpartition("/")[2]) in present:
+            continue
+        archive = work / f"download_{hashlib.sha256(url.encode()).hexdigest()[:10]}"
+        with _network_errors():
+            gdown.download(url, str(archive), resume=True, use_cookies=False, timeout=_SECONDS_OF_SILENCE)
+        try:
+            unpacking.unpack(archive, target)
+        except UserError:
+            archive.unlink()  # or it would pass for a finished download next time
+            raise
+
+
+@contextmanager
+def _network_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the two clients and their HTTP libraries raise many unrelated types
+        raise UserError(" ".join(str(error).split())[:300] or type(error).__name__) from None
+
+
+def _move_into_place(dataset: type[Benchmark], scratch: Path, home: Path) -> None:
+    """Checks the new folders together with those already in `home`, none of which is ever replaced."""
+    staged = scratch / "staged" / home.name
+    staged.mkdir(parents=True)
+    for existing in home.iterdir() if home.is_dir() else []:
+        (staged / existing.name).symlink_to(existing.resolve())
+    arranging.arrange(dataset, scratch / "unpacked", staged)
+    try:
+        dataset.build_index(str(staged.parent), _lenient(dataset))
+    except UserError as error:
+        found = str(error).split(". To fetch")[0].replace(f"{staged.parent}/", "").replace(str(staged.parent), "it")
+        raise UserError(f"The archive does not hold {dataset.__name__}: {found}") from None
+    if not home.exists():
+        staged.rename(home)
+        return
+    for new in staged.iterdir():
+        if not new.is_symlink():
+            new.rename(home / new.name)
+
+
+def _lenient(dataset: type[Benchmark]) -> hparam.Hparams:
+    return hparam.defaults(dataset.hparam_space()) | {"allow_missing_files": True}
+
+
+def _report(dataset: type[Benchmark], data_dir: Path, verb: str) -> None:
+    index = dataset.build_index(str(data_dir), _lenient(dataset))
+    for note in index.notes:
+        warn(note)
+    images = sum(len(domain) for domain in index.domains)
+    print(
+        f"{dataset.__name__} {verb} in {index.domains[0].folder.parent}: {images:,} images in {len(index.classes)} classes."
+    )

@@ -1,0 +1,1 @@
+"""Using a trained model: loading, predicting, scoring and exporting."""

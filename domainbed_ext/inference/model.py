@@ -1,0 +1,143 @@
+"""A saved run as an `nn.Module`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from domainbed_ext import algorithms, run_folder
+from domainbed_ext.algorithms import BatchedAlgorithm
+from domainbed_ext.datasets import decoding
+from domainbed_ext.errors import UserError
+from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
+from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
+from domainbed_ext.training import checkpoints, state, tuning
+from domainbed_ext.training.arguments import TrainArgs
+
+
+class Prediction(NamedTuple):
+    """In float64, so that small uncertainties keep their digits."""
+
+    probabilities: Tensor
+    uncertainty: Tensor
+
+
+class TrainedModel(nn.Module):
+    """Maps images of shape (B, *input_shape), with values in [0, 1], to class scores."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        super().__init__()
+        self.args = TrainArgs.from_dict(saved["args"])
+        self.hparams: dict[str, Any] = saved["model_hparams"]
+        self.info: dict[str, Any] = saved["run"]
+        self.class_names: list[str] = saved["class_names"]
+        self.input_shape = tuple(saved["model_input_shape"])
+        self.step: int = saved["step"]
+        # The saved weights replace all, so no pretrained ones are fetched.
+        shape = self.input_shape, saved["model_num_classes"], saved["model_num_domains"]
+        with torch.random.fork_rng(devices=[]):
+            self.algorithm = algorithms.get_algorithm_class(self.args.algorithm)(
+                *shape, self.hparams | {"weights": RANDOM_WEIGHTS}
+            )
+        state.load_weights(self.algorithm, saved["model_dict"])
+        self.preprocessor = None
+        if "pixel_mean" in self.hparams:
+            self.preprocessor = Preprocessor(
+                self.input_shape[-1], self.hparams["pixel_mean"], self.hparams["pixel_std"]
+            )
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.algorithm.predict(self.normalize(images))
+
+    def normalize(self, images: Tensor) -> Tensor:
+        return images if self.preprocessor is None else self.preprocessor.normalize(images)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def read_images(self, paths: Sequence[str | os.PathLike[str]]) -> Tensor:
+        """Image files as this model's input, resized as in its evaluation."""
+        self.check_reads_files()
+        with decoding.truncated_files(allowed=True):
+            resized = [
+                decoding.open_rgb(Path(p)).resize(self.input_shape[1:], Image.Resampling.BILINEAR) for p in paths
+            ]
+        return to_unit_range(torch.from_numpy(np.stack(resized)).to(self.device))
+
+    def check_reads_files(self) -> None:
+        if self.preprocessor is None:
+            raise UserError(
+                f"This model was trained on {self.args.dataset}, which has no image files to take as a pattern."
+            )
+
+    def predict(self, images: Tensor) -> Prediction:
+        """Class probabilities, and VAUE's combined uncertainty mass or else one minus the top probability."""
+        return predict_together([self], [images])
+
+    def features(self, images: Tensor) -> Tensor:
+        """Of the model that predicts: the averaged one, where there is one."""
+        algorithm: Any = self.algorithm
+        if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None:
+            return algorithm.average.model.get_submodule("0")(self.normalize(images))
+        if not hasattr(algorithm, "featurizer"):
+            raise UserError(f"{self.args.algorithm} has no `featurizer` to take features from.")
+        return algorithm.featurizer(self.normalize(images))
+
+
+@torch.no_grad()
+def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -> Prediction:
+    """An ensemble: the mean of the probabilities, and of the uncertainty masses if every model has one."""
+    scores = [model(images).double() for model, images in zip(models, inputs, strict=True)]
+    probabilities = torch.stack([score.softmax(1) for score in scores]).mean(0)
+    masses = [
+        mass
+        for m, score in zip(models, scores, strict=True)
+        if (mass := m.algorithm.uncertainty_mass(score)) is not None
+    ]
+    if len(masses) == len(models):
+        return Prediction(probabilities, torch.stack(masses).mean(0))
+    # The sum of the others, since 1 - p rounds to 0 for a confident model.
+    return Prediction(probabilities, probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0).sum(1))
+
+
+def load(run: str | os.PathLike[str], device: str = "cpu") -> TrainedModel:
+    return TrainedModel(checkpoints.load(_model_path(Path(run)))).to(device)
+
+
+def load_tuned(runs: Sequence[Path], device_name: str | None) -> list[TrainedModel]:
+    """Models with the same classes, set up as the training loop evaluates them."""
+    if device_name == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda was asked for, and there is no GPU.")
+    device = torch.device(device_name) if device_name else tuning.default_device()
+    models = [load(run, device.type) for run in runs]
+    for run, model in zip(runs, models, strict=True):
+        if model.class_names != models[0].class_names:
+            raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
+        tuning.tune(model.algorithm, model.hparams, device)
+    return models
+
+
+def _model_path(run: Path) -> Path:
+    if run.is_file():
+        return run
+    if (run / run_folder.SELECTED_MODEL).exists():
+        return run / run_folder.SELECTED_MODEL
+    if not run.exists():
+        raise UserError(f"There is no run at {run}.")
+    header = run_folder.read_header(run)
+    if header is None:
+        raise UserError(f"{run} is not a run's folder. In a sweep, list_top_hparams names the folder of each run.")
+    if not header.info:
+        cause = "DomainBed's train made it, and keeps neither the selected weights nor the class names"
+    elif not (run / run_folder.DONE).exists():
+        cause = "it is not finished"
+    else:
+        cause = "it was run with --skip_model_save" if header.args.skip_model_save else "its weights were removed"
+    raise UserError(f"{run} has no {run_folder.SELECTED_MODEL}: {cause}.")

@@ -1,0 +1,94 @@
+"""`inspect_data`: counts, problem files and contact sheets."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tabulate import tabulate
+from torch import Tensor
+
+from domainbed_ext import datasets, files, hparams_registry
+from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.splits import split_domain
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.pipeline import augment, batches, cache
+from domainbed_ext.training.arguments import TrainArgs
+
+_SHEET_COLUMNS = 10
+_SHEET_ROWS = 3
+_MIN_TILE = 96
+
+
+def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> bool:
+    """Prints the report, and returns whether every file can be read."""
+    dataset_class = datasets.get_dataset_class(name)
+    if not issubclass(dataset_class, ImageDataset):
+        raise UserError(f"{name} is made in memory, and has no image files to inspect.")
+    hparams = hparams_registry.resolve("ERM", name, 0, 0, overrides)
+    # Absent files are reported with the other problems, in place of stopping the report.
+    dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
+    print(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n", flush=True)
+    cached = cache.open_domains(name, dataset.index.domains, hparams["image_size"])
+    truncated, unreadable = batches.problem_files(dataset, cached)
+    problems = {
+        "absent, though the split lists name them": dataset.index.absent,
+        "unreadable": unreadable,
+        "truncated, and read as far as possible": truncated,
+    }
+    for kind, found in problems.items():
+        if found:
+            print(f"{counted(len(found), 'file')} {kind}:", *(f"  {file}" for file in found), sep="\n")
+    if not any(problems.values()):
+        print("No problem files.")
+    if dataset.PUBLISHED_COUNTS:
+        same = [len(domain) for domain in dataset.index.domains] == dataset.PUBLISHED_COUNTS
+        print("The counts are the published ones." if same else "The counts differ from the published ones.")
+    print(f"Fingerprint: {dataset.index.fingerprint([c.unreadable for c in cached])}")
+    for env, (domain, pixels) in enumerate(zip(dataset.index.domains, cached, strict=True)):
+        with files.atomic_file(output_dir / f"{name}_{env}_{domain.name}.png") as file:
+            _contact_sheet(pixels, hparams["data_augmentation"]).save(file, "PNG")
+    second = (
+        "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
+    )
+    print(f"Contact sheets are in {output_dir}. Odd rows are plain, and even rows {second}.")
+    return not (unreadable or dataset.index.absent)
+
+
+def _domain_table(dataset: ImageDataset) -> str:
+    protocol = dataset.hparams["split"]
+    rows = []
+    for env, domain in enumerate(dataset.index.domains):
+        source, target = (
+            split_domain(dataset, env, role, protocol, 0, TrainArgs.holdout_fraction) for role in (False, True)
+        )
+        published = dataset.PUBLISHED_COUNTS[env] if dataset.PUBLISHED_COUNTS else None
+        rows.append(
+            [f"{env} {domain.name}", len(domain), published, len(source.inner), len(source.out), len(target.inner)]
+        )
+    totals = [None if None in column else sum(column) for column in list(zip(*rows, strict=True))[1:]]
+    headers = ["Domain", "Images", "Published", f"Train ({protocol} split)", "Validation", "Test, as the target"]
+    return tabulate([*rows, ["all", *totals]], headers, intfmt=",", missingval="n/a")
+
+
+def _class_table(dataset: ImageDataset) -> str:
+    index = dataset.index
+    counts = np.stack([np.bincount(domain.labels, minlength=len(index.classes)) for domain in index.domains], axis=1)
+    rows = [[name, *row] for name, row in zip(index.classes, counts.tolist(), strict=True)]
+    return tabulate(rows, ["Class", *(domain.name for domain in index.domains)], intfmt=",", disable_numparse=[0])
+
+
+def _contact_sheet(cached: cache.CachedDomain, augmented: bool) -> Image.Image:
+    """Images from across the classes, each above one draw of the training transform."""
+    count = _SHEET_COLUMNS * _SHEET_ROWS
+    positions = np.linspace(0, len(cached.original_sizes) - 1, count).round().astype(int)
+    pixels = torch.from_numpy(cached.read(positions))
+    plain = augment.to_unit_range(pixels)
+    draws = torch.from_numpy(augment.draw(np.random.default_rng(0), cached.original_sizes[positions]))
+    tiles: Tensor = torch.stack([plain, augment.augment(pixels, draws, cached.side) if augmented else plain])
+    grid = torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=1).unflatten(1, (_SHEET_ROWS, _SHEET_COLUMNS))
+    sheet = grid.permute(1, 0, 4, 2, 5, 3).flatten(0, 2).flatten(1, 2)
+    image = Image.fromarray((255 * sheet).round().byte().numpy())
+    zoom = max(1, _MIN_TILE // cached.side)
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

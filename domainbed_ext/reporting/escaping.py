@@ -1,0 +1,36 @@
+"""Users' names stay text in every format."""
+
+import re
+import unicodedata
+
+_LATEX = {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\textquotedbl{}", "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ", "\t": " ",
+    **{character: "\\" + character for character in "&%$#_{}"},
+}  # fmt: skip
+# The letters that pdflatex's T1 fonts have.
+_LATIN_LETTERS = re.compile("[À-ÖØ-öø-ĥĨ-ķĹ-ľŁ-ňŊ-ťŨ-ž]")
+
+
+def latex(text: str) -> str:
+    """Characters that pdflatex has no glyph for are spelled as their code points."""
+
+    def one(character: str) -> str:
+        if character in _LATEX:
+            return _LATEX[character]
+        if " " <= character <= "~" or _LATIN_LETTERS.match(character):
+            return character
+        return f"{{[}}U+{ord(character):04X}{{]}}"
+
+    escaped = "".join(map(one, unicodedata.normalize("NFC", text)))
+    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # -- and ,, are ligatures
+
+
+def markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$#~])", r"\\\1", " ".join(text.splitlines()))
+
+
+def spreadsheet(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

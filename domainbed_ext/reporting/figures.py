@@ -1,0 +1,118 @@
+"""Figures that need records alone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from domainbed_ext import files, run_folder
+from domainbed_ext.errors import UserError
+from domainbed_ext.reporting import validation
+from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.reporting.table import Table
+
+
+def new_figure(rows: int, columns: int, width: float = 4.2, height: float = 3.3, **options: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **options)
+    for panel in axes.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def literal(text: str) -> str:
+    """Matplotlib reads $...$ as mathematics, and hides legend entries that start with an underscore."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def save(figure: Figure, output: Path) -> list[Path]:
+    """As PDF and PNG, whichever of the two suffixes `output` has, if any."""
+    stem = output.with_suffix("") if output.suffix.lower() in (".pdf", ".png") else output
+    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("pdf", "png")]
+    for path in paths:
+        with files.atomic_file(path) as file:
+            figure.savefig(file, format=path.suffix[1:], dpi=150)
+    return paths
+
+
+def sensitivity(sweep_dir: Path) -> Figure:
+    """CMCL's Figure 5: accuracy against each hyperparameter that a recipe varied."""
+    studies = defaultdict(list)
+    for number, table in enumerate(collect(sweep_dir).tables):
+        for row in table.rows:
+            if row.varied and any(row.cells):
+                studies[number, row.varied[0]].append((row.varied[1], row, table))
+    if not studies:
+        raise UserError(f"{sweep_dir} has no finished run of a recipe with `vary`. Launch --recipe cmcl_figure5 first.")
+    figure, axes = new_figure(1, len(studies), width=4.8, height=3.8, sharey=True)
+    for panel, ((_, name), points) in zip(axes[0], studies.items(), strict=True):
+        points.sort(key=lambda point: point[0])
+        values, table = [value for value, _, _ in points], points[0][2]
+        for column, target in enumerate(table.columns):
+            cells = [row.cells[column] for _, row, _ in points]
+            means = [cell.mean if cell else float("nan") for cell in cells]
+            look: dict[str, Any] = (
+                {"color": "black", "linewidth": 2} if column == len(table.columns) - 1 else {"linewidth": 1}
+            )
+            errors = [cell.error or 0 if cell else 0 for cell in cells]
+            panel.errorbar(values, means, errors, marker="o", markersize=4, label=literal(target), **look)
+        key = points[0][1].runs[0].row_key
+        panel.set(xscale="log" if min(values) > 0 else "linear", xlabel=name)
+        panel.set_title(literal(f"{key.setting.title}, {key.backbone}, {key.setting.steps:,} steps"), fontsize=10)
+    axes[0, 0].set_ylabel("Target accuracy (%)")
+    axes[0, -1].legend(title="Target", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def averaging_curves(folders: Sequence[Path]) -> Figure:
+    """CMCL's Figure 6: source validation accuracy of the online and the averaged model."""
+    columns = min(4, len(folders))
+    figure, axes = new_figure(-(-len(folders) // columns), columns, sharey=True)
+    for panel in axes.flat[len(folders) :]:
+        panel.set_visible(False)
+    for panel, folder in zip(axes.flat, folders, strict=False):
+        if not (folder / run_folder.RECORDS).exists():
+            raise UserError(f"{folder} is not a run: it has no {run_folder.RECORDS}.")
+        header, records = run_folder.read_records(folder)
+        weights = validation.source_weights(header, records[0])
+        if f"online_env{min(weights)}_out_acc" not in records[0]:
+            raise UserError(f"The run in {folder} did not average its weights, so it has no second curve.")
+        steps = [record["step"] for record in records]
+        for prefix, label in (("online_", "online"), ("", "averaged")):
+            accuracies = [100 * validation.validation_accuracy(record, weights, prefix) for record in records]
+            panel.plot(steps, accuracies, marker=".", label=label)
+        targets = ", ".join(header.info["domains"][env] for env in header.args.test_envs) or "none"
+        panel.set_title(literal(f"{header.args.algorithm} on {header.title}\ntarget {targets}"), fontsize=10)
+        panel.set_xlabel("Step")
+    for panel in axes[:, 0]:
+        panel.set_ylabel("Source validation accuracy (%)")
+    axes[0, 0].legend(frameon=False)
+    return figure
+
+
+def table_curves(table: Table) -> Figure:
+    """For each target, the curves of the run that each row selected in its first trial."""
+    targets = table.columns[:-1]
+    figure, axes = new_figure(2, len(targets), width=3, height=2.5, sharex=True, sharey="row")
+    handles = {}
+    for number, row in enumerate(table.rows):
+        for target, ranking in enumerate(row.rankings):
+            if not ranking:
+                continue
+            choice = ranking[min(ranking)][0]
+            records = choice.run.records
+            weights = validation.source_weights(choice.run.header, records[0])
+            steps, colour = [record["step"] for record in records], f"C{number % 10}"
+            sources = [100 * validation.validation_accuracy(record, weights) for record in records]
+            (handles[literal(row.label)],) = axes[0, target].plot(steps, sources, color=colour)
+            axes[1, target].plot(steps, [100 * record[f"env{target}_in_acc"] for record in records], color=colour)
+            axes[1, target].plot(choice.step, 100 * choice.test, "o", color=colour)
+    for target, name in enumerate(targets):
+        axes[0, target].set_title(literal(f"Target {name}"), fontsize=10)
+        axes[1, target].set_xlabel("Step")
+    axes[0, 0].set_ylabel("Source validation (%)")
+    axes[1, 0].set_ylabel("Target (%); dot: selected")
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,29 @@
+"""Show or clear the cache of decoded images. Set DOMAINBED_EXT_CACHE to move it."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from domainbed_ext.cache_dir import cache_dir
+from domainbed_ext.pipeline import cache
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("cache", __doc__)
+    parser.add_argument("command", choices=("show", "clear"))
+    return parser
+
+
+def _cache(options: argparse.Namespace) -> None:
+    if options.command == "clear":
+        cache.clear()
+    print(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _cache, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

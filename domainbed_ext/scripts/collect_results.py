@@ -1,0 +1,59 @@
+"""Print a sweep's tables, and write them into its folder."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext import files
+from domainbed_ext.errors import UserError, warn
+from domainbed_ext.reporting import formats
+from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.scripts import common
+
+_SUFFIXES = {"latex": "tex", "markdown": "md", "csv": "csv", "html": "html"}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("collect_results", __doc__)
+    parser.add_argument("--input_dir", type=Path, required=True)
+    for name, suffix in _SUFFIXES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=f"write results.{suffix} in place of results.txt")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--recipe", help="only this recipe's tables")
+    which.add_argument(
+        "--plain", action="store_true", help="DomainBed's tables, under all three rules, for recipes too"
+    )
+    parser.add_argument("--auto_lr", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _collect(options: argparse.Namespace) -> None:
+    if options.auto_lr:
+        raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
+    report = collect(options.input_dir, options.recipe, options.plain)
+    for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
+        path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
+        if name == "html":
+            from domainbed_ext.reporting import page  # matplotlib is slow to import
+
+            files.write_text(path, page.as_html(report, options.input_dir))
+            print(f"Wrote {path}", file=sys.stderr)
+            continue
+        text = getattr(formats, f"as_{name}")(report)
+        try:
+            files.write_text(path, text)
+        except OSError as error:
+            warn(f"{path} was not written: {error.strerror}.")
+        print(text, end="")
+        if name == "csv":
+            for line in formats.left_out_lines(report):
+                warn(line)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _collect, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,29 @@
+"""Fetch datasets into a data folder, in the layout that training reads."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.downloading import installing, sources
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("download", __doc__)
+    parser.add_argument("--data_dir", type=Path, required=True)
+    parser.add_argument("--datasets", nargs="+", default=sources.DEFAULT_DATASETS, help="default: %(default)s")
+    parser.add_argument("--archive", type=Path, nargs="+", default=[], help="archives of one dataset, fetched by hand")
+    return parser
+
+
+def _download(options: argparse.Namespace) -> int:
+    return 0 if installing.download(options.datasets, options.data_dir, options.archive) else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _download, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,29 @@
+"""Write a run's selected model as a torch.export program, which loads without this package."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.inference import exporting
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("export", __doc__)
+    parser.add_argument("--model", type=Path, required=True, help="a run folder, or a model file")
+    parser.add_argument("--output", type=Path, required=True, help="the .pt2 file to write")
+    return parser
+
+
+def _export(options: argparse.Namespace) -> None:
+    exporting.export(options.model, options.output)
+    print(f"Wrote {options.output}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _export, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

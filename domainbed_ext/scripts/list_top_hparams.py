@@ -1,0 +1,31 @@
+"""Show the settings that won for one target domain, and the commands that run them again."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.reporting import top_hparams
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("list_top_hparams", __doc__)
+    parser.add_argument("--input_dir", type=Path, required=True)
+    parser.add_argument("--dataset", required=True)
+    parser.add_argument("--algorithm", required=True)
+    parser.add_argument("--test_env", required=True, help="by number or name")
+    parser.add_argument("--top", type=common.positive_int, default=3, help="draws shown per trial")
+    return parser
+
+
+def _list_top_hparams(options: argparse.Namespace) -> None:
+    print(top_hparams.describe(options.input_dir, options.dataset, options.algorithm, options.test_env, options.top))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _list_top_hparams, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

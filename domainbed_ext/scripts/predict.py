@@ -1,0 +1,31 @@
+"""Classify images with a run's selected model, or with an ensemble of several."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.inference import predicting
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("predict", __doc__)
+    parser.add_argument("--model", type=Path, nargs="+", required=True, help="run folders, or model files")
+    parser.add_argument("--images", type=Path, nargs="+", required=True, help="image files, or folders of them")
+    parser.add_argument("--output", type=Path, required=True, help="the CSV file to write")
+    common.add_inference_flags(parser)
+    return parser
+
+
+def _predict(options: argparse.Namespace) -> None:
+    count = predicting.write_csv(options.model, options.images, options.output, options.device, options.skip_bad_files)
+    print(f"Wrote {count:,} predictions to {options.output}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser(), _predict, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
