@@ -56,6 +56,9 @@ def _unpack_tar(archive: Path, target: Path) -> None:
                 opened.extract(member, target, filter="data")
             except tarfile.FilterError as error:
                 raise UserError(f"{archive.name} is refused: {error}.") from None
+        # tarfile takes a file that stops between two members for a whole one.
+        if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
+            raise EOFError("it has no end marker")
 
 
 def unpack_parquet(parts: Sequence[Path], target: Path) -> None:

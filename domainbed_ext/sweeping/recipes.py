@@ -119,6 +119,8 @@ def _parse_row(content: Any, where: str) -> RecipeRow:
         raise UserError(f"{where} needs either `algorithm` or `control_for`.")
     if "control_for" in content and set(content) - {"control_for", "label"}:
         raise UserError(f"{where} is a control, which copies its settings: it takes only `control_for` and `label`.")
+    if "split" in content.get("hparams", {}):
+        raise UserError(f"{where} sets `split`, but a table has one split. Set it for the recipe or the table.")
     for name, values in content.get("vary", {}).items():
         if not (isinstance(values, list) and values and all(type(value) in (int, float) for value in values)):
             raise UserError(f"{where}: vary.{name} must be a list of numbers.")

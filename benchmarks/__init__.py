@@ -1,0 +1,1 @@
+"""Speed measurements. docs/performance.md gives the commands and the figures."""

@@ -1,0 +1,122 @@
+"""How indexing and caching grow with the images, and planning and collecting with the runs. Makes its own data."""
+
+import argparse
+import io
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tabulate import tabulate
+
+from benchmarks.measuring import fresh, measure
+from domainbed_ext import run_folder
+from domainbed_ext.cache_dir import VARIABLE
+from domainbed_ext.datasets import ImageFolder
+from domainbed_ext.sweeping import plans
+
+_MODULE = [sys.executable, "-m"]
+
+
+def make_images(root: Path, count: int) -> None:
+    """Four domains and ten classes of 256 x 256 JPEGs."""
+    random, files = np.random.default_rng(0), []
+    for _ in range(50):
+        content = io.BytesIO()
+        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((256, 256)).save(content, "JPEG")
+        files.append(content.getvalue())
+    for number in range(count):
+        path = root / f"domain{number % 4}" / f"class{number // 4 % 10}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[number % len(files)])
+
+
+def open_images(root: str) -> None:
+    """What a run does with its data before the first step, in a process of its own."""
+    from domainbed_ext.pipeline import cache
+
+    started = time.perf_counter()
+    index = ImageFolder.build_index(root, {})
+    indexed = time.perf_counter()
+    cache.open_domains("ImageFolder", index.domains, 224)
+    print("\n" + json.dumps([indexed - started, time.perf_counter() - indexed]))
+
+
+def images(scratch: Path, counts: list[int]) -> None:
+    rows = []
+    for count in counts:
+        make_images(fresh(scratch / "images"), count)
+        environment = os.environ | {VARIABLE: str(fresh(scratch / "cache"))}
+        for start in ("first", "second"):
+            usage = measure([*_MODULE, __spec__.name, "open", str(scratch / "images")], environment, scratch / "log")
+            indexing, caching = json.loads((scratch / "log").read_text().splitlines()[-1])
+            rows.append([count, start, indexing, caching, usage.seconds, usage.host_gb])
+    headers = ["Images", "Start", "Indexing (s)", "Caching (s)", "Whole process (s)", "Peak memory (GB)"]
+    print(tabulate(rows, headers, "github", floatfmt=".2f", intfmt=","))
+
+
+def runs(scratch: Path) -> None:
+    """10,000 jobs. One is trained, and its 18 checkpoints are copied with other accuracies to all the rest."""
+    environment, log, sweep = os.environ | {VARIABLE: str(scratch / "cache")}, scratch / "log", scratch / "sweep"
+    launch = [*_MODULE, "domainbed_ext.scripts.sweep", "launch", "--datasets", "DemoDigits", "--steps", "18"]
+    launch += ["--checkpoint_freq", "1", "--skip_confirmation", "--skip_model_save"]
+    one = ["--algorithms", "ERM", "--n_trials", "1", "--n_hparams", "1", "--test_envs", "0"]
+    measure([*launch, *one, "--output_dir", str(scratch / "one")], environment, log)
+    (job,) = plans.load_all(scratch / "one")[0].jobs
+    records = [
+        json.loads(line) for line in (scratch / "one" / job.folder / run_folder.RECORDS).read_text().splitlines()
+    ]
+
+    launch += ["--n_trials", "5", "--n_hparams", "50", "--command_launcher", "dummy", "--output_dir", str(sweep)]
+    rows = [["Plan, nothing done", measure(launch, environment, log).seconds]]
+    _fill(
+        sweep, [line.partition(": ")[2] for line in log.read_text().splitlines() if line.startswith("Dummy")], records
+    )
+    rows.append(["Plan, all done", measure(launch, environment, log).seconds])
+    for name, words in (
+        ("Status", ["sweep", "status", "--output_dir"]),
+        ("Collect", ["collect_results", "--input_dir"]),
+    ):
+        command = [*_MODULE, f"domainbed_ext.scripts.{words[0]}", *words[1:], str(sweep)]
+        rows.append([name, measure(command, environment, log).seconds])
+    print(tabulate(rows, [f"{len(list(sweep.glob('*/done'))):,} jobs", "Whole process (s)"], "github", floatfmt=".1f"))
+
+
+def _fill(sweep: Path, commands: list[str], records: list[run_folder.Record]) -> None:
+    from domainbed_ext.scripts import train
+    from domainbed_ext.sweeping.workers import train_flags
+
+    parser, random = train.make_parser(), np.random.default_rng(0)
+    for command in commands:
+        args = train.train_args(parser.parse_args(train_flags(command)))
+        folder = fresh(Path(args.output_dir))
+        varied = [
+            r | {key: random.random() for key in r if key.endswith("_acc")} | {"args": vars(args)} for r in records
+        ]
+        (folder / run_folder.RECORDS).write_text(
+            "".join(json.dumps(record, sort_keys=True) + "\n" for record in varied)
+        )
+        (folder / run_folder.DONE).write_text("done")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("images", "runs", "open"))
+    parser.add_argument("values", nargs="*", default=["10000", "100000"], help="for images: the counts")
+    options = parser.parse_args()
+    if options.what == "open":
+        open_images(options.values[0])
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.what == "images":
+            images(Path(scratch), [int(count) for count in options.values])
+        else:
+            runs(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+from domainbed_ext import command_launchers
+from tests import helpers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_and_one_thread(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOMAINBED_EXT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(helpers.ROOT), os.environ.get("PYTHONPATH")])))
+        patch.setitem(command_launchers.REGISTRY, "in_process", helpers.in_process_launcher)
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _cpu_outside_the_gpu_tests(request, monkeypatch):
+    """Bit-for-bit comparisons hold on a CPU alone."""
+    if torch.cuda.device_count() and request.node.path.name != "test_gpu.py":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Three domains of three classes. Tests that change it make their own."""
+    return helpers.make_folder(tmp_path_factory.mktemp("data") / "animals")
+
+
+@pytest.fixture
+def said(capsys):
+    """All that was printed since the last call."""
+    return lambda: "".join(capsys.readouterr())

@@ -1,0 +1,180 @@
+"""Small datasets, and the commands run in this process."""
+
+import errno
+import hashlib
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from domainbed_ext import algorithms, datasets, hparams_registry
+from domainbed_ext.sweeping import workers
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+# The ConvNet at 16 px, with tiny batches.
+TINY = {"backbone": "convnet", "image_size": 16, "batch_size": 4}
+TIMINGS = ("step_time", "eval_time", "elapsed", "args")
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def unpack_shared(name, target):
+    with tarfile.open(SHARED / name) as archive:
+        archive.extractall(target, filter="data")
+    return target
+
+
+def picture(key, label=0, size=(20, 20)):
+    """Noise that depends on `key` alone, brightest in the channel of its class."""
+    random = np.random.default_rng(list(hashlib.md5(key.encode()).digest()))
+    pixels = random.integers(130, size=(size[1], size[0], 3), dtype=np.uint8)
+    pixels[..., label % 3] += 110
+    return Image.fromarray(pixels)
+
+
+def write_picture(path, key=None, label=0, size=(20, 20)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture(key or path.name, label, size).save(path)
+    return path
+
+
+def make_folder(root, domains=("art", "photo", "sketch"), classes=("cat", "dog", "fox"), per_class=5):
+    for domain in domains:
+        for label, name in enumerate(classes):
+            for number in range(per_class):
+                write_picture(root / domain / name / f"{number}.png", f"{domain}{name}{number}", label)
+    return root
+
+
+def words(flags):
+    found = []
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        if value is not None:
+            found += [f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+    return found
+
+
+def command(script, *positional, **flags):
+    """The exit code of a command, run in this process."""
+    return importlib.import_module(f"domainbed_ext.scripts.{script}").main([*map(str, positional), *words(flags)])
+
+
+def spawn(script, *positional, **flags):
+    line = [sys.executable, "-m", f"domainbed_ext.scripts.{script}", *positional, *words(flags)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+
+
+def python(code, *arguments):
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def train_flags(data, output, **flags):
+    defaults = {"dataset": "ImageFolder", "data_dir": data, "output_dir": output, "steps": 5, "checkpoint_freq": 2}
+    return defaults | flags | {"hparams": TINY | flags.get("hparams", {})}
+
+
+def train(data, output, **flags):
+    return command("train", **train_flags(data, output, **flags))
+
+
+def sweep_flags(data, output, **flags):
+    defaults = {"datasets": "ImageFolder", "data_dir": data, "output_dir": output, "algorithms": "ERM", "steps": 2}
+    defaults |= {"n_trials": 1, "n_hparams": 1, "single_test_envs": True, "skip_confirmation": True, "hparams": TINY}
+    return defaults | {"command_launcher": "in_process"} | flags
+
+
+def launch(data, output, **flags):
+    return command("sweep", "launch", **sweep_flags(data, output, **flags))
+
+
+def in_process_launcher(commands):
+    for line in commands:
+        workers.run_command(line)
+
+
+def records(folder):
+    return [json.loads(line) for line in (Path(folder) / "results.jsonl").read_text().splitlines()]
+
+
+def untimed(folder):
+    return [{key: value for key, value in record.items() if key not in TIMINGS} for record in records(folder)]
+
+
+def weights(folder, name="model.pkl"):
+    return torch.load(Path(folder) / name, weights_only=True)["model_dict"]
+
+
+def assert_same_weights(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def run_folders(sweep_dir):
+    return sorted(path.parent for path in Path(sweep_dir).glob("*/results.jsonl"))
+
+
+def make_algorithm(name, side=16, domains=3, classes=5, seed=0, **overrides):
+    hparams = hparams_registry.resolve(
+        name, "ImageFolder", 0, 0, {"backbone": "convnet", "image_size": side} | overrides
+    )
+    torch.manual_seed(seed)
+    return algorithms.get_algorithm_class(name)((3, side, side), classes, domains, hparams)
+
+
+def minibatches(seed, sizes=(4, 4, 4), side=16, classes=5, dtype=torch.float32):
+    random = torch.Generator().manual_seed(seed)
+    return [
+        (
+            torch.randn(size, 3, side, side, generator=random, dtype=dtype),
+            torch.randint(classes, (size,), generator=random),
+        )
+        for size in sizes
+    ]
+
+
+def index_of(dataset, root, **overrides):
+    hparams = hparams_registry.resolve("ERM", dataset, 0, 0, {"backbone": "convnet"} | overrides)
+    return datasets.get_dataset_class(dataset).build_index(os.fspath(root), hparams)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def compile_latex(path):
+    """pdflatex's log. The test skips where there is no TeX."""
+    if shutil.which("pdflatex") is None:
+        pytest.skip("no pdflatex")
+    line = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", path.name]
+    done = subprocess.run(line, cwd=path.parent, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+    return done.stdout
+
+
+def fill_the_disk_at_write(monkeypatch, number):
+    real, calls = os.fsync, iter(range(1, 10**6))
+
+    def fsync(descriptor):
+        if next(calls) == number:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)

@@ -1,0 +1,249 @@
+import io
+import json
+import math
+import shlex
+import shutil
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+from domainbed_ext.reporting import selection
+from domainbed_ext.reporting.collecting import collect
+from tests.helpers import ROOT, TINY, command, compile_latex, launch, make_folder, python, records, run_folders, untimed
+
+
+def write_run(sweep, test_envs, accuracies, info=None, hparams=None, done=True, **args):
+    """A run of DomainBed's on PACS, or with `info` one of ours. A checkpoint is (out accuracies, in accuracies)."""
+    args = {
+        "dataset": "PACS",
+        "algorithm": "ERM",
+        "test_envs": test_envs,
+        "steps": len(accuracies),
+        "data_dir": "data",
+    } | args
+    folder = sweep / f"run{len(list(sweep.iterdir())):03d}"
+    folder.mkdir()
+    header = {"args": args, "hparams": {"lr": 1.0, "split": "domainbed"} | (hparams or {})}
+    if info is not None:
+        header["run"] = {
+            "format_version": 1,
+            "environments": list("ACPS"),
+            "backbone": "b",
+            "fingerprint": "f",
+            "counts": [9] * 4,
+        } | info
+    lines = []
+    for step, (outs, ins) in enumerate(accuracies):
+        scores = {
+            f"env{env}_{part}_acc": values[env] for part, values in (("out", outs), ("in", ins)) for env in range(4)
+        }
+        lines.append(json.dumps({"step": step, "loss": 1.0, **scores, **header}, sort_keys=True) + "\n")
+    (folder / "results.jsonl").write_text("".join(lines))
+    if done:
+        (folder / "done").write_text("done")
+    return folder
+
+
+def flat(accuracy, steps=1):
+    return [([0.5] * 4, [accuracy] * 4)] * steps
+
+
+def write_row(sweep, accuracy, steps=1, **options):
+    return [write_run(sweep, [env], flat(accuracy, steps), **options) for env in range(4)]
+
+
+def first_table(sweep):
+    return collect(sweep).tables[0]
+
+
+def means(row):
+    return [cell and round(cell.mean, 6) for cell in row.cells]
+
+
+def test_each_rule_chooses_as_domainbeds_does(tmp_path):
+    write_run(
+        tmp_path,
+        [0],
+        [([0.9, 0.5, 0.5, 0.5], [0.1] * 4), ([0.1, 0.8, 0.8, 0.8], [0.2] * 4), ([0.3, 0.8, 0.8, 0.8], [0.3] * 4)],
+    )
+    write_run(
+        tmp_path, [0], [([0.1, 0.6, 0.6, 0.6], [0.4] * 4)] * 2 + [([0.4, 0.1, 0.1, 0.1], [0.5] * 4)], hparams_seed=1
+    )
+    for other in (1, 2, 3):
+        write_run(tmp_path, [0, other], [([0] * 4, [score] * 4) for score in (0.9, 0.2, 0.2)])
+    chosen = {
+        table.rule: table.rows[0].cells[0].mean
+        for table in collect(tmp_path).tables
+        if table.title.startswith("Dataset")
+    }
+    assert [chosen[rule.name] for rule in selection.RULES] == pytest.approx([20, 10, 50])
+
+
+@pytest.mark.parametrize(("validation", "expected"), [("mean", 10), ("pooled", 20)])
+def test_pooled_validation_weighs_domains_by_their_images(tmp_path, validation, expected):
+    checkpoints = [([0, 0.5, 0.9, 0.9], [0.1] * 4), ([0, 0.7, 0.6, 0.6], [0.2] * 4)]
+    write_run(tmp_path, [0], checkpoints, {"validation_counts": [5, 100, 10, 10]}, {"validation": validation})
+    assert first_table(tmp_path).rows[0].cells[0].mean == pytest.approx(expected)
+
+
+def test_differing_settings_are_separate_labelled_rows_and_protocols_never_share_a_table(tmp_path, said):
+    write_row(tmp_path, 0.1)
+    write_row(tmp_path, 0.2, steps=2)
+    write_row(tmp_path, 0.3, hparams={"resnet18": True})
+    write_row(tmp_path, 0.4, holdout_fraction=0.5)
+    write_row(tmp_path, 0.5, info={}, hparams={"split": "official"})
+    rows = first_table(tmp_path).rows
+    assert {row.label: means(row)[-1] for row in rows} == {
+        "ERM (1 step, resnet50.tv_in1k)": 10,
+        "ERM (2 steps, resnet50.tv_in1k)": 20,
+        "ERM (1 step, resnet18.tv_in1k)": 30,
+        "ERM (holdout_fraction=0.5, 1 step, resnet50.tv_in1k)": 40,
+    }
+    official = [table for table in collect(tmp_path).tables if table.protocol == "official" and table.rows]
+    assert [means(table.rows[0])[-1] for table in official] == [50, 50]
+    assert command("collect_results", input_dir=tmp_path) == 0
+    output = said()
+    assert "different backbones" in output and "2 (the default is 5,001)" in output and "official split" in output
+    assert "launch without --single_test_envs" in output and " X " not in output
+
+
+def test_runs_that_cannot_count_are_named_and_no_partial_average_is_shown(tmp_path, said):
+    cut, unfinished, diverged, _ = write_row(tmp_path, 0.5, steps=2)
+    (cut / "results.jsonl").write_text((cut / "results.jsonl").read_text()[:-20])
+    (unfinished / "done").unlink()
+    (diverged / "results.jsonl").write_text(
+        (diverged / "results.jsonl").read_text().replace('"loss": 1.0', '"loss": NaN')
+    )
+    repeated = write_run(tmp_path, [3], flat(0.9, 2), seed=5)
+    twice, short = (write_run(tmp_path, [env], flat(0.9, 2), trial_seed=1) for env in (0, 1))
+    (twice / "results.jsonl").write_text((twice / "results.jsonl").read_text() * 2)
+    (short / "results.jsonl").write_text((short / "results.jsonl").read_text().splitlines()[0])
+    report = collect(tmp_path)
+    assert {run.folder: run.problem for run in report.left_out} == {
+        cut.name: "damaged",
+        unfinished.name: "unfinished",
+        diverged.name: "diverged",
+        repeated.name: "repeated",
+        twice.name: "damaged",
+        short.name: "damaged",
+    }
+    assert means(report.tables[0].rows[0]) == [None, None, None, 50, None] and means(report.tables[1].rows[0]) == [
+        None,
+        None,
+    ]
+    assert command("collect_results", input_dir=tmp_path) == 0
+    assert f"{cut.name} (results.jsonl: line 2 is cut off" in said()
+
+
+def test_an_earlier_table_is_never_emptied(tmp_path, said):
+    (tmp_path / "results.txt").write_text("earlier")
+    assert command("collect_results", input_dir=tmp_path) == 2 and "holds no runs" in said()
+    assert command("collect_results", input_dir=tmp_path, auto_lr=True) == 2 and "--auto_lr" in said()
+    assert (tmp_path / "results.txt").read_text() == "earlier"
+
+
+def test_a_cell_with_fewer_trials_says_so(tmp_path, said):
+    write_row(tmp_path, 0.5)
+    write_run(tmp_path, [0], flat(0.7), trial_seed=1)
+    assert command("collect_results", input_dir=tmp_path) == 0
+    output = said()
+    assert f"60.0 +/- {10 / math.sqrt(2):.1f}  50.0 (1 trial)" in output and "Trials: 1 to 2" in output
+
+
+def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_path, said):
+    method, control = [0.60, 0.66, 0.65], [0.55, 0.58, 0.62]
+    for trial in range(3):
+        write_row(tmp_path, 0.1, trial_seed=trial)
+        matched = {"hparams": {"ema_rate": 0.001}, "trial_seed": trial}
+        write_row(tmp_path, control[trial], steps=2, **matched)
+        write_row(tmp_path, method[trial], steps=2, algorithm="VAUE", **matched)
+        write_row(tmp_path, 0.9, steps=3, algorithm="CMCL", **matched)
+    write_row(tmp_path, 0.2, algorithm="CORAL")
+    rows = {row.label: row.against_control for row in first_table(tmp_path).rows}
+    low, high = stats.ttest_rel(method, control).confidence_interval()
+    assert (rows["VAUE"].mean - rows["VAUE"].margin, rows["VAUE"].mean + rows["VAUE"].margin) == pytest.approx(
+        (100 * low, 100 * high)
+    )
+    assert (rows["VAUE"].control, rows["CORAL"].control, rows["CMCL"]) == ("ERM (2 steps)", "ERM (1 step)", None)
+    assert command("collect_results", input_dir=tmp_path, latex=True) == 0
+    output = said()
+    assert "+10.0 (too few trials)" in output and "No finished ERM row" in output
+    assert r"\textbf{90.0 $\pm$ 0.0}" in output and r"\underline{63.7" in output
+
+
+def test_the_command_under_an_empty_cell_fills_it_and_other_data_is_noticed(tmp_path, said):
+    root, sweep = make_folder(tmp_path / "data"), tmp_path / "my sweep"
+    assert launch(root, sweep, test_envs=0, n_hparams=2, checkpoint_freq=1) == 0
+    for number in range(3):
+        (root / "art" / "cat" / f"{number}.png").unlink()
+    (line,) = first_table(sweep).commands
+    said()
+    assert command("sweep", *shlex.split(line)[3:], skip_confirmation=True, command_launcher="in_process") == 0
+    assert "About to launch 4 jobs" in said()
+    table = first_table(sweep)
+    assert all(table.rows[0].cells) and not table.commands
+    assert any("saw different data" in note and "45 images" in note and "42 images" in note for note in table.notes)
+
+
+def test_list_top_hparams_gives_the_winner_and_the_command_that_repeats_it(data, tmp_path, said):
+    assert launch(data, tmp_path / "sweep", test_envs=1, n_hparams=3, steps=6, checkpoint_freq=2) == 0
+    winner = first_table(tmp_path / "sweep").rows[0].rankings[1][0][0]
+    said()
+    assert (
+        command(
+            "list_top_hparams", input_dir=tmp_path / "sweep", dataset="ImageFolder", algorithm="ERM", test_env="photo"
+        )
+        == 0
+    )
+    _, choice, settings, folder, again, *_ = said().splitlines()
+    assert (
+        f"step {winner.step}:" in choice
+        and f"lr={winner.run.header.hparams['lr']}" in settings
+        and str(winner.run.folder) in folder
+    )
+    assert command("train", *shlex.split(again)[5:], output_dir=tmp_path / "again") == 0
+    assert untimed(tmp_path / "again") == untimed(winner.run.folder)
+    assert (
+        command("list_top_hparams", input_dir=tmp_path / "sweep", dataset="ImageFolder", algorithm="ERM", test_env=7)
+        == 2
+    )
+
+
+def test_awkward_names_stay_text_in_every_format(tmp_path, said):
+    domains = ["=1+1 $x^{2$ #~\\", "R&D 50%", "[art_painting] <b>|é写真"]
+    root, sweep = make_folder(tmp_path / "<i>&_", domains), tmp_path / "sweep_1"
+    assert launch(root, sweep, algorithms=["ERM", "VAUE"]) == 0
+    shutil.rmtree(run_folders(sweep)[0])
+    assert command("collect_results", input_dir=sweep, latex=True, markdown=True, html=True, csv=True) == 0
+    page = (sweep / "results.html").read_text()
+    assert "R&amp;D 50%" in page and "&lt;b&gt;|é写真" in page and "<i>" not in page
+    assert "data:image/png" in page and "http" not in page and "5 done, 1 not started" in page
+    assert r"\[art\_painting\] \<b\>\|é写真" in (sweep / "results.md").read_text()
+    cells = pd.read_csv(io.StringIO((sweep / "results.csv").read_text()))
+    assert list(cells["column"][:3]) == [f"'{domains[0]}", *domains[1:]] and cells["accuracy"].dtype == float
+    vaue = [folder for folder in run_folders(sweep) if records(folder)[0]["args"]["algorithm"] == "VAUE"]
+    assert command("plot", "curves", runs=vaue, output=tmp_path / "curves.png") == 0
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG") and (tmp_path / "curves.pdf").exists()
+    assert "Missing character" not in compile_latex(sweep / "results.tex")
+
+
+def test_reporting_does_not_import_torch(data, tmp_path):
+    assert launch(data, tmp_path, hparams=TINY, test_envs=0) == 0
+    code = """if True:
+        import sys
+        from domainbed_ext.scripts import collect_results, list_top_hparams, sweep
+        assert collect_results.main(["--input_dir", sys.argv[1], "--html", "--latex"]) == 0
+        assert sweep.main(["status", "--output_dir", sys.argv[1]]) == 0
+        print("torch" in sys.modules)"""
+    assert python(code, tmp_path).endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    "table", sorted(ROOT.glob("results/*/results.*")), ids=lambda path: f"{path.parent.name}/{path.name}"
+)
+def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_path):
+    copy = shutil.copytree(table.parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pkl", table.name))
+    flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
+    assert command("collect_results", input_dir=copy, **flag) == 0
+    assert (copy / table.name).read_text() == table.read_text()
