@@ -112,7 +112,8 @@ def main() -> None:
     rows.append(["Bare step (images/s)", None, None, ceiling, None])
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
     print(
-        f"{device}, torch {torch.__version__}, {options.backbone}, {images:,} images, {_SOURCES} x {options.batch_size} a step, {options.steps:,} steps\n"
+        f"{device}, torch {torch.__version__}, {options.backbone}, {images:,} images, "
+        f"{_SOURCES} x {options.batch_size} a step, {options.steps:,} steps\n"
     )
     print(
         tabulate(rows, ["", "DomainBed", "Ours, cold", "Ours, warm", "Ratio"], "github", floatfmt=",.2f", missingval="")

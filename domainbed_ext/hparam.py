@@ -30,7 +30,7 @@ class Hparam:
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:
             return
-        kind = self.kind or type(self.default)
+        kind: Any = self.kind or type(self.default)
         if kind is list and isinstance(value, list):
             for item in value:
                 Hparam(self.default[0], low=self.low, high=self.high).check(f"each item of {name}", item)

@@ -74,7 +74,7 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
     header = _header(first, folder)
     # Most of each line is the header. Cutting it out as text is what lets a large sweep load in seconds.
     repeated = [json.dumps(first[key], sort_keys=True).encode() for key in _CONSTANT_KEYS if key in first]
-    records = []
+    records: list[Record] = []
     for number, line in enumerate(lines, 1):
         for text in repeated:
             line = line.replace(text, b"null", 1)

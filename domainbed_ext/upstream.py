@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from domainbed_ext import algorithms, datasets, hparams_registry, networks
 from domainbed_ext.algorithms.base import Algorithm, AlgorithmTraits
@@ -31,8 +33,8 @@ _NOT_THEIRS = {
     "vit_attn_tune",
     "vit_dropout",
 }
-# These compare domains with each other, and fail or yield NaN with one.
-_NEED_TWO_SOURCES = {"MLDG", "TRM", "Transfer", "CAD", "CondCAD", "EQRM", "ADRMX"}
+# These compare domains with each other, and cannot train on one.
+_NEED_TWO_SOURCES = {"TRM", "EQRM", "RDM", "MLDG"}
 _CALL_CUDA = {"RDM", "TRM"}
 
 
@@ -110,14 +112,27 @@ def _share_backbones() -> None:
 
 
 @contextmanager
-def _ours_as_their_resnet() -> Iterator[None]:
-    """URM asserts that its featurizer is one of DomainBed's classes."""
-    their_networks: Any = _module("networks")
-    original, their_networks.ResNet = their_networks.ResNet, networks.Featurizer
+def _replaced(module: ModuleType, **stand_ins: object) -> Iterator[None]:
+    before = dict(vars(module))
+    vars(module).update(stand_ins)
     try:
         yield
     finally:
-        their_networks.ResNet = original
+        for name in stand_ins:
+            setattr(module, name, before.get(name))
+
+
+def _per_image_gradients(fishr: Any, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
+    """Each image's gradient of Fishr's classifier, by autograd.
+
+    DomainBed takes these from BackPACK, whose pinned release does not import with today's torch, and whose
+    later ones leave them unset.
+    """
+    names, parameters = zip(*fishr.classifier.named_parameters(), strict=True)
+    losses = F.cross_entropy(logits, y, reduction="none")
+    rows = torch.eye(len(y), dtype=losses.dtype, device=losses.device)
+    gradients = torch.autograd.grad(losses, parameters, rows, create_graph=True, is_grads_batched=True)
+    return {name: gradient.flatten(1) for name, gradient in zip(names, gradients, strict=True)}
 
 
 @functools.cache
@@ -141,9 +156,16 @@ def _adapted(name: str) -> type[Algorithm]:
         def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
             if name in _CALL_CUDA and not torch.cuda.is_available():
                 raise NeedsGpu(f"DomainBed's {name} calls .cuda(), so it needs a GPU.")
-            if name == "Fishr" and their_algorithms.backpack is None:
-                raise UserError("DomainBed's Fishr needs BackPACK: pip install backpack-for-pytorch")
-            with _ours_as_their_resnet():
+            if name == "MLDG" and num_domains <= hparams["n_meta_test"]:
+                raise UserError(
+                    f"DomainBed's MLDG would learn nothing: n_meta_test takes all {num_domains} source domains. "
+                    'Set "n_meta_test": 1.'
+                )
+            # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
+            with (
+                _replaced(_module("networks"), ResNet=networks.Featurizer),
+                _replaced(their_algorithms, backpack=True, extend=lambda module: module),
+            ):
                 super().__init__(input_shape, num_classes, num_domains, hparams)
 
         @classmethod
@@ -157,5 +179,7 @@ def _adapted(name: str) -> type[Algorithm]:
         def joint_draw(cls, context: Context, seed: int) -> Hparams:
             return their_hparams(context, seed)
 
+    if name == "Fishr":
+        Adapted._get_grads = _per_image_gradients
     Adapted.__name__ = Adapted.__qualname__ = name
     return Adapted

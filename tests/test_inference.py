@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import domainbed_ext
+from domainbed_ext.algorithms import ERM
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.model import predict_together
 from domainbed_ext.reporting.collecting import collect
@@ -45,8 +47,13 @@ def test_the_saved_model_gives_the_tables_accuracy(name, runs, tmp_path):
     assert domainbed_ext.load_model(runs / name).step == choice.step
 
 
-def test_when_validation_peaks_mid_run_the_peak_is_what_is_kept(data, tmp_path):
-    assert train(data, tmp_path / "run", steps=30, checkpoint_freq=1, hparams={"lr": 0.03}) == 0
+def test_when_validation_peaks_mid_run_the_peak_is_what_is_kept(data, tmp_path, monkeypatch):
+    real, steps = ERM.step, itertools.count()
+    # From step 12 on it learns wrong labels.
+    monkeypatch.setattr(
+        ERM, "step", lambda self, stage, x, y, sizes: real(self, stage, x, (y + (next(steps) >= 12)) % 3, sizes)
+    )
+    assert train(data, tmp_path / "run", steps=30, checkpoint_freq=1) == 0
     choice = collect(tmp_path / "run").tables[0].rows[0].rankings[0][0][0]
     last = records(tmp_path / "run")[-1]
     assert choice.step < 29 and choice.test != last["env0_in_acc"]

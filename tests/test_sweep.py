@@ -79,7 +79,7 @@ def test_hparams_reach_the_algorithms_that_have_them(data, tmp_path):
         ({"algorithms": ["ERM", "VAU"]}, "Did you mean 'VAUE'"),
         ({"command_launcher": "slurn"}, "Did you mean 'slurm'"),
         ({"command_launcher": "multi_gpu"}, "finds no GPU"),
-        ({"datasets": "PACS"}, "PACS is not in"),
+        ({"datasets": "VLCS"}, "VLCS is not in"),
         ({"hparams": {"backbone": "resnet18", "weights": "absent.pth"}}, "no weights file"),
         ({"split": "official"}, "{train,val}"),
         ({"n_hparams_from": 1}, "must exceed"),
@@ -162,7 +162,7 @@ def test_jobs_see_a_users_plugin_and_one_that_dies_does_not_stop_the_rest(tmp_pa
     flags = sweep_flags(None, tmp_path, datasets="Stripes", algorithms=["Watchful", "ERM"], command_launcher="local")
     flags |= {"hparams": {"die": True, "batch_size": 2}, "test_envs": "dim"}
     # Registered by import alone: the launch itself must tell its jobs about the module.
-    code = "import sys, tests.example_plugin; from domainbed_ext.scripts import sweep; print('exit', sweep.main(sys.argv[1:]))"
+    code = "import tests.example_plugin; from domainbed_ext.scripts import sweep; print('exit', sweep.main())"
     output = python(code, "launch", *words(flags))
     assert "2 jobs: 1 done, 1 failed." in output and "ended by SIGKILL" in output and "exit 1" in output
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     command,
     fill_the_disk_at_write,
     launch,
+    make_algorithm,
     make_folder,
     minibatches,
     python,
@@ -67,7 +68,7 @@ def test_from_equal_weights_and_batches_we_follow_domainbeds_losses(name, networ
     ours.double().load_state_dict(state)
     tuning.tune(ours, ours.hparams, torch.device("cpu"))
     for step in range(20):
-        batch = minibatches(step, (3, 3, 3), side, dtype=torch.float64)
+        batch = minibatches(step, (2, 2, 2), side, dtype=torch.float64)
         assert ours.update(batch) == pytest.approx(theirs.update(batch), rel=1e-5)
 
 
@@ -80,8 +81,6 @@ def four_domains(tmp_path_factory):
 @pytest.mark.parametrize("name", [name for name in THEIRS if name not in ("ERM", "CORAL")])
 @pytest.mark.parametrize("draw", [0, 1])
 def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four_domains, tmp_path, said, monkeypatch):
-    if name == "Fishr":
-        pytest.importorskip("backpack")
     # Warm-up phases are cut short, so that the penalties and the switch of optimiser are reached.
     early = {
         key: 2 for key in hparams_registry.default_hparams(name, "ImageFolder") if re.search("iters$|linear_steps", key)
@@ -98,12 +97,32 @@ def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four
         return
     assert train(four_domains, tmp_path / "whole", **flags) == 0
     with monkeypatch.context() as patch:
-        fill_the_disk_at_write(patch, 7)
+        fill_the_disk_at_write(patch, 6)
         assert train(four_domains, tmp_path / "broken", **flags) == 1
     assert train(four_domains, tmp_path / "broken", **flags) == 0 and "Resuming after step 3" in said()
     assert untimed(tmp_path / "broken") == untimed(tmp_path / "whole")
     assert_same_weights(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
     assert command("evaluate", model=tmp_path / "whole") == 0
+
+
+@needs_checkout
+def test_fishrs_gradients_are_each_images_own_and_reach_the_features():
+    fishr = make_algorithm("Fishr").double()
+    ((x, y),) = minibatches(0, [4], dtype=torch.float64)
+    features = fishr.featurizer(x)
+    logits = fishr.classifier(features)
+    errors = logits.softmax(1) - torch.eye(5)[y]
+    plain = {"weight": (errors[:, :, None] * features[:, None]).flatten(1), "bias": errors}
+    ours = fishr._get_grads(logits, y)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(g["weight"].var(), features, retain_graph=True) for g in (ours, plain))
+    )
+
+
+@needs_checkout
+def test_mldg_with_no_domain_left_to_train_on_is_refused(data, tmp_path, said):
+    assert train(data, tmp_path, algorithm="MLDG") == 2 and "would learn nothing" in said()
 
 
 def their_scripts(*calls):
@@ -112,6 +131,9 @@ def their_scripts(*calls):
         from benchmarks.run_domainbed import stand_in_for_wilds
         from domainbed_ext.scripts import upstream
         stand_in_for_wilds()
+        import domainbed.datasets, domainbed_ext.datasets
+        for module in (domainbed.datasets, domainbed_ext.datasets):
+            module.MultipleDomainDataset.N_WORKERS = 0
         for call in {list(calls)!r}:
             assert upstream.main(call) == 0"""
     return python(code)

@@ -1,8 +1,11 @@
 """A domain as a torch dataset, one image at a time: for DomainBed's own loop, and for users' code."""
 
+from collections.abc import Callable
+from functools import cached_property
+
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision import transforms
 
 from domainbed_ext.datasets.decoding import open_rgb, truncated_files
 from domainbed_ext.datasets.index import Domain
@@ -12,18 +15,23 @@ from domainbed_ext.pipeline import augment as recipe
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
     def __init__(self, domain: Domain, hparams: Hparams, augment: bool) -> None:
-        self.domain = domain
-        side = hparams["image_size"]
+        self.domain, self.hparams, self.augment = domain, hparams, augment
+
+    @cached_property
+    def transform(self) -> Callable[[Image.Image], Tensor]:
+        from torchvision import transforms  # seconds to import, and our own loop never comes here
+
+        side = self.hparams["image_size"]
         steps = [transforms.Resize((side, side))]
-        if augment:
+        if self.augment:
             steps = [
                 transforms.RandomResizedCrop(side, recipe.CROP_AREA, recipe.CROP_RATIO),
                 transforms.RandomHorizontalFlip(),
                 transforms.ColorJitter(*[recipe.JITTER] * 4),
                 transforms.RandomGrayscale(recipe.GRAYSCALE_PROBABILITY),
             ]
-        normalize = transforms.Normalize(hparams["pixel_mean"], hparams["pixel_std"])
-        self.transform = transforms.Compose([*steps, transforms.ToTensor(), normalize])
+        normalize = transforms.Normalize(self.hparams["pixel_mean"], self.hparams["pixel_std"])
+        return transforms.Compose([*steps, transforms.ToTensor(), normalize])
 
     def __len__(self) -> int:
         return len(self.domain)

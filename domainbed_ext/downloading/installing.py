@@ -192,6 +192,5 @@ def _report(dataset: type[Benchmark], data_dir: Path, verb: str) -> None:
     for note in index.notes:
         warn(note)
     images = sum(len(domain) for domain in index.domains)
-    print(
-        f"{dataset.__name__} {verb} in {index.domains[0].folder.parent}: {images:,} images in {len(index.classes)} classes."
-    )
+    home = index.domains[0].folder.parent
+    print(f"{dataset.__name__} {verb} in {home}: {images:,} images in {len(index.classes)} classes.")

@@ -69,7 +69,7 @@ class TrainedModel(nn.Module):
             resized = [
                 decoding.open_rgb(Path(p)).resize(self.input_shape[1:], Image.Resampling.BILINEAR) for p in paths
             ]
-        return to_unit_range(torch.from_numpy(np.stack(resized)).to(self.device))
+        return to_unit_range(torch.from_numpy(np.array(resized)).to(self.device))
 
     def check_reads_files(self) -> None:
         if self.preprocessor is None:

@@ -57,7 +57,8 @@ def concatenate(predictions: Sequence[Prediction]) -> Prediction:
 
 
 def find_images(places: Sequence[Path]) -> list[str]:
-    found, ignored = [], []
+    found: list[str] = []
+    ignored: list[str] = []
     for place in places:
         if place.is_dir():
             for _, file in folders.files_below(place):

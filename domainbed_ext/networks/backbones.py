@@ -142,6 +142,7 @@ def _weights_path(weights: str) -> Path:
 def _read_weights(weights: str, network: nn.Module, name: str) -> dict[str, Tensor]:
     """Checked here, because timm lets missing tensors pass when it drops the classifier."""
     path = _weights_path(weights)
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = safetensors.torch.load_file(path)

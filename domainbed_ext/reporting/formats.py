@@ -84,7 +84,8 @@ def _against_control(row: Row) -> str:
         return ""
     if difference.margin is None:
         return f"{difference.mean:+.1f} (too few trials)"
-    return f"{difference.mean:+.1f} ({difference.mean - difference.margin:+.1f} to {difference.mean + difference.margin:+.1f})"
+    low, high = difference.mean - difference.margin, difference.mean + difference.margin
+    return f"{difference.mean:+.1f} ({low:+.1f} to {high:+.1f})"
 
 
 def marked_notes(table: Table) -> list[str]:
@@ -98,7 +99,8 @@ def left_out_lines(report: Report) -> list[str]:
     for run in report.left_out:
         by_problem[run.problem].append(f"{run.folder} ({textwrap.shorten(run.detail, 160)})")
     return [
-        f"Left out, {counted(len(names), problem + ' run')}: {examples(names, _NAMED_PER_PROBLEM)}.{_REMEDIES.get(problem, '')}"
+        f"Left out, {counted(len(names), problem + ' run')}: {examples(names, _NAMED_PER_PROBLEM)}."
+        + _REMEDIES.get(problem, "")
         for problem, names in by_problem.items()
     ]
 

@@ -76,7 +76,7 @@ def _sweep(options: argparse.Namespace) -> int:
     )
     if options.command == "delete_incomplete":
         return launching.delete_incomplete(request, options.recipe, options.output_dir, options.skip_confirmation)
-    cluster = {name.removeprefix("slurm_"): value for name, value in values.items() if name.startswith("slurm_")}
+    cluster = {name.removeprefix("slurm_"): value for name, value in vars(options).items() if name.startswith("slurm_")}
     launcher = launching.Launcher(
         options.command_launcher, options.parallel_jobs, options.jobs_per_gpu, slurm.SlurmOptions(**cluster)
     )

@@ -34,7 +34,8 @@ class Job:
     def description(self) -> str:
         args = self.args
         targets = " ".join(map(str, args.test_envs)) or "none"
-        return f"{args.algorithm} on {self.setting.title}, target {targets}, trial {args.trial_seed}, draw {args.hparams_seed}"
+        place = f"target {targets}, trial {args.trial_seed}, draw {args.hparams_seed}"
+        return f"{args.algorithm} on {self.setting.title}, {place}"
 
 
 @dataclass(frozen=True)

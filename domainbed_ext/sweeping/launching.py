@@ -141,7 +141,9 @@ def _command(job: Job, sweep_dir: Path) -> str:
 def _check_data_and_weights(jobs: Sequence[Job]) -> None:
     """Builds each setting's dataset and algorithm once, so that a mistake stops the launch and not every job."""
     loaded: dict[str, Any] = {}
-    for job in {job.setting: job for job in jobs}.values():
+    # Of each setting, the job with the fewest sources and the first draw.
+    ordered = sorted(jobs, key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed))
+    for job in {job.setting: job for job in ordered}.values():
         hparams, _ = setup.resolve(job.args)
         data_hparams = {name: hparams.get(name) for name in ("split", "split_dir", "allow_missing_files", "image_size")}
         key = repr((job.args.dataset, data_hparams))

@@ -105,7 +105,10 @@ class Planner:
                 continue
             if kept := sorted(set(request.template.overrides) & {*row.hparams, *row.vary}):
                 self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which is what defines the row.")
-            for varied in [(name, value) for name, values in row.vary.items() for value in values] or [None]:
+            grid: Sequence[tuple[str, float] | None] = [
+                (k, value) for k, values in row.vary.items() for value in values
+            ]
+            for varied in grid or [None]:
                 if row.control_for:
                     method = next(other for other in recipe.rows if other.label == row.control_for and not other.vary)
                     args = _control(template(method, {}), search)

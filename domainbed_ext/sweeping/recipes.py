@@ -18,7 +18,7 @@ _RECIPE_KEYS = {
     "format_version": int, "title": str, "remark": str, "n_trials": int, "n_hparams": int, "steps": int,
     "checkpoint_freq": int, "holdout_fraction": float, "hparams": dict, "tables": list, "rows": list,
 }  # fmt: skip
-_TABLE_KEYS = {"dataset": str, "title": str, "quoted": str, "hparams": dict}
+_TABLE_KEYS: dict[str, type] = {"dataset": str, "title": str, "quoted": str, "hparams": dict}
 _ROW_KEYS = {
     "algorithm": str, "control_for": str, "label": str, "steps": int, "quoted_as": str, "hparams": dict, "vary": dict,
 }  # fmt: skip
@@ -99,7 +99,7 @@ def _parse(content: dict[str, Any], path: Path) -> Recipe:
             raise UserError(f"two rows are labelled {row.label!r}. Give each a `label` of its own.")
         if row.control_for is not None and row.control_for not in methods:
             raise UnknownName("row in control_for", row.control_for, methods)
-    return Recipe(**{"name": path.stem, "title": path.stem, "tables": tables, "rows": rows} | content)
+    return Recipe(path.stem, content.pop("title", path.stem), tables, rows, **content)
 
 
 def _parse_table(content: Any, where: str) -> RecipeTable:

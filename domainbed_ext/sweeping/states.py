@@ -160,7 +160,5 @@ def _slurm_queue() -> set[str] | None:
         command = ["squeue", "--noheader", "--all", "--array", "--format=%i"]
         return set(subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split())
     except (OSError, subprocess.SubprocessError):
-        warn(
-            f"squeue does not answer, so submitted jobs count as queued. If none is, delete the sweep's {CLAIMS} folder."
-        )
+        warn(f"squeue does not answer, so submitted jobs count as queued. If none is, delete {CLAIMS} in the sweep.")
         return None

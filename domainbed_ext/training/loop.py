@@ -15,6 +15,7 @@ from domainbed_ext.progress import duration, progress
 from domainbed_ext.reporting import validation
 from domainbed_ext.run_folder import Record
 from domainbed_ext.training import checkpoints, evaluation, state
+from domainbed_ext.training.arguments import TrainArgs
 from domainbed_ext.training.setup import Run
 from domainbed_ext.training.stepping import Stepper
 
@@ -110,10 +111,14 @@ def _resume(run: Run, folder: Path) -> list[Record]:
         return []
     saved = checkpoints.load(path)
     before, now = saved["header"], _header_fields(run)
-    compared = {"run": ("fingerprint", "counts", "backbone", "steps"), "args": ("seed", "skip_model_save")}
+    compared = {
+        "run": ["fingerprint", "counts", "backbone", "steps"],
+        "args": ["algorithm", "test_envs", "trial_seed", "seed", "holdout_fraction", "skip_model_save"],
+        "hparams": [name for name in now["hparams"] if name not in TrainArgs.INCIDENTAL_HPARAMS],
+    }
     for section, names in compared.items():
         for name in names:
-            if before[section][name] != now[section][name]:
+            if name in before[section] and before[section][name] != now[section][name]:
                 raise UserError(
                     f"The run in {folder} cannot resume: its {name} was {before[section][name]} and is now "
                     f"{now[section][name]}. Restore that, or delete the folder to start again."

@@ -101,6 +101,4 @@ def _warn_of_stale_average(hparams: Hparams, updates: int) -> None:
     if hparams.get("ema_rate") and not hparams["ema_warmup"]:
         remaining = (1 - hparams["ema_rate"]) ** updates
         if remaining > 0.25:
-            warn(
-                f'The averaged model will still be {remaining:.0%} initial weights. For a short run set "ema_warmup": true.'
-            )
+            warn(f'The average will end as {remaining:.0%} initial weights. For a short run set "ema_warmup": true.')

@@ -130,7 +130,8 @@ def compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         nonlocal current
         if current is not function:
             try:
-                current = current or torch.compile(function, dynamic=False)
+                if current is None:
+                    current = torch.compile(function, dynamic=False)
                 return current(*arguments)
             except torch.OutOfMemoryError:
                 raise
