@@ -77,7 +77,9 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
     records: list[Record] = []
     for number, line in enumerate(lines, 1):
         for text in repeated:
-            line = line.replace(text, b"null", 1)
+            # Searching for the start alone is far quicker than for the whole of a long text.
+            if line.startswith(text, start := line.find(text[:24])):
+                line = line[:start] + b"null" + line[start + len(text) :]
         record = _parse(line, folder, number)
         args, hparams, _ = (record.pop(key, None) for key in _CONSTANT_KEYS)
         other_run = args not in (None, first["args"]) or hparams not in (None, first["hparams"])
@@ -89,7 +91,7 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
 
 def _parse(line: bytes, folder: Path, number: int) -> Record:
     try:
-        record = json.loads(line)
+        record = json.loads(line.decode())
     except ValueError:
         raise DamagedRun(f"{folder / RECORDS}: line {number} is cut off or is not JSON.") from None
     if not isinstance(record, dict) or not isinstance(record.get("step"), int):

@@ -23,7 +23,7 @@ def is_running():
 
 @pytest.mark.skipif(not is_running(), reason="the test cluster is not running; .ci/run starts it")
 def test_a_sweep_is_split_into_arrays_survives_a_requeue_and_is_submitted_once(data, tmp_path, said):
-    work = {"algorithms": "CMCL", "steps": 900, "checkpoint_freq": 100}
+    work = {"algorithms": "CMCL", "steps": 1500, "checkpoint_freq": 250}
     cluster = {
         "command_launcher": "slurm",
         "slurm_partition": "test",

@@ -45,7 +45,8 @@ def test_without_a_checkout_the_message_says_how_to_get_one(data, tmp_path, said
 def test_from_equal_weights_and_batches_we_follow_domainbeds_losses(name, network, monkeypatch):
     import torchvision
 
-    dataset, side = ("Debug28", 28) if network == "small" else ("PACS", 32)
+    # Live batch norm over the 1 x 1 maps of two 32 px images would blow rounding errors up.
+    dataset, side = ("Debug28", 28) if network == "small" else ("PACS", 64 if "live" in network else 32)
     shared = {
         "weight_decay": 1e-3,
         "resnet18": network != "small",

@@ -7,7 +7,7 @@ from domainbed_ext.datasets import folders, lists
 from domainbed_ext.datasets.base import ImageDataset, data_folder, digits_space
 from domainbed_ext.datasets.index import Entry, Index, Part, make_index, name_key
 from domainbed_ext.errors import UserError
-from domainbed_ext.hparam import Hparams, Space
+from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.progress import progress
 
 
@@ -94,6 +94,11 @@ class PACS(Benchmark):
     OFFICIAL_SPLIT_ADVICE = (
         "They come with Dassl's copy of PACS (Google Drive id 1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE), in pacs/splits."
     )
+
+    @classmethod
+    def hparam_space(cls) -> Space:
+        # Its images are 227 px squares, so crops from a cache of that size are crops of the originals.
+        return super().hparam_space() | {"cache_size": Hparam(227, low=16, high=2048)}
 
     @classmethod
     def read_index(cls, root: Path, hparams: Hparams) -> Index:

@@ -27,8 +27,10 @@ def collect(sweep_dir: Path, recipe: str | None = None, plain: bool = False) -> 
         raise UserError(f"{sweep_dir} holds no runs: none of its folders has a results.jsonl.")
     tables = [recipe_tables.make_table(plan, table, runs, sweep_dir) for plan in launched for table in plan.tables]
     if recipe is None:
-        shown = {row.setting for plan in launched for table in plan.tables for row in table.rows}
-        tables += _plain_tables([run for run in runs if run.row_key.setting not in shown], sweep_dir)
+        shown = {run.folder for table in tables for row in table.rows for run in row.runs}
+        tables += _plain_tables([run for run in runs if run.folder not in shown], sweep_dir)
+    if not (tables or left_out):
+        raise UserError(f"The runs in {sweep_dir} hold out no domain, so there is no test accuracy to tabulate.")
     finished = [run for run in runs if run.problem is None]
     return Report(sum(len(run.records) for run in finished), len(finished), tables, left_out)
 
@@ -115,7 +117,7 @@ def _averages_table(tables: Sequence[Table]) -> Table:
         made.append(Row(label, [*cells, Cell(statistics.fmean(means)) if len(means) == len(cells) else None]))
     first = tables[0]
     note = (
-        f"Protocol: {first.protocol} split. Each cell is over the trials that have every domain; backbones, steps and "
+        f"Protocol: {notes.PROTOCOLS[first.protocol]}. Each cell is over the trials that have every domain; backbones, steps and "
         "trials are as under each dataset's table."
     )
     return Table(

@@ -12,6 +12,7 @@ from domainbed_ext.reporting.runs import Run
 from domainbed_ext.reporting.table import Row, Table
 from domainbed_ext.training.arguments import TrainArgs, flag
 
+PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
 FORMULA = "A cell is the mean accuracy (%) over trials +/- their population deviation / sqrt(trials)."
 
 
@@ -37,9 +38,9 @@ def describe(table: Table) -> list[str]:
 
 def _protocol(protocol: str, runs: Sequence[Run]) -> str:
     if protocol == "official":
-        return "the dataset's official split"
+        return PROTOCOLS[protocol]
     fractions = {run.header.args.holdout_fraction for run in runs}
-    return "DomainBed's split" + (f", tested on {1 - min(fractions):.0%} of the target" if len(fractions) == 1 else "")
+    return PROTOCOLS[protocol] + (f", tested on {1 - min(fractions):.0%} of the target" if len(fractions) == 1 else "")
 
 
 def _pooling(table: Table, runs: Sequence[Run]) -> str:

@@ -21,7 +21,11 @@ def make_table(plan: Plan, planned: PlannedTable, runs: Sequence[Run], sweep_dir
     fixed = next(iter(held_out)) if len(held_out) == 1 else None
     measured = []
     for wanted in planned.rows:
-        own = [run for run in runs if run.row_key.setting == wanted.setting]
+        own = [
+            run
+            for run in runs
+            if run.row_key.setting == wanted.setting and list(run.environments) == planned.environments
+        ]
         groups = rows.group_into_rows(own) or [[]]
         for group in groups:
             label = f"{wanted.label} ({group[0].row_key.backbone})" if len(groups) > 1 else wanted.label
@@ -36,7 +40,11 @@ def make_table(plan: Plan, planned: PlannedTable, runs: Sequence[Run], sweep_dir
     first = planned.rows[0].setting
     protocol = TrainArgs(hparams=first.overrides).overrides.get("split", "domainbed")
     table = Table(
-        f"{planned.title} ({first.title})", [*planned.environments, "Avg"], measured + quoted, protocol, rule.name
+        f"{planned.title}; dataset: {first.title}",
+        [*planned.environments, "Avg"],
+        measured + quoted,
+        protocol,
+        rule.name,
     )
     table.notes = notes.describe(table)
     if planned.departures:

@@ -1,6 +1,7 @@
 """Print a sweep's tables, and write them into its folder."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,11 @@ def make_parser() -> argparse.ArgumentParser:
 def _collect(options: argparse.Namespace) -> None:
     if options.auto_lr:
         raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
-    report = collect(options.input_dir, options.recipe, options.plain)
+    gc.disable()  # records hold no cycles, and the collector would walk a large sweep's again and again
+    try:
+        report = collect(options.input_dir, options.recipe, options.plain)
+    finally:
+        gc.enable()
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
         path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":

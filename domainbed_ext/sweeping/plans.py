@@ -51,11 +51,12 @@ def save(plan: Plan, sweep_dir: Path) -> None:
     path = sweep_dir / PLANS / f"{plan.recipe or 'sweep'}-{digest}.json"
     earlier = _read(path) if path.exists() else plan
     jobs = {job.folder: job for job in [*earlier.jobs, *plan.jobs]}
+    larger = plan if len(plan.jobs) >= len(earlier.jobs) else earlier
     defaults = vars(TrainArgs())
     content = {
         "recipe": plan.recipe,
-        "flags": plan.flags if len(plan.jobs) >= len(earlier.jobs) else earlier.flags,
-        "tables": [asdict(table) for table in plan.tables],
+        "flags": larger.flags,
+        "tables": [asdict(table) for table in larger.tables],
         "jobs": {
             folder: {"setting": job.setting, "args": {k: v for k, v in vars(job.args).items() if v != defaults[k]}}
             for folder, job in jobs.items()

@@ -1,5 +1,8 @@
 """Every choice that makes a run fast without changing what it computes. Algorithms know none of it."""
 
+import ctypes
+import functools
+import platform
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -22,6 +25,7 @@ SPACE: Space = {
 }
 # Compiling takes about half a minute, and saves a few milliseconds a step.
 _STEPS_THAT_REPAY_COMPILING = 3000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 _said: set[str] = set()
 
@@ -76,6 +80,8 @@ def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = hparams["precision"] != "fp32"
+    else:
+        _keep_freed_memory()
     for module in algorithm.modules():
         if isinstance(module, Featurizer):
             module.runner = BackboneRunner(bfloat16)
@@ -86,6 +92,15 @@ def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if isinstance(algorithm, BatchedAlgorithm):
         _tune_optimizers(algorithm, fused=True, capturable=uses_graphs(algorithm, hparams, device))
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and every step then pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def uses_graphs(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> bool:
