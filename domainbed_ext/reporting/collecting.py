@@ -117,8 +117,8 @@ def _averages_table(tables: Sequence[Table]) -> Table:
         made.append(Row(label, [*cells, Cell(statistics.fmean(means)) if len(means) == len(cells) else None]))
     first = tables[0]
     note = (
-        f"Protocol: {notes.PROTOCOLS[first.protocol]}. Each cell is over the trials that have every domain; backbones, steps and "
-        "trials are as under each dataset's table."
+        f"Protocol: {notes.PROTOCOLS[first.protocol]}. Each cell is over the trials that have every domain; "
+        "backbones, steps and trials are as under each dataset's table."
     )
     return Table(
         f"Averages, model selection method: {first.rule}", [*titles, "Avg"], made, first.protocol, first.rule, [note]
