@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -74,7 +75,14 @@ def command(script, *positional, **flags):
 
 def spawn(script, *positional, **flags):
     line = [sys.executable, "-m", f"domainbed_ext.scripts.{script}", *positional, *words(flags)]
-    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+    # As from a terminal: tests that a shell started in the background would pass on an ignored SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(
+            line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def python(code, *arguments):
