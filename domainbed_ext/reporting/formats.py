@@ -145,7 +145,9 @@ def as_latex(report: Report) -> str:
         *(escaping.latex(line) + r"\par" for line in left_out_lines(report)),
     ]
     for table in report.tables:
-        lines += ["", rf"\subsection*{{{escaping.latex(table.title)}}}", *(_tabular(table) if table.rows else [])]
+        # A minipage keeps the notes on the table's page.
+        lines += ["", r"\begin{minipage}{\linewidth}\raggedright", rf"\subsection*{{{escaping.latex(table.title)}}}"]
+        lines += _tabular(table) if table.rows else []
         lines += [
             r"{\footnotesize",
             *(escaping.latex(n).replace("+/-", LATEX.plus_minus) + r"\par" for n in marked_notes(table)),
@@ -155,7 +157,7 @@ def as_latex(report: Report) -> str:
                 FILL_HEADING + r"\par",
                 *(rf"\texttt{{{escaping.latex(command)}}}\par" for command in table.commands),
             ]
-        lines.append("}")
+        lines.append(r"}\end{minipage}\bigskip")
     return "\n".join([*lines, r"\end{document}", ""])
 
 
