@@ -1,8 +1,13 @@
-"""Errors and warnings that are the user's to act on."""
+"""Errors and warnings that are the user's to act on, and the commands' exit codes."""
 
 import difflib
 import sys
 from collections.abc import Iterable, Sequence
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_DIVERGED = 3
+EXIT_INTERRUPTED = 130
 
 
 class UserError(Exception):

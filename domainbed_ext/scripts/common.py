@@ -6,10 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from domainbed_ext import hparam, plugins
-from domainbed_ext.errors import UserError
-
-EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
+from domainbed_ext.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, UserError
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -40,7 +37,7 @@ def run(
     except OSError as error:
         if error.errno != errno.EPIPE:  # `| head` closes the pipe
             print(f"Error: {error}", file=sys.stderr)
-        return 1
+        return EXIT_FAILED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return EXIT_INTERRUPTED

@@ -60,13 +60,14 @@ def make_parser() -> argparse.ArgumentParser:
 def _sweep(options: argparse.Namespace) -> int:
     if options.command == "status":
         return status.show(options.output_dir)
-    from domainbed_ext.sweeping import launching, planning
+    from domainbed_ext.sweeping import launching
+    from domainbed_ext.sweeping.request import Request
 
     if options.seed:
         warn("--seed changes nothing, as in DomainBed. For repeats, use --n_trials.")
     values = vars(options) | {"hparams": common.hparams_text(options), "plugins": options.plugins or None}
     given = {name: value for name, value in values.items() if value is not None}
-    request = planning.Request(
+    request = Request(
         flags=[word for name in (*_CHOOSING, *_TRAIN, *_SEARCH) if name in given for word in flag(name, given[name])],
         datasets=options.datasets,
         algorithms=options.algorithms,

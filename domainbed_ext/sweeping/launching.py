@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_ext import command_launchers, plugins, run_folder
-from domainbed_ext.errors import NeedsGpu, UnknownName, UserError, counted
+from domainbed_ext.errors import EXIT_FAILED, NeedsGpu, UnknownName, UserError, counted
 from domainbed_ext.sweeping import plans, recipes, slurm, states, status
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning import Planner, Request
+from domainbed_ext.sweeping.planning import Planner
 from domainbed_ext.sweeping.plans import Plan
+from domainbed_ext.sweeping.request import Request
 from domainbed_ext.sweeping.states import State
 from domainbed_ext.training import setup
 
@@ -92,7 +93,7 @@ def launch(
     unfinished = launcher.name in ("local", "multi_gpu") and any(
         found[job.folder] in states.TO_LAUNCH for job in missing
     )
-    return status.EXIT_FAILED if unfinished else status.exit_code(found)
+    return EXIT_FAILED if unfinished else status.exit_code(found)
 
 
 def delete_incomplete(request: Request, recipe_names: Sequence[str] | None, sweep_dir: Path, confirmed: bool) -> int:

@@ -43,6 +43,11 @@ class RecipeRow:
     hparams: Hparams = field(default_factory=dict)
     vary: dict[str, list[float]] = field(default_factory=dict)
 
+    def variants(self) -> list[tuple[str, tuple[str, float] | None]]:
+        """The label, and the varied hyperparameter with its value, of each table row that this stands for."""
+        grid = [(name, value) for name, values in self.vary.items() for value in values]
+        return [(f"{self.label}, {name} = {value:g}", (name, value)) for name, value in grid] or [(self.label, None)]
+
 
 @dataclass
 class Recipe:

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from domainbed_ext import run_folder
-from domainbed_ext.errors import UserError, counted, examples
+from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, UserError, counted, examples
 from domainbed_ext.progress import duration
 from domainbed_ext.sweeping import states
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.states import State
 
-EXIT_FAILED = 1
-EXIT_DIVERGED = 3
 _RUNS_TIMED_PER_KIND = 5
 
 

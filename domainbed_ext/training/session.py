@@ -12,14 +12,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from domainbed_ext import __version__, datasets, files, run_folder
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import EXIT_DIVERGED, UserError
 from domainbed_ext.reporting import validation
 from domainbed_ext.run_folder import Record, RunHeader
 from domainbed_ext.training import checkpoints, setup, tuning
 from domainbed_ext.training.arguments import TrainArgs
 from domainbed_ext.training.loop import Diverged, run_loop
-
-EXIT_DIVERGED = 3
 
 
 def train(args: TrainArgs) -> int:
@@ -33,11 +31,8 @@ def train(args: TrainArgs) -> int:
             checkpoints.remove_resume_state(folder)
             print(f"The run in {folder} is already done.\n{summary(*run_folder.read_records(folder))}")
             return 0
-        for leftover in (
-            folder / run_folder.FAILED,
-            folder / run_folder.DIVERGED,
-            *folder.glob(".*.partial"),
-        ):
+        half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
+        for leftover in (folder / run_folder.FAILED, folder / run_folder.DIVERGED, *half_written):
             leftover.unlink(missing_ok=True)
         with _logged(folder):
             device = tuning.default_device()

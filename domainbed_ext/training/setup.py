@@ -34,6 +34,10 @@ def resolve(args: TrainArgs) -> tuple[Hparams, int]:
     resolve_test_envs(args.dataset, args.data_dir, args.test_envs)
     sources = datasets.num_environments(args.dataset, args.data_dir) - len(args.test_envs)
     algorithms.get_algorithm_class(args.algorithm).check_sources(sources)
+    return hparams_and_steps(args)
+
+
+def hparams_and_steps(args: TrainArgs) -> tuple[Hparams, int]:
     hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, args.overrides)
     return hparams, args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
 

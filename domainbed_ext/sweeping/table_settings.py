@@ -1,0 +1,73 @@
+"""The settings of a recipe's rows in one of its tables, once a launch's flags have overridden them."""
+
+import json
+from dataclasses import replace
+
+from domainbed_ext import algorithms, hparam, hparams_registry
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.networks.backbones import SMALL_NETWORKS
+from domainbed_ext.reporting.controls import COPIED_TO_CONTROL
+from domainbed_ext.sweeping.jobs import Search
+from domainbed_ext.sweeping.recipes import Recipe, RecipeRow, RecipeTable
+from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
+from domainbed_ext.training import setup
+from domainbed_ext.training.arguments import TrainArgs
+
+
+class TableSettings:
+    def __init__(self, recipe: Recipe, table: RecipeTable, search: Search, request: Request) -> None:
+        self._recipe, self._dataset, self._search = recipe, table.dataset, search
+        self._as_written = recipe.hparams | table.hparams
+        refuse_unused(self._as_written, [(row.algorithm, table.dataset) for row in recipe.rows])
+        self._shared = self._as_written | request.template.overrides
+        if request.weights_tag:
+            backbone = self._resolved("ERM", known_to(self._shared, "ERM", table.dataset))["backbone"]
+            if backbone not in SMALL_NETWORKS:
+                self._shared["backbone"] = f"{backbone.split('.')[0]}.{request.weights_tag}"
+        own = {"checkpoint_freq": recipe.checkpoint_freq, "holdout_fraction": recipe.holdout_fraction}
+        self._base = TrainArgs.from_dict(own | request.train | {"dataset": table.dataset})
+
+    def row_args(self, row: RecipeRow, varied: tuple[str, float] | None = None) -> TrainArgs:
+        """What all jobs of the row share."""
+        if row.control_for:
+            method = next(other for other in self._recipe.rows if other.label == row.control_for and not other.vary)
+            return self._control(self.row_args(method))
+        overrides = known_to(self._shared, row.algorithm, self._dataset) | row.hparams
+        if varied:
+            name, value = varied
+            # At the default, a varied row is the plain one, and shares its runs.
+            if self._search.n_hparams > 1 or self._resolved(row.algorithm, overrides).get(name) != value:
+                overrides[name] = value
+        steps = next((given for given in (self._base.steps, row.steps, self._recipe.steps) if given is not None), None)
+        return replace(self._base, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=steps)
+
+    def departures(self) -> list[str]:
+        """How the launch differs from the recipe."""
+        recipe, written = self._recipe, self._as_written
+        departures = [
+            f"{name} is {json.dumps(value)}" + (f", not {json.dumps(written[name])}" if name in written else "")
+            for name, value in self._shared.items()
+            if written.get(name) != value and name not in TrainArgs.INCIDENTAL_HPARAMS
+        ]
+        if self._base.steps not in (None, recipe.steps):
+            departures.append(f"the length is {self._base.steps:,} steps")
+        for name, usual in (("holdout_fraction", recipe.holdout_fraction), ("task", TrainArgs.task)):
+            if getattr(self._base, name) != usual:
+                departures.append(f"{name} is {getattr(self._base, name)}")
+        if self._search.n_trials != recipe.n_trials:
+            departures.append(f"{counted(self._search.n_trials, 'trial')}, not {recipe.n_trials}")
+        return departures
+
+    def _control(self, method: TrainArgs) -> TrainArgs:
+        """ERM with the method's optimiser, batch, gradient steps and averaging."""
+        if self._search.n_hparams > 1:
+            raise UserError("A matched control copies one setting, so it cannot join a random search. Use n_hparams 1.")
+        hparams, steps = setup.hparams_and_steps(method)
+        copied = {name: hparams[name] for name in COPIED_TO_CONTROL if name in hparams}
+        overrides = known_to(method.overrides, "ERM", method.dataset) | copied
+        steps = algorithms.get_algorithm_class(method.algorithm).gradient_steps(steps, hparams)
+        return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=steps)
+
+    def _resolved(self, algorithm: str, overrides: Hparams) -> Hparams:
+        return hparams_registry.resolve(algorithm, self._dataset, 0, 0, overrides)
