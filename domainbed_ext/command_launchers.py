@@ -28,7 +28,7 @@ def multi_gpu_launcher(commands: Sequence[str], jobs_per_gpu: int = 1) -> None:
 def slurm_launcher(
     commands: Sequence[str],
     options: slurm.SlurmOptions | None = None,
-    log_dir: Path = Path("slurm_logs"),
+    log_dir: Path = Path(slurm.LOGS),
     parallel_jobs: int | None = None,
     on_submitted: Callable[[dict[str, str]], None] = lambda job_ids: None,
 ) -> None:

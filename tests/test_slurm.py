@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from domainbed_ext import command_launchers
+from domainbed_ext.sweeping import claims
 from tests.helpers import assert_same_weights, command, launch, records, run_folders, untimed, wait_for, weights
 
 
@@ -21,36 +23,62 @@ def is_running():
     )
 
 
-@pytest.mark.skipif(not is_running(), reason="the test cluster is not running; .ci/run starts it")
+pytestmark = pytest.mark.skipif(not is_running(), reason="the test cluster is not running; .ci/run starts it")
+CLUSTER = {"command_launcher": "slurm", "slurm_partition": "test", "slurm_gpus": 0, "slurm_cpus": 1, "parallel_jobs": 1}
+
+
+def in_queue(sweep, *filters):
+    """The sweep's own jobs: another test may be using the cluster."""
+    listed = slurm("squeue", "--noheader", "--array", "--format=%i", *filters).split()
+    return set(listed) & set(claims.slurm_ids(sweep).values())
+
+
 def test_a_sweep_is_split_into_arrays_survives_a_requeue_and_is_submitted_once(data, tmp_path, said):
     work = {"algorithms": "CMCL", "steps": 1500, "checkpoint_freq": 250}
-    cluster = {
-        "command_launcher": "slurm",
-        "slurm_partition": "test",
-        "slurm_gpus": 0,
-        "slurm_cpus": 1,
-        "parallel_jobs": 1,
-    }
     sweep = tmp_path / "on slurm"
-    assert launch(data, sweep, **work, **cluster | {"slurm_partition": "absent"}) == 2 and "Slurm refused" in said()
-    assert launch(data, sweep, **work, **cluster, slurm_minutes=10) == 0
+    assert launch(data, sweep, **work, **CLUSTER | {"slurm_partition": "absent"}) == 2 and "Slurm refused" in said()
+    assert launch(data, sweep, **work, **CLUSTER, slurm_minutes=10) == 0
     output = said()
     assert "Submitted 2 jobs" in output and "Submitted 1 job " in output
 
     wait_for(lambda: run_folders(sweep))
-    (job,) = slurm("squeue", "--noheader", "--states=RUNNING", "--format=%i").split()
+    (job,) = in_queue(sweep, "--states=RUNNING")
     (requeued,) = run_folders(sweep)
     # The signal that Slurm sends ahead of pre-emption or the time limit.
     slurm("scancel", "--signal=USR2", job)
-    assert launch(data, sweep, **work, **cluster) == 0
+    assert launch(data, sweep, **work, **CLUSTER) == 0
     assert command("sweep", "delete_incomplete", output_dir=sweep, skip_confirmation=True) == 0
     output = said()
     assert "About to launch 0 jobs" in output and "Submitted" not in output and "About to delete 0 jobs" in output
 
-    wait_for(lambda: not slurm("squeue", "--noheader").strip(), seconds=400)
+    wait_for(lambda: not in_queue(sweep), seconds=400)
     assert command("sweep", "status", output_dir=sweep) == 0 and "3 jobs: 3 done." in said()
     assert "Resuming after step" in (requeued / "out.txt").read_text()
     assert launch(data, tmp_path / "here", **work, test_envs=records(requeued)[0]["args"]["test_envs"]) == 0
     (unbroken,) = run_folders(tmp_path / "here")
     assert untimed(requeued) == untimed(unbroken)
     assert_same_weights(weights(requeued), weights(unbroken))
+
+
+def test_jobs_that_die_on_the_node_show_as_failed_with_the_cause(data, tmp_path, said, monkeypatch):
+    # The node's Python lacks a package for the first job, and the second is killed as if out of memory.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('SLURM_ARRAY_TASK_ID') == '1': os.kill(os.getpid(), 9)\n"
+        "raise SystemExit('No module named torch')\n"
+    )
+    sweep, work = tmp_path / "sweep", {"test_envs": 0, "n_trials": 2}
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        launch(data, sweep, **work, **CLUSTER)
+    wait_for(lambda: not in_queue(sweep), seconds=400)
+    said()
+    assert command("sweep", "status", output_dir=sweep) == 1
+    output = said()
+    assert "2 jobs: 2 failed." in output and "No module named torch" in output and "Killed" in output
+
+    monkeypatch.setitem(command_launchers.REGISTRY, "idle", lambda commands: None)
+    launch(data, sweep, test_envs=0, command_launcher="idle")
+    assert command("sweep", "status", output_dir=sweep) == 1 and "2 jobs: 1 failed, 1 not started." in said()
+    assert command("sweep", "delete_incomplete", output_dir=sweep, skip_confirmation=True) == 0
+    assert command("sweep", "status", output_dir=sweep) == 0 and "2 jobs: 2 not started." in said()

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 
 from domainbed_ext import command_launchers
-from domainbed_ext.sweeping import states, workers
+from domainbed_ext.sweeping import claims, workers
 from tests.helpers import (
     TINY,
     command,
@@ -119,7 +119,7 @@ def test_nothing_live_is_launched_again_or_deleted(data, tmp_path, said):
     for folder in (theirs_alive, theirs_dead):
         (folder / "out.txt").write_text("Environment:\n")
     os.utime(theirs_dead / "out.txt", (0, 0))
-    claim = states.Claim(tmp_path, [queued.name])
+    claim = claims.Claim(tmp_path, [queued.name])
     with FileLock(running / ".lock"):
         said()
         assert status(tmp_path) == 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from domainbed_ext import command_launchers, plugins, run_folder
 from domainbed_ext.errors import EXIT_FAILED, NeedsGpu, UnknownName, UserError, counted
-from domainbed_ext.sweeping import plans, recipes, slurm, states, status
+from domainbed_ext.sweeping import claims, plans, recipes, slurm, states, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning import Planner
 from domainbed_ext.sweeping.plans import Plan
@@ -73,14 +73,15 @@ def launch(
         return 0
     _check_data_and_weights(missing)
 
-    with states.deciding(sweep_dir):
+    with claims.deciding(sweep_dir):
         jobs, found = _locate(made, sweep_dir)
         missing = [jobs[name] for name, state in found.items() if state in states.TO_LAUNCH]
         for plan in made:
             plans.save(plan, sweep_dir)
         for job in missing:
             (sweep_dir / job.folder / run_folder.FAILED).unlink(missing_ok=True)
-        claim = states.Claim(sweep_dir, [job.folder for job in missing])
+        claims.forget_slurm_ids(sweep_dir, [job.folder for job in missing])
+        claim = claims.Claim(sweep_dir, [job.folder for job in missing])
     try:
         if missing:
             _start({_command(job, sweep_dir): job.folder for job in missing}, sweep_dir, launcher, claim)
@@ -108,10 +109,12 @@ def delete_incomplete(request: Request, recipe_names: Sequence[str] | None, swee
     doomed = [name for name, state in found.items() if state in states.TO_DELETE]
     print(f"{status.tally(found)}\nAbout to delete {counted(len(doomed), 'job')}, with the state to resume them from.")
     if doomed and (confirmed or _confirm()):
-        with states.deciding(sweep_dir):
+        with claims.deciding(sweep_dir):
             doomed = [name for name, state in states.states(doomed, sweep_dir).items() if state in states.TO_DELETE]
+            claims.forget_slurm_ids(sweep_dir, doomed)
             for name in doomed:
-                shutil.rmtree(sweep_dir / name)
+                with suppress(FileNotFoundError):  # a job that Slurm could not start has no folder
+                    shutil.rmtree(sweep_dir / name)
         print(f"Deleted {counted(len(doomed), 'job')}.")
     return 0
 
@@ -154,7 +157,7 @@ def _check_data_and_weights(jobs: Sequence[Job]) -> None:
             setup.build_algorithm(job.args, hparams, loaded[key])
 
 
-def _start(folders: dict[str, str], sweep_dir: Path, launcher: Launcher, claim: states.Claim) -> None:
+def _start(folders: dict[str, str], sweep_dir: Path, launcher: Launcher, claim: claims.Claim) -> None:
     """`folders` has the folder of each command."""
     function = command_launchers.REGISTRY[launcher.name]
     options: dict[object, dict[str, Any]] = {
@@ -162,7 +165,7 @@ def _start(folders: dict[str, str], sweep_dir: Path, launcher: Launcher, claim: 
         command_launchers.multi_gpu_launcher: {"jobs_per_gpu": launcher.jobs_per_gpu},
         command_launchers.slurm_launcher: {
             "options": launcher.slurm_options,
-            "log_dir": sweep_dir / "slurm_logs",
+            "log_dir": sweep_dir / slurm.LOGS,
             "parallel_jobs": launcher.parallel_jobs,
             "on_submitted": lambda ids: claim.hand_to_slurm({folders[command]: job for command, job in ids.items()}),
         },

@@ -1,4 +1,4 @@
-"""Submits jobs as Slurm arrays, through submitit."""
+"""Submits jobs as Slurm arrays, through submitit, and asks what became of them."""
 
 import re
 import shutil
@@ -11,7 +11,10 @@ from typing import Any
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.sweeping import workers
 
+LOGS = "slurm_logs"
 _DEFAULT_ARRAY_LIMIT = 1000
+# The last is srun's note of the exit code, and the cause comes before it.
+_LOG_LINES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class SlurmJob:
 
     def __call__(self, command: str) -> None:
         if code := workers.run_command(command):
-            workers.note_failure(command, f"The job ended with exit code {code}; see slurm_logs.")
+            workers.note_failure(command, f"The job ended with exit code {code}; see {LOGS}.")
             raise RuntimeError(f"exit code {code}: {command}")
 
     def checkpoint(self, command: str) -> Any:
@@ -92,3 +95,23 @@ def array_limit() -> int:
     config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True).stdout
     limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
     return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT))
+
+
+def queue() -> set[str] | None:
+    """From squeue, since sacct fails on clusters without accounting. None if Slurm cannot be asked."""
+    try:
+        command = ["squeue", "--noheader", "--all", "--array", "--format=%i"]
+        return set(subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split())
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def error_log(sweep_dir: Path, job_id: str) -> Path:
+    """As submitit names it. Slurm creates it when the job starts."""
+    return sweep_dir / LOGS / f"{job_id}_0_log.err"
+
+
+def last_words(sweep_dir: Path, job_id: str) -> str:
+    log = error_log(sweep_dir, job_id)
+    lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
+    return "\n    ".join([f"Slurm job {job_id} ended early. The end of {log}:", *lines[-_LOG_LINES_SHOWN:]])

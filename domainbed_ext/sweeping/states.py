@@ -1,22 +1,16 @@
 """The state of each job of a sweep, from its files, its lock and the launches that claimed it."""
 
 import os
-import subprocess
 import time
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
-from filelock import FileLock
-
 from domainbed_ext import files, run_folder
-from domainbed_ext.errors import warn
-from domainbed_ext.sweeping import plans
+from domainbed_ext.sweeping import claims, plans, slurm
 from domainbed_ext.sweeping.jobs import Job
 
-CLAIMS = ".claims"
 # DomainBed's runs hold no lock. One that wrote this recently is taken to be alive.
 _DOMAINBED_SILENCE_SECONDS = 3600
 
@@ -64,11 +58,12 @@ def adopt_folders(jobs: Iterable[Job], sweep_dir: Path) -> None:
 
 
 def states(folders: Iterable[str], sweep_dir: Path) -> dict[str, State]:
-    claimed = _claimed(sweep_dir)
-    return {name: _state(sweep_dir / name, name in claimed) for name in folders}
+    claimed = claims.queued(sweep_dir)
+    slurm_ids = claims.slurm_ids(sweep_dir)
+    return {name: _state(sweep_dir / name, name in claimed, slurm_ids.get(name)) for name in folders}
 
 
-def _state(folder: Path, claimed: bool) -> State:
+def _state(folder: Path, claimed: bool, slurm_id: str | None) -> State:
     try:
         present = set(os.listdir(folder))
     except FileNotFoundError:
@@ -81,7 +76,8 @@ def _state(folder: Path, claimed: bool) -> State:
         return State.DIVERGED
     if claimed:
         return State.QUEUED
-    if run_folder.FAILED in present:
+    # A job that Slurm started and no longer has was killed, or crashed before it could say why.
+    if run_folder.FAILED in present or (slurm_id and slurm.error_log(folder.parent, slurm_id).exists()):
         return State.FAILED
     if "out.txt" in present and _is_domainbeds(folder):
         silence = time.time() - (folder / "out.txt").stat().st_mtime
@@ -98,67 +94,14 @@ def _is_domainbeds(folder: Path) -> bool:
         return log.readline().strip() == b"Environment:"
 
 
-def reason(folder: Path) -> str:
-    """Why a job failed or diverged."""
-    notes = [folder / name for name in (run_folder.DIVERGED, run_folder.FAILED) if (folder / name).exists()]
-    return notes[0].read_text(encoding="utf-8", errors="replace").strip() if notes else ""
+def reasons(folders: Iterable[str], sweep_dir: Path) -> dict[str, str]:
+    """Why each of these jobs failed or diverged."""
+    slurm_ids = claims.slurm_ids(sweep_dir)
 
+    def reason(name: str) -> str:
+        for note in (run_folder.DIVERGED, run_folder.FAILED):
+            with suppress(FileNotFoundError):
+                return (sweep_dir / name / note).read_text(encoding="utf-8", errors="replace").strip()
+        return slurm.last_words(sweep_dir, slurm_ids[name]) if name in slurm_ids else ""
 
-@contextmanager
-def deciding(sweep_dir: Path) -> Iterator[None]:
-    """Held from reading the states to acting on them, so that two commands never pick the same job."""
-    (sweep_dir / CLAIMS).mkdir(parents=True, exist_ok=True)
-    with FileLock(sweep_dir / CLAIMS / "deciding.lock"):
-        yield
-
-
-class Claim:
-    """Marks jobs as queued for as long as this process lives, or as Slurm has them."""
-
-    def __init__(self, sweep_dir: Path, folders: Iterable[str]) -> None:
-        self._sweep_dir, self._folders = sweep_dir, list(folders)
-        self._path = sweep_dir / CLAIMS / f"{uuid.uuid4().hex}.json"
-        self._lock = FileLock(self._path.with_suffix(".lock"))
-        self._slurm_ids: dict[str, str] = {}
-        self._lock.acquire()
-        self._write()
-
-    def hand_to_slurm(self, job_ids: dict[str, str]) -> None:
-        self._slurm_ids |= job_ids
-        self._write()
-
-    def release(self) -> None:
-        if not self._slurm_ids:
-            self._path.unlink(missing_ok=True)
-        self._lock.release()
-        self._path.with_suffix(".lock").unlink(missing_ok=True)
-
-    def _write(self) -> None:
-        files.write_versioned_json(self._path, {"folders": self._folders, "slurm_ids": self._slurm_ids})
-
-
-def _claimed(sweep_dir: Path) -> set[str]:
-    claimed: set[str] = set()
-    submitted: list[tuple[str, str]] = []
-    for path in (sweep_dir / CLAIMS).glob("[!.]*.json"):
-        with suppress(FileNotFoundError):  # released meanwhile
-            claim = files.read_versioned_json(path)
-            submitted += claim["slurm_ids"].items()
-            if files.is_locked(path.with_suffix(".lock")):
-                # A launch clears old failures when it claims, so these are its own, and it is through with them.
-                claimed |= {name for name in claim["folders"] if not (sweep_dir / name / run_folder.FAILED).exists()}
-    submitted = [(name, job) for name, job in submitted if not (sweep_dir / name / run_folder.DONE).exists()]
-    if submitted:
-        in_queue = _slurm_queue()
-        claimed |= {name for name, job in submitted if in_queue is None or job in in_queue}
-    return claimed
-
-
-def _slurm_queue() -> set[str] | None:
-    """From squeue, since sacct fails on clusters without accounting. None if Slurm cannot be asked."""
-    try:
-        command = ["squeue", "--noheader", "--all", "--array", "--format=%i"]
-        return set(subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split())
-    except (OSError, subprocess.SubprocessError):
-        warn(f"squeue does not answer, so submitted jobs count as queued. If none is, delete {CLAIMS} in the sweep.")
-        return None
+    return {name: reason(name) for name in folders}

@@ -36,13 +36,14 @@ def tally(found: Mapping[str, State]) -> str:
 
 def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
     lines = [tally(found)]
+    reasons = states.reasons([name for name in found if found[name] in (State.FAILED, State.DIVERGED)], sweep_dir)
     by_reason = defaultdict(list)
     for name, state in found.items():
         if state == State.RUNNING:
             done = _progress(sweep_dir / name)[0]
             lines.append(f"Running: {name} ({jobs[name].description}), {done:,} of {jobs[name].setting.steps:,} steps")
-        elif state in (State.FAILED, State.DIVERGED):
-            by_reason[state, states.reason(sweep_dir / name)].append(f"{name} ({jobs[name].description})")
+        elif name in reasons:
+            by_reason[state, reasons[name]].append(f"{name} ({jobs[name].description})")
     for (state, reason), names in by_reason.items():
         lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, 3)}"]
     return lines + _time_left(jobs, found, sweep_dir)
