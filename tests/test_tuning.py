@@ -115,3 +115,37 @@ def test_automatic_compiling_is_for_long_gpu_runs():
     assert [tuning.wants_compiling(model, {"compile": "auto"}, *case) for case in cases] == [True, False, False]
     assert not tuning.wants_compiling(model, model.hparams, gpu, 5001)
     assert not tuning.uses_graphs(model, model.hparams, gpu)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The graphs that the compiler is handed, starting from none, as in a new worker."""
+    found, real = [], torch.compile
+    torch.compiler.reset()
+
+    def backend(graph, example_inputs):
+        found.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend=backend, **options))
+    return found
+
+
+def test_a_workers_later_job_never_runs_code_compiled_for_another_network(data, tmp_path, traces):
+    jobs = [("ERM", {}), ("VAUE", {"tau": 1}), ("VAUE", {"tau": 1, "align_after": [2]}), ("ERM", {})]
+    for number, (name, own) in enumerate(jobs):
+        losses = []
+        for mode in ("off", "on"):
+            folder = tmp_path / f"{number}{mode}"
+            assert train(data, folder, algorithm=name, hparams={"compile": mode, "image_size": 32} | own) == 0
+            losses.append([record["loss"] for record in records(folder)])
+        assert losses[1] == pytest.approx(losses[0], rel=1e-4), (name, own)
+    assert len(traces) == 3
+
+
+def test_a_worker_compiles_for_every_batch_size_and_for_each_once(traces):
+    for size in [*range(2, 14), 2, 13]:
+        model = make_algorithm("VAUE")
+        tuning.tune(model, model.hparams, CPU)
+        tuning.compile_backbones(model, torch.zeros(size, 3, 16, 16))
+    assert len(traces) == 12

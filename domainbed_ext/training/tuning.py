@@ -146,6 +146,7 @@ def compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if current is not function:
             try:
                 if current is None:
+                    _configure_compiler()
                     current = torch.compile(function, dynamic=False)
                 return current(*arguments)
             except torch.OutOfMemoryError:
@@ -156,6 +157,16 @@ def compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function(*arguments)
 
     return call
+
+
+def _configure_compiler() -> None:
+    """For a worker, whose jobs share compiled code."""
+    from torch._dynamo import config
+
+    # By default hooks are not compared, and VAUE would get ERM's code, which has no alignment.
+    config.skip_nnmodule_hook_guards = False
+    # By default the ninth batch size of a random search, and all after it, would run uncompiled.
+    config.recompile_limit = config.accumulated_recompile_limit
 
 
 def _say_compiling_failed(error: Exception) -> None:
