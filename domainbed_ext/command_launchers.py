@@ -54,7 +54,10 @@ def visible_gpus() -> list[str]:
 def _sharing_cores(environments: list[dict[str, str]]) -> list[dict[str, str]]:
     if len(environments) == 1 or "OMP_NUM_THREADS" in os.environ:
         return environments
-    threads = str(max(1, (os.cpu_count() or 1) // len(environments)))
+    import torch
+
+    # torch counts the cores that this process may use, which on a shared node are few of all.
+    threads = str(max(1, torch.get_num_threads() // len(environments)))
     return [environment | {"OMP_NUM_THREADS": threads} for environment in environments]
 
 

@@ -12,7 +12,7 @@ from domainbed_ext.datasets.index import Part
 from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.errors import UserError
 from tests import layouts
-from tests.helpers import command, index_of, make_folder, needs_shared, unpack_shared, write_picture
+from tests.helpers import command, index_of, launch, make_folder, needs_shared, unpack_shared, write_picture
 
 ALL_LAYOUTS = [(dataset, layout) for dataset, known in layouts.LAYOUTS.items() for layout in known]
 
@@ -209,6 +209,15 @@ def test_classes_that_differ_in_case_alone_and_a_class_named_train_stay_classes(
 def test_a_wrong_folder_is_explained(tmp_path, name, domains, message):
     with pytest.raises(UserError, match=message):
         index_of(name, make_folder(tmp_path, domains, per_class=1))
+
+
+def test_output_is_kept_out_of_a_users_images(tmp_path, said, monkeypatch):
+    monkeypatch.chdir(make_folder(tmp_path))
+    before = sorted(tmp_path.rglob("*"))
+    assert command("train", dataset="ImageFolder", data_dir=".") == 2
+    assert command("inspect_data", dataset="ImageFolder", data_dir=tmp_path) == 2
+    assert launch(".", tmp_path / "art" / "runs") == 2
+    assert said().count("is inside --data_dir") == 3 and sorted(tmp_path.rglob("*")) == before
 
 
 def test_counts_that_differ_from_the_published_ones_warn(tmp_path, said):

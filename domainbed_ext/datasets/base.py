@@ -51,6 +51,10 @@ class MultipleDomainDataset:
         """What tables call the data. Runs with different titles never share one."""
         return cls.__name__
 
+    @classmethod
+    def check_output_dir(cls, root: str | None, output_dir: Path) -> None:
+        """Refuses a place for a command's output that would change the data."""
+
     @property
     def class_names(self) -> list[str]:
         return [str(label) for label in range(self.num_classes)]

@@ -28,6 +28,14 @@ class ImageFolder(ImageDataset):
         return f"ImageFolder ({Path(root or '').expanduser().resolve().name})"
 
     @classmethod
+    def check_output_dir(cls, root: str | None, output_dir: Path) -> None:
+        if output_dir.resolve().is_relative_to(data_folder(root, "ImageFolder").resolve()):
+            raise UserError(
+                f"--output_dir {output_dir} is inside --data_dir {root}, where it would be read as a domain or a "
+                "class. Choose one outside it."
+            )
+
+    @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
         index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root)])
         if len(index.classes) < 2:

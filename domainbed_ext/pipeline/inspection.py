@@ -26,6 +26,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     dataset_class = datasets.get_dataset_class(name)
     if not issubclass(dataset_class, ImageDataset):
         raise UserError(f"{name} is made in memory, and has no image files to inspect.")
+    dataset_class.check_output_dir(data_dir, output_dir)
     hparams = hparams_registry.resolve("ERM", name, 0, 0, overrides)
     # Absent files are reported with the other problems, in place of stopping the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})

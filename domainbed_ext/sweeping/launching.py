@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import command_launchers, plugins, run_folder
+from domainbed_ext import command_launchers, datasets, plugins, run_folder
 from domainbed_ext.errors import EXIT_FAILED, NeedsGpu, UnknownName, UserError, counted
 from domainbed_ext.sweeping import claims, plans, recipes, slurm, states, status
 from domainbed_ext.sweeping.jobs import Job
@@ -57,6 +57,8 @@ def launch(
     """Runs what is missing. Returns the exit code."""
     launcher.check()
     made, explanation = make_plans(request, recipe_names)
+    for dataset in {job.args.dataset for plan in made for job in plan.jobs}:
+        datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
     jobs, found = _locate(made, sweep_dir)
     missing = [jobs[name] for name, state in found.items() if state in states.TO_LAUNCH]
     print("\n".join(explanation))

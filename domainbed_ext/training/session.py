@@ -24,6 +24,7 @@ def train(args: TrainArgs) -> int:
     """Runs, resumes or, if it is finished, only reports the run. Returns the exit code."""
     hparams, steps = setup.resolve(args)
     folder = Path(args.output_dir)
+    datasets.get_dataset_class(args.dataset).check_output_dir(args.data_dir, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
         _check_same_run(folder, args, steps)
