@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+import sys
 
 import numpy as np
 import pandas as pd
@@ -166,3 +167,11 @@ def test_what_is_no_model_is_explained(runs, data, tmp_path, said):
     cases = {tmp_path / "bare": "--skip_model_save", runs: "not a run's folder", tmp_path / "cut.pkl": "damaged"}
     for path, message in cases.items():
         assert command("evaluate", model=path) == 2 and message in said()
+
+
+def test_a_model_of_a_plugin_names_it_and_does_not_import_it(runs, tmp_path, said):
+    saved = torch.load(runs / "ERM" / "model_best.pkl", weights_only=True)
+    saved["args"] |= {"algorithm": "Ours", "plugins": ["this"]}
+    torch.save(saved, tmp_path / "model.pkl")
+    assert command("evaluate", model=tmp_path / "model.pkl") == 2
+    assert "trained with --plugins this" in said() and "this" not in sys.modules

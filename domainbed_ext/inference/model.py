@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from domainbed_ext import algorithms, run_folder
-from domainbed_ext.algorithms import BatchedAlgorithm
+from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.datasets import decoding
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
 from domainbed_ext.training import checkpoints, state, tuning
@@ -41,9 +41,7 @@ class TrainedModel(nn.Module):
         # The saved weights replace all, so no pretrained ones are fetched.
         shape = self.input_shape, saved["model_num_classes"], saved["model_num_domains"]
         with torch.random.fork_rng(devices=[]):
-            self.algorithm = algorithms.get_algorithm_class(self.args.algorithm)(
-                *shape, self.hparams | {"weights": RANDOM_WEIGHTS}
-            )
+            self.algorithm = _algorithm_class(self.args)(*shape, self.hparams | {"weights": RANDOM_WEIGHTS})
         state.load_weights(self.algorithm, saved["model_dict"])
         self.preprocessor = None
         if "pixel_mean" in self.hparams:
@@ -122,6 +120,19 @@ def load_tuned(runs: Sequence[Path], device_name: str | None) -> list[TrainedMod
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
         tuning.tune(model.algorithm, model.hparams, device)
     return models
+
+
+def _algorithm_class(args: TrainArgs) -> type[Algorithm]:
+    """The run's plugins are named and not imported: opening a file must run no code that the file chooses."""
+    try:
+        return algorithms.get_algorithm_class(args.algorithm)
+    except UnknownName:
+        if not args.plugins:
+            raise
+        raise UserError(
+            f"The run's algorithm, {args.algorithm}, is not registered. It was trained with --plugins "
+            f"{' '.join(args.plugins)}: give that again, or in Python import it first."
+        ) from None
 
 
 def _model_path(run: Path) -> Path:
