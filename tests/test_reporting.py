@@ -151,6 +151,18 @@ def test_a_cell_with_fewer_trials_says_so(tmp_path, said):
     assert f"60.0 +/- {10 / math.sqrt(2):.1f}  50.0 (1 trial)" in output and "Trials: 1 to 2" in output
 
 
+@pytest.mark.parametrize(("sources", "target", "warns"), [(0.14, 0.5, True), (0.4, 0.5, False), (0.5, 0.01, False)])
+def test_a_run_that_learnt_nothing_counts_and_is_named_on_its_sources_alone(tmp_path, sources, target, warns):
+    write_row(tmp_path, 0.5, algorithm="VAUE")
+    write_run(tmp_path, [1], [([sources, target, sources, sources], [target] * 4)])
+    write_run(tmp_path, [0], [([0.1] * 4, [0.1] * 4)], algorithm="VAUE", hparams_seed=1)  # a draw that lost
+    table, averages = collect(tmp_path).tables[:2]
+    assert means(table.rows[0])[1] == 100 * target
+    warnings = [note for note in table.notes if note.startswith("Warning")]
+    assert len(warnings) == warns == ("the table of PACS hold here too" in averages.notes[-1])
+    assert all("1 run that" in note and "ERM (target C, trial 0: 14.0% against 50.0%)" in note for note in warnings)
+
+
 def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_path, said):
     method, control = [0.60, 0.66, 0.65], [0.55, 0.58, 0.62]
     for trial in range(3):

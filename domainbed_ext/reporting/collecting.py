@@ -120,9 +120,11 @@ def _averages_table(tables: Sequence[Table]) -> Table:
         f"Protocol: {notes.PROTOCOLS[first.protocol]}. Each cell is over the trials that have every domain; "
         "backbones, steps and trials are as under each dataset's table."
     )
-    return Table(
-        f"Averages, model selection method: {first.rule}", [*titles, "Avg"], made, first.protocol, first.rule, [note]
-    )
+    said = [note]
+    if warned := [title for title, table in zip(titles, tables, strict=True) if notes.has_warning(table)]:
+        said.append(f"{notes.WARNING} the warnings under the table of {' and of '.join(warned)} hold here too.")
+    title = f"Averages, model selection method: {first.rule}"
+    return Table(title, [*titles, "Avg"], made, first.protocol, first.rule, said)
 
 
 def _several_targets_table(groups: list[list[Run]]) -> Table:

@@ -8,12 +8,16 @@ from pathlib import Path
 
 from domainbed_ext import datasets
 from domainbed_ext.errors import counted, examples
+from domainbed_ext.reporting import validation
 from domainbed_ext.reporting.runs import Run
 from domainbed_ext.reporting.table import Row, Table
 from domainbed_ext.training.arguments import TrainArgs, flag
 
 PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
+WARNING = "Warning:"
 FORMULA = "A cell is the mean accuracy (%) over trials +/- their population deviation / sqrt(trials)."
+# Of the best source validation accuracy on the same domains. Chance on two classes lies under it too.
+_FAILED_TO_TRAIN = 0.6
 
 
 def describe(table: Table) -> list[str]:
@@ -30,10 +34,14 @@ def describe(table: Table) -> list[str]:
         notes.append(f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.")
         notes.append(FORMULA if max(map(len, rankings)) > 1 else "A cell is the accuracy (%) of one trial.")
     if len({row.runs[0].row_key.backbone for row in rows}) > 1:
-        notes.append("Warning: the rows have different backbones, so they do not compare the methods alone.")
+        notes.append(f"{WARNING} the rows have different backbones, so they do not compare the methods alone.")
     if theirs := sum(not run.header.info for run in finished):
         notes.append(f"DomainBed's own train made {theirs:,} of the {len(finished):,} runs.")
-    return notes + _data_warnings(finished) + _control_notes(rows)
+    return notes + _data_warnings(finished) + _training_warnings(rows) + _control_notes(rows)
+
+
+def has_warning(table: Table) -> bool:
+    return any(note.startswith(WARNING) for note in table.notes)
 
 
 def _protocol(protocol: str, runs: Sequence[Run]) -> str:
@@ -82,13 +90,38 @@ def _data_warnings(runs: Sequence[Run]) -> list[str]:
             f"{sum(counts):,} images (fingerprint {fingerprint}) in {examples(folders, 2)}"
             for (fingerprint, counts), folders in copies.items()
         ]
-        warnings.append(f"Warning: the runs saw different data: {'; '.join(seen)}.")
+        warnings.append(f"{WARNING} the runs saw different data: {'; '.join(seen)}.")
     dataset_class = datasets.find_dataset_class(runs[0].header.args.dataset) if runs else None
     if dataset_class and issubclass(dataset_class, datasets.Benchmark):
         for counts in sorted({counts for _, counts in copies}):
             if differences := dataset_class.count_notes(list(counts)):
-                warnings.append(f"Warning: this is not the published data. {' '.join(differences)}")
+                warnings.append(f"{WARNING} this is not the published data. {' '.join(differences)}")
     return warnings
+
+
+def _training_warnings(rows: Sequence[Row]) -> list[str]:
+    """A network can collapse with a finite loss. Its run counts, and would make the other rows look good."""
+    best: dict[frozenset[int], float] = defaultdict(float)
+    shown = []
+    for row in rows:
+        winners = {choices[0].run.folder: choices[0].run for ranking in row.rankings for choices in ranking.values()}
+        for run in winners.values():
+            accuracy = validation.select_record(run.header, run.records)[1]
+            held_out = frozenset(run.header.args.test_envs)
+            best[held_out] = max(best[held_out], accuracy)
+            shown.append((row, run, held_out, accuracy))
+    failed = [
+        f"{row.label} (target {' and '.join(run.environments[env] for env in sorted(held_out))}, "
+        f"trial {run.header.args.trial_seed}: {accuracy:.1%} against {best[held_out]:.1%})"
+        for row, run, held_out, accuracy in shown
+        if accuracy < _FAILED_TO_TRAIN * best[held_out]
+    ]
+    if not failed:
+        return []
+    return [
+        f"{WARNING} the cells include {counted(len(failed), 'run')} that may have failed to train, with a source "
+        f"validation accuracy far below the best on the same domains: {examples(failed)}."
+    ]
 
 
 def _control_notes(rows: Sequence[Row]) -> list[str]:
