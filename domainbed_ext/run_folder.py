@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,12 +76,7 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
     # Most of each line is the header. Cutting it out as text is what lets a large sweep load in seconds.
     repeated = [json.dumps(first[key], sort_keys=True).encode() for key in _CONSTANT_KEYS if key in first]
     records: list[Record] = []
-    for number, line in enumerate(lines, 1):
-        for text in repeated:
-            # Searching for the start alone is far quicker than for the whole of a long text.
-            if line.startswith(text, start := line.find(text[:24])):
-                line = line[:start] + b"null" + line[start + len(text) :]
-        record = _parse(line, folder, number)
+    for number, record in enumerate(_parse_all([_without(repeated, line) for line in lines], folder), 1):
         args, hparams, _ = (record.pop(key, None) for key in _CONSTANT_KEYS)
         other_run = args not in (None, first["args"]) or hparams not in (None, first["hparams"])
         if other_run or (records and record["step"] <= records[-1]["step"]):
@@ -89,14 +85,35 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
     return header, records
 
 
+def _without(texts: Sequence[bytes], line: bytes) -> bytes:
+    for text in texts:
+        # Searching for the start alone is far quicker than for the whole of a long text.
+        if line.startswith(text, start := line.find(text[:24])):
+            line = line[:start] + b"null" + line[start + len(text) :]
+    return line
+
+
+def _parse_all(lines: Sequence[bytes], folder: Path) -> list[Record]:
+    """As one array, whose records share their keys' strings; line by line only to name a damaged one."""
+    with suppress(ValueError):
+        records = json.loads((b"[" + b",".join(lines) + b"]").decode())
+        if len(records) == len(lines) and all(map(_is_record, records)):
+            return records
+    return [_parse(line, folder, number) for number, line in enumerate(lines, 1)]
+
+
 def _parse(line: bytes, folder: Path, number: int) -> Record:
     try:
         record = json.loads(line.decode())
     except ValueError:
         raise DamagedRun(f"{folder / RECORDS}: line {number} is cut off or is not JSON.") from None
-    if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+    if not _is_record(record):
         raise DamagedRun(f"{folder / RECORDS}: line {number} is not a checkpoint's record.")
     return record
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("step"), int)
 
 
 def _header(record: Record, folder: Path) -> RunHeader:
