@@ -16,7 +16,7 @@ from domainbed_ext.training.arguments import TrainArgs, flag
 PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
 WARNING = "Warning:"
 FORMULA = "A cell is the mean accuracy (%) over trials +/- their population deviation / sqrt(trials)."
-# Of the best source validation accuracy on the same domains. Chance on two classes lies under it too.
+# Of the best source validation accuracy on the same domains. Above a half, to catch chance on two classes.
 _FAILED_TO_TRAIN = 0.6
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from domainbed_ext.downloading import installing, sources
+from domainbed_ext.errors import EXIT_FAILED
 from domainbed_ext.scripts import common
 
 
@@ -18,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _download(options: argparse.Namespace) -> int:
-    return 0 if installing.download(options.datasets, options.data_dir, options.archive) else 1
+    return 0 if installing.download(options.datasets, options.data_dir, options.archive) else EXIT_FAILED
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from domainbed_ext import hparam
+from domainbed_ext.errors import EXIT_FAILED
 from domainbed_ext.pipeline import inspection
 from domainbed_ext.scripts import common
 
@@ -21,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _inspect_data(options: argparse.Namespace) -> int:
     overrides = hparam.parse_overrides(common.hparams_text(options))
-    return 0 if inspection.inspect(options.dataset, options.data_dir, overrides, options.output_dir) else 1
+    return 0 if inspection.inspect(options.dataset, options.data_dir, overrides, options.output_dir) else EXIT_FAILED
 
 
 def main(argv: Sequence[str] | None = None) -> int:

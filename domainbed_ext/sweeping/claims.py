@@ -55,6 +55,7 @@ def queued(sweep_dir: Path) -> set[str]:
         if files.is_locked(path.with_suffix(".lock")):
             # A launch clears old failures when it claims, so these are its own, and it is through with them.
             found |= {name for name in claim["folders"] if not (sweep_dir / name / run_folder.FAILED).exists()}
+    # Read again: a launch may have handed its jobs to Slurm, and let go of its lock, since the first reading.
     submitted = slurm_ids(sweep_dir)
     unfinished = {name: job for name, job in submitted.items() if not (sweep_dir / name / run_folder.DONE).exists()}
     in_queue = slurm.queue() if unfinished else set()
