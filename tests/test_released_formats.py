@@ -1,0 +1,68 @@
+"""What users stored with release 0.1.0 (format version 1) still opens. That release wrote tests/fixtures/v1."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import domainbed_ext
+from tests.helpers import ROOT, command, launch, records, run_folders, train
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    """The stored paths are relative. The copy has new modification times, as a user's would."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1", copy_function=shutil.copyfile))
+
+
+def launch_recipe(output):
+    flags = {"skip_model_save": True, "skip_confirmation": True, "command_launcher": "in_process"}
+    return command("sweep", "launch", recipe="mine.toml", data_dir="animals", output_dir=output, **flags)
+
+
+def test_a_sweep_and_its_plans_give_the_same_cells(said):
+    assert command("sweep", "status", output_dir="sweep") == 0 and "15 jobs: 15 done." in said()
+    assert command("collect_results", input_dir="sweep", csv=True) == 0
+    columns = ["table", "row", "column", "accuracy", "trials", "vs_control"]
+    pd.testing.assert_frame_equal(*(pd.read_csv(path)[columns] for path in ("sweep/results.csv", "expected/cells.csv")))
+
+
+def test_launched_again_nothing_trains_and_no_table_is_added(said):
+    assert launch("animals", "sweep", algorithms=["ERM", "CMCL"], skip_model_save=True) == 0
+    assert launch_recipe("sweep") == 0
+    assert said().count("About to launch 0 jobs") == 2 and len(run_folders("sweep")) == 15
+    assert command("collect_results", input_dir="sweep", csv=True) == 0
+    assert len(pd.read_csv("sweep/results.csv")) == len(pd.read_csv("expected/cells.csv"))
+
+
+def test_a_recipe_gives_the_same_jobs():
+    assert launch_recipe("again") == 0
+    folders = run_folders("again")
+    assert len(folders) == 9
+    for folder in folders:
+        ours, stored = ([record["loss"] for record in records(f)] for f in (folder, Path("sweep", folder.name)))
+        assert ours == pytest.approx(stored, rel=0.02)
+
+
+def test_a_model_predicts_the_same():
+    assert command("predict", model="model", images="animals/art", output="predictions.csv") == 0
+    pd.testing.assert_frame_equal(pd.read_csv("predictions.csv"), pd.read_csv("expected/predictions.csv"), rtol=1e-3)
+    assert domainbed_ext.load_model("model").class_names == ["cat", "dog", "fox"]
+
+
+def test_a_model_is_scored_on_its_own_splits_without_a_warning(said):
+    assert command("evaluate", model="model") == 0
+    output = said()
+    assert "art (target)" in output and "Warning" not in output
+
+
+def test_an_interrupted_run_resumes_to_the_unbroken_runs_records(said):
+    hparams = {"n_b": 1, "n_c": 1, "data_augmentation": True}
+    assert train("animals", "interrupted", algorithm="CMCL", steps=9, checkpoint_freq=4, hparams=hparams) == 0
+    assert "Resuming after step 4" in said()
+    unbroken = pd.read_json("expected/unbroken.jsonl", lines=True)
+    resumed = pd.DataFrame(records("interrupted"))
+    columns = [name for name in unbroken if name.endswith(("step", "loss", "_gap", "_acc"))]
+    pd.testing.assert_frame_equal(resumed[columns], unbroken[columns], rtol=1e-3, check_dtype=False)
+    assert domainbed_ext.load_model("interrupted").step in (0, 4, 8)
