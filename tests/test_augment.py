@@ -22,7 +22,7 @@ def by_torchvision(image, size, row, side):
     return TF.rgb_to_grayscale(image, 3) if row[augment.GRAYSCALE] else image
 
 
-@pytest.mark.parametrize(("cached", "side"), [(32, 32), (60, 24), (20, 40)])
+@pytest.mark.parametrize(("cached", "side"), [(32, 32), (60, 24), (20, 40), (100, 96), (250, 96), (60, 100)])
 def test_the_batch_matches_torchvision_for_the_same_draws_in_all_24_orders(cached, side):
     random = np.random.default_rng(0)
     pixels = torch.from_numpy(random.integers(256, size=(48, cached, cached, 3), dtype=np.uint8))

@@ -20,6 +20,9 @@ BOX, FLIP, FACTORS, ORDER, GRAYSCALE = slice(0, 4), 4, slice(5, 9), slice(9, 13)
 _CROP_ATTEMPTS = 10
 # On a CPU the many passes over the pixels are several times faster while these stay in its cache.
 _CPU_CHUNK_PIXELS = 200_000
+# From this side up, a CPU gains more by skipping each image's unused passes than it loses in calls.
+_CPU_SINGLE_SIDE = 96
+_HUE = 3
 
 
 def draw(random: np.random.Generator, original_sizes: np.ndarray) -> np.ndarray:
@@ -58,6 +61,42 @@ def augment(pixels: Tensor, draws: Tensor, side: int) -> Tensor:
     columns = torch.where(draws[:, FLIP, None, None] > 0, columns.flip(1), columns)
     images = rows[:, None] @ images @ columns.mT[:, None]
     return _jitter(images, draws)
+
+
+def augment_one(pixels: Tensor, row: np.ndarray, side: int) -> Tensor:
+    """`augment` for one (S, S, 3) image on the host, where the draws can choose the operations."""
+    left, top, width, height = row[BOX].tolist()
+    # The second pass is the first on the transpose, since whole rows are what a CPU sums quickly.
+    image = _resample_rows(pixels.flatten(1).float(), top, height, side, 1 / 255, flip=False)
+    image = _resample_rows(_transposed(image).view(-1, 3 * side), left, width, side, 1, flip=bool(row[FLIP]))
+    images = _transposed(image).view(1, 3, side, side)
+    for operation in row[ORDER].argsort():
+        factor = float(row[FACTORS][operation])
+        if operation == _HUE:
+            images = _shift_hue(images, factor)
+        elif operation == 0:
+            images.mul_(factor).clamp_(0, 1)
+        else:
+            towards = _gray(images).mean() if operation == 1 else _gray(images)
+            images.lerp_(towards, 1 - factor).clamp_(0, 1)
+    return (_gray(images).expand_as(images) if row[GRAYSCALE] else images)[0]
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.T.contiguous()
+
+
+def _resample_rows(rows: Tensor, start: float, extent: float, side: int, gain: float, flip: bool) -> Tensor:
+    """`_resampling` without its zeros: each output row is a weighted sum of a few input rows."""
+    start, extent = start * len(rows), extent * len(rows)
+    support = max(1.0, extent / side)
+    centres = start + (np.arange(side)[:: -1 if flip else 1, None] + 0.5) * (extent / side)
+    taps = np.floor(centres + 0.5 - support).astype(np.int64) + np.arange(math.ceil(2 * support))
+    weights = (1 - np.abs(taps + 0.5 - centres) / support).clip(0)
+    weights *= np.abs(taps + 0.5 - start - extent / 2) < extent / 2 + 0.499
+    weights *= gain / weights.sum(1, keepdims=True)
+    read = torch.from_numpy(taps.clip(0, len(rows) - 1))
+    return nn.functional.embedding_bag(read, rows, mode="sum", per_sample_weights=torch.from_numpy(weights).float())
 
 
 def _resampling(start: Tensor, extent: Tensor, source: int, side: int) -> Tensor:
@@ -100,19 +139,18 @@ def _gray(images: Tensor) -> Tensor:
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
+def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
     red, green, blue = images.split(1, dim=1)
-    value = images.amax(1, keepdim=True)
-    chroma = value - images.amin(1, keepdim=True)
-    offset = torch.where(
-        value == red,
-        green - blue,
-        torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma),
-    )
-    sextant = offset / chroma.clamp_min(1e-12) + 6 * shift
+    value = torch.maximum(torch.maximum(red, green), blue)
+    lowest = torch.minimum(torch.minimum(red, green), blue)
+    chroma = value - lowest
+    # The hue's distance from red, in sextants, is the way round the colour hexagon: the greater of green and blue
+    # rises, red falls, and the lesser rises. It needs no `where`, which is slow on a CPU.
+    way = (green - lowest).add_(blue - lowest).add_(value - red)
+    sextant = (way / chroma.clamp_min(1e-12)).copysign_(green - blue) + 6 * shift
     phase = sextant + torch.arange(5, 0, -2, device=images.device)[:, None, None]
-    phase = phase - 6 * (phase / 6).floor_()
-    return torch.addcmul(value, chroma, (2 - (phase - 2).abs_()).clamp_(0, 1), value=-1)
+    phase.sub_((phase * (1 / 6)).floor_(), alpha=6)
+    return torch.addcmul(value, chroma, phase.sub_(2).abs_().sub_(2).clamp_(-1, 0))
 
 
 class Preprocessor(nn.Module):
@@ -131,6 +169,11 @@ class Preprocessor(nn.Module):
         if draws is None:
             return self.normalize(to_unit_range(pixels))
         in_chunks = pixels.device.type == "cpu" and not torch.compiler.is_compiling()
+        if in_chunks and self.side >= _CPU_SINGLE_SIDE:
+            batch = torch.empty(len(pixels), 3, self.side, self.side)
+            for image, row, place in zip(pixels, draws.numpy(), batch, strict=True):
+                torch.sub(augment_one(image, row, self.side), self.mean, out=place).div_(self.std)
+            return batch
         length = max(1, _CPU_CHUNK_PIXELS // self.side**2) if in_chunks else len(pixels)
         chunks = zip(pixels.split(length), draws.split(length), strict=True)
         images = [self.normalize(augment(chunk, rows, self.side)) for chunk, rows in chunks]

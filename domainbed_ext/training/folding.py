@@ -27,7 +27,11 @@ class _FoldedNorm(nn.BatchNorm2d):
         return super().forward(x) if self.training else x
 
 
-def fold_batch_norm(network: nn.Module) -> None:
+def fold_batch_norm(network: Any) -> None:
+    # Pooling commutes with the stem's ReLU, and leaves it a quarter of the largest map.
+    stem = type(getattr(network, "act1", None)), type(getattr(network, "maxpool", None))
+    if type(network).__module__ == "timm.models.resnet" and stem == (nn.ReLU, nn.MaxPool2d):
+        network.act1, network.maxpool = network.maxpool, network.act1
     for convolution, norm in list(_pairs(network)):
         if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d and convolution.bias is None:
             convolution.__class__, norm.__class__ = _FoldedConv, _FoldedNorm
