@@ -1,4 +1,4 @@
-"""Where decoded images and the demo's digits are kept."""
+"""Where decoded images, trials' verdicts and the demo's digits are kept."""
 
 import os
 from pathlib import Path
@@ -10,3 +10,7 @@ VARIABLE = "DOMAINBED_EXT_CACHE"
 
 def cache_dir() -> Path:
     return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("domainbed_ext")).expanduser()
+
+
+def verdicts_dir() -> Path:
+    return cache_dir() / "trials_v1"

@@ -1,6 +1,7 @@
 """Errors and warnings that are the user's to act on, and the commands' exit codes."""
 
 import difflib
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -34,6 +35,12 @@ class UnknownName(UserError, NotImplementedError):
 
 def warn(message: str) -> None:
     print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said by each of a worker's jobs."""
+    warn(message)
 
 
 def examples(items: Sequence[object], limit: int = 5) -> str:

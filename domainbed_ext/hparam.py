@@ -30,6 +30,11 @@ class Hparam:
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:
             return
+        if any(type(choice) is type(value) and choice == value for choice in self.choices):
+            return
+        if len({type(choice) for choice in self.choices}) > 1:
+            listed = ", ".join(map(json.dumps, self.choices))
+            raise UserError(f"Hyperparameter {name} must be one of {listed}, not {json.dumps(value, default=str)}.")
         kind: Any = self.kind or type(self.default)
         if kind is list and isinstance(value, list):
             for item in value:

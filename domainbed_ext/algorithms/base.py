@@ -58,6 +58,10 @@ class AlgorithmTraits:
                 "Hold out fewer domains."
             )
 
+    def scales_loss(self) -> bool:
+        """Whether every gradient step goes through `descend`, which scales the loss for fp16."""
+        return getattr(type(self), "step", int).__module__.startswith("domainbed_ext.")
+
     def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
         """The method's own uncertainty for the scores that `predict` gave, if it has one."""
         return None
@@ -135,9 +139,16 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
     for optimizer in optimizers:
         optimizer.zero_grad()
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
+    parameters = [p for group in groups for p in group["params"] if p.requires_grad]
+    scaler = getattr(optimizers[0], "loss_scaler", None)  # set under fp16
+    (loss if scaler is None else scaler.scale(loss)).backward(inputs=parameters)
     for optimizer in optimizers:
-        optimizer.step()
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+    if scaler is not None:
+        scaler.update()
 
 
 def papers_space(context: Context, lr: float) -> Space:

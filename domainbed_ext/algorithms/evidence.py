@@ -13,6 +13,11 @@ from torch import Tensor
 _SERIES_FROM = math.log(1e3)
 
 
+def precise(values: Tensor) -> Tensor:
+    """In float64, which on Apple's MPS means on the CPU."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
 def log_alpha(log_evidence: Tensor) -> Tensor:
     """The Dirichlet's parameters, log(evidence + 1)."""
     return torch.logaddexp(log_evidence, torch.zeros_like(log_evidence))

@@ -32,10 +32,10 @@ class BeliefEnsemble(nn.Module):
         self.combine = _COMBINATIONS[combination]
 
     def log_evidence(self, features: Tensor) -> Tensor:
-        return torch.stack([head(features) for head in self.heads]).double()
+        return evidence.precise(torch.stack([head(features) for head in self.heads]))
 
     def forward(self, features: Tensor) -> Tensor:
-        return evidence.log_alpha(self.combine(self.log_evidence(features))).to(features.dtype)
+        return evidence.log_alpha(self.combine(self.log_evidence(features))).to(features)
 
     def loss(self, features: Tensor, y: Tensor, sizes: list[int], kl_weight: float, cross_domain: bool) -> Tensor:
         """Eq. 10: each domain's images on their own head, and on the combination of the others."""
@@ -109,7 +109,7 @@ class VAUE(BatchedAlgorithm):
         return {"loss": loss.detach(), "decorrelation": decorrelation.detach()}
 
     def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
-        return evidence.uncertainty_mass(scores.double()) if self.hparams["ensemble"] else None
+        return evidence.uncertainty_mass(evidence.precise(scores)) if self.hparams["ensemble"] else None
 
     def uncertainty(self, x: Tensor) -> Tensor | None:
         """The combined uncertainty mass of each image, or None for the variant without an ensemble."""

@@ -71,6 +71,8 @@ class ImageDataset(MultipleDomainDataset):
     OFFICIAL_SPLIT_ADVICE = "It needs <domain>/{train,val}/<class>/ folders."
     OFFICIAL_FALLBACK_HOLDOUT = 0.0
     OFFICIAL_TEST_IS_VAL = False
+    # Ends of the paths of files that are broken in public copies, and are left out where they cannot be read.
+    KNOWN_BAD_FILES: tuple[str, ...] = ()
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         from domainbed_ext.datasets.image_files import ImageFiles
@@ -103,6 +105,9 @@ class ImageDataset(MultipleDomainDataset):
             "allow_missing_files": Hparam(False),
             "split_dir": Hparam(None, kind=str),
         }
+
+    def is_known_bad(self, described_file: str) -> bool:
+        return any(f"/{end}" in described_file for end in self.KNOWN_BAD_FILES)
 
     @property
     def class_names(self) -> list[str]:

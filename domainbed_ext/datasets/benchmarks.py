@@ -91,6 +91,7 @@ class PACS(Benchmark):
     DOMAINS = [["art_painting"], ["cartoon"], ["photo"], ["sketch"]]
     PUBLISHED_COUNTS = [2048, 2344, 1670, 3929]
     PUBLISHED_CLASSES = 7
+    KNOWN_BAD_FILES = ("sketch/dog/n02103406_4068-1.png",)
     OFFICIAL_SPLIT_ADVICE = (
         "They come with Dassl's copy of PACS (Google Drive id 1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE), in pacs/splits."
     )

@@ -52,13 +52,27 @@ def _unpack_tar(archive: Path, target: Path) -> None:
     with tarfile.open(archive) as opened:
         for member in progress("Unpacking", " files", iter(opened)):
             _check_inside(member.name, archive)
-            try:
-                opened.extract(member, target, filter="data")
-            except tarfile.FilterError as error:
-                raise UserError(f"{archive.name} is refused: {error}.") from None
+            _extract(opened, member, target, archive)
         # tarfile takes a file that stops between two members for a whole one.
         if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
             raise EOFError("it has no end marker")
+
+
+def _extract(opened: tarfile.TarFile, member: tarfile.TarInfo, target: Path, archive: Path) -> None:
+    """As plain files, with a link as a copy of the member that it names. Python has no safe filter before 3.11.4."""
+    path = target / member.name
+    if member.isdir():
+        path.mkdir(parents=True, exist_ok=True)
+        return
+    try:
+        content = opened.extractfile(member)
+    except (KeyError, RecursionError):
+        raise UserError(f"{archive.name} is refused: its link {member.name!r} points outside the archive.") from None
+    if content is None:
+        raise UserError(f"{archive.name} is refused: its member {member.name!r} is neither a file nor a folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        shutil.copyfileobj(content, file)
 
 
 def unpack_parquet(parts: Sequence[Path], target: Path) -> None:

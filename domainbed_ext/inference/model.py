@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from domainbed_ext import algorithms, run_folder
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
-from domainbed_ext.training import checkpoints, state, tuning
+from domainbed_ext.training import checkpoints, devices, paths, state, tuning
 from domainbed_ext.training.arguments import TrainArgs
 
 
@@ -92,7 +93,7 @@ class TrainedModel(nn.Module):
 @torch.no_grad()
 def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -> Prediction:
     """An ensemble: the mean of the probabilities, and of the uncertainty masses if every model has one."""
-    scores = [model(images).double() for model, images in zip(models, inputs, strict=True)]
+    scores = [precise(model(images)) for model, images in zip(models, inputs, strict=True)]
     probabilities = torch.stack([score.softmax(1) for score in scores]).mean(0)
     masses = [
         mass
@@ -109,16 +110,17 @@ def load(run: str | os.PathLike[str], device: str = "cpu") -> TrainedModel:
     return TrainedModel(checkpoints.load(_model_path(Path(run)))).to(device)
 
 
-def load_tuned(runs: Sequence[Path], device_name: str | None) -> list[TrainedModel]:
-    """Models with the same classes, set up as the training loop evaluates them."""
-    if device_name == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda was asked for, and there is no GPU.")
-    device = torch.device(device_name) if device_name else tuning.default_device()
-    models = [load(run, device.type) for run in runs]
+def load_tuned(runs: Sequence[Path], device_name: str | None, as_trained: bool = False) -> list[TrainedModel]:
+    """Models with the same classes, set up to be fast. With `as_trained`, in the precision that scored their run."""
+    device = devices.choose(device_name)
+    models = [load(run, str(device)) for run in runs]
     for run, model in zip(runs, models, strict=True):
         if model.class_names != models[0].class_names:
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
-        tuning.tune(model.algorithm, model.hparams, device)
+        trained_in = model.info.get("speed", model.info)["precision"]
+        repeats = as_trained and trained_in in (*devices.native_precisions(device), model.hparams["precision"])
+        path = paths.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
+        tuning.apply(model.algorithm, path, device)
     return models
 
 
@@ -150,5 +152,5 @@ def _model_path(run: Path) -> Path:
     elif not (run / run_folder.DONE).exists():
         cause = "it is not finished"
     else:
-        cause = "it was run with --skip_model_save" if header.args.skip_model_save else "its weights were removed"
+        cause = "it was run to keep no model" if header.args.models_kept == "none" else "its weights were removed"
     raise UserError(f"{run} has no {run_folder.SELECTED_MODEL}: {cause}.")

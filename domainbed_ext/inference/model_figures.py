@@ -24,7 +24,7 @@ def tsne(runs: Sequence[Path], data_dir: str | None) -> Figure:
     """CMCL's Figure 7: a column per run, coloured by domain above and by class below."""
     figure, axes = new_figure(2, len(runs), width=4.2 + 2 / len(runs), height=4)
     for column, run in enumerate(runs):
-        (model,) = load_tuned([run], None)
+        (model,) = load_tuned([run], None, as_trained=True)
         splits = RunSplits(model, data_dir)
         batches = [
             (env, model.features(x), y)
@@ -53,7 +53,7 @@ def uncertainty(runs: Sequence[Path], data_dir: str | None) -> Figure:
     """A row per run: the uncertainty's distribution, and the accuracy of the least uncertain images."""
     figure, axes = new_figure(len(runs), 2, width=5, height=3.6)
     for (histogram, coverage), run in zip(axes, runs, strict=True):
-        (model,) = load_tuned([run], None)
+        (model,) = load_tuned([run], None, as_trained=True)
         splits = RunSplits(model, data_dir)
         scored = {env: score_split(model, splits, env) for env in splits.domains()}
         groups = {"source validation": [scored[env] for env in scored if env not in splits.targets]}

@@ -49,7 +49,7 @@ def evaluate(
     runs: Sequence[Path], images: Path | None, data_dir: str | None, device: str | None, skip_bad: bool
 ) -> dict[str, dict[str, Any]]:
     """The figures of each domain: of a labelled folder, or else of the run's own splits."""
-    models = load_tuned(runs, device)
+    models = load_tuned(runs, device, as_trained=images is None)
     if images is not None:
         domains = _score_folder(models, images, skip_bad)
     elif len(models) > 1:

@@ -51,6 +51,14 @@ class Featurizer(nn.Module):
                     module.eval()
         return self
 
+    def stage_names(self) -> list[str]:
+        """The network's submodules that each end a stage, in order."""
+        if hasattr(self.network, "STAGES"):
+            return list(self.network.STAGES)  # type: ignore[arg-type]
+        # timm lists a ResNet's stem before layer1.
+        listed = [stage["module"] for stage in getattr(self.network, "feature_info", [])]
+        return [name for name in listed if name and name != "act1" and not name.startswith("stem")]
+
     def probe(self) -> Tensor:
         """One blank image through the network, which changes nothing in it."""
         training = self.training

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.errors import UserError
+from domainbed_ext.networks import draws
 from domainbed_ext.networks.featurizer import Featurizer
 
 # ReLU leaves constant channels, whose deviation of 0 has no gradient and cannot divide.
@@ -32,12 +33,13 @@ def sample_styles(statistics: Tensor, noise: Tensor) -> Tensor:
     return mean + noise @ (statistics - mean) / math.sqrt(len(statistics) - 1)
 
 
-def align_styles(maps: Tensor, noise: Tensor, fires: Tensor) -> Tensor:
-    """Eq. 4, with noise of shape (2, B, B). Where `fires` is false the maps come back unchanged."""
+def align_styles(maps: Tensor, noise: Tensor, fires: Tensor | bool = True) -> Tensor:
+    """Eq. 4, with noise of shape (2, B, B). Where the tensor `fires` is false the maps come back unchanged."""
     mean, deviation = style_statistics(maps)
     scale = sample_styles(deviation, noise[1]) / deviation
     shift = sample_styles(mean, noise[0]) - mean * scale
-    scale, shift = torch.where(fires, scale, 1), torch.where(fires, shift, 0)
+    if isinstance(fires, Tensor):
+        scale, shift = torch.where(fires, scale, 1), torch.where(fires, shift, 0)
     return torch.addcmul(shift[..., None, None], maps, scale[..., None, None]).to(maps.dtype)
 
 
@@ -51,9 +53,8 @@ class VisualAlignment:
     def __call__(self, stage: nn.Module, inputs: Any, maps: Tensor) -> Tensor:
         if not stage.training:
             return maps
-        fires = torch.rand((), device=maps.device) < self.tau
-        # Reading the draw would make a GPU wait; on a CPU it saves the work.
-        if maps.device.type == "cpu" and not torch.compiler.is_compiling() and not fires:
+        fires = draws.fires(self.tau, maps.device)
+        if fires is False:
             return maps
         dtype = torch.promote_types(maps.dtype, torch.float32)
         noise = torch.randn(2, len(maps), len(maps), device=maps.device, dtype=dtype)
@@ -66,7 +67,7 @@ class VisualAlignment:
 def add_visual_alignment(featurizer: Featurizer, positions: Sequence[int], tau: float, min_side: int) -> list[str]:
     """Align after the given stages (from 1), except on maps under `min_side`. Returns the stages' names."""
     network = featurizer.network
-    stages = _stage_names(network)
+    stages = featurizer.stage_names()
     shapes = _output_shapes(featurizer, stages)
     if not stages or any(len(shapes.get(stage, ())) != 4 for stage in stages):
         raise UserError(
@@ -82,14 +83,6 @@ def add_visual_alignment(featurizer: Featurizer, positions: Sequence[int], tau: 
     for stage in aligned:
         network.get_submodule(stage).register_forward_hook(VisualAlignment(tau, channels_last_shape))
     return aligned
-
-
-def _stage_names(network: Any) -> list[str]:
-    if hasattr(network, "STAGES"):
-        return list(network.STAGES)
-    # timm lists a ResNet's stem before layer1.
-    listed = [stage["module"] for stage in getattr(network, "feature_info", [])]
-    return [name for name in listed if name and name != "act1" and not name.startswith("stem")]
 
 
 def _output_shapes(featurizer: Featurizer, stages: list[str]) -> dict[str, tuple[int, ...]]:

@@ -20,6 +20,8 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import augment, cache, stores
 
 _PREFETCH_DEPTH = 2
+# By then every stage of CMCL has run, and been captured.
+_STEPS_TO_PEAK = 64
 # Separate random streams, so that the one never shifts the other.
 _TRAINING, _UNLABELED, _EVALUATION = range(3)
 
@@ -43,6 +45,8 @@ class RunData:
         self.fingerprint: str | None = None
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
         self.augments = False
+        self._cached: list[tuple[cache.CachedDomain, np.ndarray]] = []
+        self._placement = "stream"
         if isinstance(dataset, ImageDataset):
             self._open_images(dataset)
         else:
@@ -60,10 +64,32 @@ class RunData:
         self._original_sizes = [c.original_sizes for c in cached]
         if self.augments and hparams["cache_size"] not in (None, side):
             cached += cache.open_domains(type(dataset).__name__, domains, hparams["cache_size"])
-        labelled = [(c, domains[number % len(domains)].labels) for number, c in enumerate(cached)]
-        opened = stores.cached_stores(labelled, self.device, hparams["data_placement"])
-        self._plain, self._for_cropping = opened[: len(domains)], opened[-len(domains) :]
+        self._cached = [(c, domains[number % len(domains)].labels) for number, c in enumerate(cached)]
+        stores.release_resident(but=cached)
+        self._use([stores.StreamedStore(c, labels, self.device) for c, labels in self._cached])
         self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"]).to(self.device)
+
+    def place(self, placement: str) -> None:
+        """Until this is called the images are streamed. Under `auto` a GPU's move once training shows what is free."""
+        self._placement = placement
+        if placement == "stream":
+            stores.release_resident()
+        elif placement == "device" or self.device.type != "cuda":
+            self._settle()
+
+    @property
+    def uses_device_memory(self) -> bool:
+        return self._placement == "device" or stores.holds_resident()
+
+    def _settle(self) -> None:
+        cached = [c for c, _ in self._cached]
+        if not cached or self._placement == "stream" or not self._plain[0].prefetch:
+            return
+        if self._placement == "device" or stores.fits_on_device(cached, self.device):
+            self._use(stores.resident_stores(self._cached, self.device))
+
+    def _use(self, opened: list[stores.Store]) -> None:
+        self._plain, self._for_cropping = opened[: len(self.splits)], opened[-len(self.splits) :]
 
     def training_batches(self, sources: Sequence[int], seed: int, steps: range) -> Iterator[Batch]:
         """`batch_size` images of each source domain in turn, drawn with replacement."""
@@ -75,7 +101,10 @@ class RunData:
             chosen = [(env, sample(random, size)) for env, sample in zip(sources, samplers, strict=True)]
             return self._gather(chosen, random if self.augments else None)
 
-        return self._ahead(batch, steps)
+        yield from self._ahead(batch, steps[:_STEPS_TO_PEAK])
+        if later := steps[_STEPS_TO_PEAK:]:
+            self._settle()
+            yield from self._ahead(batch, later)
 
     def unlabeled_batch(self, targets: Sequence[int], seed: int, step: int) -> list[Tensor]:
         """For domain adaptation. Drawn uniformly: balancing the classes would read the target's labels."""
@@ -125,7 +154,9 @@ def cached_images(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
     truncated, unreadable = problem_files(dataset, cached)
     if truncated:
         warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
-    if unreadable:
+    if known := [file for file in unreadable if dataset.is_known_bad(file)]:
+        warn(f"Left out, as Dassl does, since many copies have it broken: {examples(known)}.")
+    if unreadable := [file for file in unreadable if file not in known]:
         message = f"{counted(len(unreadable), 'file')} cannot be decoded: {examples(unreadable)}."
         if not dataset.hparams["skip_bad_files"]:
             raise UserError(

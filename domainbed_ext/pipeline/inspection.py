@@ -54,7 +54,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
         "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
     )
     print(f"Contact sheets are in {output_dir}. Odd rows are plain, and even rows {second}.")
-    return not (unreadable or dataset.index.absent)
+    return all(map(dataset.is_known_bad, unreadable)) and not dataset.index.absent
 
 
 def _domain_table(dataset: ImageDataset) -> str:

@@ -10,8 +10,8 @@ from torch.utils.data import TensorDataset
 
 from domainbed_ext.pipeline.cache import CachedDomain
 
-# The rest of a GPU is for training, and for other jobs.
-_GPU_SHARE = 0.3
+# Of what training leaves free on a GPU. The rest is for its peaks, and for other jobs.
+_GPU_SHARE = 0.5
 _CPU_RESIDENT_BYTES = 256 * 2**20
 _UPLOAD_BYTES = 64 * 2**20
 
@@ -84,22 +84,29 @@ def torch_store(dataset: Any, device: torch.device) -> Store:
     return ItemStore(dataset, device)
 
 
-def cached_stores(
-    domains: Sequence[tuple[CachedDomain, np.ndarray]], device: torch.device, placement: str
-) -> list[Store]:
-    """A store for each cached domain and its labels: on the device if all fit, else streamed."""
-    wanted = {(cached.key, device): cached for cached, _ in domains}
-    for key in set(_resident) - set(wanted):
+def fits_on_device(domains: Sequence[CachedDomain], device: torch.device) -> bool:
+    """On a GPU, ask once training has reached its peak."""
+    room = _CPU_RESIDENT_BYTES
+    if device.type == "cuda":
+        # Capturing a graph hands back memory that evaluation will want again.
+        handed_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+        room = int(_GPU_SHARE * (torch.cuda.mem_get_info(device)[0] - handed_back))
+    return sum(cached.nbytes for cached in domains if (cached.key, device) not in _resident) <= room
+
+
+def release_resident(but: Sequence[CachedDomain] = ()) -> None:
+    wanted = {cached.key for cached in but}
+    for key in [key for key in _resident if key[0] not in wanted]:
         del _resident[key]
-    if placement == "auto":
-        room = _CPU_RESIDENT_BYTES
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            room = int(_GPU_SHARE * torch.cuda.mem_get_info(device)[0])
-        fits = sum(cached.nbytes for key, cached in wanted.items() if key not in _resident) <= room
-        placement = "device" if fits else "stream"
-    if placement == "stream":
-        return [StreamedStore(cached, labels, device) for cached, labels in domains]
+
+
+def holds_resident() -> bool:
+    return bool(_resident)
+
+
+def resident_stores(domains: Sequence[tuple[CachedDomain, np.ndarray]], device: torch.device) -> list[Store]:
+    """A store on the device for each cached domain and its labels."""
+    wanted = {(cached.key, device): cached for cached, _ in domains}
     for key, cached in wanted.items():
         if key not in _resident:
             _resident[key] = _upload(cached, device)
@@ -110,5 +117,5 @@ def _upload(cached: CachedDomain, device: torch.device) -> Tensor:
     count = len(cached.original_sizes)
     pixels = torch.empty(count, cached.side, cached.side, 3, dtype=torch.uint8, device=device)
     for positions in np.array_split(np.arange(count), min(count, cached.nbytes // _UPLOAD_BYTES + 1)):
-        pixels[positions[0] : positions[-1] + 1] = torch.from_numpy(cached.read(positions))
+        pixels[positions[0] : positions[-1] + 1] = to_device(cached.read(positions), device)
     return pixels

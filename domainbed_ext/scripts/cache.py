@@ -1,10 +1,11 @@
-"""Show or clear the cache of decoded images. Set DOMAINBED_EXT_CACHE to move it."""
+"""Show or clear the cache of decoded images and of trials' verdicts. Set DOMAINBED_EXT_CACHE to move it."""
 
 import argparse
+import shutil
 import sys
 from collections.abc import Sequence
 
-from domainbed_ext.cache_dir import cache_dir
+from domainbed_ext.cache_dir import cache_dir, verdicts_dir
 from domainbed_ext.pipeline import cache
 from domainbed_ext.scripts import common
 
@@ -18,6 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _cache(options: argparse.Namespace) -> None:
     if options.command == "clear":
         cache.clear()
+        shutil.rmtree(verdicts_dir(), ignore_errors=True)
     print(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from domainbed_ext import hparam, plugins
 from domainbed_ext.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, UserError
+from domainbed_ext.training.arguments import KEEP_MODELS
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -64,6 +65,16 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+
+
+def add_keep_models(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep_models", choices=KEEP_MODELS, help="the last and the selected model (all), the selected one, or none"
+    )
+
+
 def add_inference_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    add_device(parser)
     parser.add_argument("--skip_bad_files", action="store_true", help="leave out files that cannot be decoded")

@@ -13,7 +13,7 @@ from domainbed_ext.training.arguments import TASKS, flag
 _CHOOSING = ("recipe", "datasets", "algorithms", "weights_tag")
 _TRAIN = (
     "data_dir", "task", "steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction",
-    "skip_model_save", "plugins",
+    "skip_model_save", "keep_models", "device", "plugins",
 )  # fmt: skip
 _SEARCH = ("n_trials", "n_hparams_from", "n_hparams", "single_test_envs", "test_envs")
 
@@ -30,6 +30,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--datasets", nargs="+", help="default: all image benchmarks; with a recipe, picks its tables")
     add("--algorithms", nargs="+", help="default: ERM CORAL CMCL VAUE; with a recipe, picks its rows")
     common.add_hparams(parser)
+    common.add_keep_models(parser)
+    common.add_device(parser)
     add("--weights_tag", help="with a recipe: other timm weights for each of its backbones, such as a1_in1k")
     add("--task", choices=TASKS)
     add("--n_trials", type=int, help="default: 3")

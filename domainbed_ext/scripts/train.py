@@ -32,6 +32,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--uda_holdout_fraction", type=float, help="share of the target that domain adaptation sees unlabeled")
     add("--skip_model_save", action="store_true")
     add("--save_model_every_checkpoint", action="store_true")
+    common.add_keep_models(parser)
+    common.add_device(parser)
     parser.set_defaults(**vars(TrainArgs()))
     return parser
 

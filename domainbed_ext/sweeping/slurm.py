@@ -1,9 +1,11 @@
 """Submits jobs as Slurm arrays, through submitit, and asks what became of them."""
 
+import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,12 +85,28 @@ def submit(
             **{name: value for name, value in parameters.items() if value is not None},
         )
         try:
-            jobs = executor.map_array(SlurmJob(), chunk)
+            with _outside_the_allocation():
+                jobs = executor.map_array(SlurmJob(), chunk)
         except submitit.core.utils.FailedJobError as error:
             raise UserError(f"Slurm refused the jobs, after taking {start:,}: {str(error).strip()}") from None
         previous = jobs[0].job_id.split("_")[0]
         on_submitted({command: job.job_id for command, job in zip(chunk, jobs, strict=True)})
         print(f"Submitted {counted(len(chunk), 'job')} as Slurm job {previous}.", flush=True)
+
+
+@contextmanager
+def _outside_the_allocation() -> Iterator[None]:
+    """Jobs inherit the environment, and with it the settings of an allocation that the launch runs in."""
+    import submitit
+
+    if "SLURM_JOB_ID" not in os.environ:
+        yield
+        return
+    # These are the user's own: where the cluster is, and defaults for sbatch.
+    kept = {name: value for name, value in os.environ.items() if name == "SLURM_CONF" or name.startswith("SBATCH_")}
+    with submitit.helpers.clean_env(extra_names=("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")):
+        os.environ.update(kept)
+        yield
 
 
 def array_limit() -> int:

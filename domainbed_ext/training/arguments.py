@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -14,6 +15,7 @@ from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UnknownName, UserError
 
 TASKS = ("domain_generalization", "domain_adaptation")
+KEEP_MODELS = ("all", "best", "none")
 TRAIN_MODULE = "domainbed_ext.scripts.train"
 
 
@@ -33,7 +35,10 @@ class Setting(NamedTuple):
 @dataclass
 class TrainArgs:
     # Hyperparameters that change how a run is carried out, and not what it is.
-    INCIDENTAL_HPARAMS = ("compile", "cuda_graphs", "fold_bn", "data_placement", "score_train_splits", "split_dir")
+    INCIDENTAL_HPARAMS = (
+        "compile", "cuda_graphs", "fold_bn", "activation_checkpointing", "data_placement", "score_train_splits",
+        "split_dir",
+    )  # fmt: skip
 
     data_dir: str | None = None
     dataset: str = "RotatedMNIST"
@@ -52,6 +57,8 @@ class TrainArgs:
     skip_model_save: bool = False
     save_model_every_checkpoint: bool = False
     plugins: list[str] = field(default_factory=list)
+    keep_models: str = KEEP_MODELS[0]
+    device: str | None = None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":
@@ -61,6 +68,10 @@ class TrainArgs:
     @property
     def overrides(self) -> hparam.Hparams:
         return hparam.parse_overrides(self.hparams)
+
+    @property
+    def models_kept(self) -> str:
+        return "none" if self.skip_model_save else self.keep_models
 
     def check(self) -> None:
         for name in ("steps", "checkpoint_freq"):
@@ -73,6 +84,14 @@ class TrainArgs:
             raise UserError(f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}.")
         if not 0 <= self.uda_holdout_fraction < 1:
             raise UserError(f"--uda_holdout_fraction must be at least 0 and under 1, not {self.uda_holdout_fraction}.")
+        if self.keep_models not in KEEP_MODELS:
+            raise UnknownName("value of --keep_models", self.keep_models, KEEP_MODELS)
+        if self.skip_model_save and self.keep_models == "best":
+            raise UserError("--skip_model_save contradicts --keep_models best. Give one of them.")
+        if self.save_model_every_checkpoint and self.keep_models != "all":
+            raise UserError(f"--save_model_every_checkpoint contradicts --keep_models {self.keep_models}.")
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise UserError(f"The device {self.device!r} is not supported. Choose cpu, cuda or cuda:N.")
         if self.task not in TASKS:
             raise UnknownName("task", self.task, TASKS)
         if self.task == "domain_adaptation" and not (self.uda_holdout_fraction and self.test_envs):

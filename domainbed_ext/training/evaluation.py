@@ -37,6 +37,8 @@ def score_splits(run: Run, step: int) -> dict[str, float | None]:
         work.append((f"env{place}_uda_acc", algorithm.predict, env, data.splits[env].unlabeled))
 
     size = tuning.evaluation_batch_size(algorithm, run.dataset.input_shape, data.device)
+    if run.path.activation_checkpointing and isinstance(algorithm, BatchedAlgorithm):  # memory is short
+        size = min(size, hparams["batch_size"] * len(run.sources))
     scores = {}
     algorithm.eval()
     with progress("Evaluating", " images", total=sum(len(item[-1]) for item in work)) as bar:

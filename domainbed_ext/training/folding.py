@@ -33,12 +33,21 @@ def fold_batch_norm(network: Any) -> None:
     if type(network).__module__ == "timm.models.resnet" and stem == (nn.ReLU, nn.MaxPool2d):
         network.act1, network.maxpool = network.maxpool, network.act1
     for convolution, norm in list(_pairs(network)):
-        if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d and convolution.bias is None:
-            convolution.__class__, norm.__class__ = _FoldedConv, _FoldedNorm
-            convolution.following = (norm,)  # type: ignore[assignment]
+        convolution.__class__, norm.__class__ = _FoldedConv, _FoldedNorm
+        convolution.following = (norm,)
+
+
+def can_fold(network: nn.Module) -> bool:
+    return any(_pairs(network))
 
 
 def _pairs(network: nn.Module) -> Iterator[tuple[Any, Any]]:
+    for convolution, norm in _neighbours(network):
+        if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d and convolution.bias is None:
+            yield convolution, norm
+
+
+def _neighbours(network: nn.Module) -> Iterator[tuple[Any, Any]]:
     """Only where the forward pass is known to feed the one straight into the other."""
     for module in network.modules():
         if type(module).__module__ != "timm.models.resnet":

@@ -7,33 +7,40 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.training.tuning import say_once
+from domainbed_ext.training import devices
+from domainbed_ext.training.paths import PathFailed
 
 Step = Callable[[str, Batch], dict[str, Tensor]]
 # Real steps, which create the optimisers' state and let cuDNN and the compiler settle before capture.
-_STEPS_BEFORE_CAPTURE = 3
+STEPS_BEFORE_CAPTURE = 3
+# A stage that has not come for this many steps, such as one that only starts a run, is not waited for.
+_DORMANT_AFTER = 100
 
 
 class GraphedStep:
-    """The values that a call returns are overwritten by the next call."""
+    """The values that a call returns are overwritten by the next call.
+
+    Graphs keep their activations, so a plain step beside them would double the memory. Nothing is captured until
+    every stage is warm, and a stage that turns up later drops the graphs until it is.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self._stream = torch.cuda.Stream()
-        # Stages can share memory: nothing that one allocates is read after the next has started.
-        self._pool = torch.cuda.graph_pool_handle()
         self._calls: Counter[str] = Counter()
+        self._last_seen: dict[str, int] = {}
         self._graphs: dict[str, tuple[torch.cuda.CUDAGraph, Batch, dict[str, Tensor]]] = {}
-        self._failed = False
 
     def __call__(self, stage: str, batch: Batch) -> dict[str, Tensor]:
+        now = self._last_seen[stage] = self._calls.total()
+        active = [name for name, seen in self._last_seen.items() if now - seen < _DORMANT_AFTER]
+        warm = all(self._calls[name] >= STEPS_BEFORE_CAPTURE for name in active)
         self._calls[stage] += 1
-        if self._calls[stage] <= _STEPS_BEFORE_CAPTURE:
+        if not warm:
+            self._graphs.clear()
             return self._on_capture_stream(stage, batch)
-        if stage not in self._graphs and not self._failed:
-            self._capture(stage, batch)
         if stage not in self._graphs:
-            return self._step(stage, batch)
+            self._capture(stage, batch)
         graph, inputs, outputs = self._graphs[stage]
         for static, new in zip(inputs, batch, strict=True):
             if isinstance(static, Tensor) and isinstance(new, Tensor):
@@ -49,14 +56,22 @@ class GraphedStep:
         return values
 
     def _capture(self, stage: str, batch: Batch) -> None:
+        if not self._graphs:
+            # Stages can share memory: nothing that one allocates is read after the next has started.
+            self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         inputs = Batch(batch.inputs.clone(), batch.labels.clone(), None if batch.draws is None else batch.draws.clone())
+        stream, generator = torch.cuda.current_stream(), torch.cuda.default_generators[torch.cuda.current_device()]
+        untouched = generator.clone_state()
         try:
             # thread_local lets the prefetch thread go on copying meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = self._step(stage, inputs)
-        except RuntimeError as error:
-            say_once(f"Capturing a CUDA graph failed ({str(error).splitlines()[0]}); the run goes on without.")
-            self._failed = True
-        else:
-            self._graphs[stage] = (graph, inputs, outputs)
+        except Exception as error:
+            # torch raises before it leaves the side stream, and before it takes the generator out of capture mode.
+            torch.cuda.set_stream(stream)
+            generator.graphsafe_set_state(untouched)
+            if devices.is_out_of_memory(error):
+                raise
+            raise PathFailed("cuda_graphs", error) from error
+        self._graphs[stage] = (graph, inputs, outputs)

@@ -14,7 +14,7 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.progress import duration, progress
 from domainbed_ext.reporting import validation
 from domainbed_ext.run_folder import Record
-from domainbed_ext.training import checkpoints, evaluation, state
+from domainbed_ext.training import checkpoints, evaluation, state, tuning
 from domainbed_ext.training.arguments import TrainArgs
 from domainbed_ext.training.setup import Run
 from domainbed_ext.training.stepping import Stepper
@@ -29,7 +29,7 @@ def run_loop(run: Run, folder: Path) -> list[Record]:
     args, data, steps = run.header.args, run.data, run.header.steps
     records = _resume(run, folder)
     remaining = range(records[-1]["step"] + 1 if records else 0, steps)
-    stepper = Stepper(run.algorithm, data, len(run.sources), len(remaining))
+    stepper = Stepper(run.algorithm, data, len(run.sources), run.path)
     batches = data.training_batches(run.sources, args.seed, remaining)
     adapts = args.task == "domain_adaptation"
     started = time.perf_counter() - (records[-1]["elapsed"] if records else 0)
@@ -48,8 +48,9 @@ def run_loop(run: Run, folder: Path) -> list[Record]:
             bar.clear()
             print(_progress_line(run, records), flush=True)
             interval_started, interval_first = time.perf_counter(), step + 1
-    if not args.skip_model_save:
+    if args.models_kept == "all":
         checkpoints.save(folder / run_folder.LAST_MODEL, _model_file(run, steps - 1))
+    if args.models_kept != "none":
         selected = checkpoints.candidate_path(folder, validation.select_record(run.header, records)[0]["step"])
         with selected.open("rb") as source, files.atomic_file(folder / run_folder.SELECTED_MODEL) as target:
             shutil.copyfileobj(source, target)
@@ -89,7 +90,7 @@ def _save_checkpoint(run: Run, folder: Path, records: list[Record]) -> None:
     """The resume state is the commit point: what comes before it is new files, and what follows is derived."""
     args, step = run.header.args, records[-1]["step"]
     selected_step = validation.select_record(run.header, records)[0]["step"]
-    if not args.skip_model_save:
+    if args.models_kept != "none":
         if selected_step == step:
             checkpoints.save(checkpoints.candidate_path(folder, step), _model_file(run, step))
         if args.save_model_every_checkpoint:
@@ -99,6 +100,7 @@ def _save_checkpoint(run: Run, folder: Path, records: list[Record]) -> None:
         "records": records,
         "algorithm": state.capture_algorithm(run.algorithm),
         "random": state.capture_random_state(run.data.device),
+        "loss_scale": scaler.state_dict() if (scaler := tuning.loss_scaler(run.algorithm)) else None,
     }
     checkpoints.save(folder / run_folder.RESUME_STATE, resume_state)
     _write_records(run, folder, records)
@@ -113,9 +115,11 @@ def _resume(run: Run, folder: Path) -> list[Record]:
     before, now = saved["header"], _header_fields(run)
     compared = {
         "run": ["fingerprint", "counts", "backbone", "steps"],
-        "args": ["algorithm", "test_envs", "trial_seed", "seed", "holdout_fraction", "skip_model_save"],
-        "hparams": [name for name in now["hparams"] if name not in TrainArgs.INCIDENTAL_HPARAMS],
+        "args": ["algorithm", "test_envs", "trial_seed", "seed", "holdout_fraction"],
+        "hparams": [name for name in now["hparams"] if name not in (*TrainArgs.INCIDENTAL_HPARAMS, "precision")],
     }
+    if TrainArgs.from_dict(before["args"]).models_kept == "none" != run.header.args.models_kept:
+        raise UserError(f"The run in {folder} has kept no model so far, so it can resume only with --keep_models none.")
     for section, names in compared.items():
         for name in names:
             if name in before[section] and before[section][name] != now[section][name]:
@@ -125,6 +129,11 @@ def _resume(run: Run, folder: Path) -> list[Record]:
                 )
     state.restore_algorithm(run.algorithm, saved["algorithm"], run.data.device)
     state.restore_random_state(saved["random"], run.data.device)
+    if (scaler := tuning.loss_scaler(run.algorithm)) and saved.get("loss_scale"):
+        scaler.load_state_dict(saved["loss_scale"])
+    if run.path.precision not in (earlier := before["run"]["precision"]):
+        earlier = f"{earlier}, then {run.path.precision}"
+    run.header.info["precision"] = earlier
     _write_records(run, folder, saved["records"])
     print(f"Resuming after step {saved['records'][-1]['step']:,}.", flush=True)
     return saved["records"]

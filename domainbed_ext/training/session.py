@@ -1,10 +1,12 @@
 """A run from start to end: who may use its folder, what is logged, and how it ended."""
 
+import gc
 import io
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -12,18 +14,22 @@ import torch
 from filelock import FileLock, Timeout
 
 from domainbed_ext import __version__, datasets, files, run_folder
-from domainbed_ext.errors import EXIT_DIVERGED, UserError
+from domainbed_ext.errors import EXIT_DIVERGED, UserError, warn
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.pipeline import stores
 from domainbed_ext.reporting import validation
 from domainbed_ext.run_folder import Record, RunHeader
-from domainbed_ext.training import checkpoints, setup, tuning
+from domainbed_ext.training import checkpoints, choosing, devices, paths, setup
 from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.training.choosing import Choice
 from domainbed_ext.training.loop import Diverged, run_loop
+from domainbed_ext.training.paths import PathFailed
 
 
 def train(args: TrainArgs) -> int:
     """Runs, resumes or, if it is finished, only reports the run. Returns the exit code."""
     hparams, steps = setup.resolve(args)
-    folder = Path(args.output_dir)
+    folder, device = Path(args.output_dir), devices.choose(args.device)
     datasets.get_dataset_class(args.dataset).check_output_dir(args.data_dir, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
@@ -36,22 +42,59 @@ def train(args: TrainArgs) -> int:
         for leftover in (folder / run_folder.FAILED, folder / run_folder.DIVERGED, *half_written):
             leftover.unlink(missing_ok=True)
         with _logged(folder):
-            device = tuning.default_device()
-            if device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats(device)
-            run = setup.build_run(args, hparams, steps, device)
-            print(_introduction(run.header), flush=True)
             try:
-                records = run_loop(run, folder)
+                header, records = _train_on_a_path_that_works(args, hparams, steps, device, folder)
             except Diverged as cause:
                 files.write_text(folder / run_folder.DIVERGED, f"{cause}\n")
                 checkpoints.remove_resume_state(folder)
                 print(f"The run diverged: {cause}. Try a lower learning rate.", file=sys.stderr)
                 return EXIT_DIVERGED
-            print(summary(run.header, records), flush=True)
+            print(summary(header, records), flush=True)
         files.write_text(folder / run_folder.DONE, "done")
         checkpoints.remove_resume_state(folder)
     return 0
+
+
+def _train_on_a_path_that_works(
+    args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, folder: Path
+) -> tuple[RunHeader, list[Record]]:
+    """After a path fails, the run is built anew and goes on from its last checkpoint, so nothing is left of that."""
+    choice = None
+    while True:
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        run = setup.open_run(args, hparams, steps, device)
+        if choice is None:
+            print(_introduction(run.header), flush=True)
+            resumes = (folder / run_folder.RESUME_STATE).exists()
+            choice = choosing.choose(run, run_folder.read_header(folder) if resumes else None)
+        print(choice, flush=True)
+        try:
+            run.take(choice.path, choice.reason)
+            return run.header, run_loop(run, folder)
+        except PathFailed as error:
+            warn(f"{error}; the run goes on without.")
+            choice = Choice(replace(choice.path, **{error.switch: False}), str(error))  # type: ignore[arg-type]
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            path = paths.leaner(choice.path, run.data.uses_device_memory)
+            if path is None:
+                raise UserError(_out_of_memory_advice(run)) from None
+            choice = Choice(path, f"memory ran out on the path before ({choice.path})")
+        del run
+        stores.release_resident()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _out_of_memory_advice(run: setup.Run) -> str:
+    hparams, side = run.header.hparams, run.dataset.input_shape[-1]
+    return (
+        f"The {run.header.info['device']} has too little memory for {len(run.sources)} x {hparams['batch_size']:,} "
+        f"images of {side} px on {hparams['backbone']}, even with streamed data and activation checkpointing. Run "
+        'fewer jobs at a time, or lower "batch_size" or "image_size"; those two change the result.'
+    )
 
 
 def summary(header: RunHeader, records: list[Record]) -> str:
@@ -72,7 +115,7 @@ def _introduction(header: RunHeader) -> str:
     return "\n".join(
         [
             f"{args.algorithm} on {info['title']}, {header.hparams['split']} split, {info['steps']:,} steps",
-            f"Backbone: {info['backbone']}; {info['precision']} on {info['device']}; "
+            f"Backbone: {info['backbone']}; on {info['device']}; "
             f"domainbed_ext {__version__}, torch {torch.__version__}",
             "Domains: " + ", ".join(f"{name} ({role}, {count:,})" for name, role, count in domains),
             "Hyperparameters: " + ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items())),

@@ -1,6 +1,6 @@
 """From a run's arguments to its algorithm and data, with the quick checks first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,8 +13,9 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import backbones
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.run_folder import RunHeader
-from domainbed_ext.training import state, tuning
+from domainbed_ext.training import devices, state, tuning
 from domainbed_ext.training.arguments import TrainArgs, resolve_test_envs
+from domainbed_ext.training.paths import SpeedPath
 
 
 @dataclass
@@ -25,6 +26,14 @@ class Run:
     algorithm: Algorithm
     sources: list[int]
     checkpoint_freq: int
+    path: SpeedPath = field(default_factory=SpeedPath)
+
+    def take(self, path: SpeedPath, reason: str) -> None:
+        """Moves the algorithm to the device, and sets it up for the path."""
+        self.path = path
+        tuning.apply(self.algorithm, path, self.data.device)
+        self.data.place(path.data_placement)
+        self.header.info |= {"precision": path.precision, "speed": path.as_hparams() | {"reason": reason}}
 
 
 def resolve(args: TrainArgs) -> tuple[Hparams, int]:
@@ -58,14 +67,16 @@ def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDa
     return algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
 
 
-def build_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Run:
+def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Run:
+    """Nothing large is on the device until the run takes a path."""
+    if device.type == "cpu":
+        tuning.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
     algorithm = build_algorithm(args, hparams, dataset)
     data = RunData(dataset, splits, hparams, device)
     names = dataset.domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     _check_splits(args, data.splits, sources, names)
-    tuning.tune(algorithm, hparams, device)
     info = {
         "format_version": files.FORMAT_VERSION,
         "package_version": __version__,
@@ -80,8 +91,7 @@ def build_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.devic
         "default_steps": hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
         "gradient_steps": algorithm.gradient_steps(steps, hparams),
         "min_sources": algorithm.MIN_SOURCES,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-        "precision": tuning.precision(hparams, device),
+        "device": devices.describe(device),
     }
     _warn_of_stale_average(hparams, algorithm.gradient_steps(steps, hparams))
     frequency = args.checkpoint_freq or dataset.CHECKPOINT_FREQ

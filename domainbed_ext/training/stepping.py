@@ -1,4 +1,4 @@
-"""Takes steps of any algorithm, and sums what they report without waiting for the device."""
+"""Takes steps of any algorithm on a path, and sums what they report without waiting for the device."""
 
 from collections import Counter
 from typing import Any
@@ -6,41 +6,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.networks import draws
 from domainbed_ext.pipeline.batches import Batch, RunData
-from domainbed_ext.training import tuning
+from domainbed_ext.training import devices, tuning
 from domainbed_ext.training.graphs import GraphedStep, Step
+from domainbed_ext.training.paths import PathFailed, SpeedPath, steps_in_batches
 
 
 class Stepper:
-    def __init__(self, algorithm: Algorithm, data: RunData, num_sources: int, steps_left: int) -> None:
-        hparams, device = data.hparams, data.device
-        self._algorithm, self._prepare = algorithm, data.prepare
-        self._sizes = [hparams["batch_size"]] * num_sources
-        self._to_compile = tuning.wants_compiling(algorithm, hparams, device, steps_left)
-        self._step: Step = self._batched_step
-        if tuning.uses_graphs(algorithm, hparams, device):
-            self._step = GraphedStep(self._batched_step)
+    def __init__(self, algorithm: Algorithm, data: RunData, num_sources: int, path: SpeedPath) -> None:
+        self._algorithm: Any = algorithm
+        self._batched, self._path = steps_in_batches(algorithm), path
+        self._prepare, self._augments = data.prepare, data.augments
+        self._sizes = [data.hparams["batch_size"]] * num_sources
+        self._compiled: list[tuple[Any, Any]] | None = None
+        self._step: Step = GraphedStep(self._batched_step) if path.cuda_graphs else self._batched_step
+        # Compiled or captured code cannot branch on a draw.
+        self.draws_on_device = path.compile or path.cuda_graphs
         self._sums: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()
 
     def __call__(self, batch: Batch, unlabeled: list[Tensor] | None = None) -> None:
-        algorithm = self._algorithm
-        if self._to_compile:
-            self._to_compile = False
-            if batch.draws is not None:
-                self._prepare = tuning.compiled_or_plain(self._prepare)
-            tuning.compile_backbones(algorithm, self._prepare(batch.inputs, batch.draws))
-        values: dict[str, Any]
-        # A subclass that overrides `update` means it to be called.
-        if isinstance(algorithm, BatchedAlgorithm) and type(algorithm).update is BatchedAlgorithm.update:
-            values = self._step(algorithm.next_stage(), batch)
-        else:
-            images = self._prepare(batch.inputs, batch.draws).contiguous().split(self._sizes)
-            values = algorithm.update(list(zip(images, batch.labels.split(self._sizes), strict=True)), unlabeled)
-        for name, value in values.items():
+        for name, value in self.take(self.next_stage(), batch, unlabeled).items():
             self._sums[name] = self._sums.get(name, 0) + (value.detach() if torch.is_tensor(value) else value)
             self._counts[name] += 1
+
+    def next_stage(self) -> str:
+        return self._algorithm.next_stage() if self._batched else "update"
+
+    def take(self, stage: str, batch: Batch, unlabeled: list[Tensor] | None = None) -> dict[str, Any]:
+        """One step. The next one may overwrite the values."""
+        if not self._batched:
+            images = self._prepare(batch.inputs, batch.draws).contiguous().split(self._sizes)
+            return self._algorithm.update(list(zip(images, batch.labels.split(self._sizes), strict=True)), unlabeled)
+        try:
+            with draws.on_device(self.draws_on_device):
+                return self._step(stage, batch)
+        except Exception as error:  # no compiler, no Triton, an unsupported GPU: many unrelated types
+            if not self._path.compile or isinstance(error, PathFailed) or devices.is_out_of_memory(error):
+                raise
+            # An error of the algorithm's own comes again without the compiler.
+            raise PathFailed("compile", error) from error
 
     def take_means(self) -> dict[str, float]:
         """The means since the last call. This is where the host waits for the device."""
@@ -50,5 +57,14 @@ class Stepper:
         return means
 
     def _batched_step(self, stage: str, batch: Batch) -> dict[str, Tensor]:
-        assert isinstance(self._algorithm, BatchedAlgorithm)
-        return self._algorithm.step(stage, self._prepare(batch.inputs, batch.draws), batch.labels, self._sizes)
+        if self._path.compile and self._compiled is None:
+            self._compiled = [(f.runner, tuning.compiled(f.network)) for f in tuning.featurizers(self._algorithm)]
+            self._prepare = tuning.compiled(self._prepare) if self._augments else self._prepare
+        # For the step alone: evaluation's batches come in many sizes.
+        for runner, network in self._compiled or []:
+            runner.compiled = network
+        try:
+            return self._algorithm.step(stage, self._prepare(batch.inputs, batch.draws), batch.labels, self._sizes)
+        finally:
+            for runner, _ in self._compiled or []:
+                runner.compiled = None

@@ -1,7 +1,8 @@
-"""Every choice that makes a run fast without changing what it computes. Algorithms know none of it."""
+"""Sets an algorithm up for a path. Algorithms know none of it."""
 
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,44 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
-from domainbed_ext.errors import warn
 from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.networks import Featurizer
+from domainbed_ext.training import paths
 from domainbed_ext.training.folding import fold_batch_norm
+from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training.recomputing import recompute_activations
 
 SPACE: Space = {
-    "precision": Hparam("auto", choices=("auto", "bf16", "fp32")),
-    "fold_bn": Hparam(True),
-    "compile": Hparam("off", choices=("off", "auto", "on")),
-    "cuda_graphs": Hparam(False),
+    "precision": Hparam("auto", choices=("auto", "bf16", "fp16", "fp32")),
+    "fold_bn": Hparam("auto", choices=("auto", True, False)),
+    "compile": Hparam("auto", choices=("off", "auto", "on")),
+    "cuda_graphs": Hparam("auto", choices=("auto", True, False)),
+    "activation_checkpointing": Hparam(False),
     "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
 }
-# Compiling takes about half a minute, and saves a few milliseconds a step.
-_STEPS_THAT_REPAY_COMPILING = 3000
+KEEP_MEMORY_VARIABLE = "DOMAINBED_EXT_KEEP_FREED_MEMORY"
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
-
-_said: set[str] = set()
-
-
-def say_once(message: str) -> None:
-    if message not in _said:
-        _said.add(message)
-        warn(message)
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def precision(hparams: Hparams, device: torch.device) -> str:
-    """The backbone's precision. Heads and losses are always in full."""
-    wanted = hparams["precision"]
-    if device.type != "cuda":
-        return "bf16" if wanted == "bf16" else "fp32"
-    if wanted != "fp32" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        say_once("This GPU has no bf16; the run goes on in full precision.")
-        return "fp32"
-    return "fp32" if wanted == "fp32" else "bf16"
+# torch's 65,536 overflows at first, and each overflow costs a step.
+_FIRST_LOSS_SCALE = 4096.0
 
 
 def evaluation_batch_size(algorithm: Algorithm, input_shape: tuple[int, ...], device: torch.device) -> int:
@@ -59,115 +42,87 @@ def evaluation_batch_size(algorithm: Algorithm, input_shape: tuple[int, ...], de
 
 
 class BackboneRunner:
-    """Runs a backbone channels-last and in the chosen precision; compiled, for batches of one size."""
+    """Runs a backbone channels-last and in the chosen precision; `compiled` is set during a step."""
 
-    def __init__(self, bfloat16: bool) -> None:
-        self.bfloat16 = bfloat16
-        self.compiled: dict[int, Callable[[Tensor], Tensor]] = {}
+    def __init__(self, precision: str) -> None:
+        self.half = _HALF.get(precision)
+        self.compiled: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, network: nn.Module, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
         # Cached casts would outlive the capture of a CUDA graph.
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else nullcontext():
-            features = self.compiled.get(len(x), network)(x)
-        return features.float() if self.bfloat16 else features
+        with torch.autocast(x.device.type, self.half, cache_enabled=False) if self.half else nullcontext():
+            features = (network if self.compiled is None else self.compiled)(x)
+        return features.float() if self.half else features
 
 
 def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
-    """Moves the algorithm to the device and applies what is always on."""
+    """For the path that these hyperparameters give without a trial."""
+    apply(algorithm, paths.untried(algorithm, hparams, device), device)
+
+
+def apply(algorithm: Algorithm, path: SpeedPath, device: torch.device) -> None:
+    """Moves the algorithm to the device. Compiling and graphs are the `Stepper`'s part."""
     algorithm.to(device)
-    bfloat16 = precision(hparams, device) == "bf16"
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = hparams["precision"] != "fp32"
-    else:
-        _keep_freed_memory()
-    for module in algorithm.modules():
-        if isinstance(module, Featurizer):
-            module.runner = BackboneRunner(bfloat16)
-            if hparams["fold_bn"]:
-                fold_batch_norm(module.network)
-            # Other algorithms may flatten their gradients with view(), which needs the usual layout.
-            if isinstance(algorithm, BatchedAlgorithm):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        torch.backends.cudnn.allow_tf32 = path.precision != "fp32"
+    for module in featurizers(algorithm):
+        module.runner = BackboneRunner(path.precision)
+        if path.fold_bn:
+            fold_batch_norm(module.network)
+        if path.activation_checkpointing:
+            recompute_activations(module)
+        # Other algorithms may flatten their gradients with view(), which needs the usual layout.
+        if isinstance(algorithm, BatchedAlgorithm):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if isinstance(algorithm, BatchedAlgorithm):
-        _tune_optimizers(algorithm, fused=True, capturable=uses_graphs(algorithm, hparams, device))
+        scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE) if path.precision == "fp16" else None
+        for optimizer in _optimizers(algorithm):
+            _tune_optimizer(optimizer, path.cuda_graphs, scaler)
+
+
+def featurizers(algorithm: Algorithm) -> list[Featurizer]:
+    return [module for module in algorithm.modules() if isinstance(module, Featurizer)]
+
+
+def loss_scaler(algorithm: Algorithm) -> torch.amp.GradScaler | None:
+    return next((getattr(optimizer, "loss_scaler", None) for optimizer in _optimizers(algorithm)), None)
+
+
+def _optimizers(algorithm: Algorithm) -> list[torch.optim.Optimizer]:
+    return [value for value in vars(algorithm).values() if isinstance(value, torch.optim.Optimizer)]
+
+
+def _tune_optimizer(optimizer: Any, capturable: bool, scaler: torch.amp.GradScaler | None) -> None:
+    optimizer.loss_scaler = scaler  # `descend` looks for it
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        return
+    # A fused step skips an overflow on the device, where the scaler would read it back.
+    optimizer._step_supports_amp_scaling = True
+    for group in optimizer.param_groups:
+        group.update({name: value for name, value in (("fused", True), ("capturable", capturable)) if name in group})
+        if scaler is not None and group.get("momentum"):
+            # Fused SGD would leave its buffers uninitialised if it skipped its first step.
+            for parameter in group["params"]:
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and every step then pays to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
+def keep_freed_memory() -> None:
+    """For training on a CPU: glibc hands each large tensor back to the system, and every step faults it in again."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.get(KEEP_MEMORY_VARIABLE) != "0":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def uses_graphs(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> bool:
-    return hparams["cuda_graphs"] and device.type == "cuda" and isinstance(algorithm, BatchedAlgorithm)
-
-
-def _tune_optimizers(algorithm: Algorithm, **options: bool) -> None:
-    for optimizer in vars(algorithm).values():
-        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
-            for group in optimizer.param_groups:
-                group.update({name: value for name, value in options.items() if name in group})
-
-
-def wants_compiling(algorithm: Algorithm, hparams: Hparams, device: torch.device, steps_left: int) -> bool:
-    if hparams["compile"] == "off" or not isinstance(algorithm, BatchedAlgorithm):
-        return False
-    return hparams["compile"] == "on" or (device.type == "cuda" and steps_left >= _STEPS_THAT_REPAY_COMPILING)
-
-
-def compile_backbones(algorithm: Algorithm, example: Tensor) -> None:
-    """Compiles the trained backbones for batches like `example`, and tries them without a trace in the run."""
-    for module in algorithm.modules():
-        if isinstance(module, Featurizer) and module.training and isinstance(module.runner, BackboneRunner):
-            module.runner.compiled[len(example)] = compiled_or_plain(module.network)
-            buffers = [buffer.clone() for buffer in module.buffers()]
-            with torch.random.fork_rng(devices=[example.device] if example.is_cuda else []):
-                try:  # the backward pass is compiled only when it first runs
-                    module(example).sum().backward()
-                except Exception as error:
-                    _say_compiling_failed(error)
-                    module.runner.compiled.clear()
-            module.zero_grad()
-            for buffer, before in zip(module.buffers(), buffers, strict=True):
-                buffer.copy_(before)
-
-
-def compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A compiled function that becomes the plain one if the compiler fails."""
-    current: Callable[..., Tensor] | None = None
-
-    def call(*arguments: Any) -> Tensor:
-        nonlocal current
-        if current is not function:
-            try:
-                if current is None:
-                    _configure_compiler()
-                    current = torch.compile(function, dynamic=False)
-                return current(*arguments)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # no compiler, no Triton, an unsupported GPU: many unrelated types
-                _say_compiling_failed(error)
-                current = function
-        return function(*arguments)
-
-    return call
-
-
-def _configure_compiler() -> None:
-    """For a worker, whose jobs share compiled code."""
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     from torch._dynamo import config
 
-    # By default hooks are not compared, and VAUE would get ERM's code, which has no alignment.
+    # A worker's jobs share compiled code. By default hooks are not compared, and VAUE would get ERM's code, which
+    # has no alignment; and the ninth batch size of a random search, and all after it, would run uncompiled.
     config.skip_nnmodule_hook_guards = False
-    # By default the ninth batch size of a random search, and all after it, would run uncompiled.
     config.recompile_limit = config.accumulated_recompile_limit
-
-
-def _say_compiling_failed(error: Exception) -> None:
-    say_once(f"Compiling failed ({type(error).__name__}); the run goes on without it.")
+    # With torch's own generator, compiled code makes the plain path's draws, and the two can be compared.
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})

@@ -1,0 +1,27 @@
+"""Whether a random part fires in this step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+_on_device = False
+
+
+@contextmanager
+def on_device(wanted: bool) -> Iterator[None]:
+    """For compiled or captured steps, which run the same operations whatever is drawn."""
+    global _on_device
+    before, _on_device = _on_device, wanted
+    try:
+        yield
+    finally:
+        _on_device = before
+
+
+def fires(probability: float, device: torch.device) -> bool | Tensor:
+    """On the host where the step may branch, so that a draw that does not fire costs no work and no wait."""
+    if _on_device or torch.compiler.is_compiling():
+        return torch.rand((), device=device) < probability
+    return bool(torch.rand((), device="cpu") < probability)

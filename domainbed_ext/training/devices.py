@@ -1,0 +1,87 @@
+"""Which device a run takes, and what its hardware can do."""
+
+import os
+import re
+
+import torch
+
+from domainbed_ext.errors import UserError, warn_once
+
+_WHEELS = "Install the torch wheel that suits the GPU and its driver (docs/performance.md), or pass --device cpu."
+
+
+def choose(name: str | None = None) -> torch.device:
+    """`cpu`, `cuda` or `cuda:N`; by default a GPU if there is one. One that is there must work."""
+    if name == "cpu" or (name is None and not torch.cuda.device_count()):
+        return torch.device("cpu")
+    if not re.fullmatch(r"cuda(:\d+)?", name or "cuda"):
+        raise UserError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
+    device, count = torch.device(name or "cuda"), torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = "" if listed is None else f" with CUDA_VISIBLE_DEVICES={listed!r}"
+        seen = f"only {count}" if count else "no GPU"
+        raise UserError(f"--device {name} was asked for, and torch {torch.__version__} finds {seen}{setting}.")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"There is a GPU, but torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use it, most likely "
+            f"because the driver is older than that. {_WHEELS}"
+        )
+    _check_kernels(device)
+    # Streams, graphs and generators belong to the current device.
+    torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def _check_kernels(device: torch.device) -> None:
+    """A binary runs on later GPUs of its own generation, and PTX (`compute_`) on all later ones."""
+    own = torch.cuda.get_device_capability(device)
+    listed = torch.cuda.get_arch_list()
+    built = [(m[1], (int(m[2]), int(m[3]))) for arch in listed if (m := re.match(r"(sm|compute)_(\d+)(\d)", arch))]
+    if built and not any(target <= own and (kind == "compute" or target[0] == own[0]) for kind, target in built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {describe(device)} (sm_{own[0]}{own[1]}): it was built "
+            f"for {', '.join(listed)}. {_WHEELS}"
+        )
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def native_precisions(device: torch.device) -> list[str]:
+    """Those that the hardware computes without emulation, the best for training first."""
+    if device.type != "cuda":
+        # The second call also heeds ONEDNN_MAX_CPU_ISA, but alone it counts AVX-512's emulation.
+        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return ["bf16", "fp32"] if native else ["fp32"]
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["bf16", "fp16", "fp32"]
+    # Before Volta's tensor cores, fp16 gains little or is far slower.
+    return ["fp16", "fp32"] if torch.cuda.get_device_capability(device) >= (7, 0) else ["fp32"]
+
+
+def precision(wanted: str, device: torch.device, scales_loss: bool) -> str:
+    """The backbone's precision. Heads and losses are always in full, and fp16 needs a scaled loss."""
+    native = native_precisions(device)
+    if wanted == "auto":
+        return next(name for name in native if name != "fp16" or scales_loss)
+    if wanted == "bf16" and device.type == "cuda" and "bf16" not in native:
+        warn_once("This GPU has no bf16; the run goes on in full precision.")
+        return "fp32"
+    if wanted == "fp16" and not scales_loss:
+        raise UserError('"precision": "fp16" needs loss scaling, which this algorithm lacks: see docs/extending.md.')
+    return wanted
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own GPU allocator has an error type for it."""
+    phrases = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )

@@ -1,0 +1,116 @@
+"""A few steps of a run on one path: what they compute, and how long they take."""
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from domainbed_ext.training import devices, setup, state, tuning
+from domainbed_ext.training.graphs import STEPS_BEFORE_CAPTURE
+from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training.stepping import Stepper
+
+_STEPS_SEARCHED_FOR_STAGES = 2000
+_SAMPLES = 3
+_SAMPLE_SECONDS = 0.1
+_MAX_SAMPLE_STEPS = 20
+# Enough for a part that fires in one step of ten.
+_MAX_REPEATS = 24
+
+
+@dataclass
+class Trace:
+    """What the steps computed."""
+
+    losses: Tensor
+    # The change of each of the algorithm's parts, flattened.
+    updates: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Probe:
+    """A new algorithm from the run's seed, so that every probe starts from the same weights."""
+
+    def __init__(self, run: setup.Run, path: SpeedPath, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._device, self._clock = run.data.device, clock
+        args, hparams = run.header.args, run.header.hparams
+        state.seed_everything(args.seed)
+        self.algorithm = setup.build_algorithm(args, hparams, run.dataset).train()
+        tuning.apply(self.algorithm, path, self._device)
+        self._stepper = Stepper(self.algorithm, run.data, len(run.sources), path)
+        looked_at = min(run.header.steps, _STEPS_SEARCHED_FOR_STAGES)
+        self._stages = Counter(self._stepper.next_stage() for _ in range(looked_at))
+        self._batches = list(run.data.training_batches(run.sources, args.seed, range(2)))
+        adapts = args.task == "domain_adaptation"
+        self._unlabeled = run.data.unlabeled_batch(args.test_envs, args.seed, 0) if adapts else None
+        # On a GPU the last two rounds are replays, if the path has graphs.
+        self._rounds = STEPS_BEFORE_CAPTURE + 2 if self._device.type == "cuda" else 2
+
+    def trace(self) -> Trace:
+        """Each stage in turn, with draws that depend on the step alone. This also warms the path up."""
+        before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._tensors().items()}
+        usual, self._stepper.draws_on_device = self._stepper.draws_on_device, True
+        losses = []
+        for turn in range(self._rounds):
+            for stage in self._stages:
+                state.seed_everything(len(losses))
+                losses.append(self._loss(stage, turn))
+        self._stepper.draws_on_device = usual
+        parts = defaultdict(list)
+        for name, tensor in self._tensors().items():
+            if name in before and tensor.shape == before[name].shape:
+                parts[name.partition(".")[0]].append((tensor.detach().cpu() - before[name]).flatten())
+        return Trace(torch.tensor(losses, dtype=torch.float64), {part: torch.cat(c) for part, c in parts.items()})
+
+    def draws_vary(self) -> bool:
+        """Whether the loss changes when a step is repeated from the same weights on the same batch."""
+        stage = next(iter(self._stages))
+        tensors = [tensor.detach() for tensor in self._tensors().values()]
+        kept = [tensor.clone() for tensor in tensors]
+        state.seed_everything(0)
+        losses = []
+        for _ in range(_MAX_REPEATS):
+            torch._foreach_copy_(tensors, kept)
+            losses.append(self._loss(stage, 0))
+            if abs(losses[-1] - losses[0]) > 1e-6 * abs(losses[0]):
+                return True
+        return False
+
+    def warm_up(self) -> None:
+        for turn in range(self._rounds - 1):
+            for stage in self._stages:
+                self._loss(stage, turn)
+
+    def seconds_per_step(self) -> float:
+        """Of a warm path, with each stage at its share of the run's steps."""
+        state.seed_everything(0)
+        total = 0.0
+        for stage, count in self._stages.items():
+            samples = [self._time(stage, 1)]
+            if samples[0] < _SAMPLE_SECONDS:
+                length = min(_MAX_SAMPLE_STEPS, round(_SAMPLE_SECONDS / samples[0]))
+                samples = [self._time(stage, length)]
+            else:
+                length = 1
+            samples += [self._time(stage, length) for _ in range(_SAMPLES - 1)]
+            total += count * statistics.median(samples)
+        return total / self._stages.total()
+
+    def _time(self, stage: str, steps: int) -> float:
+        devices.wait_for(self._device)
+        started = self._clock()
+        for step in range(steps):
+            self._stepper.take(stage, self._batches[step % 2], self._unlabeled)
+        devices.wait_for(self._device)
+        return (self._clock() - started) / steps
+
+    def _loss(self, stage: str, turn: int) -> float:
+        values = self._stepper.take(stage, self._batches[turn % 2], self._unlabeled)
+        return float(values["loss"] if "loss" in values else sum(values.values()))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named = (*self.algorithm.named_parameters(), *self.algorithm.named_buffers())
+        return {name: tensor for name, tensor in named if tensor.is_floating_point()}

@@ -1,0 +1,42 @@
+"""Activation checkpointing, block by block, so that hooks on the stages still fire, and only once."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from domainbed_ext.networks.featurizer import Featurizer
+
+
+def recompute_activations(featurizer: Featurizer) -> None:
+    for name in featurizer.stage_names():
+        stage = featurizer.network.get_submodule(name)
+        has_blocks = isinstance(stage, nn.Sequential) and all(any(True for _ in part.children()) for part in stage)
+        for block in stage if has_blocks else [stage]:  # type: ignore[union-attr]
+            # An activation on its own may work in place, and its input could not be used again.
+            if any(True for _ in block.parameters()):
+                block.forward = functools.partial(_recomputed, block, block.forward)
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    return checkpoint(
+        forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _buffers_kept(block)), **options
+    )
+
+
+@contextmanager
+def _buffers_kept(block: nn.Module) -> Iterator[None]:
+    """Or live batch norm would count each batch twice."""
+    live = [buffer for part in block.modules() if part.training for buffer in part.buffers(recurse=False)]
+    before = [buffer.clone() for buffer in live]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(live, before, strict=True):
+            buffer.data.copy_(value)

@@ -1,0 +1,119 @@
+"""The process in which a trial runs its candidates. It answers each with a file, and ends at the first error."""
+
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from domainbed_ext import plugins
+from domainbed_ext.training import devices, setup, trial
+from domainbed_ext.training.paths import PathFailed, SpeedPath, first_line
+from domainbed_ext.training.probing import Probe, Trace
+
+# A candidate may be this many times as far from the plain path as half precision itself is from full, within these
+# bounds on the relative error. Adam's first steps follow the gradients' signs, so updates differ far more than losses.
+_TIMES_THE_ROUNDING = 3
+_LOSS_BOUNDS = (0.01, 0.2)
+_UPDATE_BOUNDS = (0.1, 0.8)
+
+
+def relative_errors(trace: Trace, plain: Trace) -> dict[str, float]:
+    """Of the losses, and of each part's update."""
+
+    def error(ours: Tensor, theirs: Tensor) -> float:
+        return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-12))
+
+    updates = {f"updates of {part}": error(trace.updates[part], update) for part, update in plain.updates.items()}
+    return {"losses": error(trace.losses, plain.losses), **updates}
+
+
+def disagreement(errors: dict[str, float], rounding: dict[str, float]) -> str | None:
+    for name, error in errors.items():
+        least, most = _LOSS_BOUNDS if name == "losses" else _UPDATE_BOUNDS
+        allowed = min(most, max(least, _TIMES_THE_ROUNDING * rounding.get(name, 0)))
+        if not error <= allowed:  # so NaN fails
+            return f"its {name} differ from the plain path's by {error:.1%}, and {allowed:.1%} is allowed"
+    return None
+
+
+def _run_plain(run: setup.Run, path: SpeedPath, checks_draws: bool, reference: Path) -> trial.Outcome:
+    probe = Probe(run, path, _clock(run))
+    trace = probe.trace()
+    if not trace.losses.isfinite().all():
+        return trial.Outcome(path, problem="its loss is not finite")
+    seconds, varies = probe.seconds_per_step(), checks_draws and probe.draws_vary()
+    del probe
+    _release_memory()
+    rounding = {}
+    if path.precision != "fp32":
+        # Recomputed, so that it fits wherever half precision does.
+        full = replace(path, precision="fp32", activation_checkpointing=True)
+        rounding = relative_errors(Probe(run, full).trace(), trace)
+    torch.save({"trace": vars(trace), "rounding": rounding, "varies": varies}, reference)
+    return trial.Outcome(path, seconds)
+
+
+def _run_candidate(run: setup.Run, path: SpeedPath, reference: Path) -> trial.Outcome:
+    plain = torch.load(reference, weights_only=True)
+    probe = Probe(run, path, _clock(run))
+    errors = relative_errors(probe.trace(), Trace(**plain["trace"]))
+    loss_error, update_error = errors["losses"], max(list(errors.values())[1:], default=0)
+    problem = disagreement(errors, plain["rounding"])
+    seconds = None if problem else probe.seconds_per_step()
+    if not problem and plain["varies"] and not probe.draws_vary():
+        problem = "its random draws are the same in every step"
+    return trial.Outcome(path, seconds, problem, loss_error, update_error)
+
+
+def _clock(run: setup.Run) -> Callable[[], float]:
+    """On a CPU the time that the cores worked, which other processes do not change."""
+    if run.data.device.type == "cuda":
+        return time.perf_counter
+    return lambda: time.process_time() / torch.get_num_threads()
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _end_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(folder: Path, first: int) -> None:
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    request: trial.Request = pickle.loads((folder / trial.REQUEST).read_bytes())
+    plugins.load(request.args.plugins)
+    torch.set_num_threads(request.threads)
+    hparams = request.hparams | {"data_placement": "stream"}
+    run = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device))
+    checks_draws = any(path.compile or path.cuda_graphs for path in request.paths)
+    for number, path in list(enumerate(request.paths))[first:]:
+        try:
+            if number == 0:
+                outcome = _run_plain(run, path, checks_draws, folder / "plain.pt")
+            else:
+                outcome = _run_candidate(run, path, folder / "plain.pt")
+        except Exception as error:
+            cause = str(error) if isinstance(error, PathFailed) else first_line(error)
+            problem = "it ran out of memory" if devices.is_out_of_memory(error) else cause
+            # The device may be in any state, so the next candidate gets a new process.
+            trial.answer(folder, number, trial.Outcome(path, problem=problem, crashed=True))
+            return
+        trial.answer(folder, number, outcome)
+        _release_memory()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
