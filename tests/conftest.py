@@ -5,6 +5,10 @@ import torch
 
 from domainbed_ext import command_launchers
 from tests import helpers
+from tests.pretend_cuda import pretend_cuda
+
+# Read at oneDNN's first use. It hides a CPU's bf16, so that the default precision is the same on every machine.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +28,13 @@ def _cpu_outside_the_gpu_tests(request, monkeypatch):
     if torch.cuda.device_count() and request.node.path.name != "test_gpu.py":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.fixture
+def gpu(_cpu_outside_the_gpu_tests):
+    with pretend_cuda() as state:
+        yield state
 
 
 @pytest.fixture(scope="session")

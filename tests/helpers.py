@@ -20,11 +20,17 @@ from PIL import Image
 
 from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.sweeping import workers
+from domainbed_ext.training import setup
+from domainbed_ext.training.arguments import TrainArgs
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 # The ConvNet at 16 px, with tiny batches.
 TINY = {"backbone": "convnet", "image_size": 16, "batch_size": 4}
+# The smallest of timm's ResNets, whose batch norm can be folded.
+SMALL_RESNET = {"backbone": "test_resnet", "weights": "random", "image_size": 32}
+# Taken before any test's plugin registers its own.
+METHODS = list(algorithms.ALGORITHMS)
 TIMINGS = ("step_time", "eval_time", "elapsed", "args")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
@@ -143,6 +149,17 @@ def make_algorithm(name, side=16, domains=3, classes=5, seed=0, **overrides):
     )
     torch.manual_seed(seed)
     return algorithms.get_algorithm_class(name)((3, side, side), classes, domains, hparams)
+
+
+def short_cycle(name):
+    """Settings under which a few steps reach every stage and every random part."""
+    space = hparams_registry.space(name, "ImageFolder")
+    return {key: 1 for key in ("n_b", "n_c", "tau") if key in space}
+
+
+def open_run(data, algorithm, device="cpu", **overrides):
+    args = TrainArgs(str(data), "ImageFolder", algorithm, hparams=json.dumps(TINY | overrides))
+    return setup.open_run(args, *setup.resolve(args), torch.device(device))
 
 
 def minibatches(seed, sizes=(4, 4, 4), side=16, classes=5, dtype=torch.float32):

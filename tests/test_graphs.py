@@ -1,100 +1,60 @@
-"""The graph path on a CPU, with a stand-in for CUDA's graphs. test_gpu.py runs the real ones."""
-
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+"""The graph path on the pretended GPU, where it can be compared bit for bit."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from domainbed_ext.training import tuning
-from tests.helpers import assert_same_weights, records, train, weights
-
-
-def storages(values):
-    return {leaf.untyped_storage().data_ptr(): leaf for leaf in tree_leaves(values) if torch.is_tensor(leaf)}
-
-
-class RecordedGraph(TorchDispatchMode):
-    """As in CUDA: capturing changes nothing, and a replay repeats the operations on the same memory, without Python."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.operations, self.before = [], {}
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        inputs = storages((args, kwargs))
-        for address, tensor in inputs.items():
-            if address not in self.before:
-                self.before[address] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-        result = operation(*args, **kwargs)
-        if operation._schema.is_mutable or storages(result).keys() - inputs.keys():  # else a view
-            self.operations.append((operation, args, kwargs, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        RecordedGraph.replays += 1
-        for operation, args, kwargs, result in self.operations:
-            for kept, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if torch.is_tensor(kept):
-                    kept.data.copy_(new)
-
-
-@contextmanager
-def capture(graph, pool, stream, capture_error_mode):
-    with torch.random.fork_rng(devices=[]), graph:
-        yield
-    for storage, content in graph.before.values():
-        storage.copy_(content)
-
-
-@pytest.fixture(autouse=True)
-def _stand_in(monkeypatch):
-    stream = SimpleNamespace(wait_stream=lambda other: None)
-    replacements = {"CUDAGraph": RecordedGraph, "graph": capture, "graph_pool_handle": tuple, "stream": nullcontext}
-    for name, value in (replacements | {"Stream": lambda: stream, "current_stream": lambda: stream}).items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(tuning, "uses_graphs", lambda algorithm, hparams, device: hparams["cuda_graphs"])
-    monkeypatch.setattr(tuning, "_said", set())
-    monkeypatch.setattr(RecordedGraph, "replays", 0)
+from domainbed_ext import algorithms
+from domainbed_ext.pipeline.batches import Batch
+from domainbed_ext.training.graphs import GraphedStep
+from tests.helpers import METHODS, assert_same_weights, records, short_cycle, train, weights
 
 
 def train_both_ways(data, tmp_path, name, own):
     for graphs in (False, True):
-        hparams = {"cuda_graphs": graphs, "data_augmentation": True} | own
-        assert train(data, tmp_path / str(graphs), algorithm=name, steps=21, checkpoint_freq=7, hparams=hparams) == 0
+        hparams = {"cuda_graphs": graphs, "data_augmentation": True, "precision": "fp32"} | own
+        assert train(data, tmp_path / str(graphs), algorithm=name, steps=15, checkpoint_freq=7, hparams=hparams) == 0
     plain, graphed = ([record["loss"] for record in records(tmp_path / str(graphs))] for graphs in (False, True))
     assert graphed == plain
     assert_same_weights(weights(tmp_path / "True"), weights(tmp_path / "False"))
 
 
-@pytest.mark.parametrize(
-    ("name", "own", "stages"),
-    [
-        ("ERM", {"optimizer": "sgd", "lr": 0.01, "ema_rate": 0.1}, 1),
-        ("CORAL", {"data_placement": "stream"}, 1),
-        ("CMCL", {"n_b": 2, "n_c": 1}, 3),
-        ("VAUE", {"tau": 1}, 1),
-    ],
-)
-def test_replayed_steps_equal_plain_ones_bit_for_bit(name, own, stages, data, tmp_path):
+@pytest.mark.parametrize("name", METHODS)
+def test_replayed_steps_equal_plain_ones_bit_for_bit(name, gpu, data, tmp_path):
     """So nothing that changes from step to step, such as a batch, a count or a random draw, is frozen at capture."""
-    train_both_ways(data, tmp_path, name, own)
-    assert RecordedGraph.replays == 21 - 3 * stages
+    sgd = {"optimizer": "sgd", "lr": 0.01, "ema_rate": 0.1} if name == "ERM" else {}
+    train_both_ways(data, tmp_path, name, short_cycle(name) | sgd)
+    assert gpu.replays == 15 - (9 if name == "CMCL" else 3)
 
 
-def test_a_failing_capture_changes_nothing_and_is_reported_once(data, tmp_path, monkeypatch, said):
-    @contextmanager
-    def failing(*arguments, **options):
-        with capture(*arguments, **options):
-            yield
-        raise RuntimeError("operation not permitted when stream is capturing")
+@pytest.mark.parametrize(
+    ("stages", "replayed"),
+    [
+        ("ABBBBABBBBABB", "...........BB"),
+        ("AAAAABBBAB", "...AA...AB"),
+        ("I" + "A" * 101, "." * 100 + "AA"),
+    ],
+    ids=["a rare stage", "a late stage", "a stage that never comes again"],
+)
+def test_no_plain_step_runs_beside_a_graph(stages, replayed, gpu):
+    batch = Batch(torch.zeros(1, device="cuda"), torch.zeros(1, device="cuda"))
+    step, seen = GraphedStep(lambda stage, given: {"loss": given.inputs + 1}), ""
+    for stage in stages:
+        before = gpu.replays
+        step(stage, batch)
+        seen += stage if gpu.replays > before else "."
+        assert gpu.replays > before or not step._graphs
+    assert seen == replayed
 
-    monkeypatch.setattr(torch.cuda, "graph", failing)
-    train_both_ways(data, tmp_path, "CMCL", {"n_b": 2, "n_c": 1})
-    assert RecordedGraph.replays == 0 and said().count("Capturing a CUDA graph failed") == 1
+
+def test_a_failing_capture_leaves_nothing_behind(gpu, data, tmp_path, monkeypatch, said):
+    real, stream = algorithms.CMCL.step, gpu.stream
+
+    def reading_back(self, stage, *batch):
+        values = real(self, stage, *batch)
+        return values if stage != "C" else values | {"loss": values["loss"] + 0 * values["loss"].item()}
+
+    monkeypatch.setattr(algorithms.CMCL, "step", reading_back)
+    train_both_ways(data, tmp_path, "CMCL", short_cycle("CMCL"))
+    assert said().count("Warning: Capturing a CUDA graph failed") == 1
+    assert gpu.stream is stream and not gpu.generator.capturing
+    assert records(tmp_path / "True")[-1]["run"]["speed"]["cuda_graphs"] is False

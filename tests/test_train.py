@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from domainbed_ext.reporting.collecting import collect
 from tests.helpers import (
+    METHODS,
     assert_same_weights,
     command,
     fill_the_disk_at_write,
@@ -16,8 +17,6 @@ from tests.helpers import (
     untimed,
     weights,
 )
-
-METHODS = ["ERM", "CORAL", "CMCL", "VAUE"]
 
 
 @pytest.mark.parametrize("name", METHODS)

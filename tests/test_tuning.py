@@ -6,22 +6,19 @@ import numpy as np
 import pytest
 import torch
 
+from domainbed_ext.errors import warn_once
 from domainbed_ext.pipeline import augment
-from domainbed_ext.training import tuning
-from tests.helpers import make_algorithm, minibatches, records, train, untimed
+from domainbed_ext.training import devices, paths, tuning
+from domainbed_ext.training.probing import Probe
+from tests.helpers import METHODS, make_algorithm, minibatches, open_run, records, short_cycle, train, untimed
 
 CPU = torch.device("cpu")
-METHODS = ["ERM", "CORAL", "CMCL", "VAUE"]
-
-
-def short_cycle(name):
-    return {"n_b": 1, "n_c": 1} if name == "CMCL" else {"tau": 1} if name == "VAUE" else {}
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet14t"])
 @pytest.mark.parametrize("frozen", [True, False])
 def test_folded_batch_norm_gives_the_same_scores_and_gradients(backbone, frozen):
-    plain = make_algorithm("ERM", 32, backbone=backbone, weights="random", freeze_bn=frozen).double()
+    plain = make_algorithm("ERM", 32, backbone=backbone, weights="random", freeze_bn=frozen, fold_bn=True).double()
     for module in plain.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
@@ -65,10 +62,10 @@ def test_a_step_reads_nothing_back_and_keeps_to_its_device(name):
         assert all(value.is_meta for value in values.values())
 
 
-def test_a_gpu_without_bf16_goes_on_in_full_precision_and_says_so_once(monkeypatch, said):
-    monkeypatch.setattr(tuning, "_said", set())
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
-    assert [tuning.precision({"precision": "auto"}, torch.device("cuda")) for _ in range(2)] == ["fp32", "fp32"]
+def test_a_gpu_without_the_bf16_asked_for_goes_on_in_full_precision_and_says_so_once(monkeypatch, said):
+    warn_once.cache_clear()
+    monkeypatch.setattr(devices, "native_precisions", lambda device: ["fp16", "fp32"])
+    assert [devices.precision("bf16", torch.device("cuda"), True) for _ in range(2)] == ["fp32", "fp32"]
     assert said().count("no bf16") == 1
 
 
@@ -76,7 +73,6 @@ def test_a_failing_compiler_changes_nothing_and_is_reported_once(data, tmp_path,
     def broken(function, **options):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(tuning, "_said", set())
     monkeypatch.setattr(torch, "compile", broken)
     for mode in ("off", "on"):
         assert (
@@ -85,16 +81,15 @@ def test_a_failing_compiler_changes_nothing_and_is_reported_once(data, tmp_path,
             )
             == 0
         )
-    assert said().count("Compiling failed") == 1
+    assert said().count("Warning: Compiling failed") == 1
     assert [r["loss"] for r in untimed(tmp_path / "on")] == [r["loss"] for r in untimed(tmp_path / "off")]
 
 
 def test_the_traced_backbone_and_augmentation_follow_the_plain_ones(data, tmp_path, monkeypatch, said):
     """Traced whole, forward and backward, but without generating code, which would take minutes."""
     real = torch.compile
-    monkeypatch.setattr(tuning, "_said", set())
     monkeypatch.setattr(
-        torch, "compile", lambda function, **options: real(function, backend="aot_eager", fullgraph=True, **options)
+        torch, "compile", lambda function, options, **rest: real(function, backend="aot_eager", fullgraph=True, **rest)
     )
     for mode in ("off", "on"):
         assert (
@@ -109,12 +104,14 @@ def test_the_traced_backbone_and_augmentation_follow_the_plain_ones(data, tmp_pa
     )
 
 
-def test_automatic_compiling_is_for_long_gpu_runs():
-    model, gpu = make_algorithm("ERM"), torch.device("cuda")
-    cases = [(gpu, 5001), (gpu, 200), (CPU, 5001)]
-    assert [tuning.wants_compiling(model, {"compile": "auto"}, *case) for case in cases] == [True, False, False]
-    assert not tuning.wants_compiling(model, model.hparams, gpu, 5001)
-    assert not tuning.uses_graphs(model, model.hparams, gpu)
+def test_only_the_switches_that_are_auto_and_apply_are_tried(gpu):
+    def tried(device, backbone="test_resnet", **typed):
+        model = make_algorithm("ERM", 32, backbone=backbone, weights="random", precision="fp32", **typed)
+        return [str(path)[6:] for path in paths.candidates(model, model.hparams, torch.device(device))]
+
+    assert len(set(tried("cuda"))) == 8 and tried("cuda")[0] == "plain"
+    assert tried("cpu") == ["plain", "folded batch norm"] and tried("cpu", "convnet") == ["plain"]
+    assert tried("cuda", compile="on", fold_bn=False) == ["compiled", "compiled, CUDA graphs"]
 
 
 @pytest.fixture
@@ -127,7 +124,7 @@ def traces(monkeypatch):
         found.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend=backend, **options))
+    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend=backend, **rest))
     return found
 
 
@@ -143,9 +140,7 @@ def test_a_workers_later_job_never_runs_code_compiled_for_another_network(data, 
     assert len(traces) == 3
 
 
-def test_a_worker_compiles_for_every_batch_size_and_for_each_once(traces):
-    for size in [*range(2, 14), 2, 13]:
-        model = make_algorithm("VAUE")
-        tuning.tune(model, model.hparams, CPU)
-        tuning.compile_backbones(model, torch.zeros(size, 3, 16, 16))
-    assert len(traces) == 12
+def test_a_worker_compiles_for_every_batch_size_and_for_each_once(data, traces):
+    for size in [*range(2, 12), 2, 11]:
+        Probe(open_run(data, "ERM", batch_size=size), paths.SpeedPath(compile=True)).warm_up()
+    assert len(traces) == 10

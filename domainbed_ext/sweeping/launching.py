@@ -11,13 +11,14 @@ from typing import Any
 
 from domainbed_ext import command_launchers, datasets, plugins, run_folder
 from domainbed_ext.errors import EXIT_FAILED, NeedsGpu, UnknownName, UserError, counted
+from domainbed_ext.pipeline import batches
 from domainbed_ext.sweeping import claims, plans, recipes, slurm, states, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning import Planner
 from domainbed_ext.sweeping.plans import Plan
 from domainbed_ext.sweeping.request import Request
 from domainbed_ext.sweeping.states import State
-from domainbed_ext.training import setup
+from domainbed_ext.training import devices, setup
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def launch(
     if launcher.name == "dummy":
         command_launchers.REGISTRY["dummy"]([_command(job, sweep_dir) for job in missing])
         return 0
+    if missing and launcher.name in ("local", "multi_gpu", "in_process"):
+        devices.choose(request.template.device)
     _check_data_and_weights(missing)
 
     with claims.deciding(sweep_dir):
@@ -155,6 +158,8 @@ def _check_data_and_weights(jobs: Sequence[Job]) -> None:
         key = repr((job.args.dataset, data_hparams))
         if key not in loaded:
             loaded[key] = setup.load_dataset(job.args, hparams)[0]
+            if isinstance(loaded[key], datasets.ImageDataset):
+                batches.cached_images(loaded[key], hparams["image_size"])
         with suppress(NeedsGpu):  # a login node has none
             setup.build_algorithm(job.args, hparams, loaded[key])
 
