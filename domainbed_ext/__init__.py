@@ -8,10 +8,22 @@ from __future__ import annotations
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from domainbed_ext.version import __version__
+
 if TYPE_CHECKING:
+    from domainbed_ext.api import collect, sweep, train
     from domainbed_ext.inference.model import TrainedModel
 
-__version__ = "0.1.0"
+__all__ = ["__version__", "collect", "load_model", "register", "sweep", "train"]
+
+
+def __getattr__(name: str) -> object:
+    """The API is imported on first use, so that any one module can be imported without the rest."""
+    if name not in ("collect", "sweep", "train"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from domainbed_ext import api
+
+    return getattr(api, name)
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""Where decoded images, trials' verdicts and the demo's digits are kept."""
+"""Where decoded images, files' digests, trials' verdicts and the demo's digits are kept."""
 
 import os
 from pathlib import Path
@@ -14,3 +14,7 @@ def cache_dir() -> Path:
 
 def verdicts_dir() -> Path:
     return cache_dir() / "trials_v1"
+
+
+def digests_dir() -> Path:
+    return cache_dir() / "digests_v1"

@@ -1,8 +1,6 @@
-"""Errors and warnings that are the user's to act on, and the commands' exit codes."""
+"""Errors that are the user's to act on, and the commands' exit codes."""
 
 import difflib
-import functools
-import sys
 from collections.abc import Iterable, Sequence
 
 EXIT_FAILED = 1
@@ -13,6 +11,18 @@ EXIT_INTERRUPTED = 130
 
 class UserError(Exception):
     """Bad input. The commands print it without a traceback."""
+
+
+class Damaged(UserError):
+    """A stored file is cut off, or is not what it should be."""
+
+
+class Diverged(Exception):
+    """A loss or a score is no longer a number."""
+
+
+class JobsFailed(Exception):
+    """Some jobs of a sweep failed. The rest have run."""
 
 
 class NeedsGpu(UserError):
@@ -31,16 +41,6 @@ class UnknownName(UserError, NotImplementedError):
         if 0 < len(by_lowercase) <= 60:
             parts.append(f"Choices: {', '.join(by_lowercase.values())}.")
         super().__init__(" ".join([*parts, advice]).strip())
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """For what would otherwise be said by each of a worker's jobs."""
-    warn(message)
 
 
 def examples(items: Sequence[object], limit: int = 5) -> str:

@@ -1,17 +1,15 @@
-"""Atomic writes, locks, and the versions of the stored formats."""
+"""Atomic writes and locks."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from filelock import FileLock, Timeout
 
 from domainbed_ext.errors import UserError
 
-FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -34,37 +32,12 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
-        # File names that are not UTF-8 reach us as surrogates, and go back out as they came.
-        file.write(text.encode("utf-8", "surrogateescape"))
+        file.write(encoded(text))
 
 
-def read_typed_text(path: Path) -> str:
-    """A text file that a person may have edited."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-
-
-def check_version(version: object, source: object) -> None:
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{source} has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
-            "Upgrade domainbed_ext."
-        )
-
-
-def write_versioned_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}) + "\n")
-
-
-def read_versioned_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
-    check_version(content.pop("format_version", None), path)
-    return content
+def encoded(text: str) -> bytes:
+    """File names that are not UTF-8 reach us as surrogates, and are written as escapes."""
+    return text.encode("utf-8", "backslashreplace")
 
 
 def is_locked(path: Path) -> bool:

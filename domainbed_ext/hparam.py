@@ -4,16 +4,24 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.typed_text import typing_advice
 
 Hparams = dict[str, Any]
 Draw = Callable[[np.random.RandomState], Any]
 
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+class Needs(NamedTuple):
+    """What a hyperparameter has no effect without."""
+
+    text: str
+    holds: Callable[[Hparams], bool]
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Hparam:
     low: float = -math.inf
     high: float = math.inf
     kind: type | None = None
+    needs: Needs | None = None
 
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:
@@ -38,14 +47,16 @@ class Hparam:
         kind: Any = self.kind or type(self.default)
         if kind is list and isinstance(value, list):
             for item in value:
-                Hparam(self.default[0], low=self.low, high=self.high).check(f"each item of {name}", item)
+                Hparam(self.default[0] if self.default else 0.0, low=self.low, high=self.high).check(
+                    f"each item of {name}", item
+                )
         elif type(value) is not kind and not (kind is float and type(value) is int):
             wanted = _KIND_NAMES.get(kind, kind.__name__)
             raise UserError(f"Hyperparameter {name} must be {wanted}, not {json.dumps(value, default=str)}.")
         elif self.choices and value not in self.choices:
             raise UnknownName(f"{name} value", value, self.choices)
-        elif kind in (int, float) and not (math.isfinite(value) and self.low <= value <= self.high):
-            bounds = f"at least {self.low:g}" + (f" and at most {self.high:g}" if self.high < math.inf else "")
+        elif kind in (int, float) and not (abs(value) < 1e308 and self.low <= value <= self.high):
+            bounds = f"at least {self.low:,}" + (f" and at most {self.high:,}" if self.high < math.inf else "")
             raise UserError(f"Hyperparameter {name} must be {bounds}, not {value}.")
 
 
@@ -91,10 +102,20 @@ def parse_overrides(text: str | None) -> Hparams:
     try:
         overrides = json.loads(text)
     except ValueError as error:
-        raise UserError(f"--hparams is not valid JSON ({error}): {text}\n{advice}") from None
+        raise UserError(f"--hparams is not valid JSON ({error}): {text}\n{advice}{typing_advice(text)}") from None
     if not isinstance(overrides, dict):
         raise UserError(f"--hparams must be a JSON object, not {text}. {advice}")
     return overrides
+
+
+def with_split(text: str | None, split: str | None) -> str | None:
+    """`--hparams` with `--split` merged in. Otherwise as typed, since DomainBed's job folders hash the text."""
+    if split is None:
+        return text
+    overrides = parse_overrides(text)
+    if overrides.setdefault("split", split) != split:
+        raise UserError(f"--split {split} contradicts the split in --hparams.")
+    return format_overrides(overrides)
 
 
 def format_overrides(overrides: Hparams) -> str | None:

@@ -4,19 +4,13 @@ import functools
 
 import numpy as np
 
-from domainbed_ext import algorithms, datasets, hparam, networks
+from domainbed_ext import algorithms, datasets, hparam, limits, networks
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space
+from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
+from domainbed_ext.log import warn_once
 from domainbed_ext.networks import backbones
+from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
 from domainbed_ext.seeding import seed_hash
-from domainbed_ext.training import tuning
-
-_RUN_SPACE: Space = {
-    "class_balanced": Hparam(False),
-    "split": Hparam("domainbed", choices=("domainbed", "official")),
-    "validation": Hparam("mean", choices=("mean", "pooled")),
-    "score_train_splits": Hparam(True),
-}
 
 
 def default_hparams(algorithm: str, dataset: str) -> Hparams:
@@ -32,13 +26,22 @@ def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Spa
     context, data_space = _context(dataset, overrides or {})
     own = algorithms.get_algorithm_class(algorithm).hparam_space(context)
     # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
-    augmentation = {"data_augmentation": Hparam(not context.small)}
-    return {**augmentation, **_RUN_SPACE, **networks.SPACE, **tuning.SPACE, **data_space, **own}
+    from_files = Needs("a dataset of image files", lambda hparams: "image_size" in hparams or _is_plugin(dataset))
+    augmentation = {"data_augmentation": Hparam(not context.small, needs=from_files)}
+    return {**augmentation, **RUN_SPACE, **networks.SPACE, **SPEED_SPACE, **data_space, **own}
+
+
+def accepted_names(algorithm: str, dataset: str, overrides: Hparams) -> set[str]:
+    """With those that DomainBed records for every run, so that its hyperparameters can be passed back."""
+    return {*space(algorithm, dataset, overrides), *DOMAINBED_UNUSED}
 
 
 def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, overrides: Hparams) -> Hparams:
     """A run's hyperparameters, checked, with the backbone's full name in place of "auto"."""
     valid = space(algorithm, dataset, overrides)
+    for name in sorted(DOMAINBED_UNUSED.keys() & overrides.keys() - valid.keys()):
+        _check_unused(name, overrides[name])
+    overrides = {name: value for name, value in overrides.items() if name in valid or name not in DOMAINBED_UNUSED}
     for name, value in overrides.items():
         if name not in valid:
             raise UnknownName(f"hyperparameter of {algorithm} on {dataset}", name, sorted(valid))
@@ -53,12 +56,42 @@ def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, ov
         hparams.update(backbones.pixel_statistics(backbone) | overrides)
         if not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
             raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
-    return hparams | {"backbone": backbone}
+    hparams["backbone"] = backbone
+    if (given := hparams.get("pixel_range")) is not None and not (len(given) == 2 and given[0] < given[1]):
+        raise UserError("pixel_range needs two numbers: the value of black, and the greater one of white.")
+    for name, value in overrides.items():
+        needs = valid[name].needs
+        if needs and value != valid[name].default and not needs.holds(hparams):
+            warn_once(f'"{name}" has no effect without {needs.text}.')
+    return hparams
+
+
+def _check_unused(name: str, value: object) -> None:
+    if name in ("vit", "dinov2") and value:
+        raise UserError(f'DomainBed\'s "{name}" has no meaning here. Name a timm transformer in "backbone".')
+    if value != DOMAINBED_UNUSED[name]:
+        warn_once(f'DomainBed\'s "{name}" has no effect here.')
 
 
 def default_steps(algorithm: str, dataset: str, hparams: Hparams) -> int:
     context, _ = _context(dataset, hparams)
     return algorithms.get_algorithm_class(algorithm).default_steps(context, hparams)
+
+
+def searched_names(algorithm: str, dataset: str, overrides: Hparams) -> set[str]:
+    """Those that a random search draws, unless they are given."""
+    valid = space(algorithm, dataset, overrides)
+    names = {name for name, definition in valid.items() if definition.draw is not None}
+    context, algorithm_class = _context(dataset, overrides)[0], algorithms.get_algorithm_class(algorithm)
+    return names | _jointly_drawn(algorithm_class, context)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _jointly_drawn(algorithm_class: type[algorithms.Algorithm], context: Context) -> frozenset[str]:
+    """A joint draw may hold constants too, so these are the names that move in some draws."""
+    defaults = hparam.defaults(algorithm_class.hparam_space(context))
+    draws = [algorithm_class.joint_draw(context, seed) for seed in range(32)]
+    return frozenset(name for draw in draws for name, value in draw.items() if value != defaults.get(name))
 
 
 def _drawn(algorithm: str, dataset: str, seed: int, overrides: Hparams) -> Hparams:
@@ -85,6 +118,10 @@ def _dataset_class(name: str) -> type[datasets.MultipleDomainDataset]:
     return datasets.find_dataset_class(name) or datasets.MultipleDomainDataset
 
 
+def _is_plugin(dataset: str) -> bool:
+    return _dataset_class(dataset).__module__.partition(".")[0] != "domainbed_ext"
+
+
 def _image_side(dataset: str, overrides: Hparams) -> int:
     dataset_class = _dataset_class(dataset)
     side = dataset_class.INPUT_SHAPE[-1]
@@ -101,6 +138,6 @@ def _context(dataset: str, overrides: Hparams) -> tuple[Context, Space]:
             definition.check(name, overrides[name])
     side = _image_side(dataset, overrides)
     if "image_size" in data_space:
-        data_space["image_size"] = Hparam(side, low=16, high=2048)
+        data_space["image_size"] = Hparam(side, low=16, high=limits.IMAGE_SIDE)
     chosen = backbones.chosen_name(hparam.defaults(networks.SPACE) | overrides, side)
     return Context(dataset, chosen in backbones.SMALL_NETWORK_SIDES, dataset_class.N_STEPS), data_space

@@ -19,7 +19,15 @@ def progress(description: str, unit: str, items: Iterable[Any] | None = None, **
     """A bar that shows once the work has lasted a moment, and stays out of a run's err.txt."""
     stream = sys.__stderr__ or sys.stderr
     bar, delay = (tqdm, 0.5) if stream.isatty() else (_LoggedBar, 3)
-    return bar(items, description, unit=unit, file=stream, leave=False, delay=delay, **options)
+    return bar(
+        items,
+        description.encode(errors="backslashreplace").decode(),
+        unit=unit,
+        file=stream,
+        leave=False,
+        delay=delay,
+        **options,
+    )
 
 
 def duration(seconds: float) -> str:

@@ -3,7 +3,6 @@ import os
 import pytest
 import torch
 
-from domainbed_ext import command_launchers
 from tests import helpers
 from tests.pretend_cuda import pretend_cuda
 
@@ -17,7 +16,6 @@ def _own_cache_and_one_thread(tmp_path_factory):
         patch.setenv("DOMAINBED_EXT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(helpers.ROOT), os.environ.get("PYTHONPATH")])))
-        patch.setitem(command_launchers.REGISTRY, "in_process", helpers.in_process_launcher)
         torch.set_num_threads(1)
         yield
 

@@ -19,9 +19,9 @@ import torch
 from PIL import Image
 
 from domainbed_ext import algorithms, datasets, hparams_registry
-from domainbed_ext.sweeping import workers
+from domainbed_ext.command_launchers import Launcher, register_launcher
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.arguments import TrainArgs
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -117,9 +117,11 @@ def launch(data, output, **flags):
     return command("sweep", "launch", **sweep_flags(data, output, **flags))
 
 
-def in_process_launcher(commands):
-    for line in commands:
-        workers.run_command(line)
+@register_launcher("in_process")
+class InProcess(Launcher):
+    def launch(self, jobs):
+        for job in jobs:
+            job.run()
 
 
 def records(folder):

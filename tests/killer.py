@@ -33,7 +33,7 @@ def leave_half(descriptor):
 PLACES = {
     "write": (os, "fsync", leave_half),
     "step": (stepping.Stepper, "__call__", lambda *_: None),
-    "evaluation": (evaluation, "accuracy", lambda *_: None),
+    "evaluation": (evaluation, "gather", lambda *_: None),
     "rename": (os, "replace", lambda *_: None),
 }
 

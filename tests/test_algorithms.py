@@ -13,9 +13,7 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.networks import Featurizer, backbones
 from domainbed_ext.networks.averaging import WeightAverage
 from tests import equations
-from tests.helpers import make_algorithm, minibatches
-
-METHODS = ["ERM", "CORAL", "CMCL", "VAUE"]
+from tests.helpers import METHODS, make_algorithm, minibatches
 
 
 @pytest.mark.parametrize("name", METHODS)

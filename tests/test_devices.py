@@ -58,7 +58,7 @@ def test_an_unusable_gpu_stops_the_run_unless_the_cpu_is_asked_for(fault, messag
     with pytest.MonkeyPatch.context() as patch:
         for name, value in fault.items():
             patch.setattr(torch.cuda, name, value)
-        assert train(data, tmp_path / "run") == launch(data, tmp_path / "run") == 2
+        assert train(data, tmp_path / "run") == launch(data, tmp_path / "run", command_launcher="local") == 2
         output = said()
         assert output.count(message) == output.count("--device cpu") == 2 and not (tmp_path / "run").exists()
         assert devices.choose("cpu").type == "cpu"

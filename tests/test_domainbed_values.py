@@ -10,13 +10,11 @@ from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.seeding import seed_hash
 from domainbed_ext.sweeping.planning import Planner
 from domainbed_ext.sweeping.request import Request
-from tests.helpers import SHARED, command, needs_shared, unpack_shared
-
-pytestmark = needs_shared
+from tests.helpers import ROOT, SHARED, command, needs_shared, unpack_shared
 
 
 def expected(section):
-    return json.loads((SHARED / "domainbed_values.json").read_text())[section]
+    return json.loads((ROOT / "tests/fixtures/domainbed_values.json").read_text())[section]
 
 
 def test_splits():
@@ -39,11 +37,14 @@ def test_draws():
 
 def test_job_folders():
     plan = Planner(Request([], ["PACS"], ["ERM"], train={"data_dir": "data"}, search={"n_hparams": 1})).from_flags()
-    for job, case in zip(plan.jobs, expected("jobs"), strict=False):
+    cases = expected("jobs")
+    assert 0 < len(cases) <= len(plan.jobs) == 30
+    for job, case in zip(plan.jobs, cases, strict=False):
         assert job.folder == case["folder"]
         assert {name: getattr(job.args, name) for name in case["args"]} == case["args"]
 
 
+@needs_shared
 def test_every_cell_of_a_real_sweep(tmp_path, said):
     assert command("collect_results", input_dir=unpack_shared("vlcs_sweep.tar.gz", tmp_path) / "vlcs_sweep") == 0
 

@@ -13,9 +13,7 @@ from domainbed_ext.algorithms import ERM
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.model import predict_together
 from domainbed_ext.reporting.collecting import collect
-from tests.helpers import command, make_folder, python, records, train, write_picture
-
-METHODS = ["ERM", "CORAL", "CMCL", "VAUE"]
+from tests.helpers import METHODS, command, make_folder, python, records, train, write_picture
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from domainbed_ext.training.arguments import TrainArgs
 from PIL import Image
 
 from domainbed_ext import hparam
@@ -17,7 +18,6 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.pipeline import cache
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.training import setup
-from domainbed_ext.training.arguments import TrainArgs
 from tests import layouts
 from tests.helpers import TINY, command, index_of, make_folder, picture, records, train, write_picture
 

@@ -2,8 +2,9 @@ import pytest
 
 from domainbed_ext import algorithms
 from domainbed_ext.reporting.collecting import collect
-from domainbed_ext.sweeping import launching, recipes
-from domainbed_ext.sweeping.planning import Request
+from domainbed_ext.sweeping import recipes
+from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.request import Request
 from domainbed_ext.training import setup
 from tests import layouts
 from tests.helpers import TINY, command, compile_latex, run_folders
@@ -53,14 +54,11 @@ VARIANTS = {
 
 
 def plan_of(name, **request):
-    return launching.make_plans(Request([], **request), [name])[0][0]
+    return make_plans(Request([], recipe=[name], **request))[0][0]
 
 
 def resolved_rows(plan, table):
-    return {
-        row.label: setup.resolve(next(job.args for job in plan.jobs if job.setting == row.setting))
-        for row in table.rows
-    }
+    return {row.label: setup.resolve(plan.jobs[row.jobs[0]].args) for row in table.rows}
 
 
 def test_all_is_the_papers_recipes():
@@ -127,16 +125,19 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert "repeat others, and are trained once" in said()
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
+    assert command("sweep", "launch", recipe="pacs_short", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = collect(sweep).tables
     assert len(tables) == sum(len(recipes.load(name).tables) for name in recipes.builtin_names())
     assert all(all(row.cells) and not table.commands for table in tables for row in table.rows if not row.quoted)
-    settings = {run.row_key for table in tables for row in table.rows for run in row.runs}
-    assert len(run_folders(sweep)) == 4 * len(settings)
+    identities = {run.header.identity.digest for table in tables for row in table.rows for run in row.runs}
+    assert len(run_folders(sweep)) == len(identities)
     for table in tables:
         methods = [row for row in table.rows if row.label in ("CMCL", "VAUE") and not row.quoted]
-        assert methods and all(row.against_control or table.title.startswith("Demo") for row in methods)
+        assert methods and all(
+            row.against_control or table.title.startswith(("Demo", "PACS, short")) for row in methods
+        )
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")
 
@@ -178,12 +179,20 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
     ("old", "new", "message"),
     [
         ("n_trials = 1", "n_trial = 1", "Did you mean 'n_trials'"),
-        ("n_trials = 1", 'n_trials = "1"', "whole number"),
+        ("n_trials = 1", 'n_trials = "1"', "Expected `int`, got `str` - at `$.n_trials`"),
         ("n_trials = 1", "n_trials = ", "line 1"),
         ("n_trials = 1", "n_trials = 0", "at least 1"),
         ("n_trials = 1", "n_hparams = 5", "cannot join a random search"),
         ("n_trials = 1", "format_version = 2", "format version 2"),
         ("n_trials = 1", "hparams = { lamda_cov = 1 }", "Did you mean 'lambda_cov'"),
+        ("n_trials = 1", "n_trials = 1_000_000_000", "the limit is 1,000"),
+        (
+            'algorithm = "CMCL"',
+            'algorithm = "CMCL"\nhparams = { weights = 2024-05-01 }',
+            "weights in row 1 cannot be a date",
+        ),
+        ('"Debug28"', "\u201cDebug28\u201d", "Line 3 has a left double quotation mark"),
+        ("n_trials = 1", 'remark = "C:\\Users"', "Windows path"),
         ("[[tables]]", "[tables]", "[[tables]] sections"),
         ("Debug28", "Debug29", "Unknown dataset"),
         ('algorithm = "CMCL"', 'algorithm = "CMCL"\nlr = 0.1', "Hyperparameters go under `hparams`"),

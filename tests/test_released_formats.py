@@ -1,7 +1,6 @@
 """What users stored with release 0.1.0 (format version 1) still opens. That release wrote tests/fixtures/v1."""
 
 import shutil
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -38,11 +37,14 @@ def test_launched_again_nothing_trains_and_no_table_is_added(said):
 
 def test_a_recipe_gives_the_same_jobs():
     assert launch_recipe("again") == 0
-    folders = run_folders("again")
-    assert len(folders) == 9
-    for folder in folders:
-        ours, stored = ([record["loss"] for record in records(f)] for f in (folder, Path("sweep", folder.name)))
-        assert ours == pytest.approx(stored, rel=0.02)
+
+    def losses(sweep):
+        runs = [records(folder) for folder in run_folders(sweep)]
+        by_recipe = [run for run in runs if run[0]["args"]["checkpoint_freq"]]
+        return {(run[0]["args"]["seed"], run[0]["hparams"].get("tau")): [r["loss"] for r in run] for run in by_recipe}
+
+    ours, stored = losses("again"), losses("sweep")
+    assert len(ours) == 9 and ours == {job: pytest.approx(curve, rel=1e-3) for job, curve in stored.items()}
 
 
 def test_a_model_predicts_the_same():

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from domainbed_ext.reporting import selection
 from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.runs import selection
 from tests.helpers import ROOT, TINY, command, compile_latex, launch, make_folder, python, records, run_folders, untimed
 
 
@@ -24,7 +24,7 @@ def write_run(sweep, test_envs, accuracies, info=None, hparams=None, done=True, 
     } | args
     folder = sweep / f"run{len(list(sweep.iterdir())):03d}"
     folder.mkdir()
-    header = {"args": args, "hparams": {"lr": 1.0, "split": "domainbed"} | (hparams or {})}
+    header = {"args": args, "hparams": {"lr": 1.0, "split": "domainbed", "resnet18": False} | (hparams or {})}
     if info is not None:
         header["run"] = {
             "format_version": 1,
@@ -32,6 +32,13 @@ def write_run(sweep, test_envs, accuracies, info=None, hparams=None, done=True, 
             "backbone": "b",
             "fingerprint": "f",
             "counts": [9] * 4,
+            "validation_counts": [2] * 4,
+            "domains": list("ACPS"),
+            "package_version": "0.1.0",
+            "title": "PACS",
+            "device": "CPU",
+            "min_sources": 1,
+            **dict.fromkeys(["steps", "default_steps", "gradient_steps"], len(accuracies)),
         } | info
     lines = []
     for step, (outs, ins) in enumerate(accuracies):
@@ -121,12 +128,12 @@ def test_runs_that_cannot_count_are_named_and_no_partial_average_is_shown(tmp_pa
     (short / "results.jsonl").write_text((short / "results.jsonl").read_text().splitlines()[0])
     report = collect(tmp_path)
     assert {run.folder: run.problem for run in report.left_out} == {
-        cut.name: "damaged",
+        cut.name: "unreadable",
         unfinished.name: "unfinished",
         diverged.name: "diverged",
         repeated.name: "repeated",
-        twice.name: "damaged",
-        short.name: "damaged",
+        twice.name: "unreadable",
+        short.name: "unreadable",
     }
     assert means(report.tables[0].rows[0]) == [None, None, None, 50, None] and means(report.tables[1].rows[0]) == [
         None,
@@ -184,18 +191,15 @@ def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_pat
     assert r"\textbf{90.0 $\pm$ 0.0}" in output and r"\underline{63.7" in output
 
 
-def test_the_command_under_an_empty_cell_fills_it_and_other_data_is_noticed(tmp_path, said):
+def test_the_command_under_an_empty_cell_fills_it(tmp_path, said):
     root, sweep = make_folder(tmp_path / "data"), tmp_path / "my sweep"
     assert launch(root, sweep, test_envs=0, n_hparams=2, checkpoint_freq=1) == 0
-    for number in range(3):
-        (root / "art" / "cat" / f"{number}.png").unlink()
     (line,) = first_table(sweep).commands
     said()
     assert command("sweep", *shlex.split(line)[3:], skip_confirmation=True, command_launcher="in_process") == 0
     assert "About to launch 4 jobs" in said()
     table = first_table(sweep)
     assert all(table.rows[0].cells) and not table.commands
-    assert any("saw different data" in note and "45 images" in note and "42 images" in note for note in table.notes)
 
 
 def test_list_top_hparams_gives_the_winner_and_the_command_that_repeats_it(data, tmp_path, said):

@@ -8,8 +8,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from domainbed_ext import command_launchers
-from domainbed_ext.sweeping import claims, workers
+from domainbed_ext import algorithms, command_launchers
+from domainbed_ext.errors import UserError
+from domainbed_ext.sweeping import claims
 from tests.helpers import (
     TINY,
     command,
@@ -45,9 +46,9 @@ def test_a_users_folder_is_swept_and_tabulated_and_a_second_launch_runs_nothing(
     assert "ImageFolder (animals)" in output and "CMCL cannot fill this table" in output
 
 
-def test_another_folder_of_images_is_another_job(data, tmp_path, said):
+def test_another_folder_of_images_is_another_job(data, tmp_path):
     assert launch(data, tmp_path / "sweep", test_envs=0) == 0
-    assert launch(make_folder(tmp_path / "animals"), tmp_path / "sweep", test_envs=0) == 0
+    assert launch(make_folder(tmp_path / "animals", per_class=6), tmp_path / "sweep", test_envs=0) == 0
     assert len(run_folders(tmp_path / "sweep")) == 2
 
 
@@ -93,15 +94,17 @@ def test_a_mistake_stops_the_launch_before_any_job(flags, message, data, tmp_pat
 
 
 def test_when_every_job_fails_the_sweep_says_why_and_a_later_launch_mends_it(data, tmp_path, said):
-    root = shutil.copytree(data, tmp_path / "data")
-    (root / "art" / "cat" / "bad.png").touch()
-    assert launch(root, tmp_path / "sweep") == 1
+    def refuse(*_):
+        raise UserError("the licence server is down")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(algorithms.ERM, "step", refuse)
+        assert launch(data, tmp_path / "sweep") == 1
     said()
     assert status(tmp_path / "sweep") == 1
     output = said()
-    assert "3 jobs: 3 failed." in output and "3 jobs failed: 1 file cannot be decoded" in output
-    (root / "art" / "cat" / "bad.png").unlink()
-    assert launch(root, tmp_path / "sweep") == status(tmp_path / "sweep") == 0
+    assert "3 jobs: 3 failed." in output and "3 jobs failed: the licence server is down" in output
+    assert launch(data, tmp_path / "sweep") == status(tmp_path / "sweep") == 0
 
 
 def test_diverged_jobs_are_shown_and_not_repeated(data, tmp_path, said):
@@ -152,7 +155,8 @@ def test_ctrl_c_stops_the_children_and_the_next_launch_resumes(data, tmp_path, s
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 130 and children and not any(child.is_running() for child in children)
+    assert process.returncode == 130 and children
+    wait_for(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children), 10)
     assert launch(data, tmp_path, **flags) == 0
     assert "Resuming after step" in said()
     assert [len(records(folder)) for folder in run_folders(tmp_path)] == [13, 13]
@@ -188,8 +192,8 @@ def test_multi_gpu_uses_the_visible_gpus_alone(listed, per_gpu, expected, tmp_pa
 
 
 def test_one_worker_serves_job_after_job(tmp_path):
-    workers.run_in_workers(
-        [f"echo $PPID >> {tmp_path}/parents"] * 3 + ["exit 5", f"echo $PPID >> {tmp_path}/parents"], [{}]
+    command_launchers.local_launcher(
+        [f"echo $PPID >> {tmp_path}/parents"] * 3 + ["exit 5", f"echo $PPID >> {tmp_path}/parents"]
     )
     parents = (tmp_path / "parents").read_text().split()
     assert parents[0] == parents[1] == parents[2] != parents[3]

@@ -160,9 +160,19 @@ def test_one_source_gives_a_figure_per_target_and_none_held_out_trains_on_all(da
     assert torch.load(tmp_path / "all" / "model_best.pkl", weights_only=True)["model_num_domains"] == 3
 
 
-def test_every_checkpoint_can_be_saved_and_validation_can_be_augmented(data, tmp_path):
-    hparams = {"data_augmentation": True, "augment_validation": True}
-    assert train(data, tmp_path, save_model_every_checkpoint=True, hparams=hparams) == 0
+def test_validation_can_be_augmented_and_nothing_else_changes(data, tmp_path):
+    for name, augmented in (("plain", False), ("augmented", True)):
+        assert train(data, tmp_path / name, hparams={"data_augmentation": True, "augment_validation": augmented}) == 0
+    plain, augmented = (records(tmp_path / name)[-1] for name in ("plain", "augmented"))
+    same = [
+        plain[f"env{env}_out_calibration_error"] == augmented[f"env{env}_out_calibration_error"] for env in range(3)
+    ]
+    assert same == [True, False, False]
+    assert_same_weights(weights(tmp_path / "plain"), weights(tmp_path / "augmented"))
+
+
+def test_every_checkpoint_can_be_saved(data, tmp_path):
+    assert train(data, tmp_path, save_model_every_checkpoint=True) == 0
     assert sorted(path.name for path in tmp_path.glob("model_step*")) == [f"model_step{step}.pkl" for step in (0, 2, 4)]
     assert_same_weights(weights(tmp_path, "model_step4.pkl"), weights(tmp_path))
 
@@ -199,7 +209,7 @@ def test_a_run_does_not_resume_on_other_data(tmp_path, monkeypatch, said):
         fill_the_disk_at_write(patch, 5)
         assert train(root, tmp_path / "run") == 1
     (root / "photo" / "cat" / "1.png").unlink()
-    assert train(root, tmp_path / "run") == 2 and "cannot resume: its fingerprint was" in said()
+    assert train(root, tmp_path / "run") == 2 and "the data has changed (fingerprint" in said()
 
 
 def test_a_later_format_is_refused_by_name(data, tmp_path, said):

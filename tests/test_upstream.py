@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from benchmarks.run_domainbed import stand_in_for_wilds
-from domainbed_ext import algorithms, hparams_registry, upstream
+from domainbed_ext import algorithms, hparams_registry
+from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.training import tuning
 from tests import layouts
@@ -29,12 +30,12 @@ from tests.helpers import (
     words,
 )
 
-needs_checkout = pytest.mark.skipif(not upstream.is_available(), reason="DomainBed is not on PYTHONPATH")
-THEIRS = importlib.import_module("domainbed.algorithms").ALGORITHMS if upstream.is_available() else []
+needs_checkout = pytest.mark.skipif(not from_domainbed.is_available(), reason="DomainBed is not on PYTHONPATH")
+THEIRS = importlib.import_module("domainbed.algorithms").ALGORITHMS if from_domainbed.is_available() else []
 
 
 def test_without_a_checkout_the_message_says_how_to_get_one(data, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(upstream, "is_available", lambda: False)
+    monkeypatch.setattr(from_domainbed, "is_available", lambda: False)
     assert train(data, tmp_path, algorithm="IRM") == 2 and "git clone" in said()
     assert command("upstream", "train") == 2 and "git clone" in said()
 

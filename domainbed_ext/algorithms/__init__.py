@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from domainbed_ext import plugins
+from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
@@ -33,10 +34,10 @@ def register_algorithm(algorithm_class: _Class) -> _Class:
     name = algorithm_class.__name__
     if not issubclass(algorithm_class, Algorithm):
         raise UserError(f"{name} must subclass domainbed_ext.algorithms.Algorithm.")
-    if name in _CLASSES:
-        raise UserError(f"An algorithm named {name} is already registered, by {_CLASSES[name].__module__}.")
+    plugins.admit("algorithm", name, algorithm_class, _CLASSES.get(name), register_algorithm)
+    if name not in _CLASSES:
+        ALGORITHMS.append(name)
     _CLASSES[name] = algorithm_class
-    ALGORITHMS.append(name)
     return algorithm_class
 
 
@@ -45,6 +46,4 @@ def get_algorithm_class(algorithm_name: str) -> type[Algorithm]:
     plugins.load_installed()
     if algorithm_name in _CLASSES:
         return _CLASSES[algorithm_name]
-    from domainbed_ext import upstream
-
-    return upstream.algorithm_class(algorithm_name)
+    return from_domainbed.algorithm_class(algorithm_name, ALGORITHMS)

@@ -1,14 +1,18 @@
 """DomainBed's algorithm contract, and the variant of it that never waits for the device."""
 
+import difflib
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import hparam, networks
+from domainbed_ext import datasets, hparam, limits, networks
 from domainbed_ext.errors import UserError
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log2_uniform_int, log_uniform
+from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
+from domainbed_ext.log import warn_once
+from domainbed_ext.networks import backbones
 from domainbed_ext.networks.averaging import WeightAverage
+from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
@@ -19,6 +23,8 @@ class AlgorithmTraits:
     MIN_SOURCES = 1
     # A penalty on covariances needs two images of each domain.
     MIN_BATCH_SIZE = 1
+    # Attributes that hold no state of the run, and are not saved for resuming.
+    TRANSIENT: tuple[str, ...] = ()
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -28,12 +34,14 @@ class AlgorithmTraits:
             return {
                 "lr": Hparam(1e-3, log_uniform(-4.5, -2.5), low=0),
                 "weight_decay": Hparam(0.0, low=0),
-                "batch_size": Hparam(64, log2_uniform_int(3, 9), low=low),
+                "batch_size": Hparam(64, log2_uniform_int(3, 9), low=low, high=limits.BATCH_SIZE),
             }
         return {
             "lr": Hparam(5e-5, log_uniform(-5, -3.5), low=0),
             "weight_decay": Hparam(0.0, log_uniform(-6, -2), low=0),
-            "batch_size": Hparam(32, log2_uniform_int(3, 5 if context.dataset == "DomainNet" else 5.5), low=low),
+            "batch_size": Hparam(
+                32, log2_uniform_int(3, 5 if context.dataset == "DomainNet" else 5.5), low=low, high=limits.BATCH_SIZE
+            ),
         }
 
     @classmethod
@@ -73,7 +81,10 @@ class Algorithm(nn.Module, AlgorithmTraits):
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__()
         self.check_sources(num_domains)
-        self.hparams = hparam.defaults(networks.SPACE | self.hparam_space(Context())) | hparams
+        backbone = backbones.chosen_name(hparam.defaults(networks.SPACE) | hparams, input_shape[-1])
+        space = networks.SPACE | self.hparam_space(Context(small=backbone in backbones.SMALL_NETWORKS))
+        _warn_of_unknown_names(type(self).__name__, hparams, space)
+        self.hparams = hparam.defaults(space) | hparams
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         """One step on one (x, y) per source domain. Returns the same keys on every call."""
@@ -97,7 +108,9 @@ class BatchedAlgorithm(Algorithm):
     def hparam_space(cls, context: Context) -> Space:
         return super().hparam_space(context) | {
             "optimizer": Hparam("adam", choices=("adam", "adamw", "sgd")),
-            "momentum": Hparam(0.9, low=0, high=1),
+            "momentum": Hparam(
+                0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', lambda h: h["optimizer"] == "sgd")
+            ),
             "ema_rate": Hparam(0.0, low=0, high=1),
             "ema_warmup": Hparam(True),
         }
@@ -134,6 +147,15 @@ class BatchedAlgorithm(Algorithm):
             self.average.follow(self.network)
 
 
+def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> None:
+    """No error, since DomainBed and its forks pass each algorithm their whole dictionary."""
+    known = {*space, *RUN_SPACE, *SPEED_SPACE, *DOMAINBED_UNUSED, "data_augmentation"}
+    known.update(*(datasets.get_dataset_class(name).hparam_space() for name in datasets.DATASETS))
+    for name in sorted(hparams.keys() - known):
+        nearest = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, space, n=1))
+        warn_once(f"{algorithm} has no hyperparameter {name!r}, so that has no effect.{nearest}")
+
+
 def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
     """One gradient step of these optimisers. No other parameter gets a gradient, decay or momentum."""
     for optimizer in optimizers:
@@ -159,6 +181,6 @@ def papers_space(context: Context, lr: float) -> Space:
         if context.small
         else Hparam(lr, log_uniform(-5, -3.5), low=0),
         "weight_decay": Hparam(5e-4, log_uniform(-6, -2), low=0),
-        "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2),
+        "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2, high=limits.BATCH_SIZE),
         "ema_rate": Hparam(0.001, low=0, high=1),
     }

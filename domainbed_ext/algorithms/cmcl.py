@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import networks
+from domainbed_ext import limits, networks
 from domainbed_ext.algorithms import cmcl_losses as losses
 from domainbed_ext.algorithms.base import descend, papers_space
 from domainbed_ext.algorithms.erm import ERM
@@ -38,10 +38,10 @@ class CMCL(ERM):
             space["optimizer"] = Hparam("sgd", choices=space["optimizer"].choices)
             space["lr"] = Hparam(0.05, log_uniform(-2.3, -1.1), low=0)
         return space | {
-            "n_outer": Hparam(n_outer, low=1),
-            "n_a": Hparam(1, low=1),
-            "n_b": Hparam(n_b, low=0),
-            "n_c": Hparam(n_c, low=0),
+            "n_outer": Hparam(n_outer, low=1, high=limits.STEPS),
+            "n_a": Hparam(1, low=1, high=limits.STAGE_STEPS),
+            "n_b": Hparam(n_b, low=0, high=limits.STAGE_STEPS),
+            "n_c": Hparam(n_c, low=0, high=limits.STAGE_STEPS),
             "lambda_mean": _lambda(mean_exponent),
             "lambda_cov": _lambda(mean_exponent + 1),
             "head_lr": Hparam(1e-5, low=0),

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from domainbed_ext import networks
 from domainbed_ext.algorithms import evidence
 from domainbed_ext.algorithms.base import BatchedAlgorithm, descend, papers_space
-from domainbed_ext.errors import warn
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space, one_of
+from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, one_of
+from domainbed_ext.log import warn
 from domainbed_ext.networks.style import add_visual_alignment
 
 # Learning rate, steps and tau in the paper.
@@ -21,6 +21,8 @@ _RECIPES = {
     "VLCS": (1e-5, 2000, 0.1),
 }
 _COMBINATIONS = {"dempster": evidence.combine_dempster, "average": evidence.combine_average}
+_ALIGNS = Needs('"visual_alignment"', lambda hparams: hparams["visual_alignment"])
+_ENSEMBLE = Needs('"ensemble"', lambda hparams: hparams["ensemble"])
 
 
 class BeliefEnsemble(nn.Module):
@@ -62,14 +64,14 @@ class VAUE(BatchedAlgorithm):
             | papers_space(context, lr)
             | {
                 "visual_alignment": Hparam(True),
-                "tau": Hparam(tau, one_of(0.1, 0.3, 0.5, 1.0), low=0, high=1),
-                "align_after": Hparam([1, 2, 3], low=1),
-                "align_min_side": Hparam(8, low=1),
+                "tau": Hparam(tau, one_of(0.1, 0.3, 0.5, 1.0), low=0, high=1, needs=_ALIGNS),
+                "align_after": Hparam([1, 2, 3], low=1, needs=_ALIGNS),
+                "align_min_side": Hparam(8, low=1, needs=_ALIGNS),
                 "ensemble": Hparam(True),
-                "combination": Hparam("dempster", choices=tuple(_COMBINATIONS)),
-                "cross_domain": Hparam(True),
-                "kl_weight": Hparam(0.01, low=0),
-                "decorrelation": Hparam("mean", choices=("mean", "sum")),
+                "combination": Hparam("dempster", choices=tuple(_COMBINATIONS), needs=_ENSEMBLE),
+                "cross_domain": Hparam(True, needs=_ENSEMBLE),
+                "kl_weight": Hparam(0.01, low=0, needs=_ENSEMBLE),
+                "decorrelation": Hparam("mean", choices=("mean", "sum"), needs=_ENSEMBLE),
             }
         )
 

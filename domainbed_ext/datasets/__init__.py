@@ -1,13 +1,14 @@
 """The registry of datasets, under DomainBed's names. Importing it does not import torch."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from domainbed_ext import plugins
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.benchmark import Benchmark
 from domainbed_ext.datasets.benchmarks import (
     PACS,
     VLCS,
-    Benchmark,
     DigitsDG,
     DomainNet,
     OfficeHome,
@@ -17,6 +18,7 @@ from domainbed_ext.datasets.benchmarks import (
 from domainbed_ext.datasets.demo import DemoDigits
 from domainbed_ext.datasets.image_folder import ImageFolder
 from domainbed_ext.datasets.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
+from domainbed_ext.datasets.targets import resolve_targets
 from domainbed_ext.errors import UnknownName, UserError
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "miniDomainNet",
     "num_environments",
     "register_dataset",
+    "resolve_test_envs",
 ]
 
 _CLASSES: dict[str, type[MultipleDomainDataset]] = {}
@@ -53,10 +56,10 @@ def register_dataset(dataset_class: _Class) -> _Class:
     name = dataset_class.__name__
     if not issubclass(dataset_class, MultipleDomainDataset):
         raise UserError(f"{name} must subclass domainbed_ext.datasets.MultipleDomainDataset.")
-    if name in _CLASSES:
-        raise UserError(f"A dataset named {name} is already registered, by {_CLASSES[name].__module__}.")
+    plugins.admit("dataset", name, dataset_class, _CLASSES.get(name), register_dataset)
+    if name not in _CLASSES:
+        DATASETS.append(name)
     _CLASSES[name] = dataset_class
-    DATASETS.append(name)
     return dataset_class
 
 
@@ -76,6 +79,11 @@ def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
 def num_environments(dataset_name: str, data_dir: str | None = None) -> int:
     """`data_dir` is needed for ImageFolder alone, whose domains are on the disk."""
     return len(get_dataset_class(dataset_name).environments(data_dir))
+
+
+def resolve_test_envs(dataset_name: str, data_dir: str | None, given: Sequence[int | str]) -> list[int]:
+    found = get_dataset_class(dataset_name)
+    return resolve_targets(given, found.domain_names(data_dir), found.environments(data_dir), dataset_name)
 
 
 for _builtin in (Debug28, Debug224, ColoredMNIST, RotatedMNIST, VLCS, PACS, OfficeHome, TerraIncognita):

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import hparam
+from domainbed_ext import hparam, limits
 from domainbed_ext.datasets.index import Index
-from domainbed_ext.errors import UserError, warn
-from domainbed_ext.hparam import Hparam, Hparams, Space
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
+from domainbed_ext.log import warn
+
+AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 
 
 class MultipleDomainDataset:
@@ -48,8 +51,12 @@ class MultipleDomainDataset:
 
     @classmethod
     def title(cls, root: str | None) -> str:
-        """What tables call the data. Runs with different titles never share one."""
+        """What tables call the data."""
         return cls.__name__
+
+    def fingerprint(self, root: str | None) -> str | None:
+        """Text that changes when the data does. With None, a sample of the items stands for it."""
+        return None
 
     @classmethod
     def check_output_dir(cls, root: str | None, output_dir: Path) -> None:
@@ -71,6 +78,7 @@ class ImageDataset(MultipleDomainDataset):
     OFFICIAL_SPLIT_ADVICE = "It needs <domain>/{train,val}/<class>/ folders."
     OFFICIAL_FALLBACK_HOLDOUT = 0.0
     OFFICIAL_TEST_IS_VAL = False
+    OFFICIAL_TEST_REMARK = ""
     # Ends of the paths of files that are broken in public copies, and are left out where they cannot be read.
     KNOWN_BAD_FILES: tuple[str, ...] = ()
 
@@ -96,15 +104,21 @@ class ImageDataset(MultipleDomainDataset):
     @classmethod
     def hparam_space(cls) -> Space:
         return {
-            "image_size": Hparam(cls.INPUT_SHAPE[-1], low=16, high=2048),
-            "cache_size": Hparam(None, kind=int, low=16, high=2048),
+            "image_size": Hparam(cls.INPUT_SHAPE[-1], low=16, high=limits.IMAGE_SIDE),
+            "cache_size": Hparam(None, kind=int, low=16, high=limits.IMAGE_SIDE, needs=AUGMENTS),
+            "pixel_range": Hparam(None, kind=list),
+            "allow_constant_images": Hparam(False),
             "pixel_mean": Hparam([0.485, 0.456, 0.406]),
             "pixel_std": Hparam([0.229, 0.224, 0.225], low=1e-6),
-            "augment_validation": Hparam(False),
+            "augment_validation": Hparam(False, needs=AUGMENTS),
             "skip_bad_files": Hparam(False),
             "allow_missing_files": Hparam(False),
-            "split_dir": Hparam(None, kind=str),
+            "split_dir": Hparam(None, kind=str, needs=Needs("a split that comes from lists", cls.reads_lists)),
         }
+
+    @classmethod
+    def reads_lists(cls, hparams: Hparams) -> bool:
+        return cls.__module__.partition(".")[0] != "domainbed_ext"  # a plugin may
 
     def is_known_bad(self, described_file: str) -> bool:
         return any(f"/{end}" in described_file for end in self.KNOWN_BAD_FILES)

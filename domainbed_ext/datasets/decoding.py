@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-# Checked from the header, before decoding. A 150-megapixel image takes 600 MB to decode.
-MAX_PIXELS = 150_000_000
+from domainbed_ext import limits
+
+MAX_PIXELS = limits.IMAGE_PIXELS
+# Of files with more than 8 bits, unless `pixel_range` says otherwise.
+FULL_RANGE = (0, 65535)
 _CHUNK_BYTES = 32 * 2**20
 
 
@@ -22,22 +25,37 @@ class Decoded(NamedTuple):
     pixels: np.ndarray | None
     original_size: tuple[int, int]
     problem: str = ""
+    # The least and the greatest value of a file with more than 8 bits.
+    extremes: tuple[float, float] | None = None
 
 
-def open_rgb(path: Path) -> Image.Image:
-    """The image as a viewer shows it: upright, with transparency on white, and 16 bits scaled to 8."""
+def open_rgb(path: Path, pixel_range: Sequence[float] | None = None) -> Image.Image:
+    """The image as a viewer shows it: upright, with transparency on white, and `pixel_range` scaled to 8 bits."""
+    return _open(path, pixel_range)[0]
+
+
+def _open(path: Path, pixel_range: Sequence[float] | None) -> tuple[Image.Image, tuple[float, float] | None]:
+    if not path.is_file():  # a named pipe would block for ever
+        raise OSError("not a file")
     with Image.open(path) as file:
+        # From the header, before decoding.
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} pixels is over the limit of {MAX_PIXELS:,}")
         ImageOps.exif_transpose(file, in_place=True)
         image: Image.Image = file
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no known range; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        extremes = None
+        if image.mode == "F" and pixel_range is None:
+            raise ValueError('floating-point pixels have no known range; set "pixel_range", such as [0, 1]')
+        if image.mode.startswith(("I", "F")):
+            low, high = pixel_range or FULL_RANGE
+            values = np.nan_to_num(np.asarray(image, np.float32), nan=low, posinf=high, neginf=low)
+            extremes = float(values.min()), float(values.max())
+            # A range of whole numbers has one more level than its width.
+            levels = (values - low) * (256 / (high - low + (image.mode != "F")))
+            image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image.convert("RGB"), extremes
 
 
 @contextmanager
@@ -52,7 +70,9 @@ def truncated_files(allowed: bool) -> Iterator[None]:
         ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def decode_all(folder: Path, paths: Sequence[str], side: int) -> Iterator[Decoded]:
+def decode_all(
+    folder: Path, paths: Sequence[str], side: int, pixel_range: Sequence[float] | None = None
+) -> Iterator[Decoded]:
     """Each file resized to side x side as DomainBed's evaluation does. In parallel, with bounded memory."""
     chunk_length = max(1, min(512, _CHUNK_BYTES // (3 * side * side)))
     threads = min(16, os.cpu_count() or 1)
@@ -60,21 +80,23 @@ def decode_all(folder: Path, paths: Sequence[str], side: int) -> Iterator[Decode
         for start in range(0, len(paths), chunk_length):
             files = [folder / path for path in paths[start : start + chunk_length]]
             with truncated_files(allowed=False):
-                chunk = list(pool.map(lambda file: _decode(file, side), files))
+                chunk = list(pool.map(lambda file: _decode(file, side, pixel_range), files))
             for file, decoded in zip(files, chunk, strict=True):
-                yield decoded if decoded.pixels is not None else _decode_truncated(file, side)
+                yield decoded if decoded.pixels is not None else _decode_truncated(file, side, pixel_range)
 
 
-def _decode_truncated(file: Path, side: int) -> Decoded:
+def _decode_truncated(file: Path, side: int, pixel_range: Sequence[float] | None) -> Decoded:
     with truncated_files(allowed=True):
-        decoded = _decode(file, side)
+        decoded = _decode(file, side, pixel_range)
     return decoded if decoded.pixels is None else decoded._replace(problem="truncated")
 
 
-def _decode(file: Path, side: int) -> Decoded:
+def _decode(file: Path, side: int, pixel_range: Sequence[float] | None) -> Decoded:
     try:
-        image = open_rgb(file)
-        return Decoded(np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)), image.size)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
+        image, extremes = _open(file, pixel_range)
+        return Decoded(np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)), image.size, "", extremes)
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's codecs has its own types
+        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error) or repr(error)
         return Decoded(None, (side, side), reason)

@@ -16,7 +16,6 @@ from domainbed_ext.cache_dir import cache_dir
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, digits_space
 from domainbed_ext.datasets.index import Index
-from domainbed_ext.files import FORMAT_VERSION
 from domainbed_ext.hparam import Hparams, Space
 
 SIDE = 32
@@ -44,7 +43,7 @@ class DemoDigits(ImageDataset):
 
 def demo_folder() -> Path:
     """The images, as <domain>/<digit>/<number>.png in the cache. Made on first use."""
-    home = cache_dir() / f"demo_digits_v{FORMAT_VERSION}"
+    home = cache_dir() / "demo_digits_v1"
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_suffix(".lock")):
         if not home.exists():

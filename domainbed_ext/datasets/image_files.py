@@ -7,10 +7,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from domainbed_ext.datasets import transform as recipe
 from domainbed_ext.datasets.decoding import open_rgb, truncated_files
 from domainbed_ext.datasets.index import Domain
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.pipeline import augment as recipe
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
@@ -38,5 +38,5 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, position: int) -> tuple[Tensor, int]:
         with truncated_files(allowed=True):
-            image = open_rgb(self.domain.file(position))
+            image = open_rgb(self.domain.file(position), self.hparams.get("pixel_range"))
         return self.transform(image), int(self.domain.labels[position])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, data_folder
-from domainbed_ext.datasets.index import Index, name_key
+from domainbed_ext.datasets.index import Index, Part
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 
@@ -40,6 +40,12 @@ class ImageFolder(ImageDataset):
         index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root)])
         if len(index.classes) < 2:
             raise UserError(f"{root} has one class, {index.classes[0]!r}. ImageFolder reads {_LAYOUT}.")
+        top = data_folder(root, "ImageFolder")
+        if stray := sorted(file.name for file in top.iterdir() if folders.is_image(file.name) and file.name[0] != "."):
+            index.notes.append(f"Ignored images in no domain folder: {examples(stray)}.")
+        tests = sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains)
+        if tests and hparams.get("split") == "official":
+            index.notes.append(f"The {tests:,} images of test folders are used only where their domain is the target.")
         return index
 
 
@@ -48,7 +54,7 @@ def _domain_folders(root: str | None) -> list[Path]:
     names = [folder.name for folder in found]
     if len(found) < 2:
         raise UserError(f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}.")
-    if all(name_key(name) in folders.SPLIT_FOLDERS for name in names):
+    if len({folders.split_named(name) for name in names} - {None}) > 1 and None not in map(folders.split_named, names):
         raise UserError(
             f"The folders in {root} ({examples(names)}) are splits, not domains. ImageFolder reads {_LAYOUT}."
         )

@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class _Noise(MultipleDomainDataset):
+class _Fixed(MultipleDomainDataset):
+    def fingerprint(self, root: str | None) -> str:
+        """The run's seed decides the rest."""
+        return type(self).__name__
+
+
+class _Noise(_Fixed):
     ENVIRONMENTS = ["0", "1", "2"]
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
@@ -34,7 +40,7 @@ class Debug224(_Noise):
     INPUT_SHAPE = (3, 224, 224)
 
 
-class _DealtMnist(MultipleDomainDataset):
+class _DealtMnist(_Fixed):
     """All of MNIST, shuffled and dealt out to the domains."""
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:

@@ -63,7 +63,7 @@ class Index:
     absent: list[str] = field(default_factory=list)
 
     def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
-        """Equal for copies of the same images, on any machine and in any layout."""
+        """Of the classes and file sizes alone, as runs of format 1 have it. `digests` has that of the content."""
         digest = hashlib.sha256()
         for domain, skipped in zip(self.domains, left_out, strict=True):
             kept = np.setdiff1d(np.arange(len(domain)), np.fromiter(skipped, dtype=int))
@@ -88,9 +88,8 @@ def make_index(found: Sequence[tuple[str, Path, list[Entry]]], notes: list[str])
     for name, folder, entries in found:
         entries = sorted(entries, key=lambda entry: (shared_name[entry.class_name], *entry[1:4]))
         labels = np.array([label_of[shared_name[entry.class_name]] for entry in entries], dtype=np.int64)
-        stamp = hashlib.sha256()
-        for entry in entries:
-            stamp.update(f"{entry.path}\0{entry.size}\0{entry.modified}\0".encode(errors="surrogateescape"))
+        marks = "".join([f"{entry.path}\0{entry.size}\0{entry.modified}\0" for entry in entries])
+        stamp = hashlib.sha256(marks.encode(errors="surrogateescape"))
         parts = np.array([entry.part for entry in entries], dtype=np.int8)
         sizes = np.array([entry.size for entry in entries], dtype=np.int64)
         domains.append(Domain(name, folder, [e.path for e in entries], labels, parts, sizes, stamp.hexdigest()))

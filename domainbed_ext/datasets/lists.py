@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from domainbed_ext import limits
 from domainbed_ext.datasets.index import Index, Part, name_key
 from domainbed_ext.errors import UserError, counted, examples
-from domainbed_ext.files import read_typed_text
-
-# DomainNet's longest list is 6 MB.
-MAX_LIST_BYTES = 256 * 2**20
+from domainbed_ext.typed_text import read_typed_text
 
 
 class Listed(NamedTuple):
@@ -21,8 +19,8 @@ class Listed(NamedTuple):
 
 def read_list(path: Path) -> list[Listed]:
     """The class is the image's folder. Labels only have to agree with it, so their base and order are free."""
-    if path.stat().st_size > MAX_LIST_BYTES:
-        raise UserError(f"{path} is over {MAX_LIST_BYTES // 2**20} MB, the limit for a split list.")
+    if path.stat().st_size > limits.LIST_BYTES:
+        raise UserError(f"{path} is over {limits.LIST_BYTES // 2**20} MB, the limit for a split list.")
     images = []
     label_of: dict[str, int] = {}
     class_of: dict[int, str] = {}
@@ -55,14 +53,19 @@ def read_parts(lists: dict[Part, Path]) -> dict[Listed, Part]:
     return parts
 
 
-def find_lists(folders: Sequence[Path], names: dict[Part, str], advice: str) -> dict[Part, Path]:
-    """The first folder that holds all of one domain's lists."""
+def find_lists(
+    folders: Sequence[Path], domain: str, endings: Sequence[tuple[str, str]], advice: str
+) -> dict[Part, Path]:
+    """A domain's training and validation lists, from the first folder that holds both."""
     for folder in folders:
         files = {name_key(file.name): file for file in folder.iterdir()} if folder.is_dir() else {}
-        if all(name_key(name) in files for name in names.values()):
-            return {part: files[name_key(name)] for part, name in names.items()}
+        for pair in endings:
+            keys = [name_key(domain + ending) for ending in pair]
+            if all(key in files for key in keys):
+                return {Part.TRAIN: files[keys[0]], Part.VAL: files[keys[1]]}
+    wanted = " or ".join(f"{domain}{train} and {domain}{val}" for train, val in endings[::2])
     raise UserError(
-        f"The split lists {' and '.join(names.values())} are not in {' or '.join(map(str, folders))}. {advice} "
+        f"The split lists {wanted} are not in {' or '.join(map(str, folders))}. {advice} "
         """Lists that are elsewhere can be named with --hparams '{"split_dir": "PATH"}'."""
     )
 

@@ -18,9 +18,12 @@ class Split:
     inner: np.ndarray
     out: np.ndarray
     unlabeled: np.ndarray
+    # The validation share of a seeded split that stands in for a missing official one.
+    stand_in_holdout: float = 0.0
 
     def without(self, positions: Sequence[int]) -> "Split":
-        return Split(*(part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled)))
+        inner, out, unlabeled = (part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled))
+        return Split(inner, out, unlabeled, self.stand_in_holdout)
 
 
 def shuffled_split(positions: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -39,18 +42,20 @@ def split_domain(
     holdout_fraction: float,
     uda_fraction: float = 0.0,
 ) -> Split:
-    seed = seed_hash(trial_seed, env)
+    seed, stand_in = seed_hash(trial_seed, env), 0.0
     if protocol == "official":
-        out, inner = _official(dataset, env, is_target, seed)
+        out, inner, stand_in = _official(dataset, env, is_target, seed)
     else:
         out, inner = shuffled_split(np.arange(len(dataset[env])), holdout_fraction, seed)
     unlabeled = inner[:0]
     if is_target:
         unlabeled, inner = shuffled_split(inner, uda_fraction, seed)
-    return Split(inner, out, unlabeled)
+    return Split(inner, out, unlabeled, stand_in)
 
 
-def _official(dataset: MultipleDomainDataset, env: int, is_target: bool, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _official(
+    dataset: MultipleDomainDataset, env: int, is_target: bool, seed: int
+) -> tuple[np.ndarray, np.ndarray, float]:
     name = type(dataset).__name__
     if not isinstance(dataset, ImageDataset):
         raise UserError(f"{name} has no official split: use the default protocol.")
@@ -58,10 +63,12 @@ def _official(dataset: MultipleDomainDataset, env: int, is_target: bool, seed: i
     # Shuffled, because some algorithms' predictions depend on the rest of the batch.
     everything = np.random.RandomState(seed).permutation(len(domain))
     val, train = (everything[domain.parts[everything] == part] for part in (Part.VAL, Part.TRAIN))
+    stand_in = 0.0
     if not (len(val) and len(train)):
         if not dataset.OFFICIAL_FALLBACK_HOLDOUT:
             raise UserError(f"The official split of {name} is not in {domain.folder}. {dataset.OFFICIAL_SPLIT_ADVICE}")
-        val, train = shuffled_split(np.arange(len(domain)), dataset.OFFICIAL_FALLBACK_HOLDOUT, seed)
+        stand_in = dataset.OFFICIAL_FALLBACK_HOLDOUT
+        val, train = shuffled_split(np.arange(len(domain)), stand_in, seed)
     if is_target:
-        return val, val if dataset.OFFICIAL_TEST_IS_VAL else everything
-    return val, train
+        return val, val if dataset.OFFICIAL_TEST_IS_VAL else everything, stand_in
+    return val, train, stand_in

@@ -3,7 +3,6 @@
 import hashlib
 import shlex
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,26 +10,33 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from domainbed_ext import datasets, hparam
+from domainbed_ext import datasets, hparam, log
 from domainbed_ext.datasets import Benchmark, folders
+from domainbed_ext.datasets.benchmark import NotDownloaded
 from domainbed_ext.datasets.demo import demo_folder
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.downloading import arranging, sources, unpacking
-from domainbed_ext.errors import UnknownName, UserError, warn
+from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.log import warn
 
 _WORK = ".downloads"
 _MNIST_DATASETS = ("RotatedMNIST", "ColoredMNIST")
 _SECONDS_OF_SILENCE = 60
 
 
-def download(names: Sequence[str], data_dir: Path, archives: Sequence[Path] = ()) -> bool:
-    """Returns whether every dataset is in place. One that fails does not stop the rest."""
+def download(names: Sequence[str], data_dir: Path, archives: Sequence[Path] = (), chosen: str | None = None) -> bool:
+    """Returns whether every dataset is in place. One that fails does not stop the rest.
+
+    `chosen` is a folder in the archives, for those that hold several copies.
+    """
     choices = [*sources.SOURCES, *_MNIST_DATASETS, "DemoDigits"]
     for name in names:
         if name not in choices:
             raise UnknownName("dataset to download", name, choices)
     if archives and (len(names) != 1 or names[0] not in sources.SOURCES):
         raise UserError("--archive goes with one image benchmark in --datasets.")
+    if chosen and not archives:
+        raise UserError("--archive_folder goes with --archive.")
     for archive in archives:
         if not archive.is_file():
             raise UserError(f"There is no archive at {archive}.")
@@ -39,17 +45,17 @@ def download(names: Sequence[str], data_dir: Path, archives: Sequence[Path] = ()
     with FileLock(data_dir / _WORK / "lock"):
         for name in names:
             try:
-                _install(name, data_dir, archives)
+                _install(name, data_dir, archives, chosen)
             except UserError as error:
-                print(f"Error: {error}", file=sys.stderr)
+                log.LOGGER.error(str(error))
                 succeeded = False
     return succeeded
 
 
-def _install(name: str, data_dir: Path, archives: Sequence[Path]) -> None:
+def _install(name: str, data_dir: Path, archives: Sequence[Path], chosen: str | None) -> None:
     dataset = datasets.get_dataset_class(name)
     if issubclass(dataset, Benchmark):
-        _install_benchmark(dataset, data_dir, archives)
+        _install_benchmark(dataset, data_dir, archives, chosen)
         return
     target = data_dir / ("demo_digits" if name == "DemoDigits" else "MNIST")
     if not target.exists():
@@ -59,7 +65,7 @@ def _install(name: str, data_dir: Path, archives: Sequence[Path]) -> None:
             else:
                 _fetch_mnist(scratch, target)
             (scratch / target.name).rename(target)
-    print(f"{name} is in {target}.")
+    log.info(f"{name} is in {target}.")
 
 
 def _fetch_mnist(scratch: Path, target: Path) -> None:
@@ -73,7 +79,7 @@ def _fetch_mnist(scratch: Path, target: Path) -> None:
         ) from None
 
 
-def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Sequence[Path]) -> None:
+def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Sequence[Path], chosen: str | None) -> None:
     name, work = dataset.__name__, data_dir / _WORK / dataset.__name__
     with suppress(UserError):
         dataset.copies(data_dir)
@@ -88,11 +94,11 @@ def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Seque
         attempts = [(" and ".join(map(str, archives)), partial(_unpack_all, archives))]
     failures = []
     for description, obtain in attempts:
-        print(f"{name}: trying {description}", flush=True)
+        log.info(f"{name}: trying {description}")
         try:
             with _scratch(data_dir) as scratch:
                 obtain(scratch / "unpacked")
-                _move_into_place(dataset, scratch, home)
+                _move_into_place(dataset, scratch, home, chosen)
         except UserError as error:
             warn(str(error))
             failures.append(f"  {description}: {error}")
@@ -163,18 +169,21 @@ def _network_errors() -> Iterator[None]:
         raise UserError(" ".join(str(error).split())[:300] or type(error).__name__) from None
 
 
-def _move_into_place(dataset: type[Benchmark], scratch: Path, home: Path) -> None:
+def _move_into_place(dataset: type[Benchmark], scratch: Path, home: Path, chosen: str | None) -> None:
     """Checks the new folders together with those already in `home`, none of which is ever replaced."""
     staged = scratch / "staged" / home.name
     staged.mkdir(parents=True)
     for existing in home.iterdir() if home.is_dir() else []:
         (staged / existing.name).symlink_to(existing.resolve())
-    arranging.arrange(dataset, scratch / "unpacked", staged)
+    arranging.arrange(dataset, scratch / "unpacked", staged, chosen)
     try:
         dataset.build_index(str(staged.parent), _lenient(dataset))
+    except NotDownloaded as error:
+        raise UserError(f"The archive does not hold {dataset.__name__}: {error.expected}") from None
     except UserError as error:
-        found = str(error).split(". To fetch")[0].replace(f"{staged.parent}/", "").replace(str(staged.parent), "it")
-        raise UserError(f"The archive does not hold {dataset.__name__}: {found}") from None
+        raise UserError(
+            f"The archive does not hold {dataset.__name__}: {str(error).replace(f'{staged.parent}/', '')}"
+        ) from None
     if not home.exists():
         staged.rename(home)
         return
@@ -193,4 +202,4 @@ def _report(dataset: type[Benchmark], data_dir: Path, verb: str) -> None:
         warn(note)
     images = sum(len(domain) for domain in index.domains)
     home = index.domains[0].folder.parent
-    print(f"{dataset.__name__} {verb} in {home}: {images:,} images in {len(index.classes)} classes.")
+    log.info(f"{dataset.__name__} {verb} in {home}: {images:,} images in {len(index.classes)} classes.")

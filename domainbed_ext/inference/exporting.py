@@ -11,12 +11,21 @@ from domainbed_ext import files
 from domainbed_ext.algorithms import BatchedAlgorithm
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import model as trained
+from domainbed_ext.runs import formats
 
 METADATA_FILE = "model.json"
+_OTHER_FORMATS = (
+    ".onnx", ".ort", ".tflite", ".pb", ".engine", ".trt",
+    ".mlmodel", ".mlpackage", ".safetensors", ".h5", ".pkl", ".pth", ".ts", ".torchscript",
+)  # fmt: skip
 
 
 def export(run: Path, output: Path) -> None:
     """Images in [0, 1], in batches of any size, to scores. The class names travel in the archive."""
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(
+            f"export writes a torch.export archive, and {output.name} would pass for another format. Name it .pt2."
+        )
     model = trained.load(run).requires_grad_(False)
     algorithm = model.algorithm
     if isinstance(algorithm, BatchedAlgorithm):  # only what predicts goes into the file
@@ -28,7 +37,7 @@ def export(run: Path, output: Path) -> None:
     except Exception as error:  # tracing fails with many unrelated types
         raise UserError(f"{model.args.algorithm} cannot be exported: {str(error).splitlines()[0]}") from None
     metadata = {
-        "format_version": files.FORMAT_VERSION,
+        "format_version": formats.EXPORT.version,
         "class_names": model.class_names,
         "input_shape": model.input_shape,
         "algorithm": model.args.algorithm,

@@ -10,15 +10,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from domainbed_ext import algorithms, run_folder
+from domainbed_ext import algorithms
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import formats
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.training import checkpoints, devices, paths, state, tuning
-from domainbed_ext.training.arguments import TrainArgs
 
 
 class Prediction(NamedTuple):
@@ -29,11 +32,12 @@ class Prediction(NamedTuple):
 
 
 class TrainedModel(nn.Module):
-    """Maps images of shape (B, *input_shape), with values in [0, 1], to class scores."""
+    """Maps images of shape (B, *input_shape), uint8 or with values in [0, 1], to class scores."""
 
     def __init__(self, saved: dict[str, Any]) -> None:
         super().__init__()
-        self.args = TrainArgs.from_dict(saved["args"])
+        self.header = RunHeader.from_fields(saved | {"hparams": saved["model_hparams"]}, "The model")
+        self.args = self.header.args
         self.hparams: dict[str, Any] = saved["model_hparams"]
         self.info: dict[str, Any] = saved["run"]
         self.class_names: list[str] = saved["class_names"]
@@ -55,6 +59,8 @@ class TrainedModel(nn.Module):
         return self.algorithm.predict(self.normalize(images))
 
     def normalize(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            images = images / 255
         return images if self.preprocessor is None else self.preprocessor.normalize(images)
 
     @property
@@ -66,7 +72,10 @@ class TrainedModel(nn.Module):
         self.check_reads_files()
         with decoding.truncated_files(allowed=True):
             resized = [
-                decoding.open_rgb(Path(p)).resize(self.input_shape[1:], Image.Resampling.BILINEAR) for p in paths
+                decoding.open_rgb(Path(p), self.hparams.get("pixel_range")).resize(
+                    self.input_shape[1:], Image.Resampling.BILINEAR
+                )
+                for p in paths
             ]
         return to_unit_range(torch.from_numpy(np.array(resized)).to(self.device))
 
@@ -78,6 +87,12 @@ class TrainedModel(nn.Module):
 
     def predict(self, images: Tensor) -> Prediction:
         """Class probabilities, and VAUE's combined uncertainty mass or else one minus the top probability."""
+        # The slack is for a resizing filter's overshoot.
+        if self.preprocessor is not None and images.dtype != torch.uint8 and (images.sub(0.5).abs() > 1).any():
+            raise UserError(
+                f"The images' values run from {images.min():g} to {images.max():g}. The model takes uint8, or "
+                "floats in [0, 1], and normalises them itself."
+            )
         return predict_together([self], [images])
 
     def features(self, images: Tensor) -> Tensor:
@@ -93,7 +108,11 @@ class TrainedModel(nn.Module):
 @torch.no_grad()
 def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -> Prediction:
     """An ensemble: the mean of the probabilities, and of the uncertainty masses if every model has one."""
-    scores = [precise(model(images)) for model, images in zip(models, inputs, strict=True)]
+    return combine(models, [precise(model(images)) for model, images in zip(models, inputs, strict=True)])
+
+
+def combine(models: Sequence[TrainedModel], scores: Sequence[Tensor]) -> Prediction:
+    """From each model's class scores, in float64."""
     probabilities = torch.stack([score.softmax(1) for score in scores]).mean(0)
     masses = [
         mass
@@ -107,7 +126,7 @@ def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -
 
 
 def load(run: str | os.PathLike[str], device: str = "cpu") -> TrainedModel:
-    return TrainedModel(checkpoints.load(_model_path(Path(run)))).to(device)
+    return TrainedModel(checkpoints.load(_model_path(Path(run)), formats.MODEL)).to(device)
 
 
 def load_tuned(runs: Sequence[Path], device_name: str | None, as_trained: bool = False) -> list[TrainedModel]:
@@ -117,7 +136,7 @@ def load_tuned(runs: Sequence[Path], device_name: str | None, as_trained: bool =
     for run, model in zip(runs, models, strict=True):
         if model.class_names != models[0].class_names:
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
-        trained_in = model.info.get("speed", model.info)["precision"]
+        trained_in = (model.info.get("speed") or model.info)["precision"]
         repeats = as_trained and trained_in in (*devices.native_precisions(device), model.hparams["precision"])
         path = paths.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
         tuning.apply(model.algorithm, path, device)

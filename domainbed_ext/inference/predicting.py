@@ -1,6 +1,6 @@
 """Predictions for image files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,28 +9,41 @@ import torch
 
 from domainbed_ext import files
 from domainbed_ext.datasets import decoding, folders
-from domainbed_ext.errors import UserError, counted, examples, warn
+from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.inference.model import Prediction, TrainedModel, load_tuned, predict_together
+from domainbed_ext.log import warn
 from domainbed_ext.pipeline.augment import to_unit_range
+from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
-from domainbed_ext.reporting.escaping import spreadsheet
+from domainbed_ext.reporting.escaping import readable, spreadsheet
 from domainbed_ext.training import tuning
 
 
 def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], Prediction]:
     """The positions of the files that could be decoded, and their predictions."""
+    positions, predictions = zip(*_in_batches(models, paths, skip_bad), strict=True)
+    return [position for some in positions for position in some], Prediction(
+        *map(torch.cat, zip(*predictions, strict=True))
+    )
+
+
+def _in_batches(
+    models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool
+) -> Iterator[tuple[list[int], Prediction]]:
     for model in models:
         model.check_reads_files()
     size = min(tuning.evaluation_batch_size(model.algorithm, model.input_shape, model.device) for model in models)
-    sides = sorted({model.input_shape[-1] for model in models})
-    kept, unreadable, truncated, predictions = [], [], [], []
+    ways = [(model.input_shape[-1], tuple(model.hparams.get("pixel_range") or ()) or None) for model in models]
+    unreadable, truncated, contrast = [], [], Contrast()
     with progress("Predicting", " images", total=len(paths)) as bar:
         for start in range(0, len(paths), size):
-            chunk = paths[start : start + size]
-            decoded = {side: list(decoding.decode_all(Path(), chunk, side)) for side in sides}
-            for offset, (path, image) in enumerate(zip(chunk, decoded[sides[0]], strict=True)):
+            chunk, kept = paths[start : start + size], []
+            decoded = {way: list(decoding.decode_all(Path(), chunk, *way)) for way in set(ways)}
+            for offset, path in enumerate(chunk):
+                image = min((decoded[way][offset] for way in ways), key=lambda image: image.pixels is not None)
+                contrast.add(image)
                 if image.pixels is not None:
-                    kept.append(start + offset)
+                    kept.append(offset)
                     truncated += [path] if image.problem else []
                 elif skip_bad:
                     unreadable.append(path)
@@ -38,22 +51,21 @@ def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad
                     raise UserError(
                         f"{path} cannot be decoded ({image.problem}). To leave such files out: --skip_bad_files"
                     )
-            pixels = [[i.pixels for i in decoded[m.input_shape[-1]] if i.pixels is not None] for m in models]
-            if pixels[0]:
-                inputs = [to_unit_range(torch.from_numpy(np.stack(own)).to(models[0].device)) for own in pixels]
-                predictions.append(predict_together(models, inputs))
+            if kept:
+                pixels = [np.stack([decoded[way][offset].pixels for offset in kept]) for way in ways]  # type: ignore[misc]
+                inputs = [to_unit_range(torch.from_numpy(own).to(models[0].device)) for own in pixels]
+                yield (
+                    [start + offset for offset in kept],
+                    Prediction(*(part.cpu() for part in predict_together(models, inputs))),
+                )
             bar.update(len(chunk))
     if truncated:
         warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
     if unreadable:
         warn(f"Left out {counted(len(unreadable), 'file')} that cannot be decoded: {examples(unreadable)}.")
-    if not kept:
+    if not contrast.images:
         raise UserError("None of the images can be decoded.")
-    return kept, concatenate(predictions)
-
-
-def concatenate(predictions: Sequence[Prediction]) -> Prediction:
-    return Prediction(*(torch.cat(parts).cpu() for parts in zip(*predictions, strict=True)))
+    contrast.check("those given", ways[0][1], refuse=False)
 
 
 def find_images(places: Sequence[Path]) -> list[str]:
@@ -79,15 +91,16 @@ def write_csv(runs: Sequence[Path], places: Sequence[Path], output: Path, device
     paths = find_images(places)
     # Opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
-        models = load_tuned(runs, device)
-        kept, prediction = predict_files(models, paths, skip_bad)
-        top = prediction.probabilities.max(1)
-        columns = {
-            "path": [spreadsheet(paths[position]) for position in kept],
-            "class": [spreadsheet(models[0].class_names[label]) for label in top.indices.tolist()],
-            "probability": top.values.numpy(),
-            "uncertainty": prediction.uncertainty.numpy(),
-        }
-        text = pd.DataFrame(columns).to_csv(index=False, float_format="%.9g", lineterminator="\n")
-        file.write(text.encode("utf-8", "surrogateescape"))
-    return len(kept)
+        models, count = load_tuned(runs, device), 0
+        for kept, prediction in _in_batches(models, paths, skip_bad):
+            top = prediction.probabilities.max(1)
+            columns = {
+                "path": [spreadsheet(readable(paths[position])) for position in kept],
+                "class": [spreadsheet(readable(models[0].class_names[label])) for label in top.indices.tolist()],
+                "probability": top.values.numpy(),
+                "uncertainty": prediction.uncertainty.numpy(),
+            }
+            text = pd.DataFrame(columns).to_csv(index=False, header=not count, float_format="%.9g", lineterminator="\n")
+            file.write(text.encode())
+            count += len(kept)
+    return count

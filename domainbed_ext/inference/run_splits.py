@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from domainbed_ext.errors import UserError, warn
+from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
+from domainbed_ext.log import warn
 from domainbed_ext.pipeline.augment import to_unit_range
 from domainbed_ext.pipeline.batches import RunData
-from domainbed_ext.training import setup, tuning
+from domainbed_ext.training import identifying, setup, tuning
 
 
 class RunSplits:
@@ -18,7 +19,7 @@ class RunSplits:
 
     def __init__(self, model: TrainedModel, data_dir: str | None) -> None:
         args = replace(model.args, data_dir=data_dir or model.args.data_dir)
-        dataset, splits = setup.load_dataset(args, model.hparams)
+        dataset, splits = setup.load_dataset(args, model.hparams | {"allow_constant_images": True})
         self._data = RunData(dataset, splits, model.hparams, model.device)
         self._batch_size = tuning.evaluation_batch_size(model.algorithm, model.input_shape, model.device)
         if model.preprocessor is not None:  # the model normalises for itself
@@ -27,7 +28,7 @@ class RunSplits:
         self.targets = args.test_envs
         if dataset.class_names != model.class_names or self.names != model.info["domains"]:
             raise UserError(f"The data in {args.data_dir} has other domains or classes than the run was trained with.")
-        if self._data.fingerprint != model.info["fingerprint"]:
+        if not identifying.data_of(args, dataset).same(model.header.identity.data):
             warn("The images differ from those of the run, so the splits differ too, and may hold training images.")
 
     def positions(self, env: int) -> np.ndarray:

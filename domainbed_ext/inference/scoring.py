@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.metrics import roc_auc_score
 from tabulate import tabulate
 
-from domainbed_ext import files
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.index import name_key
-from domainbed_ext.errors import UnknownName, UserError, warn
-from domainbed_ext.inference.model import Prediction, TrainedModel, load_tuned, predict_together
-from domainbed_ext.inference.predicting import concatenate, predict_files
+from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.inference.model import Prediction, TrainedModel, combine, load_tuned
+from domainbed_ext.inference.predicting import predict_files
 from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.log import warn
 from domainbed_ext.progress import progress
-
-CALIBRATION_BINS = 15
+from domainbed_ext.runs import formats, metrics
+from domainbed_ext.training import evaluation
 
 
 @dataclass
@@ -30,14 +29,12 @@ class Scored:
     prediction: Prediction
 
     @property
+    def for_metrics(self) -> metrics.Predictions:
+        return metrics.Predictions(self.labels, self.prediction.probabilities.numpy())
+
+    @property
     def correct(self) -> np.ndarray:
-        return self.prediction.probabilities.argmax(1).numpy() == self.labels
-
-
-def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
-    """Expected calibration error over equal-width bins of the top probability."""
-    bins = np.clip(np.ceil(confidence * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, weights=correct - confidence)).sum() / len(correct))
+        return self.for_metrics.correct
 
 
 def error_auroc(uncertainty: np.ndarray, correct: np.ndarray) -> float | None:
@@ -61,13 +58,9 @@ def evaluate(
 
 
 def score_split(model: TrainedModel, splits: RunSplits, env: int) -> Scored:
-    predictions, labels = [], []
     with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
-        for x, y in splits.batches(env):
-            predictions.append(predict_together([model], [x]))
-            labels.append(y)
-            bar.update(len(y))
-    return Scored(torch.cat(labels).cpu().numpy(), concatenate(predictions))
+        scores, labels = evaluation.gather(model, splits.batches(env), bar)
+    return Scored(labels.numpy(), combine([model], [scores]))
 
 
 def _score_folder(models: Sequence[TrainedModel], root: Path, skip_bad: bool) -> dict[str, Scored]:
@@ -96,19 +89,20 @@ def _figures(scored: Scored, class_names: list[str]) -> dict[str, Any]:
     correct = scored.correct
     return {
         "images": len(correct),
-        "accuracy": float(correct.mean()),
-        "calibration_error": calibration_error(scored.prediction.probabilities.amax(1).numpy(), correct),
+        **metrics.score(scored.for_metrics),
         "error_auroc": error_auroc(scored.prediction.uncertainty.numpy(), correct),
         "class_accuracy": {class_names[c]: float(correct[scored.labels == c].mean()) for c in np.unique(scored.labels)},
     }
 
 
 def as_text(scores: dict[str, dict[str, Any]]) -> str:
+    registered = metrics.METRICS.values()
     summary = [
-        [name, s["images"], 100 * s["accuracy"], 100 * s["calibration_error"], s["error_auroc"]]
+        [name, s["images"], *(s[m.name] and m.in_tables(s[m.name]) for m in registered), s["error_auroc"]]
         for name, s in scores.items()
     ]
-    headers = ["Domain", "Images", "Accuracy (%)", "Calibration error (%)", "Error AUROC"]
+    headers = ["Domain", "Images", *(m.heading[0].upper() + m.heading[1:] for m in registered), "Error AUROC"]
+    digits = ["", "", *(".1f" if metric.percent else ".3f" for metric in registered), ".3f"]
     classes = sorted({name for s in scores.values() for name in s["class_accuracy"]})
     by_class = [
         [name, *(100 * s["class_accuracy"][name] if name in s["class_accuracy"] else None for s in scores.values())]
@@ -117,11 +111,11 @@ def as_text(scores: dict[str, dict[str, Any]]) -> str:
     options: dict[str, Any] = {"missingval": "n/a", "disable_numparse": [0]}
     return "\n\n".join(
         [
-            tabulate(summary, headers, floatfmt=["", "", ".1f", ".1f", ".3f"], **options),
+            tabulate(summary, headers, floatfmt=digits, **options),
             tabulate(by_class, ["Class accuracy (%)", *scores], floatfmt=".1f", **options),
         ]
     )
 
 
 def write_json(scores: dict[str, dict[str, Any]], output: Path) -> None:
-    files.write_versioned_json(output, {"domains": scores})
+    formats.SCORES.write_json(output, {"domains": scores})

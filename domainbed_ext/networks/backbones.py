@@ -3,18 +3,17 @@
 import copy
 import functools
 import hashlib
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.log import warn_once
+from domainbed_ext.networks import weights as weight_files
 from domainbed_ext.networks.small import ConvNet, MnistCnn
 
 SMALL_NETWORKS = {"convnet": ConvNet, "mnist_cnn": MnistCnn}
@@ -29,7 +28,10 @@ def chosen_name(hparams: Hparams, side: int) -> str:
         if name != "auto" and name.split(".")[0] != "resnet18":
             raise UserError(f'"resnet18": true contradicts "backbone": "{name}". Give one of them.')
         return "resnet18.tv_in1k" if name == "auto" else name
-    if hparams["resnet50_augmix"]:
+    # DomainBed has it on for every dataset, and passes over it at 28 px.
+    if hparams["resnet50_augmix"] and (name, side) in (("auto", 28), ("mnist_cnn", 28)):
+        warn_once('"resnet50_augmix" has no effect on 28 px images, as in DomainBed.')
+    elif hparams["resnet50_augmix"]:
         if name not in ("auto", "resnet50.ram_in1k"):
             raise UserError(f'"resnet50_augmix": true contradicts "backbone": "{name}". Give one of them.')
         return "resnet50.ram_in1k"
@@ -64,8 +66,18 @@ def describe(hparams: Hparams) -> str:
     if weights == RANDOM_WEIGHTS:
         return name if name in SMALL_NETWORKS else f"{architecture} with random weights"
     path = _weights_path(weights)
+    return f"{architecture} from {path.name} (SHA-256 {_digest(path, _changed(path))})"
+
+
+@functools.lru_cache(maxsize=16)
+def _digest(path: Path, changed: int) -> str:
     with path.open("rb") as file:
-        return f"{architecture} from {path.name} (SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:8]})"
+        return hashlib.file_digest(file, "sha256").hexdigest()[:8]
+
+
+def _changed(path: Path) -> int:
+    """Copying can keep a file's time of modification, but not this one."""
+    return path.stat().st_ctime_ns
 
 
 def build(input_shape: Sequence[int], hparams: Hparams) -> nn.Module:
@@ -73,15 +85,13 @@ def build(input_shape: Sequence[int], hparams: Hparams) -> nn.Module:
     if name in SMALL_NETWORKS:
         network = SMALL_NETWORKS[name](input_shape)
         if weights not in (None, RANDOM_WEIGHTS):
-            state = _read_weights(weights, network, name)
-            try:
-                network.load_state_dict(state, strict=False)
-            except RuntimeError as error:
-                raise UserError(f"The weights in {weights} do not fit {name}: {error}") from None
+            path = _weights_path(weights)
+            state = weight_files.read(path, network)
+            weight_files.checked_load(path, name, network, lambda: network.load_state_dict(state))  # type: ignore[arg-type, return-value]
         return network
     if weights == RANDOM_WEIGHTS:
         return _create(name, tuple(input_shape))
-    modified = _weights_path(weights).stat().st_mtime_ns if weights else 0
+    modified = _changed(_weights_path(weights)) if weights else 0
     return copy.deepcopy(_pretrained(name, tuple(input_shape), weights, modified))
 
 
@@ -116,11 +126,15 @@ def _pretrained(name: str, input_shape: tuple[int, ...], weights: str | None, mo
                 return _create(name, input_shape, pretrained=True)
             except Exception as error:  # the hub's client raises many unrelated types
                 raise UserError(_how_to_supply(name, error)) from None
-        state = _read_weights(weights, _create(name, input_shape), name)
-        try:
-            return _create(name, input_shape, pretrained=True, pretrained_cfg_overlay={"state_dict": state})
-        except RuntimeError as error:
-            raise UserError(f"The weights in {weights} do not fit {name}: {str(error)[:300]}") from None
+        path, blank = _weights_path(weights), _create(name, input_shape)
+        # JAX's archives of arrays are read by each of timm's models itself.
+        source = (
+            {"file": str(path), "custom_load": True}
+            if path.suffix == ".npz"
+            else {"state_dict": weight_files.read(path, blank)}
+        )
+        load = functools.partial(_create, name, input_shape, pretrained=True, pretrained_cfg_overlay=source)
+        return weight_files.checked_load(path, name, blank, load)
 
 
 def _how_to_supply(name: str, error: Exception) -> str:
@@ -137,36 +151,3 @@ def _weights_path(weights: str) -> Path:
     if not path.is_file():
         raise UserError(f'There is no weights file at {path}. "weights" takes a .safetensors or .pth file.')
     return path
-
-
-def _read_weights(weights: str, network: nn.Module, name: str) -> dict[str, Tensor]:
-    """Checked here, because timm lets missing tensors pass when it drops the classifier."""
-    path = _weights_path(weights)
-    state: Any
-    try:
-        if path.suffix == ".safetensors":
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("state_dict", state)
-        state = {key.removeprefix("module."): value for key, value in state.items()}
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        AttributeError,
-    ):
-        raise UserError(f"{path} is not a readable state dict (.safetensors, or .pth of tensors).") from None
-    expected = {key for key in network.state_dict() if not key.endswith("num_batches_tracked")}
-    missing = sorted(expected - set(state))
-    # A deeper network's file holds every name of a shallower one's; only a head may be extra.
-    parts = {key.split(".")[0] for key in expected}
-    extra = sorted(key for key in set(state) - set(network.state_dict()) if key.split(".")[0] in parts - {"head"})
-    if missing or extra:
-        raise UserError(
-            f"The weights in {path} are not for {name.split('.')[0]}: {len(missing)} tensors are missing and "
-            f'{len(extra)} are extra, such as {(missing + extra)[0]}. Set "backbone" to their architecture.'
-        )
-    return state

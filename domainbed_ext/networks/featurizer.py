@@ -8,22 +8,25 @@ from torch import Tensor, nn
 
 from domainbed_ext import hparam
 from domainbed_ext.errors import UserError
-from domainbed_ext.hparam import Hparam, Hparams, Space
+from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.networks import backbones
 
+_FROM_TIMM = Needs("a timm backbone", lambda hparams: hparams["backbone"] not in backbones.SMALL_NETWORKS)
 SPACE: Space = {
     "backbone": Hparam("auto"),
     "weights": Hparam(None, kind=str),
     "resnet18": Hparam(False),
     "resnet50_augmix": Hparam(False),
-    "freeze_bn": Hparam(True),
-    "resnet_dropout": Hparam(0.0, hparam.one_of(0.0, 0.1, 0.5), low=0, high=0.99),
+    "freeze_bn": Hparam(True, needs=_FROM_TIMM),
+    "resnet_dropout": Hparam(0.0, hparam.one_of(0.0, 0.1, 0.5), low=0, high=0.99, needs=_FROM_TIMM),
     "nonlinear_classifier": Hparam(False),
 }
 
 
 class Featurizer(nn.Module):
     """A backbone without its classifier. Features leave it in full precision."""
+
+    TRANSIENT = ("runner",)
 
     def __init__(self, input_shape: Sequence[int], hparams: Hparams) -> None:
         super().__init__()

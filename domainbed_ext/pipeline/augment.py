@@ -9,10 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-CROP_AREA = (0.7, 1.0)
-CROP_RATIO = (3 / 4, 4 / 3)
-JITTER = 0.3
-GRAYSCALE_PROBABILITY = 0.1
+from domainbed_ext.datasets.transform import CROP_AREA, CROP_RATIO, GRAYSCALE_PROBABILITY, JITTER
 
 # Columns of a row of draws. The box is left, top, width and height, as shares of the original's sides.
 # FACTORS are brightness, contrast, saturation and hue; ORDER is when each is applied, from 0 to 3.

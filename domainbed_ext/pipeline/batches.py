@@ -15,8 +15,9 @@ from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.splits import Split
-from domainbed_ext.errors import UserError, counted, examples, warn
+from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.log import warn
 from domainbed_ext.pipeline import augment, cache, stores
 
 _PREFETCH_DEPTH = 2
@@ -42,7 +43,6 @@ class RunData:
     ) -> None:
         self.hparams, self.device, self.splits = hparams, device, list(splits)
         self.counts = [len(domain) for domain in dataset.datasets]
-        self.fingerprint: str | None = None
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
         self.augments = False
         self._cached: list[tuple[cache.CachedDomain, np.ndarray]] = []
@@ -60,10 +60,9 @@ class RunData:
         # Left out after splitting, so that all other images keep their split.
         self.splits = [split.without(list(c.unreadable)) for split, c in zip(self.splits, cached, strict=True)]
         self.counts = [count - len(c.unreadable) for count, c in zip(self.counts, cached, strict=True)]
-        self.fingerprint = dataset.index.fingerprint([c.unreadable for c in cached])
         self._original_sizes = [c.original_sizes for c in cached]
         if self.augments and hparams["cache_size"] not in (None, side):
-            cached += cache.open_domains(type(dataset).__name__, domains, hparams["cache_size"])
+            cached += open_cache(dataset, hparams["cache_size"])
         self._cached = [(c, domains[number % len(domains)].labels) for number, c in enumerate(cached)]
         stores.release_resident(but=cached)
         self._use([stores.StreamedStore(c, labels, self.device) for c, labels in self._cached])
@@ -147,10 +146,13 @@ class RunData:
         return _prefetched(make, keys) if self._plain[0].prefetch else map(make, keys)
 
 
+def open_cache(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
+    return cache.open_domains(type(dataset).__name__, dataset.index.domains, side, dataset.hparams["pixel_range"])
+
+
 def cached_images(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
     """The dataset's cache entries, after naming every problem file."""
-    domains = dataset.index.domains
-    cached = cache.open_domains(type(dataset).__name__, domains, side)
+    cached = open_cache(dataset, side)
     truncated, unreadable = problem_files(dataset, cached)
     if truncated:
         warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
@@ -163,7 +165,16 @@ def cached_images(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
                 f"""{message} Replace them, or pass --hparams '{{"skip_bad_files": true}}'. inspect_data lists all."""
             )
         warn(f"{message} They are left out.")
+    check_contrast(dataset, cached)
     return cached
+
+
+def check_contrast(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -> None:
+    hparams = dataset.hparams
+    if hparams["pixel_range"] and not any(c.contrast.deep for c in cached):
+        warn('"pixel_range" has no effect: it is for grayscale files with more than 8 bits, and there is none.')
+    for domain, c in zip(dataset.index.domains, cached, strict=True):
+        c.contrast.check(f"the domain {domain.name}", hparams["pixel_range"], not hparams["allow_constant_images"])
 
 
 def problem_files(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -> tuple[list[str], list[str]]:

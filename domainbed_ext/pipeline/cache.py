@@ -7,19 +7,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import msgspec
 import numpy as np
 from filelock import FileLock, Timeout
 
-from domainbed_ext import files
+from domainbed_ext import files, log
 from domainbed_ext.cache_dir import VARIABLE, cache_dir
 from domainbed_ext.datasets.decoding import decode_all
 from domainbed_ext.datasets.index import Domain
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
+from domainbed_ext.runs import formats
 
 _SPARE_BYTES = 256 * 2**20
 # Pages read through a mapping count as the process's memory until it is dropped.
 _MAPPED_BYTES = 64 * 2**20
+_FILES_TRIED_AGAIN = 100
+
+PixelRange = Sequence[float] | None
+
+
+class _Notes(msgspec.Struct):
+    # Widths and heights in turn.
+    original_sizes: list[int]
+    unreadable: list[tuple[int, str]]
+    truncated: list[int]
+    contrast: Contrast
 
 
 @dataclass
@@ -32,6 +46,7 @@ class CachedDomain:
     original_sizes: np.ndarray  # (images, 2): width and height
     unreadable: dict[int, str]
     truncated: list[int]
+    contrast: Contrast
 
     @property
     def nbytes(self) -> int:
@@ -51,14 +66,18 @@ class CachedDomain:
         self.file.close()
 
 
-def open_domains(dataset: str, domains: Sequence[Domain], side: int) -> list[CachedDomain]:
+def open_domains(
+    dataset: str, domains: Sequence[Domain], side: int, pixel_range: PixelRange = None
+) -> list[CachedDomain]:
     """Decodes what is not cached yet. Safe when many jobs start at once, or one is killed."""
-    slots = [_slot(dataset, domain, side) for domain in domains]
+    shared = len({domain.folder for domain in domains}) < len(domains)
+    ranged = dataset if pixel_range is None else f"{dataset}\0{[float(end) for end in pixel_range]}"
+    slots = [_slot(f"{ranged}\0{domain.name}" if shared else ranged, domain, side) for domain in domains]
     try:
         images_dir().mkdir(parents=True, exist_ok=True)
-        absent = [domain for domain, slot in zip(domains, slots, strict=True) if not _is_current(slot, domain, side)]
+        absent = [domain for domain, slot in zip(domains, slots, strict=True) if not _has_pixels(slot, domain, side)]
         _check_space(sum(len(domain) for domain in absent) * 3 * side**2)
-        return [_open(slot, domain, side) for domain, slot in zip(domains, slots, strict=True)]
+        return [_open(slot, domain, side, pixel_range) for domain, slot in zip(domains, slots, strict=True)]
     except OSError as error:
         raise UserError(
             f"The image cache in {cache_dir()} failed: {error}. Set {VARIABLE} to another folder."
@@ -66,7 +85,7 @@ def open_domains(dataset: str, domains: Sequence[Domain], side: int) -> list[Cac
 
 
 def images_dir() -> Path:
-    return cache_dir() / f"images_v{files.FORMAT_VERSION}"
+    return cache_dir() / f"images_v{formats.IMAGE_CACHE.version}"
 
 
 def size_on_disk() -> int:
@@ -86,12 +105,22 @@ def _slot(dataset: str, domain: Domain, side: int) -> Path:
     return images_dir() / hashlib.sha256(identity).hexdigest()[:24]
 
 
-def _is_current(slot: Path, domain: Domain, side: int) -> bool:
+def _has_pixels(slot: Path, domain: Domain, side: int) -> bool:
     try:
-        whole = (slot / f"{domain.stamp}.u8").stat().st_size == len(domain) * 3 * side**2
+        return (slot / f"{domain.stamp}.u8").stat().st_size == len(domain) * 3 * side**2
     except FileNotFoundError:
         return False
-    return whole and (slot / f"{domain.stamp}.json").exists()
+
+
+def _current_notes(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> _Notes | None:
+    """None where the entry is missing or damaged, or a file that could not be read then can be now."""
+    try:
+        notes = msgspec.convert(formats.IMAGE_CACHE.read_json(slot / f"{domain.stamp}.json"), _Notes)
+    except (FileNotFoundError, Damaged, msgspec.ValidationError):
+        return None
+    again = [domain.paths[position] for position, _ in notes.unreadable[:_FILES_TRIED_AGAIN]]
+    mended = again and any(image.pixels is not None for image in decode_all(domain.folder, again, side, pixel_range))
+    return notes if _has_pixels(slot, domain, side) and not mended else None
 
 
 def _check_space(needed: int) -> None:
@@ -103,41 +132,34 @@ def _check_space(needed: int) -> None:
         )
 
 
-def _open(slot: Path, domain: Domain, side: int) -> CachedDomain:
+def _open(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> CachedDomain:
     lock = FileLock(slot.with_suffix(".lock"))
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        print(f"Waiting for another job to cache {domain.name}.", flush=True)
+        log.info(f"Waiting for another job to cache {domain.name}.")
         lock.acquire()
     try:
-        if not _is_current(slot, domain, side):
-            _build(slot, domain, side)
-        notes = files.read_versioned_json(slot / f"{domain.stamp}.json")
+        notes = _current_notes(slot, domain, side, pixel_range) or _build(slot, domain, side, pixel_range)
         pixels = (slot / f"{domain.stamp}.u8").open("rb")
     finally:
         lock.release()
-    sizes = np.array(notes["original_sizes"]).reshape(-1, 2)
-    return CachedDomain(
-        f"{slot.name}/{domain.stamp}", pixels, side, sizes, dict(notes["unreadable"]), notes["truncated"]
-    )
+    sizes, key = np.array(notes.original_sizes).reshape(-1, 2), f"{slot.name}/{domain.stamp}/{len(notes.unreadable)}"
+    return CachedDomain(key, pixels, side, sizes, dict(notes.unreadable), notes.truncated, notes.contrast)
 
 
-def _build(slot: Path, domain: Domain, side: int) -> None:
+def _build(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> _Notes:
     shutil.rmtree(slot, ignore_errors=True)
-    sizes: list[int] = []
-    unreadable, truncated = [], []
-    blank = bytes(3 * side**2)
-    images = progress(
-        f"Caching {domain.name}", " images", decode_all(domain.folder, domain.paths, side), total=len(domain)
-    )
+    notes, blank = _Notes([], [], [], Contrast()), bytes(3 * side**2)
+    decoded = decode_all(domain.folder, domain.paths, side, pixel_range)
     with files.atomic_file(slot / f"{domain.stamp}.u8") as file:
-        for position, image in enumerate(images):
+        for position, image in enumerate(progress(f"Caching {domain.name}", " images", decoded, total=len(domain))):
             file.write(blank if image.pixels is None else image.pixels.tobytes())
-            sizes.extend(image.original_size)
+            notes.original_sizes.extend(image.original_size)
+            notes.contrast.add(image)
             if image.pixels is None:
-                unreadable.append((position, image.problem))
+                notes.unreadable.append((position, image.problem))
             elif image.problem:
-                truncated.append(position)
-    notes = {"original_sizes": sizes, "unreadable": unreadable, "truncated": truncated}
-    files.write_versioned_json(slot / f"{domain.stamp}.json", notes)
+                notes.truncated.append(position)
+    formats.IMAGE_CACHE.write_json(slot / f"{domain.stamp}.json", msgspec.to_builtins(notes))
+    return notes

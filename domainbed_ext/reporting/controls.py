@@ -2,37 +2,40 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from domainbed_ext.run_folder import RunHeader
-
-COPIED_TO_CONTROL = ("optimizer", "lr", "weight_decay", "batch_size", "ema_rate")
-# With the values that DomainBed's runs have where their records lack the name.
-_MATCHED = {
-    "optimizer": "adam", "lr": None, "weight_decay": None, "batch_size": None, "ema_rate": 0.0, "momentum": 0.9,
-    "data_augmentation": True, "class_balanced": False, "resnet_dropout": 0.0, "nonlinear_classifier": False,
-    "validation": "mean",
-}  # fmt: skip
-_MATCHED_OVERRIDES = ("image_size", "cache_size", "pixel_mean", "pixel_std", "augment_validation", "precision")
+from domainbed_ext.runs.run import Run
 
 
-def training_signature(header: RunHeader) -> list[object]:
-    """Equal for a run of a method and the run of ERM that is its control, given one backbone."""
-    hparams, overrides = header.hparams, header.args.overrides
-    return [
-        *(hparams.get(name, default) for name, default in _MATCHED.items()),
-        *(overrides.get(name) for name in _MATCHED_OVERRIDES),
-        bool(hparams.get("ema_rate")) and hparams.get("ema_warmup"),
-        header.info.get("gradient_steps", header.steps),
-        header.args.holdout_fraction,
-        header.args.uda_holdout_fraction,
-    ]
+def matches(method: Sequence[Run], control: Sequence[Run]) -> bool:
+    """In every trial that both rows have, they had the same search, and each draw is matched."""
+    ours, theirs = _by_trial_and_draw(method), _by_trial_and_draw(control)
+    trials = ours.keys() & theirs.keys()
+    return bool(trials) and all(
+        ours[trial].keys() == theirs[trial].keys()
+        and all(_is_matched(run, theirs[trial][draw]) for draw, run in ours[trial].items())
+        for trial in trials
+    )
+
+
+def _is_matched(run: Run, control: Run) -> bool:
+    moved = [r.header.info.gradient_steps if r.header.info else r.steps for r in (run, control)]
+    return moved[0] == moved[1] and run.setting.is_matched_by(control.setting)
+
+
+def _by_trial_and_draw(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
+    found: dict[int, dict[int, Run]] = defaultdict(dict)
+    for run in runs:
+        if run.counts:
+            found[run.header.args.trial_seed].setdefault(run.header.args.hparams_seed, run)
+    return found
 
 
 @dataclass(frozen=True)
 class Difference:
-    """In points of accuracy. `margin` is half the 95% interval, and None with too few trials."""
+    """In the table's units. `margin` is half the 95% interval, and None with too few trials."""
 
     mean: float
     margin: float | None

@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from typing import Any
+
+from domainbed_ext import files
 
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -11,6 +14,11 @@ _LATEX = {
 }  # fmt: skip
 # The letters that pdflatex's T1 fonts have.
 _LATIN_LETTERS = re.compile("[À-ÖØ-öø-ĥĨ-ķĹ-ľŁ-ňŊ-ťŨ-ž]")
+
+
+def readable(value: Any) -> Any:
+    """A name that is not UTF-8 holds surrogates, which no library for text takes."""
+    return files.encoded(value).decode() if isinstance(value, str) else value
 
 
 def latex(text: str) -> str:
@@ -23,7 +31,7 @@ def latex(text: str) -> str:
             return character
         return f"{{[}}U+{ord(character):04X}{{]}}"
 
-    escaped = "".join(map(one, unicodedata.normalize("NFC", text)))
+    escaped = "".join(map(one, unicodedata.normalize("NFC", readable(text))))
     return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # -- and ,, are ligatures
 
 

@@ -7,11 +7,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from domainbed_ext import files, run_folder
+from domainbed_ext import files
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting import validation
+from domainbed_ext.reporting import escaping, labels
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.reporting.table import Table
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.records import IN, score_key
 
 
 def new_figure(rows: int, columns: int, width: float = 4.2, height: float = 3.3, **options: Any) -> tuple[Figure, Any]:
@@ -24,7 +27,7 @@ def new_figure(rows: int, columns: int, width: float = 4.2, height: float = 3.3,
 
 def literal(text: str) -> str:
     """Matplotlib reads $...$ as mathematics, and hides legend entries that start with an underscore."""
-    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+    return (" " if text.startswith("_") else "") + escaping.readable(text).replace("$", r"\$")
 
 
 def save(figure: Figure, output: Path) -> list[Path]:
@@ -58,9 +61,11 @@ def sensitivity(sweep_dir: Path) -> Figure:
             )
             errors = [cell.error or 0 if cell else 0 for cell in cells]
             panel.errorbar(values, means, errors, marker="o", markersize=4, label=literal(target), **look)
-        key = points[0][1].runs[0].row_key
+        run = points[0][1].runs[0]
         panel.set(xscale="log" if min(values) > 0 else "linear", xlabel=name)
-        panel.set_title(literal(f"{key.setting.title}, {key.backbone}, {key.setting.steps:,} steps"), fontsize=10)
+        panel.set_title(
+            literal(f"{run.header.title}, {labels.backbone_of(run)}, {run.header.steps:,} steps"), fontsize=10
+        )
     axes[0, 0].set_ylabel("Target accuracy (%)")
     axes[0, -1].legend(title="Target", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
@@ -76,14 +81,13 @@ def averaging_curves(folders: Sequence[Path]) -> Figure:
         if not (folder / run_folder.RECORDS).exists():
             raise UserError(f"{folder} is not a run: it has no {run_folder.RECORDS}.")
         header, records = run_folder.read_records(folder)
-        weights = validation.source_weights(header, records[0])
-        if f"online_env{min(weights)}_out_acc" not in records[0]:
+        if header.info is None or not any(key.startswith("online_") for key in records[0]):
             raise UserError(f"The run in {folder} did not average its weights, so it has no second curve.")
         steps = [record["step"] for record in records]
-        for prefix, label in (("online_", "online"), ("", "averaged")):
-            accuracies = [100 * validation.validation_accuracy(record, weights, prefix) for record in records]
+        for online, label in ((True, "online"), (False, "averaged")):
+            accuracies = [100 * score for score in selection.validation_scores(header, records, online=online)]
             panel.plot(steps, accuracies, marker=".", label=label)
-        targets = ", ".join(header.info["domains"][env] for env in header.args.test_envs) or "none"
+        targets = ", ".join(header.info.domains[env] for env in header.args.test_envs) or "none"
         panel.set_title(literal(f"{header.args.algorithm} on {header.title}\ntarget {targets}"), fontsize=10)
         panel.set_xlabel("Step")
     for panel in axes[:, 0]:
@@ -94,7 +98,7 @@ def averaging_curves(folders: Sequence[Path]) -> Figure:
 
 def table_curves(table: Table) -> Figure:
     """For each target, the curves of the run that each row selected in its first trial."""
-    targets = table.columns[:-1]
+    targets, metric = table.columns[:-1], table.metric
     figure, axes = new_figure(2, len(targets), width=3, height=2.5, sharex=True, sharey="row")
     handles = {}
     for number, row in enumerate(table.rows):
@@ -103,16 +107,19 @@ def table_curves(table: Table) -> Figure:
                 continue
             choice = ranking[min(ranking)][0]
             records = choice.run.records
-            weights = validation.source_weights(choice.run.header, records[0])
             steps, colour = [record["step"] for record in records], f"C{number % 10}"
-            sources = [100 * validation.validation_accuracy(record, weights) for record in records]
+            sources = list(map(metric.in_tables, selection.validation_scores(choice.run.header, records, metric.name)))
             (handles[literal(row.label)],) = axes[0, target].plot(steps, sources, color=colour)
-            axes[1, target].plot(steps, [100 * record[f"env{target}_in_acc"] for record in records], color=colour)
-            axes[1, target].plot(choice.step, 100 * choice.test, "o", color=colour)
+            axes[1, target].plot(
+                steps,
+                [metric.in_tables(record[score_key(target, IN, metric.name)]) for record in records],
+                color=colour,
+            )
+            axes[1, target].plot(choice.step, metric.in_tables(choice.test), "o", color=colour)
     for target, name in enumerate(targets):
         axes[0, target].set_title(literal(f"Target {name}"), fontsize=10)
         axes[1, target].set_xlabel("Step")
-    axes[0, 0].set_ylabel("Source validation (%)")
-    axes[1, 0].set_ylabel("Target (%); dot: selected")
+    axes[0, 0].set_ylabel(literal(f"Source validation\n{metric.heading}"))
+    axes[1, 0].set_ylabel("Target; dot: selected")
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure

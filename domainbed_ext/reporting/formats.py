@@ -9,8 +9,8 @@ import pandas as pd
 from tabulate import tabulate
 
 from domainbed_ext.errors import counted, examples
-from domainbed_ext.reporting import escaping
-from domainbed_ext.reporting.runs import DAMAGED, DIVERGED, UNFINISHED
+from domainbed_ext.reporting import escaping, labels
+from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
 from domainbed_ext.reporting.table import Report, Row, Table
 
 FILL_HEADING = "To fill the missing cells, trials or draws:"
@@ -19,6 +19,8 @@ _REMEDIES = {
     UNFINISHED: " Launching again resumes ours; DomainBed's need delete_incomplete first.",
     DIVERGED: " A launch does not repeat them.",
     DAMAGED: " Delete their folders, and a launch trains them anew.",
+    UNREADABLE: " domainbed_ext did not write them, and leaves them as they are.",
+    WITHOUT_METRIC: " They were trained without it: train them again into a new folder.",
 }
 
 
@@ -38,23 +40,26 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
     """The table's cells as text in a style."""
     measured = [row for row in table.rows if not row.quoted]
     trials = max((cell.trials or 0 for row in measured for cell in row.cells if cell), default=0)
+    digits = 1 if table.metric.percent else 3
     # Quoted rows had other weights and code, so they do not compete.
     ranks = [
-        sorted({round(cell.mean, 1) for row in measured if (cell := row.cells[column])}, reverse=True)
+        sorted({round(c.mean, digits) for row in measured if (c := row.cells[column])}, key=table.metric.merit)[::-1]
         if table.ranked and len(measured) > 1
         else []
         for column in range(len(table.columns))
     ]
     content = [
         [
-            style.escape(row.label + (" (quoted)" if row.quoted else "")),
-            *(_cell(row, column, ranks[column], trials, style) for column in range(len(table.columns))),
+            style.escape(escaping.readable(row.label) + (" (quoted)" if row.quoted else "")),
+            *(_cell(row, column, ranks[column], trials, digits, style) for column in range(len(table.columns))),
         ]
         for row in table.rows
     ]
-    cells = pd.DataFrame(content, columns=["Algorithm", *map(style.escape, table.columns)])
+    cells = pd.DataFrame(
+        content, columns=["Algorithm", *(style.escape(escaping.readable(name)) for name in table.columns)]
+    )
     differences = {
-        "vs. control": [_against_control(row).replace("-", style.minus) for row in table.rows],
+        "vs. control": [_against_control(row, digits).replace("-", style.minus) for row in table.rows],
         "vs. paper": [
             "" if row.against_paper is None else f"{row.against_paper:+.1f}".replace("-", style.minus)
             for row in table.rows
@@ -66,26 +71,26 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
     return cells
 
 
-def _cell(row: Row, column: int, ranks: list[float], trials: int, style: Style) -> str:
+def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, style: Style) -> str:
     cell = row.cells[column]
     if cell is None:
         return "n/a" if column in row.blank else "X"
     if row.quoted:
         return f"{cell.mean:.2f}"
-    text = f"{cell.mean:.1f}" + ("" if cell.error is None else f" {style.plus_minus} {cell.error:.1f}")
+    text = f"{cell.mean:.{digits}f}" + ("" if cell.error is None else f" {style.plus_minus} {cell.error:.{digits}f}")
     for mark, value in zip((style.best, style.second), ranks, strict=False):
-        if round(cell.mean, 1) == value:
+        if round(cell.mean, digits) == value:
             text = mark.format(text)
     return text + (f" ({counted(cell.trials, 'trial')})" if cell.trials and cell.trials < trials else "")
 
 
-def _against_control(row: Row) -> str:
+def _against_control(row: Row, digits: int) -> str:
     if (difference := row.against_control) is None:
         return ""
     if difference.margin is None:
-        return f"{difference.mean:+.1f} (too few trials)"
+        return f"{difference.mean:+.{digits}f} (too few trials)"
     low, high = difference.mean - difference.margin, difference.mean + difference.margin
-    return f"{difference.mean:+.1f} ({low:+.1f} to {high:+.1f})"
+    return f"{difference.mean:+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
 
 
 def marked_notes(table: Table) -> list[str]:
@@ -115,7 +120,9 @@ def as_text(report: Report) -> str:
     for table in report.tables:
         grid = [_grid(table, Style(), "plain"), ""] if table.rows else []
         commands = [FILL_HEADING, *(f"  {command}" for command in table.commands)] if table.commands else []
-        blocks.append("\n".join([f"-------- {table.title}", *grid, *table.notes, *commands]))
+        blocks.append(
+            "\n".join([f"-------- {table.title}", *grid, *(n.replace("\n", "\n  - ") for n in table.notes), *commands])
+        )
     return "\n\n".join(blocks) + "\n"
 
 
@@ -125,7 +132,9 @@ def as_markdown(report: Report) -> str:
         blocks.append(f"## {escaping.markdown(table.title)}")
         if table.rows:
             blocks.append(_grid(table, MARKDOWN, "github"))
-        blocks.append("\n".join(f"- {escaping.markdown(note)}" for note in marked_notes(table)))
+        blocks.append(
+            "\n".join("- " + "\n  - ".join(map(escaping.markdown, note.split("\n"))) for note in marked_notes(table))
+        )
         if table.commands:
             blocks += [FILL_HEADING, textwrap.indent("\n".join(table.commands), "    ")]
     return "\n\n".join(blocks) + "\n"
@@ -150,7 +159,7 @@ def as_latex(report: Report) -> str:
         lines += _tabular(table) if table.rows else []
         lines += [
             r"{\footnotesize",
-            *(escaping.latex(n).replace("+/-", LATEX.plus_minus) + r"\par" for n in marked_notes(table)),
+            *map(_latex_note, marked_notes(table)),
         ]
         if table.commands:
             lines += [
@@ -159,6 +168,12 @@ def as_latex(report: Report) -> str:
             ]
         lines.append(r"}\end{minipage}\bigskip")
     return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _latex_note(note: str) -> str:
+    first, *items = (escaping.latex(line).replace("+/-", LATEX.plus_minus) for line in note.split("\n"))
+    listed = [r"\begin{itemize}\setlength{\itemsep}{0pt}", *(rf"\item {item}" for item in items), r"\end{itemize}"]
+    return "\n".join([first + r"\par", *(listed if items else [])])
 
 
 def _tabular(table: Table) -> list[str]:
@@ -179,14 +194,15 @@ def _tabular(table: Table) -> list[str]:
     ]
 
 
-def as_csv(report: Report) -> str:
-    """One line per cell, with numbers as numbers. A missing cell has an empty accuracy."""
+def as_frame(report: Report) -> pd.DataFrame:
+    """One line per cell. Its figure is in the column named after the metric, and is empty for a missing cell."""
     lines = []
     for table in report.tables:
         for row in table.rows:
-            key = row.runs[0].row_key if row.runs else None
+            run = row.runs[0] if row.runs else None
+            last = max((column for column in range(len(row.cells)) if column not in row.blank), default=0)
             for column, (name, cell) in enumerate(zip(table.columns, row.cells, strict=True)):
-                is_average = column == len(table.columns) - 1
+                is_average = column == last
                 difference = row.against_control if is_average else None
                 if column not in row.blank:
                     lines.append(
@@ -196,17 +212,23 @@ def as_csv(report: Report) -> str:
                             "selection": table.rule,
                             "row": row.label,
                             "source": "quoted" if row.quoted else "measured",
-                            "backbone": key and key.backbone,
-                            "steps": key and key.setting.steps,
+                            "backbone": run and labels.backbone_of(run),
+                            "steps": run and run.steps,
                             "column": name,
-                            "accuracy": cell and cell.mean,
+                            table.metric.name: cell and cell.mean,
                             "error": cell and cell.error,
                             "trials": cell and cell.trials,
                             "vs_control": difference and difference.mean,
                             "vs_control_margin": difference and difference.margin,
                             "vs_paper": row.against_paper if is_average else None,
-                            "notes": " ".join(table.notes) if is_average and row is table.rows[0] else None,
+                            "notes": " ".join(table.notes).replace("\n", " - ")
+                            if is_average and row is table.rows[0]
+                            else None,
                         }
                     )
-    cells = pd.DataFrame(lines).map(escaping.spreadsheet).convert_dtypes()
+    return pd.DataFrame(lines).map(escaping.readable)
+
+
+def as_csv(report: Report) -> str:
+    cells = as_frame(report).map(escaping.spreadsheet).convert_dtypes()
     return cells.to_csv(index=False, float_format="%.4f", lineterminator="\n")

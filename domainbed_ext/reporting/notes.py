@@ -1,77 +1,134 @@
-"""What is said under a table, so that its figures cannot be misread."""
+"""What is said under a table. Each statement comes from the records of the runs in its cells."""
 
-import json
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 from domainbed_ext import datasets
-from domainbed_ext.errors import counted, examples
-from domainbed_ext.reporting import validation
-from domainbed_ext.reporting.runs import Run
+from domainbed_ext.errors import counted
+from domainbed_ext.reporting import cautions, labels, loading
 from domainbed_ext.reporting.table import Row, Table
-from domainbed_ext.training.arguments import TrainArgs, flag
+from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
+from domainbed_ext.runs.metrics import ACCURACY
+from domainbed_ext.runs.run import Run
 
 PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
-WARNING = "Warning:"
-FORMULA = "A cell is the mean accuracy (%) over trials +/- their population deviation / sqrt(trials)."
-# Of the best source validation accuracy on the same domains. Above a half, to catch chance on two classes.
-_FAILED_TO_TRAIN = 0.6
 
 
 def describe(table: Table) -> list[str]:
-    rows = [row for row in table.rows if row.runs]
-    finished = [run for row in rows for run in row.runs if run.problem is None]
-    notes = [f"Protocol: {_protocol(table.protocol, finished)}. Selection: {table.rule}{_pooling(table, finished)}."]
+    rows = [row for row in table.rows if row.shown]
+    by = "" if table.metric.name == ACCURACY else f", by {table.metric.title}"
     if not rows:
-        return notes
-    notes.append(f"Backbone: {_by_row(rows, lambda row: row.runs[0].row_key.backbone)}.")
-    notes.append(f"Steps: {_by_row(rows, _steps)}.")
+        return [f"No run has finished. Selection: {table.rule}{by}."]
+    shown = [run for row in rows for run in row.shown]
     rankings = [ranking for row in rows for ranking in row.rankings if ranking]
-    if rankings:
-        draws = _span(len(choices) for ranking in rankings for choices in ranking.values())
-        notes.append(f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.")
-        notes.append(FORMULA if max(map(len, rankings)) > 1 else "A cell is the accuracy (%) of one trial.")
-    if len({row.runs[0].row_key.backbone for row in rows}) > 1:
-        notes.append(f"{WARNING} the rows have different backbones, so they do not compare the methods alone.")
-    if theirs := sum(not run.header.info for run in finished):
-        notes.append(f"DomainBed's own train made {theirs:,} of the {len(finished):,} runs.")
-    return notes + _data_warnings(finished) + _training_warnings(rows) + _control_notes(rows)
+    draws = _span(len(choices) for ranking in rankings for choices in ranking.values())
+    cell = f"the {table.metric.heading} of one trial"
+    if max(map(len, rankings)) > 1:
+        cell = f"the mean {table.metric.heading} over trials +/- their population deviation / sqrt(trials)"
+    notes = [
+        f"Protocol: {_by_row(rows, _protocol)}. Selection: {table.rule}{by}{_pooling(table, rows)}.",
+        f"Data: {_either(map(data_of, shown))}. Test images: {_test_sizes(table, rows)}.",
+        f"Backbone: {_by_row(rows, labels.backbone_of)}. Precision: {_by_row(rows, _precision)}.",
+        f"Steps: {_by_row(rows, _steps)}.",
+        f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.",
+        f"A cell is {cell}{'' if table.metric.higher_is_better else '; lower is better'}.",
+    ]
+    if drawn := sorted({name for run in shown for name in run.setting.drawn or ()}):
+        notes.append(f"The draws differ in {', '.join(drawn)}.")
+    if theirs := sum(not run.header.info for run in shown):
+        notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
+    if ignored := sorted({name for run in shown for name in loading.passed_over(run)}):
+        notes.append(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
+    return notes + cautions.about(table, rows) + _control_notes(rows)
 
 
-def has_warning(table: Table) -> bool:
-    return any(note.startswith(WARNING) for note in table.notes)
+def data_of(run: Run) -> str:
+    info = run.header.info
+    if info is None:
+        return UNKNOWN
+    return f"{sum(info.counts):,} images in {len(info.counts)} domains, fingerprint {run.header.identity.data}"
 
 
-def _protocol(protocol: str, runs: Sequence[Run]) -> str:
-    if protocol == "official":
-        return PROTOCOLS[protocol]
-    fractions = {run.header.args.holdout_fraction for run in runs}
-    return PROTOCOLS[protocol] + (f", tested on {1 - min(fractions):.0%} of the target" if len(fractions) == 1 else "")
+def _protocol(run: Run) -> str:
+    args, info = run.header.args, run.header.info
+    if run.header.protocol != "official" or info is None:
+        share = (1 - args.holdout_fraction) * (1 - args.uda_holdout_fraction)
+        return f"{PROTOCOLS['domainbed']}, tested on {share:.0%} of the target"
+    dataset_class = datasets.find_dataset_class(args.dataset)
+    split = PROTOCOLS["official"]
+    if info.stand_in_holdout:
+        split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
+    elif info.stand_in_holdout is None and getattr(dataset_class, "OFFICIAL_FALLBACK_HOLDOUT", True):
+        split = f"the official split or a seeded stand-in ({UNKNOWN} which)"
+    target = args.test_envs[0]
+    tested = _tested(run, target)
+    if tested == info.counts[target]:
+        return f"{split}, tested on all of the target{getattr(dataset_class, 'OFFICIAL_TEST_REMARK', '')}"
+    if tested == info.validation_counts[target]:
+        return f"{split}, tested on the target's own test list"
+    return f"{split}, tested on {f'{tested / info.counts[target]:.0%}' if tested else 'an unknown share'} of the target"
 
 
-def _pooling(table: Table, runs: Sequence[Run]) -> str:
-    pooled = runs and all(run.header.hparams.get("validation") == "pooled" and run.header.info for run in runs)
-    return ", pooled over the source domains" if pooled and table.rule.startswith("training") else ""
+def _tested(run: Run, env: int) -> int | None:
+    args, info = run.header.args, run.header.info
+    if info and info.inner_counts:
+        return info.inner_counts[env]
+    if info is None or args.uda_holdout_fraction:
+        return None
+    # Format 1 did not count them, but they follow from the counts that it has.
+    if run.header.protocol != "official":
+        return info.counts[env] - info.validation_counts[env]
+    on_validation = getattr(datasets.find_dataset_class(args.dataset), "OFFICIAL_TEST_IS_VAL", None)
+    return None if on_validation is None else (info.validation_counts if on_validation else info.counts)[env]
 
 
-def _steps(row: Row) -> str:
-    header = row.runs[0].header
-    dataset_class = datasets.find_dataset_class(header.args.dataset)
-    default = header.info.get("default_steps") or (dataset_class.N_STEPS if dataset_class else header.steps)
+def _test_sizes(table: Table, rows: Sequence[Row]) -> str:
+    sizes = {}
+    for env, name in enumerate(table.columns[:-1]):
+        found = {_tested(choice.run, env) for row in rows for trial in row.rankings[env].values() for choice in trial}
+        if found:
+            sizes[name] = " or ".join([*(f"{n:,}" for n in sorted(filter(None, found))), *[UNKNOWN] * (None in found)])
+    return (
+        UNKNOWN if set(sizes.values()) == {UNKNOWN} else ", ".join(f"{size} of {name}" for name, size in sizes.items())
+    )
+
+
+def _pooling(table: Table, rows: Sequence[Row]) -> str:
+    pooled = [
+        row for row in rows if any(r.header.info and r.header.hparams.get("validation") == "pooled" for r in row.shown)
+    ]
+    if not pooled or not table.rule.startswith("training"):
+        return ""
+    how = "pooled over the source domains" if table.metric.name == ACCURACY else "with domains weighted by their images"
+    return f", {how}" + ("" if len(pooled) == len(rows) else f" for {', '.join(row.label for row in pooled)}")
+
+
+def _precision(run: Run) -> str:
+    return run.header.info.precision if run.header.info else UNKNOWN
+
+
+def _steps(run: Run) -> str:
+    info, args, steps = run.header.info, run.header.args, run.steps or 0
+    default = info.default_steps if info else DOMAINBED_STEPS
     # A control's length is set by its method, and is no departure.
-    is_control = "optimizer" in header.args.overrides and header.args.algorithm == "ERM"
-    return f"{header.steps:,}" + ("" if header.steps == default or is_control else f" (the default is {default:,})")
+    is_control = "optimizer" in run.setting.chosen and args.algorithm == "ERM"
+    remarks = [counted(info.gradient_steps, "gradient step")] if info and info.gradient_steps != steps else []
+    if steps != default and not is_control:
+        remarks.append(f"the default is {default:,}" if info or args.steps else "up to the last record")
+    return f"{steps:,}" + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
-def _by_row(rows: Sequence[Row], value_of: Callable[[Row], str]) -> str:
-    labels = defaultdict(list)
+def _either(values: Iterable[str]) -> str:
+    return " and ".join(sorted(set(values)))
+
+
+def _by_row(rows: Sequence[Row], value_of: Callable[[Run], str]) -> str:
+    by_value = defaultdict(list)
     for row in rows:
-        labels[value_of(row)].append(row.label)
-    if len(labels) == 1:
-        return next(iter(labels))
-    return "; ".join(f"{value} for {', '.join(names)}" for value, names in labels.items())
+        by_value[_either(map(value_of, row.shown))].append(row.label)
+    if len(by_value) == 1:
+        return next(iter(by_value))
+    return "; ".join(f"{value} for {', '.join(names)}" for value, names in by_value.items())
 
 
 def _span(numbers: Iterable[int]) -> str:
@@ -79,127 +136,19 @@ def _span(numbers: Iterable[int]) -> str:
     return str(min(found)) if len(found) == 1 else f"{min(found)} to {max(found)}"
 
 
-def _data_warnings(runs: Sequence[Run]) -> list[str]:
-    copies = defaultdict(list)
-    for run in runs:
-        if run.header.info:
-            copies[run.header.info["fingerprint"], tuple(run.header.info["counts"])].append(run.folder.name)
-    warnings = []
-    if len(copies) > 1:
-        seen = [
-            f"{sum(counts):,} images (fingerprint {fingerprint}) in {examples(folders, 2)}"
-            for (fingerprint, counts), folders in copies.items()
-        ]
-        warnings.append(f"{WARNING} the runs saw different data: {'; '.join(seen)}.")
-    dataset_class = datasets.find_dataset_class(runs[0].header.args.dataset) if runs else None
-    if dataset_class and issubclass(dataset_class, datasets.Benchmark):
-        for counts in sorted({counts for _, counts in copies}):
-            if differences := dataset_class.count_notes(list(counts)):
-                warnings.append(f"{WARNING} this is not the published data. {' '.join(differences)}")
-    return warnings
-
-
-def _training_warnings(rows: Sequence[Row]) -> list[str]:
-    """A network can collapse with a finite loss. Its run counts, and would make the other rows look good."""
-    best: dict[frozenset[int], float] = defaultdict(float)
-    shown = []
-    for row in rows:
-        winners = {choices[0].run.folder: choices[0].run for ranking in row.rankings for choices in ranking.values()}
-        for run in winners.values():
-            accuracy = validation.select_record(run.header, run.records)[1]
-            held_out = frozenset(run.header.args.test_envs)
-            best[held_out] = max(best[held_out], accuracy)
-            shown.append((row, run, held_out, accuracy))
-    failed = [
-        f"{row.label} (target {' and '.join(run.environments[env] for env in sorted(held_out))}, "
-        f"trial {run.header.args.trial_seed}: {accuracy:.1%} against {best[held_out]:.1%})"
-        for row, run, held_out, accuracy in shown
-        if accuracy < _FAILED_TO_TRAIN * best[held_out]
-    ]
-    if not failed:
-        return []
-    return [
-        f"{WARNING} the cells include {counted(len(failed), 'run')} that may have failed to train, with a source "
-        f"validation accuracy far below the best on the same domains: {examples(failed)}."
-    ]
-
-
 def _control_notes(rows: Sequence[Row]) -> list[str]:
-    methods = [row for row in rows if row.runs[0].header.args.algorithm != "ERM" and row.cells[-1]]
+    methods = [row for row in rows if row.algorithm != "ERM" and row.trial_averages]
     notes = []
     controls = defaultdict(list)
     for row in methods:
         if row.against_control:
             controls[row.against_control.control].append(row.label)
     if controls:
-        pairs = "; ".join(f'"{control}" for {", ".join(labels)}' for control, labels in controls.items())
+        pairs = "; ".join(f'"{control}" for {", ".join(names)}' for control, names in controls.items())
         notes.append(
-            "vs. control: the average's difference from ERM with the same optimiser, batch, gradient steps and "
-            f"averaging ({pairs}), with a 95% t interval over paired trials."
+            "vs. control: over the targets shown, the mean difference from ERM with the same gradient steps and all "
+            f"the settings that the two share ({pairs}), with a 95% t interval over paired trials."
         )
     if unmatched := [row.label for row in methods if not row.against_control]:
-        notes.append(f"No finished ERM row has the optimiser, batch, steps and averaging of {', '.join(unmatched)}.")
+        notes.append(f"No finished ERM row has the gradient steps and shared settings of {', '.join(unmatched)}.")
     return notes
-
-
-def launch_command(flags: Sequence[str], sweep_dir: Path, package: str = "domainbed_ext") -> str:
-    return shlex.join(["python", "-m", f"{package}.scripts.sweep", "launch", *flags, *flag("output_dir", sweep_dir)])
-
-
-def fill_command(runs: Sequence[Run], trials: int, sweep_dir: Path, pairs: bool) -> str:
-    """The launch that runs what a row lacks. Finished jobs are recognised, and not run again."""
-    args = runs[0].header.args
-    draws = [run.header.args.hparams_seed for run in runs]
-    values = {"datasets": args.dataset, "algorithms": args.algorithm, "n_trials": trials, "n_hparams": max(draws) + 1}
-    if min(draws):
-        values["n_hparams_from"] = min(draws)
-    if not pairs:
-        values["single_test_envs"] = True
-    defaults = TrainArgs()
-    for name in (
-        "data_dir",
-        "steps",
-        "hparams",
-        "checkpoint_freq",
-        "holdout_fraction",
-        "task",
-        "uda_holdout_fraction",
-        "plugins",
-    ):
-        if getattr(args, name) != getattr(defaults, name):
-            values[name] = getattr(args, name)
-    flags = [word for name, value in values.items() for word in flag(name, value)]
-    if runs[0].header.info or datasets.find_dataset_class(args.dataset):
-        return launch_command(flags, sweep_dir)
-    return launch_command([*flags, "--command_launcher", "local"], sweep_dir, "domainbed")
-
-
-def distinguishing_labels(groups: Sequence[Sequence[Run]]) -> tuple[list[str], list[str]]:
-    """A label for each row's runs, with just the settings in which rows differ; and the settings that all share."""
-    attributes = [_attributes(runs[0]) for runs in groups]
-    shared = [item for item in attributes[0] if all(item in others for others in attributes)]
-    labels = []
-    for runs, own in zip(groups, attributes, strict=True):
-        key = runs[0].row_key
-        details = [item for item in own if item not in shared]
-        # Each algorithm has its own usual length, which the notes give.
-        namesakes = [
-            other[0].row_key.setting for other in groups if other[0].header.args.algorithm == key.setting.algorithm
-        ]
-        if any(setting.steps != key.setting.steps for setting in namesakes):
-            details.append(counted(key.setting.steps, "step"))
-        if any(other[0].row_key.backbone != key.backbone for other in groups):
-            details.append(key.backbone)
-        labels.append(key.setting.algorithm + (f" ({', '.join(details)})" if details else ""))
-    return labels, shared
-
-
-def _attributes(run: Run) -> list[str]:
-    setting, defaults = run.row_key.setting, TrainArgs()
-    values = {name: value for name, value in json.loads(setting.overrides).items() if name != "split"}
-    if "weights" in values:  # a path of one machine; the backbone's description names the file
-        values["weights"] = Path(str(values["weights"])).name
-    for name in ("checkpoint_freq", "holdout_fraction", "task", "uda_holdout_fraction"):
-        if getattr(setting, name) != getattr(defaults, name):
-            values[name] = getattr(setting, name)
-    return [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]

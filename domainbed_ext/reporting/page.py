@@ -6,8 +6,8 @@ import io
 from pathlib import Path
 
 from domainbed_ext.reporting import figures, formats
-from domainbed_ext.reporting.selection import TRAINING_DOMAIN
 from domainbed_ext.reporting.table import Report, Table
+from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.sweeping import states, status
 
 _STYLE = formats.Style(html.escape, "&plusmn;", "&minus;", "<b>{}</b>", "<u>{}</u>")
@@ -48,7 +48,12 @@ def as_html(report: Report, sweep_dir: Path) -> str:
 
 
 def _list(lines: list[str]) -> str:
-    return "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>"
+    parted = (line.split("\n") for line in lines)
+    return (
+        f"<ul>{''.join(f'<li>{html.escape(first)}{_list(items)}</li>' for first, *items in parted)}</ul>"
+        if lines
+        else ""
+    )
 
 
 def _curves(table: Table) -> str:

@@ -2,75 +2,114 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from domainbed_ext.reporting import controls, selection
-from domainbed_ext.reporting.runs import RowKey, Run
+from domainbed_ext.reporting import controls
+from domainbed_ext.reporting.loading import REPEATED, LeftOut
 from domainbed_ext.reporting.table import Cell, Row
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.metrics import Metric
+from domainbed_ext.runs.run import Run
 
 _FIRST = ("ERM", "CORAL")
 _LAST = ("CMCL", "VAUE")
 
 
-def group_into_rows(runs: Iterable[Run]) -> list[list[Run]]:
-    """Baselines first, and the two methods last."""
-    groups: dict[RowKey, list[Run]] = defaultdict(list)
+def group_by_data(runs: Iterable[Run]) -> list[list[Run]]:
+    """Runs that say less of their data join the others only where there is no doubt whom."""
+    exact = defaultdict(list)
     for run in runs:
-        groups[run.row_key].append(run)
+        exact[run.header.identity.data].append(run)
+    groups: dict[Data, list[Run]] = {}
+    for data in sorted(exact, key=lambda data: (not data.content, not data.sizes, str(data))):
+        same = [other for other in groups if other.same(data)]
+        groups.setdefault(same[0] if len(same) == 1 else data, []).extend(exact[data])
+    return list(groups.values())
 
-    def order(key: RowKey) -> tuple[object, ...]:
-        name = key.setting.algorithm
-        return (
-            _FIRST.index(name) if name in _FIRST else 2 + (name in _LAST),
-            name,
-            len(key.setting.overrides),
-            repr(key),
-        )
 
-    return [groups[key] for key in sorted(groups, key=order)]
+def group_into_rows(runs: Iterable[Run]) -> list[list[Run]]:
+    """Baselines first, and the two methods last. A run of the defaults is in each search that it belongs to."""
+    ordered = sorted(runs, key=lambda run: not run.finished)
+    firsts = _clusters([run for run in ordered if not run.header.args.hparams_seed])
+    later = _clusters([run for run in ordered if run.header.args.hparams_seed])
+    pairs = [(first, rest) for first in firsts for rest in later if first[0].setting.same_row(rest[0].setting)]
+    paired = {id(cluster) for pair in pairs for cluster in pair}
+    groups = [first + rest for first, rest in pairs] + [c for c in firsts + later if id(c) not in paired]
+
+    def order(group: list[Run]) -> tuple[object, ...]:
+        setting = group[0].setting
+        place = _FIRST.index(setting.algorithm) if setting.algorithm in _FIRST else 2 + (setting.algorithm in _LAST)
+        return place, setting.algorithm, len(group[-1].setting.chosen), repr(sorted(setting.values.items()))
+
+    return sorted(groups, key=order)
+
+
+def _clusters(runs: Sequence[Run]) -> list[list[Run]]:
+    """A run joins a cluster only if it agrees with every kind of run in it."""
+    kinds = defaultdict(list)
+    for run in runs:
+        setting = run.setting
+        fixed = [item for item in setting.values.items() if item[0] not in (setting.drawn or ())]
+        kinds[setting.algorithm, repr(fixed), setting.chosen, setting.drawn].append(run)
+    clusters: list[list[list[Run]]] = []
+    for kind in kinds.values():
+        fitting = (c for c in clusters if all(kind[0].setting.same_row(other[0].setting) for other in c))
+        if (cluster := next(fitting, None)) is None:
+            clusters.append([kind])
+        else:
+            cluster.append(kind)
+    return [[run for kind in cluster for run in kind] for cluster in clusters]
+
+
+def without_repeats(runs: Sequence[Run], left_out: list[LeftOut]) -> list[Run]:
+    """A row has one run for each target, trial and draw. The others are added to `left_out`."""
+    places: dict[tuple[object, ...], Run] = {}
+    repeats = set()
+    for run in sorted((run for run in runs if run.counts), key=lambda run: run.folder.name):
+        identity = run.header.identity
+        first = places.setdefault((identity.test_envs, identity.trial_seed, identity.hparams_seed), run)
+        if first is not run:
+            repeats.add(run)
+            differing = ", ".join(run.setting.differences(first.setting))
+            detail = f"same setting, trial and draw as {first.folder.name}"
+            detail += f", but for its {differing}" if differing else "; vary --trial_seed"
+            left_out.append(LeftOut(run.folder.name, REPEATED, detail))
+    return [run for run in runs if run not in repeats]
 
 
 def make_row(
-    label: str, runs: list[Run], rule: selection.Rule, domains: int, held_out: frozenset[int] | None = None
+    label: str,
+    runs: list[Run],
+    rule: selection.Rule,
+    metric: Metric,
+    domains: int,
+    targets: Collection[int] | None = None,
+    together: bool = False,
 ) -> Row:
-    """Each domain as the one target, or with `held_out` the targets of runs that hold out just those."""
-    blank = frozenset(range(domains)) - held_out if held_out else frozenset()
-    rankings = [{} if target in blank else selection.rank(runs, rule, target, held_out) for target in range(domains)]
-    cells = [Cell.of([100 * choices[0].test for choices in ranking.values()]) for ranking in rankings]
+    """Each of `targets` (by default all) as the one held-out domain, or all of them held out `together`."""
+    blank = frozenset(() if targets is None else range(domains)) - frozenset(targets or ())
+    held_out, counted = frozenset(targets or ()) if together else None, [run for run in runs if run.counts]
+    rankings = [{} if env in blank else selection.rank(counted, rule, env, metric, held_out) for env in range(domains)]
+    cells = [Cell.of([metric.in_tables(choices[0].test) for choices in ranking.values()]) for ranking in rankings]
     means = [cell.mean for cell in cells if cell]
     # An average over some of the domains is not the dataset's.
-    average = Cell(statistics.fmean(means)) if len(means) == domains - len(blank) else None
-    return Row(label, [*cells, average], blank=blank, runs=runs, rankings=rankings)
+    average = Cell(statistics.fmean(means)) if len(means) == domains - len(blank) * together else None
+    if blank and not together:
+        blank |= {domains}
+    return Row(label, [*cells, average], blank=blank, runs=runs, rankings=rankings, metric=metric)
 
 
 def is_incomplete(row: Row, trials: int) -> bool:
     """Whether a cell lacks a trial, or a trial lacks a draw."""
-    draws = len({run.header.args.hparams_seed for run in row.runs})
     scored = [ranking for column, ranking in enumerate(row.rankings) if column not in row.blank]
-    return any(len(r) < trials or any(len(choices) < draws for choices in r.values()) for r in scored)
+    return any(len(r) < trials or any(len(choices) < row.draws for choices in r.values()) for r in scored)
 
 
 def compare_with_controls(rows: Sequence[Row]) -> None:
-    measured = [row for row in rows if row.runs and row.cells[-1]]
-    erm = [(row, _signatures(row)) for row in measured if row.runs[0].header.args.algorithm == "ERM"]
+    measured = [row for row in rows if row.trial_averages]
+    erm = [row for row in measured if row.algorithm == "ERM"]
     for row in measured:
-        if row.runs[0].header.args.algorithm == "ERM":
-            continue
-        own = _signatures(row)
-        for control, theirs in erm:
-            trials = own.keys() & theirs.keys()
-            if trials and control.blank == row.blank and all(own[trial] == theirs[trial] for trial in trials):
-                row.against_control = controls.paired_difference(
-                    row.trial_averages, control.trial_averages, control.label
-                )
-                break
-
-
-def _signatures(row: Row) -> dict[int, dict[int, object]]:
-    """By trial and draw: a control must have had the same search, too."""
-    found: dict[int, dict[int, object]] = defaultdict(dict)
-    for run in row.runs:
-        args = run.header.args
-        if run.problem is None and args.hparams_seed not in found[args.trial_seed]:
-            found[args.trial_seed][args.hparams_seed] = (run.row_key.backbone, controls.training_signature(run.header))
-    return found
+        matching = (other for other in erm if other.blank == row.blank and controls.matches(row.runs, other.runs))
+        if row.algorithm != "ERM" and (control := next(matching, None)):
+            row.against_control = controls.paired_difference(row.trial_averages, control.trial_averages, control.label)

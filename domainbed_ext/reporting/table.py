@@ -1,13 +1,21 @@
-"""A table's content, apart from any format. Accuracies are in percent."""
+"""A table's content, apart from any format. Shares are in percent."""
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from domainbed_ext.reporting.controls import Difference
-from domainbed_ext.reporting.runs import LeftOut, Run
-from domainbed_ext.reporting.selection import Choice
+from domainbed_ext.reporting.loading import LeftOut
+from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
+from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.selection import Choice
+
+
+def with_items(note: str, items: Iterable[str]) -> str:
+    """A note that ends in a list. Each format lays out the lines after its first as items."""
+    return "\n".join(" ".join(line.splitlines()) for line in (note, *items))
 
 
 @dataclass(frozen=True)
@@ -39,13 +47,31 @@ class Row:
     # All of the row's runs, and for each column each trial's draws from best to worst.
     runs: list[Run] = field(default_factory=list)
     rankings: list[dict[int, list[Choice]]] = field(default_factory=list)
+    metric: Metric = METRICS[ACCURACY]
+
+    @property
+    def algorithm(self) -> str:
+        return self.runs[0].header.args.algorithm
+
+    @cached_property
+    def draws(self) -> int:
+        return len({run.header.args.hparams_seed for run in self.runs})
+
+    @cached_property
+    def shown(self) -> list[Run]:
+        """The runs that its cells were chosen from."""
+        trials = [choices for ranking in self.rankings for choices in ranking.values()]
+        return list(dict.fromkeys(choice.run for choices in trials for choice in choices))
 
     @property
     def trial_averages(self) -> dict[int, float]:
-        """The mean over all targets, for the trials that have them all."""
+        """The mean over the row's targets, for the trials that have them all."""
         scored = [ranking for column, ranking in enumerate(self.rankings) if column not in self.blank]
         whole = sorted(set.intersection(*map(set, scored))) if scored else []
-        return {trial: statistics.fmean(100 * ranking[trial][0].test for ranking in scored) for trial in whole}
+        return {
+            trial: statistics.fmean(self.metric.in_tables(ranking[trial][0].test) for ranking in scored)
+            for trial in whole
+        }
 
 
 @dataclass
@@ -57,6 +83,7 @@ class Table:
     rows: list[Row]
     protocol: str
     rule: str
+    metric: Metric
     notes: list[str] = field(default_factory=list)
     # Commands that fill the empty cells.
     commands: list[str] = field(default_factory=list)

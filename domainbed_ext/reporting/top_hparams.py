@@ -3,52 +3,52 @@
 from dataclasses import replace
 from pathlib import Path
 
-from domainbed_ext.datasets.index import name_key
+from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting import notes, rows, selection
-from domainbed_ext.reporting.runs import Run, load_runs
+from domainbed_ext.reporting import labels, loading, rows
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.metrics import ACCURACY, Metric, get_metric
 
 
-def describe(sweep_dir: Path, dataset: str, algorithm: str, test_env: str, top: int) -> str:
-    runs = [run for run in load_runs(sweep_dir)[0] if run.problem is None]
+def describe(
+    sweep_dir: Path, dataset: str, algorithm: str, test_env: str, top: int, metric_name: str = ACCURACY
+) -> str:
+    metric = get_metric(metric_name)
+    runs = [run for run in loading.load_runs(sweep_dir, metric_name)[0] if run.counts]
     if not runs:
-        raise UserError(f"{sweep_dir} holds no finished run.")
+        raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
     for field, wanted in (("dataset", dataset), ("algorithm", algorithm)):
         present = sorted({getattr(run.header.args, field) for run in runs})
         if wanted not in present:
             raise UnknownName(f"{field} among the finished runs", wanted, present)
         runs = [run for run in runs if getattr(run.header.args, field) == wanted]
-    groups = rows.group_into_rows(runs)
-    lines = []
-    for label, group in zip(notes.distinguishing_labels(groups)[0], groups, strict=True):
-        target = _target(group[0], test_env)
+    groups = [group for same_data in rows.group_by_data(runs) for group in rows.group_into_rows(same_data)]
+    several_data = len({group[0].header.identity.data for group in groups}) > 1
+    lines, by = [], "" if metric.name == ACCURACY else f", by {metric.title}"
+    for label, group in zip(labels.distinguishing_labels(groups)[0], groups, strict=True):
+        header, names = group[0].header, loading.environments(group[0])
+        target = resolve_domain(test_env, header.info.domains if header.info else names, names, dataset)
         for rule in selection.RULES:
-            if rule is selection.ORACLE and group[0].protocol == "official":
+            if rule is selection.ORACLE and header.protocol == "official":
                 continue
-            for trial, choices in selection.rank(group, rule, target).items():
-                where = f"{group[0].header.title}, target {group[0].environments[target]}"
-                lines.append(f"{label} on {where}, trial {trial}, {rule.name}:")
-                lines += [line for place, choice in enumerate(choices[:top], 1) for line in _choice(place, choice)]
+            for trial, choices in selection.rank(rows.without_repeats(group, []), rule, target, metric).items():
+                where = f"{header.title}{f' [data {header.identity.data}]' * several_data}, target {names[target]}"
+                lines.append(f"{label} on {where}, trial {trial}, {rule.name}{by}:")
+                lines += [
+                    line for place, choice in enumerate(choices[:top], 1) for line in _choice(place, choice, metric)
+                ]
                 lines.append("")
     if not lines:
         raise UserError(f"No finished run of {algorithm} on {dataset} holds out domain {test_env} alone.")
     return "\n".join(lines)
 
 
-def _target(run: Run, given: str) -> int:
-    for env, short in enumerate(run.environments):
-        full = run.header.info.get("domains", run.environments)[env]
-        if given == str(env) if given.isdecimal() else name_key(given) in (name_key(short), name_key(full)):
-            return env
-    raise UnknownName("domain", given, run.environments, f"Or its number, from 0 to {len(run.environments) - 1}.")
-
-
-def _choice(place: int, choice: selection.Choice) -> list[str]:
+def _choice(place: int, choice: selection.Choice, metric: Metric) -> list[str]:
     header = choice.run.header
     again = replace(header.args, output_dir=f"rerun_{choice.run.folder.name[:8]}").command()
     return [
         f"  {place}. draw {header.args.hparams_seed}, step {choice.step:,}: "
-        f"validation {choice.validation:.1%}, test {choice.test:.1%}",
+        f"validation {metric.text(choice.validation)}, test {metric.text(choice.test)}",
         "     settings: " + ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items())),
         f"     folder: {choice.run.folder}",
         f"     run again: {again if header.info else again.replace('domainbed_ext.', 'domainbed.', 1)}",

@@ -1,13 +1,13 @@
 """Print a sweep's tables, and write them into its folder."""
 
 import argparse
-import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from domainbed_ext import files
-from domainbed_ext.errors import UserError, warn
+from domainbed_ext.errors import UserError
+from domainbed_ext.log import show, warn
 from domainbed_ext.reporting import formats
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.scripts import common
@@ -20,6 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--input_dir", type=Path, required=True)
     for name, suffix in _SUFFIXES.items():
         parser.add_argument(f"--{name}", action="store_true", help=f"write results.{suffix} in place of results.txt")
+    parser.add_argument("--metric", default="accuracy", help="what selects and is tabulated, such as macro_f1")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--recipe", help="only this recipe's tables")
     which.add_argument(
@@ -32,11 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _collect(options: argparse.Namespace) -> None:
     if options.auto_lr:
         raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
-    gc.disable()  # records hold no cycles, and the collector would walk a large sweep's again and again
-    try:
-        report = collect(options.input_dir, options.recipe, options.plain)
-    finally:
-        gc.enable()
+    report = collect(options.input_dir, options.recipe, options.plain, options.metric)
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
         path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":
@@ -50,14 +47,14 @@ def _collect(options: argparse.Namespace) -> None:
             files.write_text(path, text)
         except OSError as error:
             warn(f"{path} was not written: {error.strerror}.")
-        print(text, end="")
+        show(text.removesuffix("\n"), sys.stdout)
         if name == "csv":
             for line in formats.left_out_lines(report):
                 warn(line)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _collect, argv)
+    return common.run(make_parser, _collect, argv)
 
 
 if __name__ == "__main__":

@@ -1,62 +1,51 @@
-"""What all commands share: errors without a traceback, and the flags that several take."""
+"""What all commands share: messages on the console, errors without a traceback, and the flags that several take."""
 
 import argparse
-import errno
-import sys
 from collections.abc import Callable, Sequence
 
-from domainbed_ext import hparam, plugins
-from domainbed_ext.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, UserError
-from domainbed_ext.training.arguments import KEEP_MODELS
+from domainbed_ext import log, plugins
+from domainbed_ext.runs.arguments import KEEP_MODELS
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m domainbed_ext.scripts.{name}", description=description)
-    parser.add_argument(
-        "--plugins",
-        nargs="+",
-        default=[],
-        metavar="MODULE",
-        help="modules that register algorithms, datasets or launchers",
-    )
+    parser = argparse.ArgumentParser(prog=f"domainbed-ext {name}", description=description)
+    add_plugins(parser)
     return parser
 
 
+def add_plugins(parser: argparse.ArgumentParser, default: object = ()) -> None:
+    parser.add_argument(
+        "--plugins",
+        nargs="+",
+        default=default,
+        metavar="MODULE",
+        help="modules that register algorithms, datasets, metrics, hooks or launchers",
+    )
+
+
 def run(
-    parser: argparse.ArgumentParser,
+    make: Callable[[], argparse.ArgumentParser],
     action: Callable[[argparse.Namespace], int | None],
     argv: Sequence[str] | None,
 ) -> int:
     """Parses, acts, and returns the exit code."""
-    options = parser.parse_args(argv)
-    try:
+
+    def parse_and_act() -> int | None:
+        # First, since a plugin's launcher adds flags.
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        add_plugins(early)
+        plugins.load(early.parse_known_args(argv)[0].plugins)
+        options = make().parse_args(argv)
         plugins.load(options.plugins)
-        return action(options) or 0
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT
-    except OSError as error:
-        if error.errno != errno.EPIPE:  # `| head` closes the pipe
-            print(f"Error: {error}", file=sys.stderr)
-        return EXIT_FAILED
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return EXIT_INTERRUPTED
+        return action(options)
+
+    with log.on_console():
+        return log.exit_code(parse_and_act, interruptible=True)
 
 
 def add_hparams(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hparams", help="""hyperparameters as JSON, such as '{"backbone": "resnet18.a1_in1k"}'""")
     parser.add_argument("--split", choices=("domainbed", "official"), help="short for the hyperparameter of this name")
-
-
-def hparams_text(options: argparse.Namespace) -> str | None:
-    """`--hparams` with `--split` merged in. Otherwise as typed, since DomainBed's job folders hash the text."""
-    if options.split is None:
-        return options.hparams
-    overrides = hparam.parse_overrides(options.hparams)
-    if overrides.setdefault("split", options.split) != options.split:
-        raise UserError(f"--split {options.split} contradicts the split in --hparams.")
-    return hparam.format_overrides(overrides)
 
 
 def positive_int(text: str) -> int:
@@ -69,10 +58,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
 
 
-def add_keep_models(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--keep_models", choices=KEEP_MODELS, help="the last and the selected model (all), the selected one, or none"
-    )
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--keep_models", choices=KEEP_MODELS, help="the last and the selected model (all), the selected one, or none")
+    add("--metric", help="what selects the step of model_best.pkl; default: accuracy")
+    add_device(parser)
 
 
 def add_inference_flags(parser: argparse.ArgumentParser) -> None:

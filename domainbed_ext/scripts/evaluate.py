@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_ext import log
 from domainbed_ext.inference import scoring
 from domainbed_ext.scripts import common
 
@@ -24,13 +25,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _evaluate(options: argparse.Namespace) -> None:
     scores = scoring.evaluate(options.model, options.images, options.data_dir, options.device, options.skip_bad_files)
-    print(scoring.as_text(scores))
+    log.info(scoring.as_text(scores))
     if options.output:
         scoring.write_json(scores, options.output)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _evaluate, argv)
+    return common.run(make_parser, _evaluate, argv)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _export, argv)
+    return common.run(make_parser, _export, argv)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import hparam
+from domainbed_ext import hparam, inspection
 from domainbed_ext.errors import EXIT_FAILED
-from domainbed_ext.pipeline import inspection
 from domainbed_ext.scripts import common
 
 
@@ -21,12 +20,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _inspect_data(options: argparse.Namespace) -> int:
-    overrides = hparam.parse_overrides(common.hparams_text(options))
+    overrides = hparam.parse_overrides(hparam.with_split(options.hparams, options.split))
     return 0 if inspection.inspect(options.dataset, options.data_dir, overrides, options.output_dir) else EXIT_FAILED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _inspect_data, argv)
+    return common.run(make_parser, _inspect_data, argv)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_ext import log
 from domainbed_ext.reporting import top_hparams
 from domainbed_ext.scripts import common
 
@@ -16,15 +17,17 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--algorithm", required=True)
     parser.add_argument("--test_env", required=True, help="by number or name")
     parser.add_argument("--top", type=common.positive_int, default=3, help="draws shown per trial")
+    parser.add_argument("--metric", default="accuracy", help="what selects the step and the draw")
     return parser
 
 
 def _list_top_hparams(options: argparse.Namespace) -> None:
-    print(top_hparams.describe(options.input_dir, options.dataset, options.algorithm, options.test_env, options.top))
+    which = options.dataset, options.algorithm, options.test_env
+    log.info(top_hparams.describe(options.input_dir, *which, options.top, options.metric))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _list_top_hparams, argv)
+    return common.run(make_parser, _list_top_hparams, argv)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     for kind in (tsne, uncertainty):
         kind.add_argument("--data_dir", help="the data of the runs, if it has moved")
     for kind in kinds.choices.values():
+        common.add_plugins(kind, argparse.SUPPRESS)
         kind.add_argument("--output", type=Path, required=True, help="the path of the files, without .pdf or .png")
     return parser
 
@@ -41,7 +42,7 @@ def _plot(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _plot, argv)
+    return common.run(make_parser, _plot, argv)
 
 
 if __name__ == "__main__":

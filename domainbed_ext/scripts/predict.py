@@ -24,7 +24,7 @@ def _predict(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _predict, argv)
+    return common.run(make_parser, _predict, argv)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,22 @@
-"""Launch a sweep, show its status, or delete its unfinished jobs. Launching again runs only what is missing."""
+"""Launch a sweep, check its cost, show its status, or delete its unfinished jobs. A launch runs what is missing."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, get_args
 
-from domainbed_ext.errors import warn
+from domainbed_ext import api, log
+from domainbed_ext.errors import EXIT_FAILED, UserError
+from domainbed_ext.runs.arguments import TASKS
 from domainbed_ext.scripts import common
-from domainbed_ext.sweeping import slurm, status
-from domainbed_ext.training.arguments import TASKS, flag
-
-_CHOOSING = ("recipe", "datasets", "algorithms", "weights_tag")
-_TRAIN = (
-    "data_dir", "task", "steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction",
-    "skip_model_save", "keep_models", "device", "plugins",
-)  # fmt: skip
-_SEARCH = ("n_trials", "n_hparams_from", "n_hparams", "single_test_envs", "test_envs")
+from domainbed_ext.sweeping import launchers, status
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("sweep", __doc__)
-    parser.add_argument("command", choices=("launch", "status", "delete_incomplete"))
+    parser.add_argument("command", choices=("launch", "check", "status", "delete_incomplete"))
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--skip_confirmation", action="store_true")
 
@@ -30,8 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--datasets", nargs="+", help="default: all image benchmarks; with a recipe, picks its tables")
     add("--algorithms", nargs="+", help="default: ERM CORAL CMCL VAUE; with a recipe, picks its rows")
     common.add_hparams(parser)
-    common.add_keep_models(parser)
-    common.add_device(parser)
+    common.add_run_flags(parser)
     add("--weights_tag", help="with a recipe: other timm weights for each of its backbones, such as a1_in1k")
     add("--task", choices=TASKS)
     add("--n_trials", type=int, help="default: 3")
@@ -48,46 +43,54 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("where to run").add_argument
     add("--command_launcher", default="local", help="local (default), dummy, multi_gpu, slurm, or a registered one")
-    add("--parallel_jobs", type=common.positive_int, help="local: jobs at a time (default 1); slurm: a cap on them")
-    add("--jobs_per_gpu", type=common.positive_int, default=1, help="for multi_gpu")
-    add("--slurm_partition")
-    add("--slurm_account")
-    add("--slurm_minutes", type=common.positive_int, default=slurm.SlurmOptions.minutes, help="time limit per attempt")
-    add("--slurm_gpus", type=int, choices=(0, 1), default=slurm.SlurmOptions.gpus, help="per job; a run uses one")
-    add("--slurm_cpus", type=common.positive_int, default=slurm.SlurmOptions.cpus)
-    add("--slurm_memory_gb", type=common.positive_int)
+    for name, option in launchers.options().items():
+        kind = _kind(option.type)
+        how: dict[str, Any] = {"action": "store_true", "default": None} if kind is bool else {"type": kind}
+        add(f"--{name}", help=option.metadata.get("help"), **how)
     return parser
 
 
-def _sweep(options: argparse.Namespace) -> int:
-    if options.command == "status":
-        return status.show(options.output_dir)
-    from domainbed_ext.sweeping import launching
-    from domainbed_ext.sweeping.request import Request
+def _kind(annotation: Any) -> type:
+    """The plain type inside an annotation such as `Positive | None` or `Literal[0, 1]`."""
+    while get_args(annotation):
+        annotation = get_args(annotation)[0]
+    kind = annotation if isinstance(annotation, type) else type(annotation)
+    return kind if kind in (bool, int, float) else str
 
-    if options.seed:
-        warn("--seed changes nothing, as in DomainBed. For repeats, use --n_trials.")
-    values = vars(options) | {"hparams": common.hparams_text(options), "plugins": options.plugins or None}
-    given = {name: value for name, value in values.items() if value is not None}
-    request = Request(
-        flags=[word for name in (*_CHOOSING, *_TRAIN, *_SEARCH) if name in given for word in flag(name, given[name])],
-        datasets=options.datasets,
-        algorithms=options.algorithms,
-        weights_tag=options.weights_tag,
-        train={name: given[name] for name in _TRAIN if name in given},
-        search={name: given[name] for name in _SEARCH if name in given},
-    )
-    if options.command == "delete_incomplete":
-        return launching.delete_incomplete(request, options.recipe, options.output_dir, options.skip_confirmation)
-    cluster = {name.removeprefix("slurm_"): value for name, value in vars(options).items() if name.startswith("slurm_")}
-    launcher = launching.Launcher(
-        options.command_launcher, options.parallel_jobs, options.jobs_per_gpu, slurm.SlurmOptions(**cluster)
-    )
-    return launching.launch(request, options.recipe, options.output_dir, launcher, options.skip_confirmation)
+
+def _sweep(options: argparse.Namespace) -> int:
+    flags = vars(options)
+    command, sweep_dir = flags.pop("command"), flags.pop("output_dir")
+    if command == "status":
+        return status.show(sweep_dir)
+    request, launcher = api.sweep_request(flags)
+    from domainbed_ext.sweeping import checking, launching  # these import torch
+
+    confirm = None if options.skip_confirmation else _confirm
+    if command == "check":
+        checking.check(request, sweep_dir, launcher)
+    elif command == "delete_incomplete":
+        launching.delete_incomplete(request, sweep_dir, confirm)
+    elif (result := launching.launch(request, sweep_dir, launcher, confirm)).summary:
+        log.info(
+            f"For the tables: python -m domainbed_ext.scripts.collect_results --input_dir {shlex.quote(str(sweep_dir))}"
+        )
+        return EXIT_FAILED if result.failed else status.exit_code(result.states)
+    return 0
+
+
+def _confirm() -> bool:
+    try:
+        agreed = input("Are you sure? (y/n) ").strip().lower().startswith("y")
+    except EOFError:
+        raise UserError("There is no terminal to confirm on. Add --skip_confirmation.") from None
+    if not agreed:
+        log.info("Nothing was done.")
+    return agreed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _sweep, argv)
+    return common.run(make_parser, _sweep, argv)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from domainbed_ext import api
+from domainbed_ext.runs.arguments import TASKS
 from domainbed_ext.scripts import common
-from domainbed_ext.training.arguments import TASKS, TrainArgs, resolve_test_envs
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,27 +33,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--uda_holdout_fraction", type=float, help="share of the target that domain adaptation sees unlabeled")
     add("--skip_model_save", action="store_true")
     add("--save_model_every_checkpoint", action="store_true")
-    common.add_keep_models(parser)
-    common.add_device(parser)
-    parser.set_defaults(**vars(TrainArgs()))
+    common.add_run_flags(parser)
     return parser
 
 
-def train_args(options: argparse.Namespace) -> TrainArgs:
-    test_envs = resolve_test_envs(options.dataset, options.data_dir, options.test_envs)
-    return TrainArgs.from_dict(vars(options) | {"test_envs": test_envs, "hparams": common.hparams_text(options)})
-
-
-def _train(options: argparse.Namespace) -> int:
-    args = train_args(options)
-    args.check()
-    from domainbed_ext.training import session
-
-    return session.train(args)
+def _train(options: argparse.Namespace) -> None:
+    api.train(**vars(options))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _train, argv)
+    return common.run(make_parser, _train, argv)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def _upstream(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser(), _upstream, argv)
+    return common.run(make_parser, _upstream, argv)
 
 
 if __name__ == "__main__":

@@ -3,39 +3,73 @@
 import hashlib
 import itertools
 import json
+import math
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import msgspec
+
+from domainbed_ext import files, limits, log, plugins
 from domainbed_ext.errors import UserError
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.seeding import seed_hash
-from domainbed_ext.training.arguments import Setting, TrainArgs
 
 _ALWAYS_HASHED = (
-    "dataset",
-    "algorithm",
-    "test_envs",
-    "holdout_fraction",
-    "hparams_seed",
-    "data_dir",
-    "task",
-    "trial_seed",
-    "seed",
-)
+    "dataset", "algorithm", "test_envs", "holdout_fraction", "hparams_seed", "data_dir", "task", "trial_seed", "seed",
+)  # fmt: skip
 _HASHED_IF_GIVEN = ("steps", "hparams", "checkpoint_freq", "uda_holdout_fraction")
 
 
-@dataclass
-class Job:
+class Job(msgspec.Struct, omit_defaults=True):
+    """One run of a sweep. A launcher's jobs can be pickled, and have their folder in `args.output_dir`."""
+
     args: TrainArgs
-    setting: Setting
+    # The name of its folder in the sweep, and of its data in tables.
     folder: str
+    title: str
+    steps: int
+    # Of its identity; format 1 had none.
+    digest: str | None = None
+    # From `plugins.pack`.
+    definitions: bytes = b""
 
     @property
     def description(self) -> str:
         args = self.args
         targets = " ".join(map(str, args.test_envs)) or "none"
-        place = f"target {targets}, trial {args.trial_seed}, draw {args.hparams_seed}"
-        return f"{args.algorithm} on {self.setting.title}, {place}"
+        return f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, draw {args.hparams_seed}"
+
+    def command(self) -> str:
+        """The shell command that does what `run` does."""
+        if names := plugins.unimportable(self.args.algorithm, self.args.dataset):
+            raise UserError(
+                f"{', '.join(names)} is defined in the running script, where a command cannot import it. Move it, "
+                "with its registration, into a module, or use the local, multi_gpu or slurm launcher."
+            )
+        return self.args.command(sys.executable)
+
+    def run(self) -> int:
+        """Trains or resumes in this process, and returns `train`'s exit code."""
+
+        def train() -> None:
+            from domainbed_ext.training import session  # imports torch
+
+            if self.definitions:
+                plugins.unpack(self.definitions)
+            session.train(self.args)
+
+        return log.exit_code(train)
+
+    def note_failure(self, reason: str) -> None:
+        """For a job that ended before it could say why."""
+        folder = Path(self.args.output_dir)
+        if not any((folder / name).exists() for name in (run_folder.DONE, run_folder.FAILED, run_folder.DIVERGED)):
+            with suppress(OSError):
+                files.write_text(folder / run_folder.FAILED, f"{reason}\n")
 
 
 @dataclass(frozen=True)
@@ -47,7 +81,7 @@ class Search:
     n_hparams: int = 20
     single_test_envs: bool = False
     # One fixed choice of held-out domains, in place of each in turn.
-    test_envs: Sequence[int | str] | None = None
+    test_envs: list[int | str] | None = None
 
     def __post_init__(self) -> None:
         if self.n_trials < 1:
@@ -56,6 +90,8 @@ class Search:
             raise UserError(
                 f"n_hparams ({self.n_hparams}) must exceed n_hparams_from ({self.n_hparams_from}), from 0 up."
             )
+        limits.check("n_trials", self.n_trials, limits.TRIALS)
+        limits.check("n_hparams", self.n_hparams, limits.DRAWS)
 
     @property
     def draws(self) -> range:
@@ -64,16 +100,18 @@ class Search:
 
 def held_out_choices(domains: int, single: bool) -> list[list[int]]:
     """Each domain alone and, for leave-one-domain-out selection, each pair."""
+    if not single:
+        limits.check("The number of pairs of domains", math.comb(domains, 2), limits.JOBS, "Add --single_test_envs.")
     pairs = [] if single else [list(pair) for pair in itertools.combinations(range(domains), 2)]
     return sorted([[env] for env in range(domains)] + pairs)
 
 
-def make_jobs(template: TrainArgs, setting: Setting, held_out: Sequence[list[int]], search: Search) -> list[Job]:
+def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[list[int]], search: Search) -> list[Job]:
     jobs = []
     for trial, test_envs, draw in itertools.product(range(search.n_trials), held_out, search.draws):
         seed = seed_hash(template.dataset, template.algorithm, test_envs, draw, trial)
         args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial, seed=seed)
-        jobs.append(Job(args, setting, folder_name(args)))
+        jobs.append(Job(args, folder_name(args), title, steps))
     return jobs
 
 

@@ -1,18 +1,33 @@
-"""Turns flags or a recipe into a plan. Every name and value is checked here; nothing is written."""
+"""Turns flags or recipes into plans. Every name and value is checked here; no image is read, and nothing written."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from domainbed_ext import algorithms, datasets, hparam, plugins
+from domainbed_ext import algorithms, datasets, hparam, limits, plugins
 from domainbed_ext.errors import UserError, counted
-from domainbed_ext.sweeping import jobs
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.sweeping import jobs, recipes
 from domainbed_ext.sweeping.jobs import Job, Search
 from domainbed_ext.sweeping.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.recipes import Recipe, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.sweeping.table_settings import TableSettings
-from domainbed_ext.training import setup
-from domainbed_ext.training.arguments import Setting, TrainArgs, resolve_test_envs
+from domainbed_ext.training import identifying, setup
+
+
+def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
+    """The plans, and the lines that explain their size."""
+    planner = Planner(request)
+    if request.recipe:
+        loaded = [recipes.load(name) for name in recipes.expand_names(request.recipe)]
+        made = [planner.from_recipe(recipe) for recipe in loaded]
+        pairs = [(row.algorithm, table.dataset) for recipe in loaded for table in recipe.tables for row in recipe.rows]
+        refuse_unused(request.template.overrides, pairs)
+    else:
+        made = [planner.from_flags()]
+    if not any(plan.jobs for plan in made):
+        raise UserError("\n".join(["These flags leave no job to run.", *planner.explanation]))
+    return [plan for plan in made if plan.jobs], planner.explanation
 
 
 class Planner:
@@ -21,12 +36,13 @@ class Planner:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.explanation: list[str] = []
+        self._job_count = 0
 
     def from_flags(self) -> Plan:
         request = self.request
         if request.weights_tag:
             raise UserError('--weights_tag goes with --recipe. Without one, set "backbone" in --hparams.')
-        search = Search(**request.search)  # type: ignore[arg-type]
+        search = Search(**request.search)
         benchmarks = [
             name for name in datasets.DATASETS if issubclass(datasets.get_dataset_class(name), datasets.Benchmark)
         ]
@@ -40,7 +56,7 @@ class Planner:
             template = replace(request.template, algorithm=algorithm, dataset=dataset)
             if own != overrides:
                 template.hparams = hparam.format_overrides(own)
-            planned += self._jobs(algorithm, template, search)[1]
+            planned += self._jobs(algorithm, template, search)
         return Plan(planned, request.flags)
 
     def from_recipe(self, recipe: Recipe) -> Plan:
@@ -49,10 +65,10 @@ class Planner:
             datasets.get_dataset_class(dataset)
         for algorithm in request.algorithms or []:
             algorithms.get_algorithm_class(algorithm)
-        own = {"n_trials": recipe.n_trials, "n_hparams": recipe.n_hparams, "single_test_envs": True}
+        own: dict[str, Any] = {"n_trials": recipe.n_trials, "n_hparams": recipe.n_hparams, "single_test_envs": True}
         plan = Plan([], request.flags, recipe.name)
         try:
-            search = Search(**own | request.search)  # type: ignore[arg-type]
+            search = Search(**own | request.search)
             for table in recipe.tables:
                 if table.dataset in (request.datasets or [table.dataset]):
                     self._add_table(plan, recipe, table, search)
@@ -62,48 +78,52 @@ class Planner:
 
     def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search) -> None:
         settings = TableSettings(recipe, table, search, self.request)
+        title = f"{recipe.title}: {table.title}" if table.title else recipe.title
+        self.explanation.append(f"{title}:")
         rows = []
         for row in recipe.rows:
-            if row.algorithm not in (self.request.algorithms or [row.algorithm]):
-                continue
-            if kept := sorted(set(self.request.template.overrides) & {*row.hparams, *row.vary}):
+            wanted = row.algorithm in (self.request.algorithms or [row.algorithm])
+            if wanted and (kept := sorted(set(self.request.template.overrides) & {*row.hparams, *row.vary})):
                 self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which is what defines the row.")
             for label, varied in row.variants():
-                setting, row_jobs = self._jobs(label, settings.row_args(row, varied), search)
-                plan.jobs += row_jobs
-                rows.append(PlannedRow(label, setting, row.quoted_as or label, varied))
-        if rows:
+                template, first = settings.row_args(row, varied), len(plan.jobs)
+                plan.jobs += self._jobs(label, template, search) if wanted else []
+                setting = identifying.setting_of(template, *setup.hparams_and_steps(template))
+                rows.append(PlannedRow(label, [*range(first, len(plan.jobs))], setting, row.quoted_as or label, varied))
+        if table.quoted:
+            quoted = counted(len(recipes.quoted_path(table.quoted).read_text(encoding="utf-8").splitlines()) - 1, "row")
+            self.explanation.append(f"The paper's {quoted}, its rivals among them, are only quoted: no job runs them.")
+        if any(row.jobs for row in rows):
             environments = datasets.get_dataset_class(table.dataset).environments(self.request.template.data_dir)
-            title = f"{recipe.title}: {table.title}" if table.title else recipe.title
+            protocol, departures = setting.values["split"], settings.departures()
             plan.tables.append(
                 PlannedTable(
-                    title, table.dataset, environments, rows, table.quoted, settings.departures(), recipe.remark
+                    title, table.dataset, environments, protocol, rows, table.quoted, departures, recipe.remark
                 )
             )
 
-    def check_flags_are_used(self, recipes: Sequence[Recipe]) -> None:
-        pairs = [(row.algorithm, table.dataset) for recipe in recipes for table in recipe.tables for row in recipe.rows]
-        refuse_unused(self.request.template.overrides, pairs)
-
-    def _jobs(self, label: str, template: TrainArgs, search: Search) -> tuple[Setting, list[Job]]:
+    def _jobs(self, label: str, template: TrainArgs, search: Search) -> list[Job]:
         template.check()
         algorithm_class = algorithms.get_algorithm_class(template.algorithm)
-        dataset_class = datasets.get_dataset_class(template.dataset)
-        template.plugins = sorted({*template.plugins, *plugins.modules_of(algorithm_class, dataset_class)})
-        setting = template.setting(dataset_class.title(template.data_dir), setup.hparams_and_steps(template)[1])
+        title = datasets.get_dataset_class(template.dataset).title(template.data_dir)
+        template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
+        hparams, steps = setup.hparams_and_steps(template)
         domains = datasets.num_environments(template.dataset, template.data_dir)
-        choices = jobs.held_out_choices(domains, search.single_test_envs)
-        if search.test_envs is not None:
-            choices = [sorted(resolve_test_envs(template.dataset, template.data_dir, search.test_envs))]
+        if search.test_envs is None:
+            choices = jobs.held_out_choices(domains, search.single_test_envs)
+        else:
+            choices = [sorted(datasets.resolve_test_envs(template.dataset, template.data_dir, search.test_envs))]
         possible = [envs for envs in choices if domains - len(envs) >= algorithm_class.MIN_SOURCES]
-        planned = jobs.make_jobs(template, setting, possible, search)
+        count = search.n_trials * len(search.draws) * len(possible)
+        self._job_count += count
+        limits.check("The number of jobs", self._job_count, limits.JOBS, "Launch the sweep in parts.")
         line = (
-            f"{setting.title}, {label}: {counted(search.n_trials, 'trial')} x {counted(len(search.draws), 'draw')} x "
-            f"{counted(len(possible), 'choice')} of held-out domains = {counted(len(planned), 'job')} of "
-            f"{counted(setting.steps, 'step')}"
+            f"{title}, {hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
+            f"{counted(len(search.draws), 'draw')} x {counted(len(possible), 'choice')} of held-out domains = "
+            f"{counted(count, 'job')} of {counted(steps, 'step')}"
         )
         if len(possible) < len(choices):
             needs = counted(algorithm_class.MIN_SOURCES, "source domain")
             line += f" ({counted(len(choices) - len(possible), 'choice')} left out: {template.algorithm} needs {needs})"
         self.explanation.append(line)
-        return setting, planned
+        return jobs.make_jobs(template, title, steps, possible, search)

@@ -1,79 +1,91 @@
-"""What was launched into a sweep's folder: the jobs, the command, and a recipe's tables."""
+"""What each launch into a sweep's folder asked for: the jobs, the command, and a recipe's tables."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+import time
 from pathlib import Path
+from typing import Any
 
-from domainbed_ext import files
+import msgspec
+from msgspec import Struct
+
+from domainbed_ext.errors import Damaged
+from domainbed_ext.log import warn
+from domainbed_ext.runs import formats
+from domainbed_ext.runs.identity import Data, Setting
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.training.arguments import Setting, TrainArgs
 
 PLANS = "plans"
 
 
-@dataclass
-class PlannedRow:
+class PlannedRow(Struct):
     label: str
-    setting: Setting
+    # Places in the plan's jobs. None are given for a row that --algorithms passed over.
+    jobs: list[int]
+    # At draw 0; format 1 had none.
+    setting: Setting | None = None
     # The label of the paper's row that this one is compared with.
     quoted_as: str | None = None
     # The hyperparameter and value, for a row of a sensitivity study.
     varied: tuple[str, float] | None = None
 
 
-@dataclass
-class PlannedTable:
+class PlannedTable(Struct):
     title: str
     dataset: str
     environments: list[str]
+    protocol: str
     rows: list[PlannedRow]
     quoted: str | None = None
     # How the launch differed from the recipe.
-    departures: list[str] = field(default_factory=list)
+    departures: list[str] = []
     remark: str | None = None
+    data: Data = Data()
 
 
-@dataclass
-class Plan:
+class Plan(Struct):
     jobs: list[Job]
     # The flags of `sweep launch`, without --output_dir: the folder may move.
     flags: list[str]
     recipe: str | None = None
-    tables: list[PlannedTable] = field(default_factory=list)
+    tables: list[PlannedTable] = []
+    # Seconds since 1970.
+    launched: float = 0.0
 
 
 def save(plan: Plan, sweep_dir: Path) -> None:
-    """A plan for the same settings is extended, so that more trials add to a table and make no second one."""
-    settings = sorted({job.setting for job in plan.jobs}, key=repr)
-    rows = [row.setting for table in plan.tables for row in table.rows]
-    digest = hashlib.sha256(json.dumps(rows or settings).encode()).hexdigest()[:10]
-    path = sweep_dir / PLANS / f"{plan.recipe or 'sweep'}-{digest}.json"
-    earlier = _read(path) if path.exists() else plan
-    jobs = {job.folder: job for job in [*earlier.jobs, *plan.jobs]}
-    larger = plan if len(plan.jobs) >= len(earlier.jobs) else earlier
-    defaults = vars(TrainArgs())
-    content = {
-        "recipe": plan.recipe,
-        "flags": larger.flags,
-        "tables": [asdict(table) for table in larger.tables],
-        "jobs": {
-            folder: {"setting": job.setting, "args": {k: v for k, v in vars(job.args).items() if v != defaults[k]}}
-            for folder, job in jobs.items()
-        },
-    }
-    files.write_versioned_json(path, content)
+    """The same launch again replaces its plan, and so becomes the latest."""
+    asked = [sorted(job.folder for job in plan.jobs), [[row.label for row in table.rows] for table in plan.tables]]
+    digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:10]
+    plan.launched = time.time()
+    content = msgspec.to_builtins(plan)
+    for job, fields in zip(plan.jobs, content["jobs"], strict=True):
+        fields["args"] = job.args.given
+    formats.PLAN.write_json(sweep_dir / PLANS / f"{plan.recipe or 'sweep'}-{digest}.json", content)
 
 
 def load_all(sweep_dir: Path) -> list[Plan]:
-    return [_read(path) for path in sorted((sweep_dir / PLANS).glob("[!.]*.json"))]
+    """From the earliest launch to the latest."""
+    found = []
+    for path in sorted((sweep_dir / PLANS).glob("[!.]*.json")):
+        try:
+            content = formats.PLAN.read_json(path)
+            found.append(msgspec.convert(_from_format_1(content) if content["format_version"] == 1 else content, Plan))
+        except (Damaged, msgspec.ValidationError, LookupError, TypeError):
+            warn(f"{path} is cut off or damaged, and is passed over. Launch its sweep again, or delete it.")
+    return sorted(found, key=lambda plan: plan.launched)
 
 
-def _read(path: Path) -> Plan:
-    content = files.read_versioned_json(path)
-    jobs = [Job(TrainArgs.from_dict(j["args"]), Setting(*j["setting"]), name) for name, j in content["jobs"].items()]
-    tables = []
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """There a setting was a list that began with the title, algorithm, overrides and steps, and tied rows to jobs."""
+    settings = [job["setting"] for job in content["jobs"].values()]
+    jobs = [
+        {"args": job["args"], "folder": folder, "title": job["setting"][0], "steps": job["setting"][3]}
+        for folder, job in content["jobs"].items()
+    ]
     for table in content["tables"]:
-        rows = [PlannedRow(**row | {"setting": Setting(*row["setting"])}) for row in table["rows"]]
-        tables.append(PlannedTable(**table | {"rows": rows}))
-    return Plan(jobs, content["flags"], content["recipe"], tables)
+        table["protocol"] = json.loads(table["rows"][0]["setting"][2]).get("split", "domainbed")
+        for row in table["rows"]:
+            wanted = row.pop("setting")
+            row["jobs"] = [place for place, setting in enumerate(settings) if setting == wanted]
+    return content | {"jobs": jobs}

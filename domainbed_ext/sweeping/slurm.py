@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from domainbed_ext import log
 from domainbed_ext.errors import UserError, counted
-from domainbed_ext.sweeping import workers
 
 LOGS = "slurm_logs"
 _DEFAULT_ARRAY_LIMIT = 1000
@@ -32,15 +32,14 @@ class SlurmOptions:
 class SlurmJob:
     """A job resumes from its folder, so requeueing it is running it again."""
 
-    def __call__(self, command: str) -> None:
-        if code := workers.run_command(command):
-            workers.note_failure(command, f"The job ended with exit code {code}; see {LOGS}.")
-            raise RuntimeError(f"exit code {code}: {command}")
+    def __call__(self, task: Callable[[], int]) -> None:
+        if code := task():
+            raise RuntimeError(f"exit code {code}")
 
-    def checkpoint(self, command: str) -> Any:
+    def checkpoint(self, task: Callable[[], int]) -> Any:
         import submitit
 
-        return submitit.helpers.DelayedSubmission(self, command)
+        return submitit.helpers.DelayedSubmission(self, task)
 
 
 def check_available() -> None:
@@ -53,13 +52,9 @@ def check_available() -> None:
 
 
 def submit(
-    commands: Sequence[str],
-    options: SlurmOptions,
-    log_dir: Path,
-    parallel_jobs: int | None,
-    on_submitted: Callable[[dict[str, str]], None],
-) -> None:
-    """Calls `on_submitted` with the job id of each command, array by array."""
+    tasks: Sequence[Callable[[], int]], options: SlurmOptions, log_dir: Path, parallel_jobs: int | None
+) -> Iterator[dict[int, str]]:
+    """Yields the job id of each task by its number, array by array."""
     import submitit
 
     executor = submitit.SlurmExecutor(log_dir, max_num_timeout=100)
@@ -70,8 +65,8 @@ def submit(
         "mem": f"{options.memory_gb}G" if options.memory_gb else None,
     }
     limit, previous = array_limit(), None
-    for start in range(0, len(commands), limit):
-        chunk = commands[start : start + limit]
+    for start in range(0, len(tasks), limit):
+        chunk = tasks[start : start + limit]
         extra: dict[str, Any] = {"requeue": True}
         # Slurm caps each array alone, so under a cap the arrays run one after another.
         if parallel_jobs and previous:
@@ -90,8 +85,8 @@ def submit(
         except submitit.core.utils.FailedJobError as error:
             raise UserError(f"Slurm refused the jobs, after taking {start:,}: {str(error).strip()}") from None
         previous = jobs[0].job_id.split("_")[0]
-        on_submitted({command: job.job_id for command, job in zip(chunk, jobs, strict=True)})
-        print(f"Submitted {counted(len(chunk), 'job')} as Slurm job {previous}.", flush=True)
+        yield {number: job.job_id for number, job in enumerate(jobs, start)}
+        log.info(f"Submitted {counted(len(chunk), 'job')} as Slurm job {previous}.")
 
 
 @contextmanager
@@ -130,6 +125,6 @@ def error_log(sweep_dir: Path, job_id: str) -> Path:
 
 
 def last_words(sweep_dir: Path, job_id: str) -> str:
-    log = error_log(sweep_dir, job_id)
-    lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
-    return "\n    ".join([f"Slurm job {job_id} ended early. The end of {log}:", *lines[-_LOG_LINES_SHOWN:]])
+    file = error_log(sweep_dir, job_id)
+    lines = [line.strip() for line in file.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
+    return "\n    ".join([f"Slurm job {job_id} ended early. The end of {file}:", *lines[-_LOG_LINES_SHOWN:]])

@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from domainbed_ext import run_folder
-from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, UserError, counted, examples
+from domainbed_ext import log
+from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, Damaged, UserError, counted, examples
 from domainbed_ext.progress import duration
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.states import State
 from domainbed_ext.sweeping import states
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.states import State
 
 _RUNS_TIMED_PER_KIND = 5
 
@@ -20,7 +21,7 @@ def show(sweep_dir: Path) -> int:
     if not jobs:
         raise UserError(f"{sweep_dir} holds no sweep.")
     found = states.states(jobs, sweep_dir)
-    print("\n".join(describe(jobs, found, sweep_dir)))
+    log.info("\n".join(describe(jobs, found, sweep_dir)))
     return exit_code(found)
 
 
@@ -41,7 +42,7 @@ def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Pat
     for name, state in found.items():
         if state == State.RUNNING:
             done = _progress(sweep_dir / name)[0]
-            lines.append(f"Running: {name} ({jobs[name].description}), {done:,} of {jobs[name].setting.steps:,} steps")
+            lines.append(f"Running: {name} ({jobs[name].description}), {done:,} of {jobs[name].steps:,} steps")
         elif name in reasons:
             by_reason[state, reasons[name]].append(f"{name} ({jobs[name].description})")
     for (state, reason), names in by_reason.items():
@@ -53,7 +54,7 @@ def _progress(folder: Path) -> tuple[int, float]:
     """Steps taken and seconds spent. DomainBed's records give the steps' time alone."""
     try:
         last = run_folder.read_records(folder)[1][-1]
-    except (OSError, run_folder.DamagedRun):
+    except (OSError, Damaged):
         return 0, 0.0
     return last["step"] + 1, last.get("elapsed", last.get("step_time", 0) * (last["step"] + 1))
 
@@ -66,7 +67,7 @@ def _time_left(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: P
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
     steps_done = {}
     for name, state in found.items():
-        title, algorithm = jobs[name].setting[:2]
+        title, algorithm = jobs[name].title, jobs[name].args.algorithm
         sampled = state == State.DONE and len(rates[title, algorithm]) < _RUNS_TIMED_PER_KIND
         if sampled or state in (State.RUNNING, State.INTERRUPTED):
             steps_done[name], seconds = _progress(sweep_dir / name)
@@ -76,10 +77,10 @@ def _time_left(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: P
     means = {kind: statistics.fmean(values) for kind, values in rates.items() if values}
     total, untimed = 0.0, 0
     for name in waiting:
-        setting = jobs[name].setting
-        rate = means.get((setting.title, setting.algorithm), means.get((setting.title, "")))
+        job = jobs[name]
+        rate = means.get((job.title, job.args.algorithm), means.get((job.title, "")))
         untimed += rate is None
-        total += (rate or 0) * (setting.steps - steps_done.get(name, 0))
+        total += (rate or 0) * (job.steps - steps_done.get(name, 0))
     if untimed == len(waiting):
         return ["Time left: unknown until a run is past its first checkpoints."]
     parallel = max(1, sum(state == State.RUNNING for state in found.values()))

@@ -7,12 +7,12 @@ from domainbed_ext import algorithms, hparam, hparams_registry
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import SMALL_NETWORKS
-from domainbed_ext.reporting.controls import COPIED_TO_CONTROL
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.sweeping.jobs import Search
 from domainbed_ext.sweeping.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.training import setup
-from domainbed_ext.training.arguments import TrainArgs
 
 
 class TableSettings:
@@ -48,7 +48,7 @@ class TableSettings:
         departures = [
             f"{name} is {json.dumps(value)}" + (f", not {json.dumps(written[name])}" if name in written else "")
             for name, value in self._shared.items()
-            if written.get(name) != value and name not in TrainArgs.INCIDENTAL_HPARAMS
+            if written.get(name) != value and name not in INCIDENTAL
         ]
         if self._base.steps not in (None, recipe.steps):
             departures.append(f"the length is {self._base.steps:,} steps")
@@ -60,12 +60,13 @@ class TableSettings:
         return departures
 
     def _control(self, method: TrainArgs) -> TrainArgs:
-        """ERM with the method's optimiser, batch, gradient steps and averaging."""
+        """ERM with the method's gradient steps, and its value of every hyperparameter that the two share."""
         if self._search.n_hparams > 1:
             raise UserError("A matched control copies one setting, so it cannot join a random search. Use n_hparams 1.")
         hparams, steps = setup.hparams_and_steps(method)
-        copied = {name: hparams[name] for name in COPIED_TO_CONTROL if name in hparams}
-        overrides = known_to(method.overrides, "ERM", method.dataset) | copied
+        overrides = known_to(method.overrides, "ERM", method.dataset)
+        usual = self._resolved("ERM", overrides)
+        overrides |= {name: hparams[name] for name in usual.keys() & hparams.keys() if hparams[name] != usual[name]}
         steps = algorithms.get_algorithm_class(method.algorithm).gradient_steps(steps, hparams)
         return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=steps)
 

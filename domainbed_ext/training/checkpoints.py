@@ -1,32 +1,57 @@
 """Saved models and resume state."""
 
 import pickle
+import struct
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from domainbed_ext import files, run_folder
-from domainbed_ext.errors import UserError
+from domainbed_ext import files
+from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import formats
+from domainbed_ext.runs.formats import Format
+from domainbed_ext.training.setup import Parts
 
 
-def save(path: Path, content: dict[str, Any]) -> None:
+def save(path: Path, content: dict[str, Any], kind: Format) -> None:
     with files.atomic_file(path) as file:
         try:
-            torch.save({"format_version": files.FORMAT_VERSION, **content}, file)
+            torch.save({"format_version": kind.version, **content}, file)
         except RuntimeError as error:  # torch reports a full disk as its writer's own failure
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path, kind: Format) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError) as error:
-        raise UserError(f"{path} is damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}).") from None
+    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, ValueError, struct.error) as error:
+        raise Damaged(
+            f"{path} is cut off or damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}). Copy it "
+            "again, or train its run again."
+        ) from None
     if not isinstance(content, dict) or "format_version" not in content:
         raise UserError(f"{path} was not saved by domainbed_ext: it has no class names or preprocessing.")
-    files.check_version(content["format_version"], path)
+    kind.check(content["format_version"], path)
     return content
+
+
+def save_model(path: Path, parts: Parts, step: int) -> None:
+    """DomainBed's keys, and what using the model takes."""
+    fields = parts.header.as_fields()
+    content = {
+        "args": fields["args"],
+        "model_input_shape": tuple(parts.dataset.input_shape),
+        "model_num_classes": parts.dataset.num_classes,
+        "model_num_domains": len(parts.sources),
+        "model_hparams": fields["hparams"],
+        "model_dict": parts.algorithm.state_dict(),
+        "class_names": parts.dataset.class_names,
+        "step": step,
+        "run": fields["run"],
+    }
+    save(path, content, formats.MODEL)
 
 
 def candidate_path(folder: Path, step: int) -> Path:

@@ -1,16 +1,28 @@
 """Which device a run takes, and what its hardware can do."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 
 import torch
 
-from domainbed_ext.errors import UserError, warn_once
+from domainbed_ext.errors import UserError
+from domainbed_ext.log import warn_once
 
 _WHEELS = "Install the torch wheel that suits the GPU and its driver (docs/performance.md), or pass --device cpu."
+# A first layer's maps and their gradient alone are this many times the size of the input.
+_COPIES_OF_A_BATCH = 12
 
 
 def choose(name: str | None = None) -> torch.device:
+    device = check(name)
+    if device.type == "cuda":  # streams, graphs and generators belong to the current device
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def check(name: str | None) -> torch.device:
     """`cpu`, `cuda` or `cuda:N`; by default a GPU if there is one. One that is there must work."""
     if name == "cpu" or (name is None and not torch.cuda.device_count()):
         return torch.device("cpu")
@@ -28,8 +40,6 @@ def choose(name: str | None = None) -> torch.device:
             f"because the driver is older than that. {_WHEELS}"
         )
     _check_kernels(device)
-    # Streams, graphs and generators belong to the current device.
-    torch.cuda.set_device(device.index or 0)
     return device
 
 
@@ -77,6 +87,24 @@ def precision(wanted: str, device: torch.device, scales_loss: bool) -> str:
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def check_batch_fits(sources: int, batch_size: int, input_shape: Sequence[int], device: torch.device) -> None:
+    """Linux grants a CPU's request for more memory than it has, and kills the process when it is used."""
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        needed = _COPIES_OF_A_BATCH * 4 * sources * batch_size * math.prod(input_shape)
+        if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise too_little_memory(sources, batch_size, input_shape, device, "the smallest network")
+
+
+def too_little_memory(
+    sources: int, batch_size: int, input_shape: Sequence[int], device: torch.device, even_with: str
+) -> UserError:
+    return UserError(
+        f"The {describe(device)} has too little memory for {sources} x {batch_size:,} images of {input_shape[-1]} px, "
+        f'even with {even_with}. Run fewer jobs at a time, or lower "batch_size" or "image_size"; those two change '
+        "the result."
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

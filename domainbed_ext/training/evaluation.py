@@ -1,56 +1,82 @@
-"""The accuracies of a checkpoint's record."""
+"""The one evaluator: from batches to predictions, which the metrics then read."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from domainbed_ext.algorithms import BatchedAlgorithm
 from domainbed_ext.progress import progress
+from domainbed_ext.runs import metrics
+from domainbed_ext.runs.metrics import Predictions
+from domainbed_ext.runs.records import IN, OUT, UNLABELED, score_key
 from domainbed_ext.training import tuning
-from domainbed_ext.training.setup import Run
+from domainbed_ext.training.setup import Parts
+
+
+class Pass(NamedTuple):
+    """One split through one of the algorithm's two models."""
+
+    env: int
+    positions: np.ndarray
+    split: str
+    # The domain's number in the record's keys.
+    number: int
+    online: bool = False
 
 
 @torch.no_grad()
-def accuracy(predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]) -> float | None:
-    """None for no images, and NaN if any score is NaN."""
-    correct, total = [], 0
+def gather(
+    predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]], bar: tqdm
+) -> tuple[Tensor, Tensor]:
+    """All class scores, in float64, and labels, on the host. The device is waited for once, at the end."""
+    scores, labels = [], []
     for x, y in batches:
-        scores = predict(x)
-        correct.append((scores.argmax(1) == y).sum().double().masked_fill(scores.isnan().any(), torch.nan))
-        total += len(y)
-    return torch.stack(correct).sum().item() / total if total else None
+        scores.append(predict(x))
+        labels.append(y)
+        bar.update(len(y))
+    if not scores:
+        return torch.empty(0, 0), torch.empty(0)
+    return torch.cat(scores).cpu().double(), torch.cat(labels).cpu()
 
 
-def score_splits(run: Run, step: int) -> dict[str, float | None]:
-    algorithm, data, hparams = run.algorithm, run.data, run.header.hparams
-    work = []
-    for env, split in enumerate(data.splits):
-        if hparams["score_train_splits"] or env not in run.sources:
-            work.append((f"env{env}_in_acc", algorithm.predict, env, split.inner))
-        work.append((f"env{env}_out_acc", algorithm.predict, env, split.out))
-        if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None and env in run.sources:
-            work.append((f"online_env{env}_out_acc", algorithm.network, env, split.out))
+def passes(parts: Parts) -> list[Pass]:
+    """What a checkpoint scores."""
+    algorithm, splits = parts.algorithm, parts.data.splits
+    found = []
+    for env, split in enumerate(splits):
+        if parts.header.hparams["score_train_splits"] or env not in parts.sources:
+            found.append(Pass(env, split.inner, IN, env))
+        found.append(Pass(env, split.out, OUT, env))
+        if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None and env in parts.sources:
+            found.append(Pass(env, split.out, OUT, env, online=True))
     # DomainBed numbers these by their place among the targets.
-    with_unlabeled = [env for env, split in enumerate(data.splits) if len(split.unlabeled)]
-    for place, env in enumerate(with_unlabeled):
-        work.append((f"env{place}_uda_acc", algorithm.predict, env, data.splits[env].unlabeled))
+    with_unlabeled = [env for env, split in enumerate(splits) if len(split.unlabeled)]
+    return found + [Pass(env, splits[env].unlabeled, UNLABELED, place) for place, env in enumerate(with_unlabeled)]
 
-    size = tuning.evaluation_batch_size(algorithm, run.dataset.input_shape, data.device)
-    if run.path.activation_checkpointing and isinstance(algorithm, BatchedAlgorithm):  # memory is short
-        size = min(size, hparams["batch_size"] * len(run.sources))
-    scores = {}
+
+def batch_size(parts: Parts) -> int:
+    size = tuning.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
+    if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short
+        return min(size, parts.header.hparams["batch_size"] * len(parts.sources))
+    return size
+
+
+def score(parts: Parts, work: list[Pass], step: int) -> dict[str, float | None]:
+    """Every metric of every pass, under the record's keys."""
+    algorithm, header, size = parts.algorithm, parts.header, batch_size(parts)
+    record: dict[str, float | None] = {}
     algorithm.eval()
-    with progress("Evaluating", " images", total=sum(len(item[-1]) for item in work)) as bar:
-
-        def counted(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[Tensor, Tensor]]:
-            for x, y in batches:
-                yield x, y
-                bar.update(len(y))
-
-        for key, predict, env, positions in work:
-            augmented = hparams.get("augment_validation") and env in run.sources
-            seed = (run.header.args.seed, step) if augmented else None
-            scores[key] = accuracy(predict, counted(data.evaluation_batches(env, positions, size, seed)))
+    with progress("Evaluating", " images", total=sum(len(item.positions) for item in work)) as bar:
+        for item in work:
+            augmented = header.hparams.get("augment_validation") and item.env in parts.sources
+            seed = (header.args.seed, step) if augmented else None
+            batches = parts.data.evaluation_batches(item.env, item.positions, size, seed)
+            scores, labels = gather(algorithm.network if item.online else algorithm.predict, batches, bar)  # type: ignore[arg-type]
+            values = metrics.score(Predictions(labels.numpy(), scores.softmax(1).numpy()))
+            record |= {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
     algorithm.train()
-    return scores
+    return record

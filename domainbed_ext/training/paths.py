@@ -7,6 +7,7 @@ import torch
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.log import warn
 from domainbed_ext.training import devices, folding
 
 SWITCHES = ("fold_bn", "compile", "cuda_graphs")
@@ -88,8 +89,16 @@ def untried(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> Spe
     return candidates(algorithm, hparams, device)[0 if device.type == "cuda" else -1]
 
 
-def leaner(path: SpeedPath, data_on_device: bool) -> SpeedPath | None:
-    """The next path to try after running out of memory. The batch never shrinks: methods use its statistics."""
+def after(error: Exception, path: SpeedPath, data_on_device: bool) -> SpeedPath | None:
+    """The path to go on with, or None if memory is short on them all. An error that is not the path's is raised.
+
+    The batch never shrinks: the methods use its statistics.
+    """
+    if isinstance(error, PathFailed):
+        warn(f"{error}; the run goes on without.")
+        return replace(path, **{error.switch: False})  # type: ignore[arg-type]
+    if not devices.is_out_of_memory(error):
+        raise error
     if data_on_device and path.data_placement != "stream":
         return replace(path, data_placement="stream")
     if not path.activation_checkpointing:

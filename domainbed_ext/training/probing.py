@@ -34,18 +34,18 @@ class Trace:
 class Probe:
     """A new algorithm from the run's seed, so that every probe starts from the same weights."""
 
-    def __init__(self, run: setup.Run, path: SpeedPath, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._device, self._clock = run.data.device, clock
-        args, hparams = run.header.args, run.header.hparams
+    def __init__(self, parts: setup.Parts, path: SpeedPath, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._device, self._clock = parts.data.device, clock
+        args, hparams = parts.header.args, parts.header.hparams
         state.seed_everything(args.seed)
-        self.algorithm = setup.build_algorithm(args, hparams, run.dataset).train()
+        self.algorithm = setup.build_algorithm(args, hparams, parts.dataset).train()
         tuning.apply(self.algorithm, path, self._device)
-        self._stepper = Stepper(self.algorithm, run.data, len(run.sources), path)
-        looked_at = min(run.header.steps, _STEPS_SEARCHED_FOR_STAGES)
+        self._stepper = Stepper(self.algorithm, parts.data, len(parts.sources), path)
+        looked_at = min(parts.header.steps, _STEPS_SEARCHED_FOR_STAGES)
         self._stages = Counter(self._stepper.next_stage() for _ in range(looked_at))
-        self._batches = list(run.data.training_batches(run.sources, args.seed, range(2)))
+        self._batches = list(parts.data.training_batches(parts.sources, args.seed, range(2)))
         adapts = args.task == "domain_adaptation"
-        self._unlabeled = run.data.unlabeled_batch(args.test_envs, args.seed, 0) if adapts else None
+        self._unlabeled = parts.data.unlabeled_batch(args.test_envs, args.seed, 0) if adapts else None
         # On a GPU the last two rounds are replays, if the path has graphs.
         self._rounds = STEPS_BEFORE_CAPTURE + 2 if self._device.type == "cuda" else 2
 
@@ -53,17 +53,17 @@ class Probe:
         """Each stage in turn, with draws that depend on the step alone. This also warms the path up."""
         before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._tensors().items()}
         usual, self._stepper.draws_on_device = self._stepper.draws_on_device, True
-        losses = []
+        losses: list[float] = []
         for turn in range(self._rounds):
             for stage in self._stages:
                 state.seed_everything(len(losses))
                 losses.append(self._loss(stage, turn))
         self._stepper.draws_on_device = usual
-        parts = defaultdict(list)
+        changes = defaultdict(list)
         for name, tensor in self._tensors().items():
             if name in before and tensor.shape == before[name].shape:
-                parts[name.partition(".")[0]].append((tensor.detach().cpu() - before[name]).flatten())
-        return Trace(torch.tensor(losses, dtype=torch.float64), {part: torch.cat(c) for part, c in parts.items()})
+                changes[name.partition(".")[0]].append((tensor.detach().cpu() - before[name]).flatten())
+        return Trace(torch.tensor(losses, dtype=torch.float64), {part: torch.cat(c) for part, c in changes.items()})
 
     def draws_vary(self) -> bool:
         """Whether the loss changes when a step is repeated from the same weights on the same batch."""

@@ -1,124 +1,158 @@
 """A run from start to end: who may use its folder, what is logged, and how it ended."""
 
 import gc
-import io
-import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 import torch
 from filelock import FileLock, Timeout
 
-from domainbed_ext import __version__, datasets, files, run_folder
-from domainbed_ext.errors import EXIT_DIVERGED, UserError, warn
+from domainbed_ext import datasets, files, log
+from domainbed_ext.errors import Damaged, Diverged, UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import stores
-from domainbed_ext.reporting import validation
-from domainbed_ext.run_folder import Record, RunHeader
-from domainbed_ext.training import checkpoints, choosing, devices, paths, setup
-from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import metrics, run, selection
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.identity import Identity
+from domainbed_ext.runs.records import IN, Record, score_key
+from domainbed_ext.training import checkpoints, choosing, devices, identifying, paths, resuming, setup
+from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
 from domainbed_ext.training.choosing import Choice
-from domainbed_ext.training.loop import Diverged, run_loop
 from domainbed_ext.training.paths import PathFailed
+from domainbed_ext.training.trainer import HOOKS, Trainer
+from domainbed_ext.version import __version__
+
+_CLASSES_SHOWN = 20
 
 
-def train(args: TrainArgs) -> int:
-    """Runs, resumes or, if it is finished, only reports the run. Returns the exit code."""
+@dataclass(frozen=True)
+class TrainResult:
+    """At the step that source validation selected. Scores are shares, from 0 to 1."""
+
+    folder: Path
+    step: int
+    metric: str
+    validation: float
+    # By the name of each target domain, and then by metric.
+    scores: dict[str, dict[str, float | None]]
+
+    def __str__(self) -> str:
+        metric = metrics.get_metric(self.metric)
+        lines = [f"Selected step {self.step:,}: source validation {metric.title} {metric.text(self.validation)}."]
+        for name, scores in self.scores.items():
+            value = scores[self.metric]
+            lines.append(
+                f"Target domain {name}: test {metric.title} {'none' if value is None else metric.text(value)}."
+            )
+        return "\n".join(
+            lines + ([] if self.scores else [f"No domain was held out, so there is no test {metric.title}."])
+        )
+
+
+def train(args: TrainArgs) -> TrainResult:
+    """Runs, resumes or, if it is finished, only reports the run."""
     hparams, steps = setup.resolve(args)
     folder, device = Path(args.output_dir), devices.choose(args.device)
     datasets.get_dataset_class(args.dataset).check_output_dir(args.data_dir, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
-        _check_same_run(folder, args, steps)
+        if earlier := resuming.earlier_header(folder):
+            data = identifying.data_of(args, setup.load_dataset(args, hparams)[0])
+            identity = Identity.of(args, identifying.setting_of(args, hparams, steps), data)
+            resuming.check_same_run(folder, earlier, identity, identifying.plugin_source(args))
         if (folder / run_folder.DONE).exists():
-            checkpoints.remove_resume_state(folder)
-            print(f"The run in {folder} is already done.\n{summary(*run_folder.read_records(folder))}")
-            return 0
+            return _report_finished(folder, args)
         half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
         for leftover in (folder / run_folder.FAILED, folder / run_folder.DIVERGED, *half_written):
             leftover.unlink(missing_ok=True)
         with _logged(folder):
-            try:
-                header, records = _train_on_a_path_that_works(args, hparams, steps, device, folder)
-            except Diverged as cause:
-                files.write_text(folder / run_folder.DIVERGED, f"{cause}\n")
-                checkpoints.remove_resume_state(folder)
-                print(f"The run diverged: {cause}. Try a lower learning rate.", file=sys.stderr)
-                return EXIT_DIVERGED
-            print(summary(header, records), flush=True)
+            trainer = _train_on_a_path_that_works(args, hparams, steps, device, earlier)
+            result = _result(folder, trainer.header, trainer.records)
+            log.info(str(result))
         files.write_text(folder / run_folder.DONE, "done")
         checkpoints.remove_resume_state(folder)
-    return 0
+    return result
+
+
+def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
+    finished, _, detail = run.load(folder)
+    if finished is None or not finished.finished:
+        raise Damaged(f"{folder} is marked as done, but {detail.rstrip('.')}. Choose another --output_dir.")
+    if finished.header.args.metric != args.metric:
+        log.warn(f"The run in {folder} selected by {finished.header.args.metric}. collect_results takes any --metric.")
+    checkpoints.remove_resume_state(folder)
+    result = _result(folder, finished.header, finished.records)
+    log.info(f"The run in {folder} is already done.\n{result}")
+    return result
 
 
 def _train_on_a_path_that_works(
-    args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, folder: Path
-) -> tuple[RunHeader, list[Record]]:
+    args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, earlier: RunHeader | None
+) -> Trainer:
     """After a path fails, the run is built anew and goes on from its last checkpoint, so nothing is left of that."""
-    choice = None
+    folder, choice = Path(args.output_dir), None
     while True:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        run = setup.open_run(args, hparams, steps, device)
+        parts = setup.open_run(args, hparams, steps, device)
         if choice is None:
-            print(_introduction(run.header), flush=True)
-            resumes = (folder / run_folder.RESUME_STATE).exists()
-            choice = choosing.choose(run, run_folder.read_header(folder) if resumes else None)
-        print(choice, flush=True)
+            log.info(_introduction(parts))
+            choice = choosing.choose(parts, earlier if (folder / run_folder.RESUME_STATE).exists() else None)
+        log.info(str(choice))
         try:
-            run.take(choice.path, choice.reason)
-            return run.header, run_loop(run, folder)
-        except PathFailed as error:
-            warn(f"{error}; the run goes on without.")
-            choice = Choice(replace(choice.path, **{error.switch: False}), str(error))  # type: ignore[arg-type]
+            return _train_on(parts, choice, folder)
         except Exception as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            path = paths.leaner(choice.path, run.data.uses_device_memory)
-            if path is None:
-                raise UserError(_out_of_memory_advice(run)) from None
-            choice = Choice(path, f"memory ran out on the path before ({choice.path})")
-        del run
+            cause = (
+                str(error) if isinstance(error, PathFailed) else f"memory ran out on the path before ({choice.path})"
+            )
+            choice = Choice(paths.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(), cause)
+        del parts
         stores.release_resident()
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _out_of_memory_advice(run: setup.Run) -> str:
-    hparams, side = run.header.hparams, run.dataset.input_shape[-1]
-    return (
-        f"The {run.header.info['device']} has too little memory for {len(run.sources)} x {hparams['batch_size']:,} "
-        f"images of {side} px on {hparams['backbone']}, even with streamed data and activation checkpointing. Run "
-        'fewer jobs at a time, or lower "batch_size" or "image_size"; those two change the result.'
-    )
+def _train_on(parts: setup.Parts, choice: Choice, folder: Path) -> Trainer:
+    parts.take(choice.path, choice.reason)
+    # Users' hooks come first, so that the checkpoint holds what they have just done.
+    trainer = Trainer(parts, folder, [*(hook() for hook in HOOKS.values()), Checkpoints(), Records(), Progress()])
+    if saved := resuming.saved_state(folder, parts.header):
+        trainer.load_state_dict(saved)
+    del saved
+    trainer.train()
+    return trainer
 
 
-def summary(header: RunHeader, records: list[Record]) -> str:
-    selected, accuracy = validation.select_record(header, records)
-    lines = [f"Selected step {selected['step']:,}: source validation accuracy {accuracy:.1%}."]
-    for env in header.args.test_envs:
-        name = header.info["domains"][env] if header.info else env
-        lines.append(f"Target domain {name}: test accuracy {selected[f'env{env}_in_acc']:.1%}.")
-    if not header.args.test_envs:
-        lines.append("No domain was held out, so there is no test accuracy.")
-    return "\n".join(lines)
+def _result(folder: Path, header: RunHeader, records: list[Record]) -> TrainResult:
+    selected, validation = selection.select_record(header, records, metrics.get_metric(header.args.metric))
+    scores = {
+        header.info.domains[env] if header.info else str(env): {
+            name: selected.get(score_key(env, IN, name)) for name in metrics.METRICS
+        }
+        for env in header.args.test_envs
+    }
+    return TrainResult(folder, selected["step"], header.args.metric, validation, scores)
 
 
-def _introduction(header: RunHeader) -> str:
-    args, info = header.args, header.info
-    roles = ["target" if env in args.test_envs else "source" for env in range(len(info["domains"]))]
-    domains = zip(info["domains"], roles, info["counts"], strict=True)
+def _introduction(parts: setup.Parts) -> str:
+    args, hparams, info = parts.header.args, parts.header.hparams, parts.info
+    roles = ["target" if env in args.test_envs else "source" for env in range(len(info.domains))]
+    domains = zip(info.domains, roles, info.counts, strict=True)
+    split = f"{hparams['split']} split"
+    if info.stand_in_holdout:
+        split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     return "\n".join(
         [
-            f"{args.algorithm} on {info['title']}, {header.hparams['split']} split, {info['steps']:,} steps",
-            f"Backbone: {info['backbone']}; on {info['device']}; "
-            f"domainbed_ext {__version__}, torch {torch.__version__}",
+            f"{args.algorithm} on {info.title}, {split}, {info.steps:,} steps",
+            f"Backbone: {info.backbone}; on {info.device}; domainbed_ext {__version__}, torch {torch.__version__}",
             "Domains: " + ", ".join(f"{name} ({role}, {count:,})" for name, role, count in domains),
-            "Hyperparameters: " + ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items())),
+            f"Classes: {examples(parts.dataset.class_names, _CLASSES_SHOWN)}",
+            "Hyperparameters: " + ", ".join(f"{name}={value}" for name, value in sorted(hparams.items())),
         ]
     )
 
@@ -134,46 +168,16 @@ def _exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def _check_same_run(folder: Path, args: TrainArgs, steps: int) -> None:
-    earlier = run_folder.read_header(folder)
-    if earlier is None:
-        return
-    setting = args.setting(datasets.get_dataset_class(args.dataset).title(args.data_dir), steps)
-    if earlier.args.job_key(earlier.setting) != args.job_key(setting) or earlier.args.seed != args.seed:
-        raise UserError(
-            f"{folder} holds another run. Choose another --output_dir. That run was: {earlier.args.command()}"
-        )
-    if not earlier.info and not (folder / run_folder.DONE).exists():
-        raise UserError(f"{folder} holds an unfinished run of DomainBed's, which cannot resume. Delete it first.")
-
-
-class _Tee(io.TextIOBase):
-    def __init__(self, stream: TextIO, log: TextIO) -> None:
-        self._stream, self._log = stream, log
-
-    def write(self, text: str) -> int:
-        # A library's logger may keep this stream after the run has closed its log.
-        if not self._log.closed:
-            self._log.write(text)
-        return self._stream.write(text)
-
-    def flush(self) -> None:
-        if not self._log.closed:
-            self._log.flush()
-        self._stream.flush()
-
-
 @contextmanager
 def _logged(folder: Path) -> Iterator[None]:
-    """Copies the output to out.txt and err.txt, and leaves the reason for a failure in `failed`."""
-    with (
-        (folder / "out.txt").open("a", encoding="utf-8", errors="replace") as out,
-        (folder / "err.txt").open("a", encoding="utf-8", errors="replace") as err,
-        redirect_stdout(_Tee(sys.stdout, out)),  # type: ignore[type-var]
-        redirect_stderr(_Tee(sys.stderr, err)),  # type: ignore[type-var]
-    ):
+    """Copies the messages to the run's logs, and leaves the reason for a bad end in `diverged` or `failed`."""
+    with log.copied_to(folder / run_folder.OUTPUT, folder / run_folder.ERRORS) as err:
         try:
             yield
+        except Diverged as cause:
+            files.write_text(folder / run_folder.DIVERGED, f"{cause}\n")
+            checkpoints.remove_resume_state(folder)
+            raise
         except Exception as error:
             expected = isinstance(error, UserError)
             reason = str(error) if expected else f"{type(error).__name__}: {error}"

@@ -1,26 +1,33 @@
 """From a run's arguments to its algorithm and data, with the quick checks first."""
 
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 
-from domainbed_ext import __version__, algorithms, datasets, files, hparams_registry, plugins
+from domainbed_ext import algorithms, datasets, hparams_registry, limits, plugins
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.datasets import MultipleDomainDataset, overlap
 from domainbed_ext.datasets.splits import Split, split_domain
-from domainbed_ext.errors import UserError, warn
+from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.log import warn, warn_once
 from domainbed_ext.networks import backbones
 from domainbed_ext.pipeline.batches import RunData
-from domainbed_ext.run_folder import RunHeader
-from domainbed_ext.training import devices, state, tuning
-from domainbed_ext.training.arguments import TrainArgs, resolve_test_envs
+from domainbed_ext.runs import formats
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import RunHeader, RunInfo
+from domainbed_ext.training import devices, identifying, state, tuning
 from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.version import __version__
 
 
 @dataclass
-class Run:
+class Parts:
+    """What a run is trained with."""
+
     header: RunHeader
+    info: RunInfo
     dataset: MultipleDomainDataset
     data: RunData
     algorithm: Algorithm
@@ -33,14 +40,21 @@ class Run:
         self.path = path
         tuning.apply(self.algorithm, path, self.data.device)
         self.data.place(path.data_placement)
-        self.header.info |= {"precision": path.precision, "speed": path.as_hparams() | {"reason": reason}}
+        self.info.precision, self.info.speed = path.precision, path.as_hparams() | {"reason": reason}
+
+    def give_up(self) -> NoReturn:
+        """When memory is short on every path."""
+        batch = len(self.sources), self.header.hparams["batch_size"], self.dataset.input_shape
+        raise devices.too_little_memory(
+            *batch, self.data.device, "streamed data and activation checkpointing"
+        ) from None
 
 
 def resolve(args: TrainArgs) -> tuple[Hparams, int]:
     """The hyperparameters and the step count. Refuses bad arguments without reading any data."""
     plugins.load(args.plugins)
     args.check()
-    resolve_test_envs(args.dataset, args.data_dir, args.test_envs)
+    datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs)
     sources = datasets.num_environments(args.dataset, args.data_dir) - len(args.test_envs)
     algorithms.get_algorithm_class(args.algorithm).check_sources(sources)
     return hparams_and_steps(args)
@@ -48,18 +62,27 @@ def resolve(args: TrainArgs) -> tuple[Hparams, int]:
 
 def hparams_and_steps(args: TrainArgs) -> tuple[Hparams, int]:
     hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, args.overrides)
-    return hparams, args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
+    steps = args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
+    limits.check("The number of steps", steps, limits.STEPS)
+    frequency = args.checkpoint_freq or datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ
+    limits.check("The number of checkpoints", steps // frequency, limits.CHECKPOINTS, "Raise --checkpoint_freq.")
+    if args.steps and "n_outer" in args.overrides:
+        warn_once('"n_outer" has no effect beside --steps.')
+    return hparams, steps
 
 
 def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
     state.seed_everything(args.seed)  # some datasets are drawn from it
     dataset = datasets.get_dataset_class(args.dataset)(args.data_dir, args.test_envs, hparams)
+    return dataset, split_domains(args, hparams, dataset)
+
+
+def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> list[Split]:
     fractions = args.holdout_fraction, args.uda_holdout_fraction
-    splits = [
+    return [
         split_domain(dataset, env, env in args.test_envs, hparams["split"], args.trial_seed, *fractions)
         for env in range(len(dataset))
     ]
-    return dataset, splits
 
 
 def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> Algorithm:
@@ -67,35 +90,50 @@ def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDa
     return algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
 
 
-def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Run:
+def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Parts:
     """Nothing large is on the device until the run takes a path."""
     if device.type == "cpu":
         tuning.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
-    algorithm = build_algorithm(args, hparams, dataset)
-    data = RunData(dataset, splits, hparams, device)
     names = dataset.domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
+    devices.check_batch_fits(len(sources), hparams["batch_size"], dataset.input_shape, device)
+    algorithm = build_algorithm(args, hparams, dataset)
+    data = RunData(dataset, splits, hparams, device)
     _check_splits(args, data.splits, sources, names)
-    info = {
-        "format_version": files.FORMAT_VERSION,
-        "package_version": __version__,
-        "title": dataset.title(args.data_dir),
-        "environments": dataset.environments(args.data_dir),
-        "domains": names,
-        "counts": data.counts,
-        "validation_counts": [len(split.out) for split in data.splits],
-        "fingerprint": data.fingerprint,
-        "backbone": backbones.describe(hparams),
-        "steps": steps,
-        "default_steps": hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
-        "gradient_steps": algorithm.gradient_steps(steps, hparams),
-        "min_sources": algorithm.MIN_SOURCES,
-        "device": devices.describe(device),
-    }
-    _warn_of_stale_average(hparams, algorithm.gradient_steps(steps, hparams))
-    frequency = args.checkpoint_freq or dataset.CHECKPOINT_FREQ
-    return Run(RunHeader(args, hparams, info), dataset, data, algorithm, sources, frequency)
+    setting, fingerprints = identifying.setting_of(args, hparams, steps), identifying.data_of(args, dataset)
+    frequency = setting.values["checkpoint_freq"]
+    info = RunInfo(
+        format_version=formats.RECORDS.version,
+        package_version=__version__,
+        title=dataset.title(args.data_dir),
+        environments=dataset.environments(args.data_dir),
+        domains=names,
+        counts=data.counts,
+        validation_counts=[len(split.out) for split in data.splits],
+        inner_counts=[len(split.inner) for split in data.splits],
+        stand_in_holdout=max(split.stand_in_holdout for split in data.splits),
+        fingerprint=fingerprints.content,
+        size_fingerprint=fingerprints.sizes,
+        backbone=backbones.describe(hparams),
+        steps=steps,
+        default_steps=hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
+        gradient_steps=algorithm.gradient_steps(steps, hparams),
+        checkpoint_freq=frequency,
+        min_sources=algorithm.MIN_SOURCES,
+        device=devices.describe(device),
+        chosen=sorted(setting.chosen),
+        drawn=sorted(setting.drawn or ()),
+        plugin_source=identifying.plugin_source(args),
+    )
+    if isinstance(dataset, datasets.ImageDataset):
+        info.copied_counts, info.unseen_classes = overlap.of_targets(dataset.index, data.splits, args.test_envs)
+        for env in args.test_envs:
+            tested = len(data.splits[env].inner)
+            for message in overlap.describe(names[env], tested, info.copied_counts[env], info.unseen_classes[env]):
+                warn(message)
+    _warn_of_stale_average(hparams, info.gradient_steps)
+    return Parts(RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, frequency)
 
 
 def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:

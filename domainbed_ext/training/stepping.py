@@ -27,10 +27,12 @@ class Stepper:
         self._sums: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()
 
-    def __call__(self, batch: Batch, unlabeled: list[Tensor] | None = None) -> None:
-        for name, value in self.take(self.next_stage(), batch, unlabeled).items():
+    def __call__(self, batch: Batch, unlabeled: list[Tensor] | None = None) -> dict[str, Any]:
+        values = self.take(self.next_stage(), batch, unlabeled)
+        for name, value in values.items():
             self._sums[name] = self._sums.get(name, 0) + (value.detach() if torch.is_tensor(value) else value)
             self._counts[name] += 1
+        return values
 
     def next_stage(self) -> str:
         return self._algorithm.next_stage() if self._batched else "update"

@@ -16,7 +16,7 @@ import msgspec
 
 from domainbed_ext import files
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training.paths import SpeedPath
 
 REQUEST = "request.pickle"
@@ -35,6 +35,8 @@ class Request:
     threads: int
     # The plain path comes first.
     paths: list[SpeedPath]
+    # From `plugins.pack`.
+    definitions: bytes
 
 
 @dataclass

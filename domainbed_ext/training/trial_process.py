@@ -45,8 +45,8 @@ def disagreement(errors: dict[str, float], rounding: dict[str, float]) -> str | 
     return None
 
 
-def _run_plain(run: setup.Run, path: SpeedPath, checks_draws: bool, reference: Path) -> trial.Outcome:
-    probe = Probe(run, path, _clock(run))
+def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, reference: Path) -> trial.Outcome:
+    probe = Probe(parts, path, _clock(parts))
     trace = probe.trace()
     if not trace.losses.isfinite().all():
         return trial.Outcome(path, problem="its loss is not finite")
@@ -57,14 +57,14 @@ def _run_plain(run: setup.Run, path: SpeedPath, checks_draws: bool, reference: P
     if path.precision != "fp32":
         # Recomputed, so that it fits wherever half precision does.
         full = replace(path, precision="fp32", activation_checkpointing=True)
-        rounding = relative_errors(Probe(run, full).trace(), trace)
+        rounding = relative_errors(Probe(parts, full).trace(), trace)
     torch.save({"trace": vars(trace), "rounding": rounding, "varies": varies}, reference)
     return trial.Outcome(path, seconds)
 
 
-def _run_candidate(run: setup.Run, path: SpeedPath, reference: Path) -> trial.Outcome:
+def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> trial.Outcome:
     plain = torch.load(reference, weights_only=True)
-    probe = Probe(run, path, _clock(run))
+    probe = Probe(parts, path, _clock(parts))
     errors = relative_errors(probe.trace(), Trace(**plain["trace"]))
     loss_error, update_error = errors["losses"], max(list(errors.values())[1:], default=0)
     problem = disagreement(errors, plain["rounding"])
@@ -74,9 +74,9 @@ def _run_candidate(run: setup.Run, path: SpeedPath, reference: Path) -> trial.Ou
     return trial.Outcome(path, seconds, problem, loss_error, update_error)
 
 
-def _clock(run: setup.Run) -> Callable[[], float]:
+def _clock(parts: setup.Parts) -> Callable[[], float]:
     """On a CPU the time that the cores worked, which other processes do not change."""
-    if run.data.device.type == "cuda":
+    if parts.data.device.type == "cuda":
         return time.perf_counter
     return lambda: time.process_time() / torch.get_num_threads()
 
@@ -95,16 +95,17 @@ def main(folder: Path, first: int) -> None:
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     request: trial.Request = pickle.loads((folder / trial.REQUEST).read_bytes())
     plugins.load(request.args.plugins)
+    plugins.unpack(request.definitions)
     torch.set_num_threads(request.threads)
     hparams = request.hparams | {"data_placement": "stream"}
-    run = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device))
+    parts = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device))
     checks_draws = any(path.compile or path.cuda_graphs for path in request.paths)
     for number, path in list(enumerate(request.paths))[first:]:
         try:
             if number == 0:
-                outcome = _run_plain(run, path, checks_draws, folder / "plain.pt")
+                outcome = _run_plain(parts, path, checks_draws, folder / "plain.pt")
             else:
-                outcome = _run_candidate(run, path, folder / "plain.pt")
+                outcome = _run_candidate(parts, path, folder / "plain.pt")
         except Exception as error:
             cause = str(error) if isinstance(error, PathFailed) else first_line(error)
             problem = "it ran out of memory" if devices.is_out_of_memory(error) else cause

@@ -12,21 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
-from domainbed_ext.hparam import Hparam, Hparams, Space
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.training import paths
 from domainbed_ext.training.folding import fold_batch_norm
 from domainbed_ext.training.paths import SpeedPath
 from domainbed_ext.training.recomputing import recompute_activations
 
-SPACE: Space = {
-    "precision": Hparam("auto", choices=("auto", "bf16", "fp16", "fp32")),
-    "fold_bn": Hparam("auto", choices=("auto", True, False)),
-    "compile": Hparam("auto", choices=("off", "auto", "on")),
-    "cuda_graphs": Hparam("auto", choices=("auto", True, False)),
-    "activation_checkpointing": Hparam(False),
-    "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
-}
 KEEP_MEMORY_VARIABLE = "DOMAINBED_EXT_KEEP_FREED_MEMORY"
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h

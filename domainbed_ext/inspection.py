@@ -1,5 +1,6 @@
 """`inspect_data`: counts, problem files and contact sheets."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,13 @@ from PIL import Image
 from tabulate import tabulate
 from torch import Tensor
 
-from domainbed_ext import datasets, files, hparams_registry
-from domainbed_ext.datasets import ImageDataset
-from domainbed_ext.datasets.splits import split_domain
+from domainbed_ext import datasets, files, hparams_registry, log
+from domainbed_ext.datasets import ImageDataset, digests, overlap
+from domainbed_ext.datasets.splits import Split, split_domain
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import augment, batches, cache
-from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.runs.arguments import TrainArgs
 
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
@@ -22,7 +23,7 @@ _MIN_TILE = 96
 
 
 def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> bool:
-    """Prints the report, and returns whether every file can be read."""
+    """Logs the report, and returns whether training would accept the data."""
     dataset_class = datasets.get_dataset_class(name)
     if not issubclass(dataset_class, ImageDataset):
         raise UserError(f"{name} is made in memory, and has no image files to inspect.")
@@ -30,9 +31,10 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     hparams = hparams_registry.resolve("ERM", name, 0, 0, overrides)
     # Absent files are reported with the other problems, in place of stopping the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
-    print(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n", flush=True)
-    cached = cache.open_domains(name, dataset.index.domains, hparams["image_size"])
+    log.info(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n")
+    cached = batches.open_cache(dataset, hparams["image_size"])
     truncated, unreadable = batches.problem_files(dataset, cached)
+    meaningless = _without_contrast(dataset, cached)
     problems = {
         "absent, though the split lists name them": dataset.index.absent,
         "unreadable": unreadable,
@@ -40,21 +42,42 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     }
     for kind, found in problems.items():
         if found:
-            print(f"{counted(len(found), 'file')} {kind}:", *(f"  {file}" for file in found), sep="\n")
-    if not any(problems.values()):
-        print("No problem files.")
+            log.info("\n  ".join([f"{counted(len(found), 'file')} {kind}:", *found]))
+    if not any(problems.values()) and not meaningless:
+        log.info("No problem files.")
+    for problem in [*meaningless, *_overlaps(dataset)]:
+        log.warn(problem)
     if dataset.PUBLISHED_COUNTS:
         same = [len(domain) for domain in dataset.index.domains] == dataset.PUBLISHED_COUNTS
-        print("The counts are the published ones." if same else "The counts differ from the published ones.")
-    print(f"Fingerprint: {dataset.index.fingerprint([c.unreadable for c in cached])}")
+        log.info("The counts are the published ones." if same else "The counts differ from the published ones.")
+    log.info(f"Fingerprint: {digests.content_fingerprint(dataset.index, hparams['split'] == 'official')}")
     for env, (domain, pixels) in enumerate(zip(dataset.index.domains, cached, strict=True)):
-        with files.atomic_file(output_dir / f"{name}_{env}_{domain.name}.png") as file:
+        with files.atomic_file(output_dir / f"{name}_{env}_{domain.name.replace('/', '_')}.png") as file:
             _contact_sheet(pixels, hparams["data_augmentation"]).save(file, "PNG")
     second = (
         "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
     )
-    print(f"Contact sheets are in {output_dir}. Odd rows are plain, and even rows {second}.")
-    return all(map(dataset.is_known_bad, unreadable)) and not dataset.index.absent
+    log.info(f"Contact sheets are in {output_dir}. Odd rows are plain, and even rows {second}.")
+    return all(map(dataset.is_known_bad, unreadable)) and not (dataset.index.absent or meaningless)
+
+
+def _without_contrast(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -> list[str]:
+    try:
+        batches.check_contrast(dataset, cached)
+    except UserError as error:
+        return [str(error)]
+    return []
+
+
+def _overlaps(dataset: ImageDataset) -> list[str]:
+    """With each domain as the target, and all images of the rest as its sources."""
+    index, none = dataset.index, np.arange(0)
+    whole = [Split(np.arange(len(domain)), none, none) for domain in index.domains]
+    found = []
+    for env, domain in enumerate(index.domains):
+        copied, unseen = overlap.of_targets(index, whole, [env])
+        found += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
+    return found
 
 
 def _domain_table(dataset: ImageDataset) -> str:

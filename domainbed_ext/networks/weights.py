@@ -1,0 +1,134 @@
+"""A backbone's weights from a file, as other people's training code saves them."""
+
+import argparse
+import pickle
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from domainbed_ext.errors import UserError, examples
+from domainbed_ext.log import warn_once
+
+State = dict[str, Tensor]
+
+# Where a file holds the backbone several times, the copy whose place has the earliest of these words is taken: an
+# average, as timm and our own models predict with, and else the network that was trained.
+_PREFERRED = ("ema", "average", "teacher", "encoder_q", "featurizer", "state_dict", "model")
+# Plain data that training scripts save beside their weights.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    np.dtypes.Float64DType,
+    np.dtypes.Float32DType,
+    np.dtypes.Int64DType,
+]
+
+
+def read(path: Path, network: nn.Module) -> State:
+    """The network's tensors, at whatever depth and under whatever prefix. Else the likeliest, for timm to convert."""
+    groups = dict(_tensor_groups(_load(path)))
+    if not groups:
+        raise UserError(f"{path} holds no tensors.")
+    wanted = [key for key in network.state_dict() if not key.endswith("num_batches_tracked")]
+    copies = {
+        f"{place}{prefix}": {key.removeprefix(prefix): value for key, value in group.items() if key.startswith(prefix)}
+        for place, group in groups.items()
+        for prefix in [key.removesuffix(wanted[0]) for key in group if f".{key}".endswith(f".{wanted[0]}")]
+    }
+    found = {place: state for place, state in copies.items() if all(key in state for key in wanted)} or groups
+    if found is groups and copies:
+        place = max(copies, key=lambda place: (sum(key in copies[place] for key in wanted), -len(place)))
+        return copies[place]
+    place = min(found, key=lambda place: ([word not in place for word in _PREFERRED], -len(found[place])))
+    if found is not groups and (others := [p for p in found if not _same(found[p], found[place], wanted)]):
+        warn_once(
+            f"{path} holds several versions of the backbone. That under {place!r} is taken, not {examples(others)}."
+        )
+    return {key.removeprefix("module.").removeprefix("_orig_mod."): value for key, value in found[place].items()}
+
+
+def checked_load(path: Path, name: str, network: nn.Module, load: Callable[[], nn.Module]) -> nn.Module:
+    """`load` fills a network like this one. Checked here, because timm lets tensors be missing when it drops a head."""
+    with _results_of_loading(type(network)) as results:
+        try:
+            loaded = load()
+        except (RuntimeError, ValueError, KeyError, AssertionError, OSError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"The weights in {path} do not fit {name}: {cause}") from None
+    # A deeper network's file holds every name of a shallower one's; only a head may be extra.
+    parts = {key.split(".")[0] for key in network.state_dict()} - {"head"}
+    missing = [key for result in results for key in result.missing_keys]
+    unknown = [key for result in results for key in result.unexpected_keys]
+    extra = [key for key in unknown if key.split(".")[0] in parts]
+    if missing or extra:
+        has = f" Its own names are such as {unknown[0]}." if unknown and not extra else ""
+        raise UserError(
+            f"The weights in {path} are not for {name.split('.')[0]}: {len(missing)} tensors are missing and "
+            f'{len(extra)} are extra, such as {(missing + extra)[0]}.{has} Set "backbone" to their '
+            "architecture, as timm names it."
+        )
+    return loaded
+
+
+@contextmanager
+def _results_of_loading(kind: Any) -> Iterator[list[Any]]:
+    """timm does not return what `load_state_dict` told it."""
+    results, real, own = [], kind.load_state_dict, vars(kind).get("load_state_dict")
+
+    def load_state_dict(network: nn.Module, state: State, strict: bool = True, **options: Any) -> Any:
+        results.append(real(network, state, strict=False, **options))
+        return results[-1]
+
+    kind.load_state_dict = load_state_dict
+    try:
+        yield results
+    finally:
+        del kind.load_state_dict
+        if own:
+            kind.load_state_dict = own
+
+
+def _load(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError,
+        struct.error,
+    ):  # fmt: skip
+        objects = []
+        with suppress(RuntimeError, ValueError, OSError), torch.serialization.safe_globals(_HARMLESS):
+            objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if objects:
+        raise UserError(
+            f"{path} holds Python objects ({examples(sorted(objects), 3)}), and loading those could run any code. "
+            "Where you trust it, save its state dict alone."
+        )
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull.")
+    raise UserError(f"{path} is not a readable state dict (.safetensors, or .pth of tensors): it may be cut off.")
+
+
+def _tensor_groups(content: Any, place: str = "") -> Iterator[tuple[str, State]]:
+    if isinstance(content, Mapping):
+        if own := {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}:
+            yield place, own
+        for key, value in content.items():
+            if isinstance(key, str) and "optim" not in key:
+                yield from _tensor_groups(value, f"{place}{key}/")
+
+
+def _same(first: State, second: State, keys: list[str]) -> bool:
+    return all(torch.equal(first[key], second[key]) for key in keys)

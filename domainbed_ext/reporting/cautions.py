@@ -1,0 +1,92 @@
+"""The warnings under a table: whatever in its runs could make its figures mislead."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from domainbed_ext import datasets
+from domainbed_ext.datasets import overlap
+from domainbed_ext.errors import counted, examples
+from domainbed_ext.reporting import labels, rows
+from domainbed_ext.reporting.table import Row, Table, with_items
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.run import Run
+
+WARNING = "Warning:"
+# Of the best source validation accuracy on the same domains. Above a half, to catch chance on two classes.
+_FAILED_TO_TRAIN = 0.6
+_ITEMS_SHOWN = 12
+
+
+def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
+    runs = [run for row in shown_rows for run in row.shown]
+    found = []
+    if len({labels.backbone_of(run) for run in runs}) > 1:
+        found.append("the rows have different backbones, so they do not compare the methods alone.")
+    for row in shown_rows:
+        infos = [run.header.info for run in row.shown if run.header.info]
+        if len({info.precision for info in infos}) > 1:
+            found.append(f"the runs of {row.label} were not all in the same precision.")
+        if len({info.plugin_source for info in infos} - {None}) > 1:
+            found.append(f"the source of a plugin was edited between the runs of {row.label}.")
+    found += _of_the_data(runs) + _of_the_targets(runs) + _of_the_training(table, shown_rows)
+    return [f"{WARNING} {text}" for text in found]
+
+
+def has_warning(table: Table) -> bool:
+    return any(note.startswith(WARNING) for note in table.notes)
+
+
+def _of_the_data(runs: Sequence[Run]) -> list[str]:
+    found = []
+    if len(copies := rows.group_by_data(run for run in runs if run.header.info)) > 1:
+        seen = [
+            f"{copy[0].header.identity.data} in {examples([run.folder.name for run in copy], 2)}" for copy in copies
+        ]
+        found.append(with_items("the runs saw different data, with these fingerprints:", seen))
+    dataset_class = datasets.find_dataset_class(runs[0].header.args.dataset)
+    if dataset_class and issubclass(dataset_class, datasets.Benchmark):
+        for counts in sorted({tuple(run.header.info.counts) for run in runs if run.header.info}):
+            if differences := dataset_class.count_notes(list(counts)):
+                found.append(f"this is not the published data. {' '.join(differences)}")
+        infos = [run.header.info for run in runs if run.header.info and run.header.protocol == "official"]
+        splits = {text for info in infos for text in dataset_class.split_notes(info.counts, info.validation_counts)}
+        found += [f"this is not the official split. {text}" for text in sorted(splits)]
+    return found
+
+
+def _of_the_targets(runs: Sequence[Run]) -> list[str]:
+    """Trials have other splits, so for each target its worst case."""
+    copies: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
+    unseen = defaultdict(set)
+    for run in runs:
+        info = run.header.info
+        if info and info.inner_counts and info.copied_counts and info.unseen_classes:
+            for env in run.header.args.test_envs:
+                name = info.domains[env]
+                copies[name] = max(copies[name], (info.copied_counts[env], info.inner_counts[env]))
+                unseen[name].update(info.unseen_classes[env])
+    found = [overlap.describe(name, tested, copied, sorted(unseen[name])) for name, (copied, tested) in copies.items()]
+    return [text[0].lower() + text[1:] for texts in found for text in texts]
+
+
+def _of_the_training(table: Table, shown_rows: Sequence[Row]) -> list[str]:
+    """A network can collapse with a finite loss. Its run counts, and would make the other rows look good."""
+    best: dict[tuple[int, ...], float] = defaultdict(float)
+    winners = []
+    for row in shown_rows:
+        for run in dict.fromkeys(choices[0].run for ranking in row.rankings for choices in ranking.values()):
+            accuracy, held_out = selection.select_record(run.header, run.records)[1], run.header.identity.test_envs
+            best[held_out] = max(best[held_out], accuracy)
+            winners.append((row, run, held_out, accuracy))
+    failed = [
+        f"{row.label} (target {' and '.join(table.columns[env] for env in held_out)}, "
+        f"trial {run.header.args.trial_seed}: {accuracy:.1%} against {best[held_out]:.1%})"
+        for row, run, held_out, accuracy in winners
+        if accuracy < _FAILED_TO_TRAIN * best[held_out]
+    ]
+    text = (
+        f"the cells include {counted(len(failed), 'run')} that may have failed to train, with a source validation "
+        "accuracy far below the best on the same domains:"
+    )
+    more = [f"{len(failed) - _ITEMS_SHOWN:,} more"] if len(failed) > _ITEMS_SHOWN else []
+    return [with_items(text, failed[:_ITEMS_SHOWN] + more)] if failed else []

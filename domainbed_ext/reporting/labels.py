@@ -1,0 +1,55 @@
+"""Labels that tell a table's rows apart."""
+
+from collections.abc import Sequence
+
+from domainbed_ext.errors import counted
+from domainbed_ext.reporting.table import Row
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.identity import ARGUMENTS, shown
+from domainbed_ext.runs.run import Run
+
+# The notes give these.
+_SAID_ELSEWHERE = {"split", "backbone", "freeze_bn", "steps"}
+_WITHOUT_BATCH_NORM = ("convnet", "mnist_cnn", "dinov2")
+
+
+def backbone_of(run: Run) -> str:
+    """With the state of batch norm, which changes results as much as the weights do."""
+    name = run.header.backbone
+    live = not run.setting.values.get("freeze_bn", True) and name not in _WITHOUT_BATCH_NORM
+    return f"{name} with live batch norm" if live else name
+
+
+def distinguishing_labels(groups: Sequence[Sequence[Run]]) -> tuple[list[str], list[str]]:
+    """A label for each row's runs, with just the settings in which rows differ; and the settings that all share."""
+    details = [details_of(runs, groups) for runs in groups]
+    shared = [item for item in details[0] if all(item in others for others in details)]
+    labels = []
+    for runs, own in zip(groups, details, strict=True):
+        listed = ", ".join(item for item in own if item not in shared)
+        labels.append(runs[0].setting.algorithm + (f" ({listed})" if listed else ""))
+    return labels, shared
+
+
+def details_of(runs: Sequence[Run], groups: Sequence[Sequence[Run]]) -> list[str]:
+    """What was chosen for these runs, and whatever else tells them from their algorithm's other rows."""
+    first = runs[0]
+    setting, args = first.setting, first.header.args
+    namesakes = [other[0].setting for other in groups if other[0].setting.algorithm == setting.algorithm]
+    differing = {name for other in namesakes for name in setting.differences(other)} - (setting.drawn or set())
+    names = differing.union(*(run.setting.chosen for run in runs))
+    names |= {name for name in ARGUMENTS if getattr(args, name) != getattr(TrainArgs, name)}
+    backbones_differ = any(backbone_of(other[0]) != backbone_of(first) for other in groups)
+    left_out = _SAID_ELSEWHERE - ({"freeze_bn"} & differing if not backbones_differ else set())
+    details = [f"{name}={shown(setting.values[name])}" for name in sorted(names - left_out) if name in setting.values]
+    # Each algorithm has its own usual length, which the notes give.
+    if "steps" in differing and first.steps:
+        details.append(counted(first.steps, "step"))
+    return details + [backbone_of(first)] * backbones_differ
+
+
+def add_draws(rows: Sequence[Row]) -> None:
+    """The best of more draws tends to be better, whatever the method."""
+    if len({row.draws for row in rows if row.runs}) > 1:
+        for row in rows:
+            row.label += f" [{counted(row.draws, 'draw')}]" if row.runs else ""

@@ -1,0 +1,72 @@
+"""The files of a run, and reading and writing its records."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from domainbed_ext import files
+from domainbed_ext.errors import Damaged
+from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.records import Record
+
+RECORDS = "results.jsonl"
+LAST_MODEL = "model.pkl"
+SELECTED_MODEL = "model_best.pkl"
+RESUME_STATE = "resume.pkl"
+OUTPUT = "out.txt"
+ERRORS = "err.txt"
+DONE = "done"
+FAILED = "failed"
+DIVERGED = "diverged"
+LOCK = ".lock"
+
+_DECODER = msgspec.json.Decoder()
+
+
+def write_records(folder: Path, header: RunHeader, records: Sequence[Record]) -> None:
+    """The whole file each time, so that a kill never leaves half a line."""
+    fields = header.as_fields()
+    files.write_text(folder / RECORDS, "".join(json.dumps(r | fields, sort_keys=True) + "\n" for r in records))
+
+
+def read_header(folder: Path) -> RunHeader | None:
+    """None where there is no record yet."""
+    try:
+        with (folder / RECORDS).open("rb") as file:
+            line = file.readline()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return RunHeader.from_fields(_parse(line, folder, 1), folder / RECORDS) if line else None
+
+
+def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
+    """The header, and the records without it."""
+    lines = (folder / RECORDS).read_bytes().rstrip().splitlines()
+    if not lines:
+        raise Damaged(f"{folder / RECORDS} is empty.")
+    records = [_parse(line, folder, number) for number, line in enumerate(lines, 1)]
+    header = RunHeader.from_fields(records[0], folder / RECORDS)
+    first, last_step = (records[0]["args"], records[0]["hparams"]), -1
+    for number, record in enumerate(records, 1):
+        record.pop("run", None)
+        if (record.pop("args", None), record.pop("hparams", None)) != first or record["step"] <= last_step:
+            raise Damaged(f"{folder / RECORDS} holds more than one run: line {number} starts another.")
+        last_step = record["step"]
+    return header, records
+
+
+def _parse(line: bytes, folder: Path, number: int) -> Record:
+    record: Any
+    try:
+        record = _DECODER.decode(line)
+    except ValueError:
+        try:  # Python also writes NaN, and names that are not UTF-8, which a strict parser refuses
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            raise Damaged(f"{folder / RECORDS}: line {number} is cut off or is not JSON.") from None
+    if not (isinstance(record, dict) and type(record.get("step")) is int):
+        raise Damaged(f"{folder / RECORDS}: line {number} is not a checkpoint's record.")
+    return record

@@ -1,0 +1,45 @@
+"""The version of each stored format. A release reads its own versions, and all earlier ones."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from domainbed_ext import files
+from domainbed_ext.errors import Damaged, UserError
+
+
+class Format(NamedTuple):
+    version: int
+
+    def check(self, version: object, source: object) -> None:
+        if type(version) is not int or not 1 <= version <= self.version:
+            raise UserError(
+                f"{source} has format version {version!r}, and this release reads up to version {self.version}. "
+                "Upgrade domainbed_ext."
+            )
+
+    def write_json(self, path: Path, content: dict[str, Any]) -> None:
+        files.write_text(path, json.dumps(content | {"format_version": self.version}) + "\n")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError:
+            content = None
+        if not isinstance(content, dict) or "format_version" not in content:
+            raise Damaged(f"{path} is cut off or damaged.")
+        self.check(content["format_version"], path)
+        return content
+
+
+# Version 2 of these three has a header whose fingerprint covers the images' content.
+RECORDS = Format(2)
+MODEL = Format(2)
+RESUME_STATE = Format(2)
+# Version 2 lists each row's folders.
+PLAN = Format(2)
+RECIPE = Format(1)
+CLAIM = Format(1)
+EXPORT = Format(1)
+SCORES = Format(1)
+IMAGE_CACHE = Format(1)

@@ -1,0 +1,129 @@
+"""Metrics: registered functions of one split's predictions. N images, C classes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from domainbed_ext import plugins
+from domainbed_ext.errors import UnknownName
+
+ACCURACY = "accuracy"
+CALIBRATION_BINS = 15
+
+
+@dataclass(frozen=True)
+class Predictions:
+    labels: np.ndarray  # (N,)
+    probabilities: np.ndarray  # (N, C), float64
+
+    @functools.cached_property
+    def predicted(self) -> np.ndarray:
+        return self.probabilities.argmax(1)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    def per_class(self, classes: np.ndarray) -> np.ndarray:
+        """(C,) counts."""
+        return np.bincount(classes, minlength=self.probabilities.shape[1])
+
+    @property
+    def recalls(self) -> np.ndarray:
+        """Of the classes that the split has."""
+        totals = self.per_class(self.labels)
+        return self.per_class(self.labels[self.correct])[totals > 0] / totals[totals > 0]
+
+
+Function = Callable[[Predictions], float]
+
+
+class Metric(NamedTuple):
+    name: str
+    function: Function
+    title: str
+    higher_is_better: bool
+    # A share from 0 to 1, which tables show in percent.
+    percent: bool
+
+    def merit(self, value: float) -> float:
+        """Greater for the better value."""
+        return value if self.higher_is_better else -value
+
+    def in_tables(self, value: float) -> float:
+        return 100 * value if self.percent else value
+
+    def text(self, value: float) -> str:
+        return f"{value:.1%}" if self.percent else f"{value:.4g}"
+
+    @property
+    def heading(self) -> str:
+        return self.title + (" (%)" if self.percent else "")
+
+
+METRICS: dict[str, Metric] = {}
+
+
+def register_metric(
+    function: Function | None = None, *, title: str | None = None, higher_is_better: bool = True, percent: bool = True
+) -> Any:
+    """A decorator, with or without options. Every run then records the function's value under its name."""
+    register = functools.partial(register_metric, title=title, higher_is_better=higher_is_better, percent=percent)
+    if function is None:
+        return register
+    name = function.__name__
+    plugins.admit("metric", name, function, METRICS[name].function if name in METRICS else None, register)
+    METRICS[name] = Metric(name, function, title or name.replace("_", " "), higher_is_better, percent)
+    return function
+
+
+def get_metric(name: str) -> Metric:
+    if name not in METRICS:
+        plugins.load_installed()
+    if name not in METRICS:
+        raise UnknownName("metric", name, METRICS, "A plugin's metric needs --plugins.")
+    return METRICS[name]
+
+
+def score(predictions: Predictions) -> dict[str, float | None]:
+    """Every metric. None where there is no image or no value, and NaN where the predictions are no numbers."""
+    if not len(predictions.labels):
+        return dict.fromkeys(METRICS)
+    if np.isnan(predictions.probabilities).any():
+        return dict.fromkeys(METRICS, float("nan"))
+    values = {name: metric.function(predictions) for name, metric in METRICS.items()}
+    return {name: float(value) if value is not None and np.isfinite(value) else None for name, value in values.items()}
+
+
+@register_metric
+def accuracy(predictions: Predictions) -> float:
+    return predictions.correct.mean()
+
+
+@register_metric
+def balanced_accuracy(predictions: Predictions) -> float:
+    return predictions.recalls.mean()
+
+
+@register_metric(title="macro F1")
+def macro_f1(predictions: Predictions) -> float:
+    """Over the classes that are among the labels or the predictions, as in scikit-learn."""
+    hits = predictions.per_class(predictions.labels[predictions.correct])
+    mentions = predictions.per_class(predictions.labels) + predictions.per_class(predictions.predicted)
+    return (2 * hits[mentions > 0] / mentions[mentions > 0]).mean()
+
+
+@register_metric(title="worst-class accuracy")
+def worst_class_accuracy(predictions: Predictions) -> float:
+    return predictions.recalls.min()
+
+
+@register_metric(higher_is_better=False)
+def calibration_error(predictions: Predictions) -> float:
+    """Expected calibration error over equal-width bins of the top probability."""
+    confidence = predictions.probabilities.max(1)
+    bins = np.clip(np.ceil(confidence * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
+    return np.abs(np.bincount(bins, weights=predictions.correct - confidence)).sum() / len(confidence)

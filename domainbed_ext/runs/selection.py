@@ -1,0 +1,101 @@
+"""DomainBed's three model-selection rules, as pure functions of records. Training and tables both choose here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
+from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
+from domainbed_ext.runs.run import Run
+
+# The runs of one trial and draw, by the domains that they hold out.
+Siblings = Mapping[frozenset[int], Run]
+
+
+def validation_scores(
+    header: RunHeader, records: Sequence[Record], metric: str = ACCURACY, online: bool = False
+) -> list[float]:
+    """The mean over the source domains for each record: equal, or by their images when pooled."""
+    counts = header.info.validation_counts if header.info and header.hparams.get("validation") == "pooled" else None
+    weights = {
+        score_key(env, OUT, metric, online): counts[env] if counts else 1
+        for env in range(environment_count(records[0]))
+        if env not in header.args.test_envs and records[0][score_key(env, OUT)] is not None
+    }
+    total = sum(weights.values())
+    return [sum([record[key] * weight for key, weight in weights.items()]) / total for record in records]
+
+
+def select_record(
+    header: RunHeader, records: Sequence[Record], metric: Metric = METRICS[ACCURACY]
+) -> tuple[Record, float]:
+    """The earliest record with the best source validation score, and that score."""
+    scores = validation_scores(header, records, metric.name)
+    best = max(scores) if metric.higher_is_better else min(scores)
+    return records[scores.index(best)], best
+
+
+class Choice(NamedTuple):
+    validation: float
+    test: float
+    step: int
+    run: Run
+
+
+class Rule(NamedTuple):
+    name: str
+    choose: Callable[[Siblings, frozenset[int], int, Metric], Choice | None]
+
+
+def _training_domain(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+    if (run := runs.get(held_out)) is None:
+        return None
+    record, score = select_record(run.header, run.records, metric)
+    return Choice(score, record[score_key(target, IN, metric.name)], record["step"], run)
+
+
+def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+    if (run := runs.get(held_out)) is None:
+        return None
+    others = {env: score_key(env, IN, metric.name) for env in range(run.domain_count) if env != target}
+    if any(held_out | {env} not in runs for env in others):
+        return None
+    by_step = [{r["step"]: r[key] for r in runs[held_out | {env}].records} for env, key in others.items()]
+    test = score_key(target, IN, metric.name)
+    choices = [
+        Choice(sum(scores[r["step"]] for scores in by_step) / len(others), r[test], r["step"], run)
+        for r in run.records
+        if all(r["step"] in scores for scores in by_step)
+    ]
+    return max(choices, key=lambda choice: metric.merit(choice.validation), default=None)
+
+
+def _oracle(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+    if (run := runs.get(held_out)) is None:
+        return None
+    last = run.records[-1]
+    score = last.get(score_key(target, OUT, metric.name))
+    return None if score is None else Choice(score, last[score_key(target, IN, metric.name)], last["step"], run)
+
+
+TRAINING_DOMAIN = Rule("training-domain validation set", _training_domain)
+LEAVE_ONE_OUT = Rule("leave-one-domain-out cross-validation", _leave_one_out)
+ORACLE = Rule("test-domain validation set (oracle)", _oracle)
+RULES = (TRAINING_DOMAIN, LEAVE_ONE_OUT, ORACLE)
+
+
+def rank(
+    runs: Iterable[Run], rule: Rule, target: int, metric: Metric, held_out: frozenset[int] | None = None
+) -> dict[int, list[Choice]]:
+    """For each trial of one row's finished runs, its draws from best to worst. Of equal draws the later wins."""
+    siblings: dict[tuple[int, int], dict[frozenset[int], Run]] = defaultdict(dict)
+    for run in runs:
+        args = run.header.args
+        if target in args.test_envs:
+            siblings[args.trial_seed, args.hparams_seed][frozenset(args.test_envs)] = run
+    trials = defaultdict(list)
+    for (trial, _), group in sorted(siblings.items()):
+        if choice := rule.choose(group, held_out or frozenset([target]), target, metric):
+            trials[trial].append(choice)
+    return {trial: sorted(found, key=lambda c: metric.merit(c.validation))[::-1] for trial, found in trials.items()}

@@ -1,0 +1,26 @@
+"""The hyperparameters that belong to every run, whatever its algorithm and data."""
+
+from domainbed_ext.hparam import Hparam, Space
+
+RUN_SPACE: Space = {
+    "class_balanced": Hparam(False),
+    "split": Hparam("domainbed", choices=("domainbed", "official")),
+    "validation": Hparam("mean", choices=("mean", "pooled")),
+    "score_train_splits": Hparam(True),
+}
+SPEED_SPACE: Space = {
+    "precision": Hparam("auto", choices=("auto", "bf16", "fp16", "fp32")),
+    "fold_bn": Hparam("auto", choices=("auto", True, False)),
+    "compile": Hparam("auto", choices=("off", "auto", "on")),
+    "cuda_graphs": Hparam("auto", choices=("auto", True, False)),
+    "activation_checkpointing": Hparam(False),
+    "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
+}
+# They change how a run is carried out, and not what it is. What the data's ones lead to is in the fingerprint.
+INCIDENTAL = frozenset(
+    {*SPEED_SPACE, "score_train_splits", "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images"}
+)
+# DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.
+DOMAINBED_UNUSED = {
+    "vit": False, "dinov2": False, "vit_attn_tune": False, "vit_dropout": 0.0, "lars": False, "linear_steps": 500,
+}  # fmt: skip

@@ -1,0 +1,182 @@
+"""`sweep check`: what a launch would cost, from a few steps of each kind of job on this machine."""
+
+import copy
+import gc
+import math
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from domainbed_ext import log
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.pipeline import cache
+from domainbed_ext.progress import duration
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import formats
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.launchers.base import Launcher
+from domainbed_ext.sweeping.launching import Survey
+from domainbed_ext.sweeping.request import Request
+from domainbed_ext.training import checkpoints, choosing, devices, evaluation, paths, setup
+from domainbed_ext.training.probing import Probe
+from domainbed_ext.training.trainer import Trainer
+
+_SCORING_SECONDS = 1.0
+# A run's logs, and its share of the plan.
+_OTHER_BYTES = 2000
+
+
+@dataclass
+class Cost:
+    seconds: float = 0.0
+    disk_bytes: int = 0
+    # Of one job: the most memory that it takes, and the resume state that it keeps until it ends.
+    host_bytes: int = 0
+    gpu_bytes: int = 0
+    passing_bytes: int = 0
+
+
+@dataclass
+class _Rates:
+    batch_size: int
+    start_seconds: float
+    step_seconds: float
+    image_seconds: float
+    saving_seconds: float
+    model_bytes: int
+    record_bytes: int
+
+
+def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
+    """Raises UserError for whatever would stop the launch or its jobs."""
+    launcher.check(request.template)
+    device = devices.choose(request.template.device)
+    survey = Survey(request, sweep_dir, needs_data=True)
+    survey.report()
+    survey.check_data_and_weights()
+    kinds = defaultdict(list)
+    for job in survey.missing:
+        kinds[job.args.dataset, job.args.algorithm, job.args.hparams, job.steps, len(job.args.test_envs)].append(job)
+    at_once = max(1, min(launcher.jobs_at_once(), len(survey.missing)))
+    cost, threads = Cost(), torch.get_num_threads()
+    torch.set_num_threads(launcher.threads_per_job())
+    try:
+        for jobs in kinds.values():
+            _add_kind(cost, jobs, device)
+    finally:
+        torch.set_num_threads(threads)
+    cost.seconds /= at_once
+    cost.host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    on_gpu = f", and {_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
+    log.info(
+        f"Time: about {duration(cost.seconds)} on this {devices.describe(device)}, "
+        f"{counted(at_once, 'job')} at a time.\n"
+        f"Peak memory: {_size(cost.host_bytes)} a job{on_gpu}.\n"
+        f"Disk space: {_size(cost.disk_bytes)} in {sweep_dir}, and {_size(cost.passing_bytes)} more for each job that "
+        f"is running. The image cache now holds {_size(cache.size_on_disk())}."
+    )
+    needed = cost.disk_bytes + at_once * cost.passing_bytes
+    free = shutil.disk_usage(next(p for p in (sweep_dir, *sweep_dir.resolve().parents) if p.exists())).free
+    if needed > free:
+        raise UserError(
+            f"The sweep needs {_size(needed)}, and the disk of {sweep_dir} has {_size(free)} free. Choose another "
+            "--output_dir, or --keep_models best or none."
+        )
+    return cost
+
+
+def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
+    """Jobs that differ only in their targets, trial and draw. A step's time is taken to be linear in the batch."""
+    resolved = [(job, setup.hparams_and_steps(job.args)[0]) for job in jobs]
+    by_batch = {hparams["batch_size"]: (job, hparams) for job, hparams in resolved}
+    rates = []
+    for size in sorted({min(by_batch), max(by_batch)}):
+        parts, measured = _measure(*by_batch[size], device, cost)
+        rates.append(measured)
+    seconds, largest = 0.0, rates[-1]
+    for job, hparams in resolved:
+        args = job.args
+        step = np.interp(hparams["batch_size"], [r.batch_size for r in rates], [r.step_seconds for r in rates])
+        stops = math.ceil((job.steps - 1) / parts.checkpoint_freq) + 1
+        scoring = _images_scored(parts, job, hparams) * largest.image_seconds
+        seconds += largest.start_seconds + job.steps * float(step) + stops * (scoring + largest.saving_seconds)
+        models = {"all": 2, "best": 1, "none": 0}[args.models_kept]
+        cost.disk_bytes += models * largest.model_bytes + stops * largest.record_bytes + _OTHER_BYTES
+    cost.seconds += seconds
+    log.info(
+        f"{jobs[0].args.algorithm} on {jobs[0].title} ({parts.path}): {1000 * largest.step_seconds:,.1f} ms a step of "
+        f"{len(parts.sources)} x {largest.batch_size}; {counted(len(jobs), 'job')} in {duration(seconds)}"
+    )
+
+
+def _measure(job: Job, hparams: Hparams, device: torch.device, cost: Cost) -> tuple[setup.Parts, _Rates]:
+    started = time.perf_counter()
+    parts = setup.open_run(job.args, hparams, job.steps, device)
+    start_seconds = time.perf_counter() - started
+    choice = choosing.choose(parts)
+    parts.path, parts.info.speed = choice.path, choice.path.as_hparams() | {"reason": choice.reason}
+    step_seconds = _time_steps(parts)
+    image_seconds, scores = _time_scoring(parts)
+    with tempfile.TemporaryDirectory() as name:
+        folder, started = Path(name), time.perf_counter()
+        checkpoints.save_model(folder / run_folder.LAST_MODEL, parts, 0)
+        state = Trainer(parts, folder, []).state_dict()
+        checkpoints.save(folder / run_folder.RESUME_STATE, state, formats.RESUME_STATE)
+        run_folder.write_records(folder, parts.header, [scores])
+        saving_seconds = time.perf_counter() - started
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+    model_bytes = sizes[run_folder.LAST_MODEL]
+    cost.passing_bytes = max(cost.passing_bytes, 2 * sizes[run_folder.RESUME_STATE] + model_bytes)
+    if device.type == "cuda":
+        cost.gpu_bytes = torch.cuda.max_memory_reserved(device)
+    times = start_seconds, step_seconds, image_seconds, saving_seconds
+    return parts, _Rates(hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS])
+
+
+def _time_steps(parts: setup.Parts) -> float:
+    """On the path that the run would end up on. It leaves the trained algorithm in `parts`."""
+    while True:
+        try:
+            probe = Probe(parts, parts.path)
+            probe.warm_up()
+            seconds, parts.algorithm = probe.seconds_per_step(), probe.algorithm
+            return seconds
+        except Exception as error:
+            parts.path = paths.after(error, parts.path, data_on_device=False) or parts.give_up()
+        probe = None  # type: ignore[assignment]
+        gc.collect()
+
+
+def _time_scoring(parts: setup.Parts) -> tuple[float, dict[str, float | None]]:
+    """The seconds per image, and a record's scores."""
+    passes, size = evaluation.passes(parts), evaluation.batch_size(parts)
+    scores = evaluation.score(parts, [item._replace(positions=item.positions[:3]) for item in passes], 0)
+    longest = max(passes, key=lambda item: len(item.positions))
+    while True:
+        sample, started = longest._replace(positions=longest.positions[:size]), time.perf_counter()
+        evaluation.score(parts, [sample], 0)
+        seconds = time.perf_counter() - started
+        if seconds > _SCORING_SECONDS or size >= len(longest.positions):
+            return seconds / len(sample.positions), scores
+        size *= 3
+
+
+def _images_scored(parts: setup.Parts, job: Job, hparams: Hparams) -> int:
+    data = copy.copy(parts.data)
+    data.splits = setup.split_domains(job.args, hparams, parts.dataset)
+    sources = [env for env in range(len(data.splits)) if env not in job.args.test_envs]
+    return sum(len(item.positions) for item in evaluation.passes(replace(parts, data=data, sources=sources)))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

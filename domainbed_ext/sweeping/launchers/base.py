@@ -1,0 +1,57 @@
+"""The protocol that all launchers stand behind."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.sweeping.jobs import Job
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+@dataclass
+class Launcher:
+    """A subclass's annotated attributes are its options. Each becomes a flag of `sweep`."""
+
+    # Whether its jobs are trained at all, and whether they have ended when `launch` returns.
+    TRAINS: ClassVar[bool] = True
+    WAITS: ClassVar[bool] = True
+
+    def launch(self, jobs: Sequence[Job]) -> Iterable[dict[str, str]] | None:
+        """Call each job's `run`, here or in another process, or have a shell run its `command`.
+
+        A launcher that hands jobs to Slurm yields their ids by folder, so that they count as queued.
+        """
+        raise NotImplementedError
+
+    def check(self, template: TrainArgs) -> None:
+        """Raises UserError, before any work, if jobs like this cannot run here."""
+
+    def jobs_at_once(self) -> int:
+        return 1
+
+    def threads_per_job(self) -> int:
+        import torch
+
+        return torch.get_num_threads()
+
+
+LAUNCHERS: dict[str, type[Launcher]] = {}
+_Class = TypeVar("_Class", bound=type[Launcher])
+
+
+def register_launcher(name: str) -> Callable[[_Class], _Class]:
+    """A class decorator that makes a launcher available to --command_launcher."""
+
+    def register(launcher_class: _Class) -> _Class:
+        LAUNCHERS[name] = dataclass(launcher_class)
+        return launcher_class
+
+    return register
+
+
+def option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})

@@ -1,0 +1,55 @@
+"""The launcher for Slurm."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import msgspec
+
+from domainbed_ext import log
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.sweeping import slurm
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.launchers.base import Launcher, Positive, option, register_launcher
+from domainbed_ext.sweeping.slurm import SlurmOptions
+
+
+@register_launcher("slurm")
+class Slurm(Launcher):
+    WAITS: ClassVar[bool] = False
+
+    parallel_jobs: Positive | None = option(None, "local: jobs at a time (default 1); slurm: a cap on them")
+    slurm_partition: str | None = None
+    slurm_account: str | None = None
+    slurm_minutes: Positive = option(SlurmOptions.minutes, "time limit per attempt")
+    slurm_gpus: Literal[0, 1] = option(SlurmOptions.gpus, "per job, 0 or 1; a run uses one")
+    slurm_cpus: Positive = SlurmOptions.cpus
+    slurm_memory_gb: Positive | None = None
+
+    def check(self, template: TrainArgs) -> None:
+        slurm.check_available()
+
+    def launch(self, jobs: Sequence[Job]) -> Iterator[dict[str, str]]:
+        options = SlurmOptions(**{name: getattr(self, f"slurm_{name}") for name in SlurmOptions.__dataclass_fields__})
+        # A job that holds a GPU must not go on without it.
+        device = jobs[0].args.device or ("cuda" if self.slurm_gpus else None)
+        tasks = [partial(_run, msgspec.structs.replace(job, args=replace(job.args, device=device))) for job in jobs]
+        log_dir = Path(jobs[0].args.output_dir).parent / slurm.LOGS
+        for ids in slurm.submit(tasks, options, log_dir, self.parallel_jobs):
+            yield {jobs[number].folder: job_id for number, job_id in ids.items()}
+
+    def jobs_at_once(self) -> int:
+        return self.parallel_jobs or 1
+
+    def threads_per_job(self) -> int:
+        return min(self.slurm_cpus, super().threads_per_job())
+
+
+def _run(job: Job) -> int:
+    with log.on_console():
+        code = job.run()
+    if code:
+        job.note_failure(f"The job ended with exit code {code}; see {slurm.LOGS}.")
+    return code

@@ -1,0 +1,161 @@
+"""Runs tasks in worker processes that keep torch, weights, data and compiled code from one to the next."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from types import ModuleType
+from typing import Any
+
+from domainbed_ext import log
+from domainbed_ext.progress import duration
+
+# It must pickle, and returns an exit code.
+Task = Callable[[], int]
+# Of the task's number, and what happened.
+OnFailure = Callable[[int, str], None]
+_SECONDS_TO_STOP = 10
+
+
+class _Worker:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment, self.task = environment, -1
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        passive = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
+        with _as_parent(passive | environment):
+            self._process.start()
+        theirs.close()
+
+    def start(self, number: int, task: Task) -> None:
+        self.task = number
+        with suppress(OSError):  # `receive` finds that it died
+            self.pipe.send(task)
+
+    def receive(self) -> int | None:
+        """The task's exit code, or None after passing on one of its messages."""
+        try:
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            return self._process.exitcode or 1
+        if isinstance(message, int):
+            return message
+        log.LOGGER.log(*message)
+        return None
+
+    def stop(self, now: bool = False) -> None:
+        self.pipe.close()
+        if now:
+            self._process.terminate()
+        self._process.join(_SECONDS_TO_STOP)
+        self._process.kill()
+        self._process.join()
+
+
+def run_in_workers(
+    tasks: Sequence[Task], environments: Sequence[dict[str, str]], on_failure: OnFailure | None = None
+) -> None:
+    """One worker per environment. A failure does not stop the rest, and an interrupt stops all."""
+    pending, started, finished = deque(enumerate(tasks)), time.monotonic(), 0
+    workers: dict[Any, _Worker] = {}
+
+    def add_worker(environment: dict[str, str]) -> None:
+        worker = _Worker(environment)
+        workers[worker.pipe] = worker
+        worker.start(*pending.popleft())
+
+    try:
+        with _terminating_interrupts():
+            for environment in environments[: len(pending)]:
+                add_worker(environment)
+            while workers:
+                for worker in [workers[pipe] for pipe in wait(list(workers))]:
+                    if (code := worker.receive()) is None:
+                        continue
+                    finished += 1
+                    left = (time.monotonic() - started) / finished * (len(tasks) - finished)
+                    outcome = f"ended with exit code {code}" if code else "is done"
+                    log.info(f"== Job {finished} of {len(tasks)} {outcome}; about {duration(left)} left ==\n")
+                    if code and on_failure:
+                        on_failure(worker.task, _describe_exit(code))
+                    if pending and not code:
+                        worker.start(*pending.popleft())
+                        continue
+                    # After a failure the process, or its GPU context, may be in any state.
+                    workers.pop(worker.pipe).stop()
+                    if pending:
+                        add_worker(worker.environment)
+    finally:
+        for worker in workers.values():
+            worker.stop(now=True)
+
+
+@contextmanager
+def _as_parent(environment: dict[str, str]) -> Iterator[None]:
+    """A spawned process takes this one's environment, and would run its script again: its jobs bring what they need."""
+    main, before = sys.modules["__main__"], dict(os.environ)
+    sys.modules["__main__"] = ModuleType("__main__")
+    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        for name in environment:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _terminating_interrupts() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _describe_exit(code: int) -> str:
+    if code < 0:
+        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
+        return f"The process was ended by {signal.Signals(-code).name}.{hint}"
+    return f"The process ended with exit code {code}."
+
+
+class _Forwarding(logging.Handler):
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__()
+        self._pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the launcher is gone, and the job can still finish
+            self._pipe.send((record.levelno, self.format(record)))
+
+
+def _serve(pipe: Connection) -> None:
+    # Ctrl-C reaches the whole process group; the launcher alone acts on it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log.LOGGER.addHandler(_Forwarding(pipe))
+    log.LOGGER.setLevel(logging.INFO)
+    log.LOGGER.propagate = False
+    while True:
+        try:
+            task = pipe.recv()
+        except (EOFError, OSError):
+            return
+        code = task()
+        with suppress(OSError):
+            pipe.send(code)
+        gc.collect()  # frees the last job's GPU memory

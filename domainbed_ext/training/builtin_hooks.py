@@ -1,0 +1,76 @@
+"""The hooks of every run, in the order in which they must be called."""
+
+import math
+import shutil
+from typing import Any
+
+from domainbed_ext import files, log
+from domainbed_ext.progress import duration, progress
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import formats, metrics, selection
+from domainbed_ext.training import checkpoints
+from domainbed_ext.training.trainer import Hook, Trainer
+
+
+class Checkpoints(Hook):
+    """The resume state is the commit point: what is written before it is new files, and what follows is derived."""
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        args, folder, step = trainer.header.args, trainer.folder, trainer.step
+        selected_step = trainer.selected()[0]["step"]
+        if args.models_kept != "none":
+            if selected_step == step:
+                checkpoints.save_model(checkpoints.candidate_path(folder, step), trainer.parts, step)
+            if args.save_model_every_checkpoint:
+                checkpoints.save_model(folder / f"model_step{step}.pkl", trainer.parts, step)
+        checkpoints.save(folder / run_folder.RESUME_STATE, trainer.state_dict(), formats.RESUME_STATE)
+        checkpoints.remove_candidates(folder, keep_step=selected_step)
+
+    def on_end(self, trainer: Trainer) -> None:
+        kept, folder = trainer.header.args.models_kept, trainer.folder
+        if kept == "all":
+            checkpoints.save_model(folder / run_folder.LAST_MODEL, trainer.parts, trainer.step)
+        if kept != "none":
+            selected = checkpoints.candidate_path(folder, trainer.selected()[0]["step"])
+            checkpoints.load(selected, formats.MODEL)  # a run is never done with a model that does not load
+            with selected.open("rb") as source, files.atomic_file(folder / run_folder.SELECTED_MODEL) as target:
+                shutil.copyfileobj(source, target)
+
+
+class Records(Hook):
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        run_folder.write_records(trainer.folder, trainer.header, trainer.records)
+
+    def on_start(self, trainer: Trainer) -> None:
+        if trainer.records:
+            self.on_checkpoint(trainer)
+
+
+class Progress(Hook):
+    TRANSIENT = ("_bar",)
+
+    def on_start(self, trainer: Trainer) -> None:
+        if trainer.records:
+            log.info(f"Resuming after step {trainer.step:,}.")
+        self._bar = progress("Training", " steps", total=trainer.header.steps, initial=trainer.step + 1)
+
+    def on_step(self, trainer: Trainer, values: dict[str, Any]) -> None:
+        self._bar.update()
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        record, steps = trainer.records[-1], trainer.header.steps
+        metric = metrics.get_metric(trainer.header.args.metric)
+        (score,) = selection.validation_scores(trainer.header, [record], metric.name)
+        steps_left = steps - 1 - trainer.step
+        scorings_left = math.ceil(steps_left / trainer.parts.checkpoint_freq)
+        left = steps_left * record["step_time"] + scorings_left * record["eval_time"]
+        loss = f"  loss {record['loss']:.4f}" if "loss" in record else ""
+        # The first step includes start-up work, and says little about the rest.
+        estimate = f"  {duration(left)} left" if trainer.step and steps_left else ""
+        self._bar.clear()
+        log.info(
+            f"step {trainer.step:>{len(str(steps))}}/{steps}{loss}  source validation {metric.text(score)}{estimate}"
+        )
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._bar.close()

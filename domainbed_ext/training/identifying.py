@@ -1,0 +1,70 @@
+"""The identity of a run that is still to be trained, from the registries and the data on the disk."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from domainbed_ext import algorithms, datasets, hparams_registry, plugins
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, digests
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.networks import backbones
+from domainbed_ext.pipeline import batches
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import backbone_identity
+from domainbed_ext.runs.identity import Data, Setting
+from domainbed_ext.training import state
+
+_ITEMS_PER_DOMAIN = 256
+
+
+def setting_of(args: TrainArgs, hparams: Hparams, steps: int) -> Setting:
+    overrides = args.overrides
+    space = hparams_registry.space(args.algorithm, args.dataset, overrides)
+    searched = hparams_registry.searched_names(args.algorithm, args.dataset, overrides) if args.hparams_seed else set()
+    chosen = [
+        name for name in overrides.keys() & space.keys() if name in searched or hparams[name] != space[name].default
+    ]
+    resolved = {
+        "backbone": backbone_identity(backbones.describe(hparams)),
+        "steps": steps,
+        "checkpoint_freq": args.checkpoint_freq or datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ,
+    }
+    return Setting.of(args, hparams, resolved, chosen, searched - overrides.keys())
+
+
+def plugin_source(args: TrainArgs) -> str | None:
+    return plugins.source_digest(
+        algorithms.get_algorithm_class(args.algorithm), datasets.get_dataset_class(args.dataset)
+    )
+
+
+def data_of(args: TrainArgs, dataset: MultipleDomainDataset) -> Data:
+    if not isinstance(dataset, ImageDataset):
+        return Data(dataset.fingerprint(args.data_dir) or _sampled_fingerprint(args))
+    hparams = dataset.hparams
+    left_out: Sequence[Sequence[int]] = [[]] * len(dataset)
+    if hparams["skip_bad_files"]:  # format 1 fingerprinted what was left
+        left_out = [list(cached.unreadable) for cached in batches.open_cache(dataset, hparams["image_size"])]
+    content = digests.content_fingerprint(dataset.index, with_parts=hparams.get("split") == "official")
+    return Data(content, dataset.index.fingerprint(left_out))
+
+
+def _sampled_fingerprint(args: TrainArgs) -> str:
+    """For a dataset that does its own loading: built apart from any run's seed, targets and algorithm."""
+    dataset_class, cpu = datasets.get_dataset_class(args.dataset), torch.device("cpu")
+    own = {name: value for name, value in args.overrides.items() if name in dataset_class.hparam_space()}
+    hparams = hparams_registry.resolve(args.algorithm, args.dataset, 0, 0, own) | {"data_augmentation": False}
+    digest, before = hashlib.sha256(), state.capture_random_state(cpu)
+    state.seed_everything(0)
+    for domain in dataset_class(args.data_dir, [0], hparams).datasets:
+        places = np.linspace(0, len(domain) - 1, min(len(domain), _ITEMS_PER_DOMAIN))
+        items = [domain.tensors] if type(domain) is TensorDataset else (domain[int(place)] for place in places)
+        digest.update(str(len(domain)).encode())
+        for item in items:
+            for part in item:
+                digest.update(torch.as_tensor(part).float().numpy().tobytes())
+    state.restore_random_state(before, cpu)
+    return digest.hexdigest()[:12]

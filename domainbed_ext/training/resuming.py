@@ -1,0 +1,63 @@
+"""What a folder already holds, and whether this run may go on from it."""
+
+from pathlib import Path
+from typing import Any
+
+from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.log import warn
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import formats, metrics, selection, states
+from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.identity import Identity
+from domainbed_ext.training import checkpoints
+
+
+def earlier_header(folder: Path) -> RunHeader | None:
+    """From the records, or where they are lost from the resume state."""
+    try:
+        if header := run_folder.read_header(folder):
+            return header
+    except Damaged:
+        # Our own unfinished records are written again. Any others are not ours to replace.
+        ours = (folder / run_folder.OUTPUT).exists() and not states.has_domainbeds_log(folder)
+        if not (ours or (folder / run_folder.RESUME_STATE).exists()):
+            raise
+    try:
+        path = folder / run_folder.RESUME_STATE
+        return RunHeader.from_fields(checkpoints.load(path, formats.RESUME_STATE)["header"], path)
+    except Damaged:
+        return None
+
+
+def check_same_run(folder: Path, earlier: RunHeader, identity: Identity, plugin_source: str | None) -> None:
+    if differences := identity.differences(earlier.identity):
+        raise UserError(
+            f"{folder} holds another run: now {'; '.join(differences)}. Restore that, or choose another --output_dir. "
+            f"That run was: {earlier.args.command()}"
+        )
+    if not earlier.info and not (folder / run_folder.DONE).exists():
+        raise UserError(f"{folder} holds an unfinished run of DomainBed's, which cannot resume. Choose another.")
+    if earlier.info and earlier.info.plugin_source not in (None, plugin_source):
+        warn(f"The source of a plugin has been edited since the run in {folder} began.")
+
+
+def saved_state(folder: Path, header: RunHeader) -> dict[str, Any] | None:
+    """None where the run starts from its first step, as it does if a file that it needs is damaged."""
+    path, args = folder / run_folder.RESUME_STATE, header.args
+    if not path.exists():
+        return None
+    try:
+        saved = checkpoints.load(path, formats.RESUME_STATE)
+        before = RunHeader.from_fields(saved["header"], path).args
+        if before.metric != args.metric:
+            raise UserError(f"The run in {folder} has selected by {before.metric}, so it resumes with that --metric.")
+        if args.models_kept != "none":
+            if before.models_kept == "none":
+                raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")
+            step = selection.select_record(header, saved["records"], metrics.get_metric(args.metric))[0]["step"]
+            checkpoints.load(checkpoints.candidate_path(folder, step), formats.MODEL)
+    except Damaged as error:
+        warn(f"{error} The run starts again from its first step.")
+        checkpoints.remove_resume_state(folder)
+        return None
+    return saved

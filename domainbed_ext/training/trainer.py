@@ -1,0 +1,168 @@
+"""The one training loop. All that is not stepping and scoring is a hook."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from domainbed_ext import plugins
+from domainbed_ext.errors import Diverged, UserError
+from domainbed_ext.runs import metrics, selection
+from domainbed_ext.runs.records import OUT, Record, score_key
+from domainbed_ext.training import evaluation, state, tuning
+from domainbed_ext.training.attributes import Attributes
+from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.stepping import Stepper
+
+
+class Hook:
+    """Override any of these. A run makes its own instance, whose attributes resume with it."""
+
+    # Attributes that are not to be saved, such as an open log.
+    TRANSIENT: tuple[str, ...] = ()
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before the first step, or the first after resuming."""
+
+    def on_step(self, trainer: "Trainer", values: dict[str, Any]) -> None:
+        """`values` are on the device, and the next step may overwrite them. Reading one makes a GPU wait."""
+
+    def on_record(self, trainer: "Trainer", record: Record) -> None:
+        """After scoring. Keys that are added here are stored with the record."""
+
+    def on_checkpoint(self, trainer: "Trainer") -> None:
+        """The record is the last of `trainer.records`."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """After the last checkpoint."""
+
+
+HOOKS: dict[str, type[Hook]] = {}
+_Class = TypeVar("_Class", bound=type[Hook])
+
+
+def register_hook(hook_class: _Class) -> _Class:
+    """A class decorator that adds a hook to every run."""
+    name = hook_class.__name__
+    if not issubclass(hook_class, Hook):
+        raise UserError(f"{name} must subclass domainbed_ext.hooks.Hook.")
+    plugins.admit("hook", name, hook_class, HOOKS.get(name), register_hook)
+    HOOKS[name] = hook_class
+    return hook_class
+
+
+class Trainer:
+    def __init__(self, parts: Parts, folder: Path, hooks: Sequence[Hook]) -> None:
+        self.parts, self.folder, self.hooks = parts, folder, list(hooks)
+        self.header, self.algorithm, self.device = parts.header, parts.algorithm, parts.data.device
+        self.records: list[Record] = []
+        # The step that was last taken.
+        self.step = -1
+        self._attributes = Attributes(self.algorithm)
+        self._hook_attributes = {type(hook).__name__: Attributes(hook) for hook in hooks}
+
+    def train(self) -> None:
+        """From the start, or from the state that was loaded."""
+        parts, args, steps = self.parts, self.header.args, self.header.steps
+        remaining = range(self.step + 1, steps)
+        stepper = Stepper(self.algorithm, parts.data, len(parts.sources), parts.path)
+        batches = parts.data.training_batches(parts.sources, args.seed, remaining)
+        adapts = args.task == "domain_adaptation"
+        self.algorithm.train()
+        self._call("on_start")
+        started = time.perf_counter() - (self.records[-1]["elapsed"] if self.records else 0)
+        interval_started, interval_first = time.perf_counter(), remaining.start
+        for step, batch in zip(remaining, batches, strict=True):
+            values = stepper(batch, parts.data.unlabeled_batch(args.test_envs, args.seed, step) if adapts else None)
+            self.step = step
+            with self._waits_reported():
+                self._call("on_step", values)
+            if step % parts.checkpoint_freq and step != steps - 1:
+                continue
+            means = stepper.take_means()
+            record = self._make_record(means, (time.perf_counter() - interval_started) / (step + 1 - interval_first))
+            record["elapsed"] = time.perf_counter() - started
+            self._call("on_record", record)
+            self.records.append(_storable(record))
+            self._call("on_checkpoint")
+            interval_started, interval_first = time.perf_counter(), step + 1
+        self._call("on_end")
+
+    def selected(self) -> tuple[Record, float]:
+        """The best record so far by source validation, and its score."""
+        return selection.select_record(self.header, self.records, metrics.get_metric(self.header.args.metric))
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = tuning.loss_scaler(self.algorithm)
+        return {
+            "header": self.header.as_fields(),
+            "records": self.records,
+            "algorithm": {"model": self.algorithm.state_dict(), **self._attributes.capture()},
+            "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
+            "random": state.capture_random_state(self.device),
+            "loss_scale": scaler and scaler.state_dict(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.records, self.step = saved["records"], saved["records"][-1]["step"]
+        state.load_weights(self.algorithm, saved["algorithm"]["model"])
+        self._attributes.restore(saved["algorithm"], self.device)
+        for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
+            self._hook_attributes[name].restore(saved["hooks"][name], self.device)
+        state.restore_random_state(saved["random"], self.device)
+        if (scaler := tuning.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
+            scaler.load_state_dict(saved["loss_scale"])
+        info, earlier = self.parts.info, saved["header"]["run"]["precision"]
+        info.precision = earlier if info.precision in earlier else f"{earlier}, then {info.precision}"
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        for hook in self.hooks:
+            getattr(hook, event)(self, *arguments)
+
+    @contextmanager
+    def _waits_reported(self) -> Iterator[None]:
+        """torch then warns of a user's hook that makes the GPU wait, with its line."""
+        if self.device.type != "cuda" or not HOOKS:
+            yield
+            return
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def _make_record(self, means: dict[str, float], step_time: float) -> Record:
+        parts, step, started = self.parts, self.step, time.perf_counter()
+        _check_finite(means, step)
+        scores = evaluation.score(parts, evaluation.passes(parts), step)
+        # The target's scores must not decide anything, this included.
+        _check_finite({f"a score on {parts.info.domains[e]}": scores[score_key(e, OUT)] for e in parts.sources}, step)
+        metric = self.header.args.metric
+        for env in parts.sources:
+            if scores[score_key(env, OUT, metric)] is None and scores[score_key(env, OUT)] is not None:
+                raise UserError(f"The metric {metric} has no value on {parts.info.domains[env]}, so it cannot select.")
+        smallest_domain = min(len(split.inner) for split in parts.data.splits)
+        return {
+            **means,
+            **scores,
+            "step": step,
+            "epoch": step / (smallest_domain / self.header.hparams["batch_size"]),
+            "step_time": step_time,
+            "eval_time": time.perf_counter() - started,
+            "mem_gb": torch.cuda.max_memory_allocated(self.device) / 2**30 if self.device.type == "cuda" else 0.0,
+        }
+
+
+def _storable(record: Record) -> Record:
+    """A hook may have added tensors or NumPy's numbers."""
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
+
+
+def _check_finite(values: dict[str, Any], step: int) -> None:
+    for name, value in values.items():
+        if value is not None and not math.isfinite(value):
+            raise Diverged(f"{name} is {value} by step {step}")
