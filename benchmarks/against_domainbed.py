@@ -14,10 +14,12 @@ from tabulate import tabulate
 
 from benchmarks import steps
 from benchmarks.measuring import Usage, measure
-from domainbed_ext import hparam, run_folder
+from domainbed_ext import hparam
 from domainbed_ext.cache_dir import VARIABLE
-from domainbed_ext.reporting import validation
-from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.training.paths import SWITCHES
 
 _SOURCES = 3
 
@@ -31,7 +33,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batch_size", type=int, default=32, help="per source domain")
     parser.add_argument("--steps", type=int, default=5001)
     parser.add_argument("--checkpoint_freq", type=int, default=300)
-    parser.add_argument("--hparams", help="""for our runs alone, such as '{"compile": "auto", "cuda_graphs": true}'""")
+    parser.add_argument("--hparams", help="""for our runs alone, such as '{"precision": "fp32"}'""")
+    parser.add_argument("--quick", action="store_true", help="one run of ours, with compiled code from the usual cache")
     options = parser.parse_args()
     if not (options.domainbed / "domainbed" / "algorithms.py").is_file():
         parser.error(f"{options.domainbed} is not a DomainBed checkout")
@@ -46,6 +49,8 @@ def figures(
     header, records = run_folder.read_records(folder)
     # The first step pays for start-up, which the whole-process time shows.
     spans = [(later["step"] - earlier["step"], later["step_time"]) for earlier, later in itertools.pairwise(records)]
+    # A GPU's next steps capture graphs, and move the data onto it.
+    spans = spans[1:] if torch.cuda.is_available() and len(spans) > 1 else spans
     evaluation_seconds = evaluation_seconds or sum(record["eval_time"] for record in records)
     last = records[-1]
     return {
@@ -54,8 +59,7 @@ def figures(
         "Evaluation (images/s)": images * len(records) / evaluation_seconds,
         "Peak host memory (GB)": usage.host_gb,
         "Peak GPU memory (GiB)": last["mem_gb"],
-        "Final source validation (%)": 100
-        * validation.validation_accuracy(last, validation.source_weights(header, last)),
+        "Final source validation (%)": 100 * selection.validation_scores(header, [last])[0],
         "Final target accuracy (%)": 100 * last["env0_in_acc"],
     }
 
@@ -75,51 +79,48 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         # Empty caches of decoded images and of compiled code: our first run is cold, and our second warm.
-        os.environ.update({VARIABLE: str(scratch / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")})
+        if not options.quick:
+            os.environ.update({VARIABLE: str(scratch / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")})
         path = [str(options.domainbed), str(Path(__file__).parents[1])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
-        commands = {
-            "cold": ["-m", "domainbed_ext.scripts.train", *flags, "--hparams", ours],
-            "DomainBed": [
-                "-m",
-                "benchmarks.run_domainbed",
-                options.backbone,
-                weights,
-                str(scratch / "times"),
-                *flags,
-                "--hparams",
-                theirs,
-            ],
-            "warm": ["-m", "domainbed_ext.scripts.train", *flags, "--hparams", ours],
-        }
-        columns = {}
+        our_run = ["-m", "domainbed_ext.scripts.train", *flags, "--hparams", ours]
+        their_run = ["-m", "benchmarks.run_domainbed", options.backbone, weights, str(scratch / "times"), *flags]
+        commands = {"warm": our_run, "DomainBed": [*their_run, "--hparams", theirs]}
+        commands = commands if options.quick else {"cold": our_run} | commands
+        columns, info = {}, None
         for name, command in commands.items():
-            print(f"Running: {name}", file=sys.stderr, flush=True)
             usage = measure(
                 [sys.executable, *command, "--output_dir", str(scratch / name)], environment, scratch / "log"
             )
-            images = sum(run_folder.read_records(scratch / "cold")[0].info["counts"])
+            info = run_folder.read_records(scratch / next(iter(commands)))[0].info
+            assert info is not None
+            images = sum(info.counts)
             evaluation = sum(json.loads((scratch / "times").read_text())) if name == "DomainBed" else None
             columns[name] = figures(scratch / name, usage, images_per_step, images, evaluation)
-        bare = {"bare": steps.step_function(TrainArgs(options.data_dir, "PACS", hparams=ours), bare=True)}
-        ceiling = images_per_step / steps.median_times(bare, 3, 50 if torch.cuda.is_available() else 1)["bare"]
+        assert info is not None and info.speed is not None
+        on_its_path = json.loads(ours) | {name: value for name, value in info.speed.items() if name != "reason"}
+        args = TrainArgs(options.data_dir, "PACS", hparams=json.dumps(on_its_path))
+        functions = {"bare": steps.step_function(args, bare=True), "whole": steps.step_function(args, bare=False)}
+        # In turns, since a machine's speed drifts by more than the two differ.
+        seconds = steps.median_times(functions, 5, 50 if torch.cuda.is_available() else 1)
 
     rows: list[list[object]] = []
     for name, reference in columns["DomainBed"].items():
         warm = columns["warm"][name]
         ratio = None if "%" in name or not reference else reference / warm if "(s)" in name else warm / reference
-        rows.append([name, reference, columns["cold"][name], warm, ratio])
-    rows.append(["Bare step (images/s)", None, None, ceiling, None])
+        rows.append([name, reference, columns.get("cold", {}).get(name), warm, ratio])
+    rows.append(["Bare step (images/s)", None, None, images_per_step / seconds["bare"], None])
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
     print(
         f"{device}, torch {torch.__version__}, {options.backbone}, {images:,} images, "
         f"{_SOURCES} x {options.batch_size} a step, {options.steps:,} steps\n"
+        f"Our path: {on_its_path['precision']}, {', '.join(f'{n}={on_its_path[n]}' for n in SWITCHES)}\n"
     )
     print(
         tabulate(rows, ["", "DomainBed", "Ours, cold", "Ours, warm", "Ratio"], "github", floatfmt=",.2f", missingval="")
     )
     print("\nThe ratio is warm over DomainBed's, but for time, where it is the speed-up.")
-    print(f"Training runs at {columns['warm']['Training (images/s)'] / ceiling:.0%} of the bare step's rate.")
+    print(f"Training runs at {seconds['bare'] / seconds['whole']:.0%} of the bare step's rate.")
 
 
 if __name__ == "__main__":

@@ -14,9 +14,12 @@ from PIL import Image
 from tabulate import tabulate
 
 from benchmarks.measuring import fresh, measure
-from domainbed_ext import run_folder
 from domainbed_ext.cache_dir import VARIABLE
-from domainbed_ext.datasets import ImageFolder
+from domainbed_ext.datasets import ImageFolder, digests
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.records import Record
 from domainbed_ext.sweeping import plans
 
 _MODULE = [sys.executable, "-m"]
@@ -43,6 +46,7 @@ def open_images(root: str) -> None:
     index = ImageFolder.build_index(root, {})
     indexed = time.perf_counter()
     cache.open_domains("ImageFolder", index.domains, 224)
+    digests.content_fingerprint(index, with_parts=False)
     print("\n" + json.dumps([indexed - started, time.perf_counter() - indexed]))
 
 
@@ -61,7 +65,8 @@ def images(scratch: Path, counts: list[int]) -> None:
 
 def runs(scratch: Path) -> None:
     """10,000 jobs. One is trained, and its 18 checkpoints are copied with other accuracies to all the rest."""
-    environment, log, sweep = os.environ | {VARIABLE: str(scratch / "cache")}, scratch / "log", scratch / "sweep"
+    os.environ[VARIABLE] = str(scratch / "cache")
+    environment, log, sweep = os.environ, scratch / "log", scratch / "sweep"
     launch = [*_MODULE, "domainbed_ext.scripts.sweep", "launch", "--datasets", "DemoDigits", "--steps", "18"]
     launch += ["--checkpoint_freq", "1", "--skip_confirmation", "--skip_model_save"]
     one = ["--algorithms", "ERM", "--n_trials", "1", "--n_hparams", "1", "--test_envs", "0"]
@@ -73,9 +78,7 @@ def runs(scratch: Path) -> None:
 
     launch += ["--n_trials", "5", "--n_hparams", "50", "--command_launcher", "dummy", "--output_dir", str(sweep)]
     rows = [["Plan, nothing done", measure(launch, environment, log).seconds]]
-    _fill(
-        sweep, [line.partition(": ")[2] for line in log.read_text().splitlines() if line.startswith("Dummy")], records
-    )
+    _fill(sweep, records)
     rows.append(["Plan, all done", measure(launch, environment, log).seconds])
     for name, words in (
         ("Status", ["sweep", "status", "--output_dir"]),
@@ -86,20 +89,25 @@ def runs(scratch: Path) -> None:
     print(tabulate(rows, [f"{len(list(sweep.glob('*/done'))):,} jobs", "Whole process (s)"], "github", floatfmt=".1f"))
 
 
-def _fill(sweep: Path, commands: list[str], records: list[run_folder.Record]) -> None:
-    from domainbed_ext.scripts import train
-    from domainbed_ext.sweeping.workers import train_flags
+def _fill(sweep: Path, records: list[Record]) -> None:
+    """With the plan, and the header that each job would write."""
+    from domainbed_ext import api
+    from domainbed_ext.sweeping.launching import Survey
+    from domainbed_ext.training import identifying, setup
 
-    parser, random = train.make_parser(), np.random.default_rng(0)
-    for command in commands:
-        args = train.train_args(parser.parse_args(train_flags(command)))
-        folder = fresh(Path(args.output_dir))
-        varied = [
-            r | {key: random.random() for key in r if key.endswith("_acc")} | {"args": vars(args)} for r in records
-        ]
-        (folder / run_folder.RECORDS).write_text(
-            "".join(json.dumps(record, sort_keys=True) + "\n" for record in varied)
-        )
+    flags = {"datasets": "DemoDigits", "steps": 18, "checkpoint_freq": 1, "n_trials": 5, "n_hparams": 50}
+    survey = Survey(api.sweep_request(flags | {"skip_model_save": True})[0], sweep, needs_data=True)
+    plans.save(survey.plans[0], sweep)
+    random, info = np.random.default_rng(0), RunHeader.from_fields(records[0], sweep).info
+    assert info is not None
+    for job in survey.missing:
+        args: TrainArgs = job.args
+        hparams, steps = setup.hparams_and_steps(args)
+        info.drawn = sorted(identifying.setting_of(args, hparams, steps).drawn or ())
+        fields = RunHeader(args, hparams, info).as_fields()
+        varied = [r | {key: random.random() for key in r if key.startswith("env")} | fields for r in records]
+        folder = fresh(sweep / job.folder)
+        (folder / run_folder.RECORDS).write_text("".join(json.dumps(r, sort_keys=True) + "\n" for r in varied))
         (folder / run_folder.DONE).write_text("done")
 
 

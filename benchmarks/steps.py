@@ -12,8 +12,8 @@ from tabulate import tabulate
 from domainbed_ext import hparam
 from domainbed_ext.algorithms import CMCL
 from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.training import setup, tuning
-from domainbed_ext.training.arguments import TrainArgs
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.training import devices, paths, setup
 from domainbed_ext.training.stepping import Stepper
 
 # VAUE's and CMCL's optimiser and averaging, so that the ratios show the methods' own cost.
@@ -23,15 +23,16 @@ _MATCHED = {"optimizer": "adamw", "ema_rate": 0.001, "ema_warmup": False}
 def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Callable[[int], float]:
     """A function that takes some steps, and returns the seconds per step."""
     hparams, steps = setup.resolve(args)
-    run = setup.build_run(args, hparams, steps, tuning.default_device())
+    run = setup.open_run(args, hparams, steps, devices.choose())
+    run.take(paths.untried(run.algorithm, hparams, run.data.device), "")
     if isinstance(run.algorithm, CMCL) and stage:
         run.algorithm.cycle = stage
     batches = run.data.training_batches(run.sources, 0, range(2**31))
     first = next(batches)
     prepared = Batch(run.data.prepare(first.inputs, first.draws), first.labels)
     if bare:
-        run.data.prepare = lambda inputs, draws: inputs
-    stepper = Stepper(run.algorithm, run.data, len(run.sources), steps)
+        run.data.prepare, run.data.augments = lambda inputs, draws: inputs, False
+    stepper = Stepper(run.algorithm, run.data, len(run.sources), run.path)
 
     def take(count: int) -> float:
         started = time.perf_counter()
@@ -40,7 +41,7 @@ def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Call
         stepper.take_means()  # waits for the device
         return (time.perf_counter() - started) / count
 
-    take(10 if torch.cuda.is_available() else 1)
+    take(100 if torch.cuda.is_available() else 1)
     return take
 
 

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from domainbed_ext import log
 from tests import helpers
 from tests.pretend_cuda import pretend_cuda
 
@@ -27,6 +28,11 @@ def _cpu_outside_the_gpu_tests(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.fixture(autouse=True)
+def _each_test_gets_its_warnings():
+    log.warn_once.cache_clear()
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from PIL import Image
 
 from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.command_launchers import Launcher, register_launcher
+from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 
@@ -143,6 +144,12 @@ def assert_same_weights(first, second):
 
 def run_folders(sweep_dir):
     return sorted(path.parent for path in Path(sweep_dir).glob("*/results.jsonl"))
+
+
+def main_tables(sweep_dir, **options):
+    """Those of single datasets, under training-domain validation."""
+    tables = collect(Path(sweep_dir), **options).tables
+    return [table for table in tables if table.rule.startswith("training") and not table.title.startswith("Averages")]
 
 
 def make_algorithm(name, side=16, domains=3, classes=5, seed=0, **overrides):

@@ -178,7 +178,8 @@ def test_clutter_moves_no_domain_class_or_image(tmp_path):
         (tmp_path / path).touch()
     after = index_of("ImageFolder", tmp_path)
     assert [(d.name, d.stamp) for d in after.domains] == [(d.name, d.stamp) for d in before.domains]
-    assert (after.classes, after.notes) == (before.classes, [])
+    assert after.classes == before.classes
+    assert after.notes == [f"Ignored folders of images whose names are reserved or hidden: {tmp_path / 'splits'}."]
 
 
 def test_a_missing_class_keeps_the_labels_and_is_reported_as_are_ignored_files(tmp_path):
@@ -220,9 +221,9 @@ def test_output_is_kept_out_of_a_users_images(tmp_path, said, monkeypatch):
     assert said().count("is inside --data_dir") == 3 and sorted(tmp_path.rglob("*")) == before
 
 
-def test_counts_that_differ_from_the_published_ones_warn(tmp_path, said):
+def test_counts_that_differ_from_the_published_ones_warn(tmp_path, caplog):
     load("PACS", layouts.build(tmp_path, "PACS", "domainbed"))
-    assert "art_painting has 15 images here, and 2,048 as published" in said()
+    assert "art_painting has 15 images here, and 2,048 as published" in caplog.text
 
 
 def test_no_handwritten_digit_is_in_two_demo_domains():

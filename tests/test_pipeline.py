@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from domainbed_ext.training.arguments import TrainArgs
 from PIL import Image
 
 from domainbed_ext import hparam
@@ -17,6 +16,7 @@ from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError
 from domainbed_ext.pipeline import cache
 from domainbed_ext.pipeline.batches import RunData
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from tests import layouts
 from tests.helpers import TINY, command, index_of, make_folder, picture, records, train, write_picture
@@ -27,7 +27,7 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DOMAINBED_EXT_CACHE", str(tmp_path / "cache"))
     built, real = [], cache._build
     monkeypatch.setattr(
-        cache, "_build", lambda slot, domain, side: (built.append(domain.name), real(slot, domain, side))
+        cache, "_build", lambda slot, domain, *rest: built.append(domain.name) or real(slot, domain, *rest)
     )
     return built
 

@@ -167,7 +167,9 @@ def test_a_run_that_learnt_nothing_counts_and_is_named_on_its_sources_alone(tmp_
     assert means(table.rows[0])[1] == 100 * target
     warnings = [note for note in table.notes if note.startswith("Warning")]
     assert len(warnings) == warns == ("the table of PACS hold here too" in averages.notes[-1])
-    assert all("1 run that" in note and "ERM (target C, trial 0: 14.0% against 50.0%)" in note for note in warnings)
+    assert all(
+        "1 run that" in note and "\nERM [1 draw] (target C, trial 0: 14.0% against 50.0%)" in note for note in warnings
+    )
 
 
 def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_path, said):
@@ -184,7 +186,11 @@ def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_pat
     assert (rows["VAUE"].mean - rows["VAUE"].margin, rows["VAUE"].mean + rows["VAUE"].margin) == pytest.approx(
         (100 * low, 100 * high)
     )
-    assert (rows["VAUE"].control, rows["CORAL"].control, rows["CMCL"]) == ("ERM (2 steps)", "ERM (1 step)", None)
+    assert (rows["VAUE"].control, rows["CORAL"].control, rows["CMCL"]) == (
+        "ERM (ema_rate=0.001, 2 steps)",
+        "ERM (ema_rate=0.0, 1 step)",
+        None,
+    )
     assert command("collect_results", input_dir=tmp_path, latex=True) == 0
     output = said()
     assert "+10.0 (too few trials)" in output and "No finished ERM row" in output

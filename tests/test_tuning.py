@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from domainbed_ext.log import warn_once
 from domainbed_ext.pipeline import augment
 from domainbed_ext.training import devices, paths, tuning
 from domainbed_ext.training.probing import Probe
@@ -63,7 +62,6 @@ def test_a_step_reads_nothing_back_and_keeps_to_its_device(name):
 
 
 def test_a_gpu_without_the_bf16_asked_for_goes_on_in_full_precision_and_says_so_once(monkeypatch, caplog):
-    warn_once.cache_clear()
     monkeypatch.setattr(devices, "native_precisions", lambda device: ["fp16", "fp32"])
     assert [devices.precision("bf16", torch.device("cuda"), True) for _ in range(2)] == ["fp32", "fp32"]
     assert caplog.text.count("no bf16") == 1

@@ -9,6 +9,8 @@ from domainbed_ext.datasets.index import Index, Part, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.typed_text import read_typed_text
 
+MAX_LIST_BYTES = limits.LIST_BYTES
+
 
 class Listed(NamedTuple):
     """An image by its last two path steps, which are the same whatever prefix a copy of the list has."""
@@ -19,8 +21,8 @@ class Listed(NamedTuple):
 
 def read_list(path: Path) -> list[Listed]:
     """The class is the image's folder. Labels only have to agree with it, so their base and order are free."""
-    if path.stat().st_size > limits.LIST_BYTES:
-        raise UserError(f"{path} is over {limits.LIST_BYTES // 2**20} MB, the limit for a split list.")
+    if path.stat().st_size > MAX_LIST_BYTES:
+        raise UserError(f"{path} is over {MAX_LIST_BYTES // 2**20} MB, the limit for a split list.")
     images = []
     label_of: dict[str, int] = {}
     class_of: dict[int, str] = {}

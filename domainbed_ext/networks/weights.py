@@ -31,6 +31,7 @@ _HARMLESS: list[Any] = [
     np.dtypes.Float32DType,
     np.dtypes.Int64DType,
 ]
+_ADVICE = 'Set "backbone" to their architecture, as timm names it.'
 
 
 def read(path: Path, network: nn.Module) -> State:
@@ -63,7 +64,9 @@ def checked_load(path: Path, name: str, network: nn.Module, load: Callable[[], n
             loaded = load()
         except (RuntimeError, ValueError, KeyError, AssertionError, OSError) as error:
             cause = " ".join(str(error).split())[:300]
-            raise UserError(f"The weights in {path} do not fit {name}: {cause}") from None
+            raise UserError(
+                f"The weights in {path} are not for {name.split('.')[0]}. {_ADVICE} timm says: {cause}"
+            ) from None
     # A deeper network's file holds every name of a shallower one's; only a head may be extra.
     parts = {key.split(".")[0] for key in network.state_dict()} - {"head"}
     missing = [key for result in results for key in result.missing_keys]
@@ -73,8 +76,7 @@ def checked_load(path: Path, name: str, network: nn.Module, load: Callable[[], n
         has = f" Its own names are such as {unknown[0]}." if unknown and not extra else ""
         raise UserError(
             f"The weights in {path} are not for {name.split('.')[0]}: {len(missing)} tensors are missing and "
-            f'{len(extra)} are extra, such as {(missing + extra)[0]}.{has} Set "backbone" to their '
-            "architecture, as timm names it."
+            f"{len(extra)} are extra, such as {(missing + extra)[0]}.{has} {_ADVICE}"
         )
     return loaded
 

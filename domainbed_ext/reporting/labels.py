@@ -37,7 +37,7 @@ def details_of(runs: Sequence[Run], groups: Sequence[Sequence[Run]]) -> list[str
     setting, args = first.setting, first.header.args
     namesakes = [other[0].setting for other in groups if other[0].setting.algorithm == setting.algorithm]
     differing = {name for other in namesakes for name in setting.differences(other)} - (setting.drawn or set())
-    names = differing.union(*(run.setting.chosen for run in runs))
+    names = (differing - {*ARGUMENTS}).union(*(run.setting.chosen for run in runs))
     names |= {name for name in ARGUMENTS if getattr(args, name) != getattr(TrainArgs, name)}
     backbones_differ = any(backbone_of(other[0]) != backbone_of(first) for other in groups)
     left_out = _SAID_ELSEWHERE - ({"freeze_bn"} & differing if not backbones_differ else set())
