@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -15,15 +16,33 @@ class _LoggedBar(tqdm):
         return super().display(*arguments, **options)
 
 
+class _WhileRead:
+    """A stream that goes quiet, and lets the work go on, once nobody reads it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def progress(description: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar that shows once the work has lasted a moment, and stays out of a run's err.txt."""
     stream = sys.__stderr__ or sys.stderr
     bar, delay = (tqdm, 0.5) if stream.isatty() else (_LoggedBar, 3)
     return bar(
         items,
-        description.encode(errors="backslashreplace").decode(),
+        description,
         unit=unit,
-        file=stream,
+        file=_WhileRead(stream),
         leave=False,
         delay=delay,
         **options,

@@ -47,7 +47,7 @@ def unpack_shared(name, target):
 
 def picture(key, label=0, size=(20, 20)):
     """Noise that depends on `key` alone, brightest in the channel of its class."""
-    random = np.random.default_rng(list(hashlib.md5(key.encode()).digest()))
+    random = np.random.default_rng(list(hashlib.md5(os.fsencode(key)).digest()))
     pixels = random.integers(130, size=(size[1], size[0], 3), dtype=np.uint8)
     pixels[..., label % 3] += 110
     return Image.fromarray(pixels)

@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 (format version 1) still opens. That release wrote tests/fixtures/v1."""
+"""What users stored with each format still opens. Release 0.1.0 wrote tests/fixtures/v1, and 0.2.0 wrote v2."""
 
 import shutil
 
@@ -6,13 +6,17 @@ import pandas as pd
 import pytest
 
 import domainbed_ext
-from tests.helpers import ROOT, command, launch, records, run_folders, train
+from tests.helpers import ROOT, command, launch, main_tables, records, run_folders, train
 
 
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    """The stored paths are relative. The copy has new modification times, as a user's would."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1", copy_function=shutil.copyfile))
+@pytest.fixture(autouse=True, params=["v1", "v2"])
+def _in_a_copy(request, tmp_path, monkeypatch):
+    """The stored paths are relative. The copy has new times, as a user's would. Images and recipe are the same."""
+    fixtures = ROOT / "tests/fixtures"
+    shutil.copytree(fixtures / "v1/animals", tmp_path / "animals", copy_function=shutil.copyfile)
+    shutil.copyfile(fixtures / "v1/mine.toml", tmp_path / "mine.toml")
+    shutil.copytree(fixtures / request.param, tmp_path, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
 
 
 def launch_recipe(output):
@@ -33,6 +37,13 @@ def test_launched_again_nothing_trains_and_no_table_is_added(said):
     assert said().count("About to launch 0 jobs") == 2 and len(run_folders("sweep")) == 15
     assert command("collect_results", input_dir="sweep", csv=True) == 0
     assert len(pd.read_csv("sweep/results.csv")) == len(pd.read_csv("expected/cells.csv"))
+
+
+def test_a_later_launch_adds_to_the_stored_runs_rows():
+    assert launch("animals", "sweep", n_trials=2) == 0
+    recipe, plain = main_tables("sweep")
+    assert [(row.label, row.cells[0].trials) for row in plain.rows] == [("ERM", 2), ("CMCL", 1)]
+    assert len(recipe.rows) == 3 and not any("different data" in note for note in plain.notes)
 
 
 def test_a_recipe_gives_the_same_jobs():

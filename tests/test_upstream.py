@@ -1,9 +1,11 @@
-"""Both ways with DomainBed. These need a checkout on PYTHONPATH, but for the first."""
+"""Both ways with DomainBed. Most of these need a checkout on PYTHONPATH."""
 
 import copy
 import importlib
+import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.training import tuning
 from tests import layouts
 from tests.helpers import (
+    ROOT,
     TINY,
     assert_same_weights,
     command,
@@ -72,6 +75,24 @@ def test_from_equal_weights_and_batches_we_follow_domainbeds_losses(name, networ
     for step in range(20):
         batch = minibatches(step, (2, 2, 2), side, dtype=torch.float64)
         assert ours.update(batch) == pytest.approx(theirs.update(batch), rel=1e-5)
+
+
+def losses_from_seeded_weights(algorithm):
+    """On the network for 28 px. Its layers have other names in DomainBed, so they are seeded by kind and order."""
+    algorithm.double()
+    for seed, kind in enumerate((torch.nn.Conv2d, torch.nn.GroupNorm, torch.nn.Linear)):
+        random = np.random.default_rng(seed)
+        for parameter in (p for layer in algorithm.modules() if type(layer) is kind for p in layer.parameters()):
+            parameter.data = torch.from_numpy(random.normal(0, 0.5 if seed else 0.05, parameter.shape))
+    return [algorithm.update(minibatches(step, (2, 2, 2), 28, dtype=torch.float64)) for step in range(6)]
+
+
+@pytest.mark.parametrize("name", ["ERM", "CORAL"])
+def test_we_follow_the_losses_that_domainbed_gave(name):
+    """Needs no checkout: DomainBed at b93c22a computed the stored ones, with `losses_from_seeded_weights`."""
+    stored = json.loads((ROOT / "tests/fixtures/domainbed_losses.json").read_text())[name]
+    ours = algorithms.get_algorithm_class(name)((3, 28, 28), 5, 3, hparams_registry.default_hparams(name, "Debug28"))
+    assert losses_from_seeded_weights(ours) == [pytest.approx(values, rel=1e-6) for values in stored]
 
 
 @pytest.fixture(scope="module")

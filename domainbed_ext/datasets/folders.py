@@ -91,8 +91,10 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: dict[str, st
 
 
 def _once_each(entries: list[Entry]) -> list[Entry]:
-    seen = {entry[:3] for entry in entries if entry.part is not Part.NONE}
-    return [entry for entry in entries if entry.part is not Part.NONE or not (entry[:3] in seen or seen.add(entry[:3]))]  # type: ignore[func-returns-value]
+    """Those of a named split, and the others that none of those repeats."""
+    named_split = [entry for entry in entries if entry.part is not Part.NONE]
+    seen = {entry[:3] for entry in named_split}
+    return named_split + list({entry[:3]: entry for entry in entries if entry[:3] not in seen}.values())
 
 
 def _hidden_images(folder: Path) -> list[Path]:

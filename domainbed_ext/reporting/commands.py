@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import datasets
+from domainbed_ext import datasets, hparam
 from domainbed_ext.runs.arguments import flag
 from domainbed_ext.runs.identity import ARGUMENTS
 from domainbed_ext.runs.run import Run
@@ -38,6 +38,8 @@ def fill_command(runs: Sequence[Run], trials: int, sweep_dir: Path, pairs: bool)
     values |= {
         name: value for name, value in args.given.items() if name in ("data_dir", "hparams", *ARGUMENTS, "plugins")
     }
+    if header.info and args.hparams:  # DomainBed's own sweep knows its jobs by the text as typed
+        values["hparams"] = hparam.format_overrides(args.overrides)
     flags = [word for name, value in values.items() for word in flag(name, value)]
     if header.info or (datasets.find_dataset_class(args.dataset) and not header.extra_args):
         return launch_command(flags, sweep_dir)

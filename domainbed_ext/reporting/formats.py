@@ -226,7 +226,7 @@ def as_frame(report: Report) -> pd.DataFrame:
                             else None,
                         }
                     )
-    return pd.DataFrame(lines).map(escaping.readable)
+    return pd.DataFrame([{name: escaping.readable(value) for name, value in line.items()} for line in lines])
 
 
 def as_csv(report: Report) -> str:

@@ -58,6 +58,11 @@ class RunInfo(msgspec.Struct):
     copied_counts: list[int] | None = None
     unseen_classes: list[list[str]] | None = None
 
+    def __post_init__(self) -> None:
+        lists = self.environments, self.counts, self.validation_counts, self.inner_counts, self.copied_counts
+        if any(len(items) != len(self.domains) for items in (*lists, self.unseen_classes) if items is not None):
+            raise ValueError("its lists differ in their number of domains")
+
 
 @dataclass
 class RunHeader:
@@ -107,7 +112,7 @@ class RunHeader:
     @property
     def protocol(self) -> str:
         # DomainBed's own train always makes its own split.
-        return self.hparams.get("split", "domainbed") if self.info else "domainbed"
+        return "official" if self.info and self.hparams.get("split") == "official" else "domainbed"
 
     @cached_property
     def backbone(self) -> str:
