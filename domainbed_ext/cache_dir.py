@@ -12,6 +12,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("domainbed_ext")).expanduser()
 
 
+def demo_dir() -> Path:
+    return cache_dir() / "demo_digits_v1"
+
+
 def verdicts_dir() -> Path:
     return cache_dir() / "trials_v1"
 

@@ -21,6 +21,8 @@ def typing_advice(text: str) -> str:
         if found := re.search("[\x00\u00a0\u200b\ufeff\u2018\u2019\u201c\u201d\u2212]", line.partition("#")[0]):
             name = unicodedata.name(found[0], "NUL").lower()
             return f" Line {number} has a {name}: save it as plain UTF-8, with ordinary quotes, spaces and hyphens."
+        if line.startswith("```"):
+            return f" Line {number} is Markdown's fence around code: remove it."
         if re.search(r'"[^"]*\\[A-Za-z]', line):
             return f" Line {number} has a backslash in double quotes: write a Windows path in single quotes, or with /."
     return ""

@@ -52,6 +52,8 @@ class Hoarder(algorithms.ERM):
         self.schedule.step()
         self.classifier.calls += 1
         self.mixed[1] += 1
+        self.hparams["momentum"] += 1
+        self.device, self.dtype = minibatches[0][0].device, minibatches[0][0].dtype
         self.recent.append(self.classifier.calls)
         self.seen.add((len(self.seen), "x"))
         self.by_pair[1, 2] += 1
@@ -59,6 +61,7 @@ class Hoarder(algorithms.ERM):
         next(self.scratch)
         drawn = torch.rand((), generator=self.generators[0]).item() + sum(g.random() for g in self.generators[1:])
         kept = [sum(self.recent), len(self.seen), self.by_pair[1, 2], self.mixed[1], self.pair.count, self.mean(1)]
+        kept.append(self.hparams["momentum"])
         return values | {"drawn": drawn + self.python.random()} | {f"kept{n}": value for n, value in enumerate(kept)}
 
 
@@ -70,7 +73,7 @@ def test_containers_generators_and_a_submodules_counter_resume(data, tmp_path, m
         assert train(data, tmp_path / "run", **flags) == 1
     assert train(data, tmp_path / "run", **flags) == 0 and "Resuming after step 4" in said()
     whole, resumed = (records(tmp_path / name)[-1] for name in ("whole", "run"))
-    names = ["loss", "drawn", *(f"kept{n}" for n in range(6))]
+    names = ["loss", "drawn", *(f"kept{n}" for n in range(7))]
     assert [resumed[name] for name in names] == [whole[name] for name in names]
 
 

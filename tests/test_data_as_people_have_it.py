@@ -55,6 +55,10 @@ def test_dim_and_constant_images_are_named_whatever_their_depth(tmp_path, said):
     root = write_deep(tmp_path / "masks", 2, np.uint8, "png")
     assert train(root, tmp_path / "second") == 2 and "allow_constant_images" in said()
     assert train(root, tmp_path / "second", hparams={"allow_constant_images": True}) == 0
+    for number, path in enumerate(sorted(root.rglob("*.png"))):
+        Image.new("L", (16, 16), number % 10 * 25).save(path)
+    said()
+    assert train(root, tmp_path / "shades") == 0 and "nearly constant" in said()
 
 
 @pytest.mark.parametrize(
@@ -80,6 +84,14 @@ def test_other_layouts_that_would_give_meaningless_classes_are_named(tmp_path):
         "car",
         "train",
     ]
+
+
+@pytest.mark.parametrize("classes", [["test_negative", "test_positive"], ["electric_train", "steam_train"]])
+def test_classes_with_a_splits_word_in_their_names_stay_classes(classes, tmp_path):
+    for domain in ("source_train", "target_test"):
+        for name in classes:
+            make_folder(tmp_path / domain, [name], [f"{name}_patient"])
+    assert index_of("ImageFolder", tmp_path).classes == classes
 
 
 def test_images_that_are_left_out_are_named_and_a_looping_link_is_refused(tmp_path):

@@ -44,6 +44,7 @@ def test_deleting_is_never_advised_for_runs_that_we_did_not_write(tmp_path, said
     cut, swad = (write_run(tmp_path, [env], flat(0.5, 3)) for env in (0, 1))
     (cut / "results.jsonl").write_text((cut / "results.jsonl").read_text()[:-30])
     rewrite(swad, lambda record: record["args"].update(test_envs=[[0], [1]]))
+    (swad / "done").unlink()
     assert command("collect_results", input_dir=tmp_path) == command("sweep", "status", output_dir=tmp_path) == 0
     output = said()
     assert "2 unreadable runs" in output and "at `$.test_envs[0]`" in output and "elete" not in output

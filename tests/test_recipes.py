@@ -166,7 +166,7 @@ GOOD = 'n_trials = 1\n[[tables]]\ndataset = "Debug28"\n[[rows]]\nalgorithm = "CM
 
 
 def test_a_users_recipe_as_windows_saves_it(tmp_path):
-    (tmp_path / "mine.toml").write_bytes(("\ufeff" + GOOD.replace("\n", "\r\n")).encode())
+    (tmp_path / "mine.toml").write_bytes(("\ufeff" + GOOD.replace("\n", "\r\n").replace(" ", "\u00a0")).encode())
     plan = plan_of(str(tmp_path / "mine.toml"))
     assert (plan.recipe, [row.label for row in plan.tables[0].rows], len(plan.jobs)) == (
         "mine",
@@ -193,6 +193,8 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ),
         ('"Debug28"', "\u201cDebug28\u201d", "Line 3 has a left double quotation mark"),
         ("n_trials = 1", 'remark = "C:\\Users"', "Windows path"),
+        ("n_trials = 1", "```toml", "Markdown's fence"),
+        ("n_trials = 1", 'format_version = "1"', "take no quotes"),
         ("[[tables]]", "[tables]", "[[tables]] sections"),
         ("Debug28", "Debug29", "Unknown dataset"),
         ('algorithm = "CMCL"', 'algorithm = "CMCL"\nlr = 0.1', "Hyperparameters go under `hparams`"),

@@ -39,6 +39,11 @@ def test_launched_again_nothing_trains_and_no_table_is_added(said):
     assert len(pd.read_csv("sweep/results.csv")) == len(pd.read_csv("expected/cells.csv"))
 
 
+@pytest.mark.parametrize("flags", [{"checkpoint_freq": 1}, {"steps": 3}, {"holdout_fraction": 0.4}])
+def test_other_flags_are_other_runs(flags, said):
+    assert launch("animals", "sweep", command_launcher="dummy", **flags) == 0 and "About to launch 3 jobs" in said()
+
+
 def test_a_later_launch_adds_to_the_stored_runs_rows():
     assert launch("animals", "sweep", n_trials=2) == 0
     recipe, plain = main_tables("sweep")

@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageDraw, ImageFont
 
-from domainbed_ext.cache_dir import cache_dir
+from domainbed_ext.cache_dir import demo_dir
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, digits_space
 from domainbed_ext.datasets.index import Index
@@ -43,7 +43,7 @@ class DemoDigits(ImageDataset):
 
 def demo_folder() -> Path:
     """The images, as <domain>/<digit>/<number>.png in the cache. Made on first use."""
-    home = cache_dir() / "demo_digits_v1"
+    home = demo_dir()
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_suffix(".lock")):
         if not home.exists():

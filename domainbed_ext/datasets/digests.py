@@ -24,12 +24,14 @@ def file_digests(domain: Domain) -> np.ndarray:
     with suppress(OSError):
         kept = path.read_bytes()
         if kept.startswith(stamp) and len(kept) == len(stamp) + 8 * len(domain):
-            return np.frombuffer(kept, "<u8", offset=len(stamp))
+            digests = np.frombuffer(kept, "<u8", offset=len(stamp)).copy()
+            # A failure to open a file may pass without a trace in its status.
+            for position in np.flatnonzero(digests == UNREADABLE):
+                digests[position] = _digest(str(domain.file(int(position))))
+            return digests
     digests = _read(domain)
-    # A failure to open a file may pass without a trace in its status. Without a cache they are read each time.
-    if UNREADABLE not in digests:
-        with suppress(OSError), files.atomic_file(path) as file:
-            file.write(stamp + digests.tobytes())
+    with suppress(OSError), files.atomic_file(path) as file:  # without a cache they are read each time
+        file.write(stamp + digests.tobytes())
     return digests
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from domainbed_ext.datasets import names
@@ -31,6 +31,13 @@ def split_named(name: str) -> Part | None:
     parts = {SPLIT_FOLDERS[word] for word in [name_key(name)] if word in SPLIT_FOLDERS}
     parts = parts or {SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS}
     return parts.pop() if len(parts) == 1 else Part.NONE if parts else None
+
+
+def _are_splits(folder_names: Collection[str]) -> bool:
+    """Words within names count only where they set training apart: `test_positive` and `steam_train` are classes."""
+    parts = set(map(split_named, folder_names))
+    exact = all(name_key(name) in SPLIT_FOLDERS for name in folder_names)
+    return None not in parts and (exact or (Part.TRAIN in parts and len(parts) > 1))
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -82,8 +89,9 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: dict[str, st
         notes.append(
             f"Ignored {counted(repeats, 'image')} in folders such as full/ that repeat those of another split."
         )
-    inside = [domain for _, domain in domains]
-    if hidden := [str(sub) for folder in dict.fromkeys([inside[0].parent, *inside]) for sub in _hidden_images(folder)]:
+    # What stands beside a lone domain may be anything.
+    looked_in = [domains[0][1].parent] * (len(domains) > 1) + [folder for _, folder in domains]
+    if hidden := [str(sub) for folder in dict.fromkeys(looked_in) for sub in _hidden_images(folder)]:
         notes.append(f"Ignored folders of images whose names are reserved or hidden: {examples(hidden)}.")
     index = make_index(found, notes)
     _check_classes(index, found[0][2])
@@ -106,7 +114,7 @@ def _hidden_images(folder: Path) -> list[Path]:
 
 def _check_classes(index: Index, entries: Sequence[Entry]) -> None:
     """`entries` are one domain's."""
-    if len(index.classes) > 1 and all(split_named(name) is not None for name in index.classes):
+    if len(index.classes) > 1 and _are_splits(index.classes) and Part.TRAIN in map(split_named, index.classes):
         raise UserError(
             f"The folders {examples(index.classes)} in {index.domains[0].folder} are splits, and hold no class "
             "folders. Use <domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>."
@@ -131,6 +139,7 @@ def _split_folders(domain: Path) -> dict[str, Part]:
     """The part of each subfolder, or nothing where they are classes (`train` can be one)."""
     folders = subfolders(domain)
     splits = {sub.name: part for sub in folders if (part := split_named(sub.name)) is not None and subfolders(sub)}
+    splits = splits if _are_splits(splits) else {}
     others = [sub.name for sub in folders if sub.name not in splits and any(files_below(sub))] if splits else []
     if others and len(set(splits.values()) - {Part.NONE}) >= 2:
         raise UserError(

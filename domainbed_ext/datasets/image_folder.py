@@ -5,7 +5,7 @@ from pathlib import Path
 
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, data_folder
-from domainbed_ext.datasets.index import Index, Part
+from domainbed_ext.datasets.index import Index, Part, name_key
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 
@@ -54,7 +54,7 @@ def _domain_folders(root: str | None) -> list[Path]:
     names = [folder.name for folder in found]
     if len(found) < 2:
         raise UserError(f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}.")
-    if len({folders.split_named(name) for name in names} - {None}) > 1 and None not in map(folders.split_named, names):
+    if all(name_key(name) in folders.SPLIT_FOLDERS for name in names):
         raise UserError(
             f"The folders in {root} ({examples(names)}) are splits, not domains. ImageFolder reads {_LAYOUT}."
         )

@@ -11,14 +11,14 @@ def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence
     """By number, or by full or short name. Where names are numbers, `name:1` and `index:1` say which is meant."""
     by_name = {name_key(name): env for spelled in (short_names, names) for env, name in enumerate(spelled)}
     by_name |= {name: env for env, name in enumerate(names)}
-    kind, _, text = ("index", "", str(given)) if isinstance(given, int) else given.partition(":")
+    kind, _, text = str(given).partition(":")
     if kind not in ("name", "index") or not text:
         kind, text = "", str(given)
     # name_key drops a minus sign.
     is_number = text.removeprefix("-").isdecimal()
     named = by_name.get(text, None if is_number else by_name.get(name_key(text))) if kind != "index" else None
     if kind != "name" and is_number and 0 <= int(text) < len(names):
-        if named not in (None, int(text)):
+        if named not in (None, int(text)) and isinstance(given, str):
             warn_once(
                 f"{text} is taken as the domain at index {text}, which is named {names[int(text)]!r}. Write "
                 f"name:{text} for the domain named {text!r}, or index:{text} to say that the index is meant."

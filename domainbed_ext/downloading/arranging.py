@@ -48,7 +48,8 @@ def _domain_folders(dataset: type[Benchmark], folder: Path, depth: int) -> Itera
         name = by_key.get(name_key(sub.name))
         # An archive of one domain may wrap it in a folder of the same name.
         if name and not folders.named(sub, [sub.name]):
-            yield name, sub
+            if any(folders.is_image(file.name) for _, file in folders.files_below(sub)):
+                yield name, sub
         else:
             yield from _domain_folders(dataset, sub, depth - 1)
 

@@ -22,11 +22,17 @@ class Contrast(Struct):
     flat_deep: int = 0
     low: float = 0.0
     high: float = 0.0
+    # The levels between which the flat ones lie.
+    darkest: int = 255
+    brightest: int = 0
 
     def add(self, image: Decoded) -> None:
         if image.pixels is None:
             return
-        flat = int(image.pixels.max()) - int(image.pixels.min()) <= _FLAT_LEVELS
+        darkest, brightest = int(image.pixels.min()), int(image.pixels.max())
+        flat = brightest - darkest <= _FLAT_LEVELS
+        if flat:
+            self.darkest, self.brightest = min(self.darkest, darkest), max(self.brightest, brightest)
         self.images += 1
         self.flat += flat
         if image.extremes is not None:
@@ -56,6 +62,7 @@ class Contrast(Struct):
                     f"The images of {what} lose {'contrast' if narrow else 'their extremes'}: their {values}. {setting}"
                 )
             return
-        if refuse:
+        # Flat images of different shades can still be told apart.
+        if refuse and self.brightest - self.darkest <= 2 * _FLAT_LEVELS:
             raise UserError(problem)
         warn(problem)

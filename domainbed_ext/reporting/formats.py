@@ -16,10 +16,10 @@ from domainbed_ext.reporting.table import Report, Row, Table
 FILL_HEADING = "To fill the missing cells, trials or draws:"
 _NAMED_PER_PROBLEM = 50
 _REMEDIES = {
-    UNFINISHED: " Launching again resumes ours; DomainBed's need delete_incomplete first.",
+    UNFINISHED: " Launching again resumes those of domainbed_ext.",
     DIVERGED: " A launch does not repeat them.",
     DAMAGED: " Delete their folders, and a launch trains them anew.",
-    UNREADABLE: " domainbed_ext did not write them, and leaves them as they are.",
+    UNREADABLE: " If they were cut off, copy them again. They may not be domainbed_ext's, so no launch replaces them.",
     WITHOUT_METRIC: " They were trained without it: train them again into a new folder.",
 }
 

@@ -45,7 +45,9 @@ def load_runs(sweep_dir: Path, metric: str = ACCURACY) -> tuple[list[Run], list[
             if metric != ACCURACY and not run.has(metric):
                 run.counts = False
                 left_out.append(LeftOut(folder.name, WITHOUT_METRIC, f"its records lack {metric}"))
-        elif state is State.DAMAGED:
+        elif state is State.DAMAGED or (
+            run is None and (folder / run_folder.RECORDS).exists() and not _is_ours(folder, run)
+        ):
             left_out.append(LeftOut(folder.name, DAMAGED if _is_ours(folder, run) else UNREADABLE, detail))
         elif state is State.DIVERGED:
             left_out.append(LeftOut(folder.name, DIVERGED, detail))

@@ -144,6 +144,8 @@ def _fill_commands(launches: Sequence[_Launch], widest: _Launch, runs: Mapping[s
         for launch in launches
         if any(job.folder not in runs or not runs[job.folder].finished for jobs in launch.jobs.values() for job in jobs)
     ]
+    if not unfinished and any(not run.counts for run in runs.values() if run.finished):
+        return []  # a launch does not repeat a finished run, whatever its records lack
     flags = unfinished or [commands.without(widest.plan.flags, "algorithms", "test_envs")]
     return list(dict.fromkeys(commands.launch_command(words, sweep_dir) for words in flags))
 

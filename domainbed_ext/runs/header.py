@@ -127,7 +127,8 @@ class RunHeader:
             "steps": self.steps,
             "checkpoint_freq": (info and info.checkpoint_freq) or args.checkpoint_freq,
         }
-        chosen = info.chosen if info and info.chosen is not None else [*args.overrides, *self.extra_args]
+        typed = [*args.overrides, *self.extra_args, "checkpoint_freq"]  # the last has a value only if it was typed
+        chosen = info.chosen if info and info.chosen is not None else typed
         drawn = (info.drawn if info else None) if args.hparams_seed else []
         hparams = self.hparams if info else _DOMAINBED_IMPLIED | self.hparams | self.extra_args | {"split": "domainbed"}
         return Identity.of(args, Setting.of(args, hparams, resolved, chosen, drawn), self._data(), foreign=not info)

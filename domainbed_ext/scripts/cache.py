@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from domainbed_ext.cache_dir import cache_dir, digests_dir, verdicts_dir
+from domainbed_ext.cache_dir import cache_dir, demo_dir, digests_dir, verdicts_dir
 from domainbed_ext.pipeline import cache
 from domainbed_ext.scripts import common
 
@@ -19,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _cache(options: argparse.Namespace) -> None:
     if options.command == "clear":
         cache.clear()
-        for folder in (digests_dir(), verdicts_dir()):
+        for folder in (demo_dir(), digests_dir(), verdicts_dir()):
             shutil.rmtree(folder, ignore_errors=True)
     print(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
 

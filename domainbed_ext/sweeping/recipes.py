@@ -79,7 +79,8 @@ def load(name: str) -> Recipe:
     if not path.is_file():
         raise UnknownName("recipe", name, [*builtin_names(), "all"], "Or give the path of a TOML file.")
     limits.check(f"The size of the recipe {path} in bytes", path.stat().st_size, limits.RECIPE_BYTES)
-    text = typed_text.read_typed_text(path)
+    # Text that was copied from a web page has no-break spaces.
+    text = typed_text.read_typed_text(path).replace("\u00a0", " ")
     try:
         return _parse(tomllib.loads(text), path.stem)
     except tomllib.TOMLDecodeError as error:
@@ -89,7 +90,8 @@ def load(name: str) -> Recipe:
 
 
 def _parse(content: dict[str, Any], name: str) -> Recipe:
-    formats.RECIPE.check(content.get("format_version", 1), "it")
+    if type(version := content.get("format_version")) is int:
+        formats.RECIPE.check(version, "it")
     _check_keys(content, Recipe, "the recipe")
     for section, kind in (("tables", RecipeTable), ("rows", RecipeRow)):
         if not isinstance(content.get(section), list):

@@ -76,6 +76,9 @@ class _Walk:
         self.submodules: dict[str, dict[str, Node]] = {}
         self._open = {id(owner)}
         self.root: Node = "attributes", self._attributes(owner, "")
+        if isinstance(owner, nn.Module) and "hparams" in vars(owner):
+            # Like a submodule's constants, saved only where the algorithm has changed them.
+            self.submodules[""] = {"hparams": self._node(owner.hparams, ".hparams")}
         transient = getattr(owner, "TRANSIENT", ())
         for path, module in owner.named_modules() if isinstance(owner, nn.Module) else ():
             if path and path.partition(".")[0] not in transient:
@@ -83,14 +86,17 @@ class _Walk:
                 self.submodules[path] = self._attributes(module, f".{path}")
 
     def _attributes(self, owner: Any, path: str) -> dict[str, Node]:
-        left_out = _MODULE_INTERNALS.union(getattr(owner, "TRANSIENT", ()))
+        internals = _MODULE_INTERNALS if isinstance(owner, nn.Module) else {"hparams"}
+        left_out = internals.union(getattr(owner, "TRANSIENT", ()))
         nodes = {name: self._node(v, f"{path}.{name}") for name, v in vars(owner).items() if name not in left_out}
         return {name: node for name, node in nodes.items() if node is not _KEPT}
 
     def _node(self, value: Any, path: str) -> Node:
         value = hparam.plain(value)
-        if value is None or type(value) in (bool, int, float, str):
+        if value is None or type(value) in (bool, int, float, str, torch.dtype):
             return "value", value
+        if isinstance(value, torch.device):
+            return "device", value.type
         if isinstance(value, _GIVEN) or id(value) in self._open or _is_function(value):
             return _KEPT
         if isinstance(value, Tensor):
@@ -179,6 +185,8 @@ def _restore(current: Any, saved: Node, device: torch.device) -> Any:
         return content
     if kind == "tensor":
         return content.to(current.device if isinstance(current, Tensor) else device)
+    if kind == "device":  # the run may have moved to another
+        return current if isinstance(current, torch.device) else torch.device("cpu") if content == "cpu" else device
     if kind == "array":
         return content.numpy()
     if kind == "set":

@@ -100,6 +100,7 @@ def _outcomes(parts: Parts, options: Sequence[SpeedPath]) -> list[trial.Outcome]
         with suppress(FileNotFoundError, msgspec.DecodeError):
             return msgspec.json.decode(file.read_bytes(), type=list[trial.Outcome])
         log.info(f"Trying {len(options)} paths on this device. The verdict is cached.")
+        torch.cuda.empty_cache()  # what a worker's last job left would be missing in the trial
         outcomes = trial.run(trial_request(parts, options))
         # Without the plain path there is no verdict, and the cause may pass.
         if not outcomes[0].problem:

@@ -27,10 +27,13 @@ def setting_of(args: TrainArgs, hparams: Hparams, steps: int) -> Setting:
     chosen = [
         name for name in overrides.keys() & space.keys() if name in searched or hparams[name] != space[name].default
     ]
+    usual_frequency = datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ
+    if args.checkpoint_freq not in (None, usual_frequency):
+        chosen.append("checkpoint_freq")
     resolved = {
         "backbone": backbone_identity(backbones.describe(hparams)),
         "steps": steps,
-        "checkpoint_freq": args.checkpoint_freq or datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ,
+        "checkpoint_freq": args.checkpoint_freq or usual_frequency,
     }
     return Setting.of(args, hparams, resolved, chosen, searched - overrides.keys())
 

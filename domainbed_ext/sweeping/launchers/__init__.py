@@ -29,7 +29,7 @@ def make(name: str, given: Mapping[str, Any]) -> Launcher:
     elif name in LAUNCHERS:
         own = {option.name for option in dataclasses.fields(LAUNCHERS[name])}
         try:
-            launcher = msgspec.convert({key: given[key] for key in own & given.keys()}, LAUNCHERS[name])
+            launcher = msgspec.convert({key: given[key] for key in own & given.keys()}, LAUNCHERS[name], strict=False)
         except msgspec.ValidationError as error:
             raise UserError(f"An option of the {name} launcher is wrong: {error}") from None
     else:
