@@ -65,6 +65,9 @@ def main() -> None:
     functions["VAUE, bare"] = step_function(replace(erm, algorithm="VAUE"), bare=True)
     for stage in "ABC":
         functions[f"CMCL stage {stage}, bare"] = step_function(replace(erm, algorithm="CMCL"), True, stage)
+    for style in ("mixstyle", "dsu", "efdmix"):  # firing in every step, so twice as often as by default
+        styled = replace(erm, hparams=hparam.format_overrides(overrides | {"style": style, "tau": 1}))
+        functions[f"ERM with {style} at tau 1, bare"] = step_function(styled, bare=True)
     seconds = median_times(functions, options.rounds, options.steps)
     rows = [[name, 1000 * value, value / seconds["ERM, bare"]] for name, value in seconds.items()]
     print(tabulate(rows, ["Step", "ms", "Ratio to ERM's"], "github", floatfmt=["", ",.1f", ".2f"]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,12 +64,19 @@ def collect(
     recipe: str | None = None,
     plain: bool = False,
     plugins: Collection[str] = (),
+    baseline: str | None = None,
+    rows: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    columns: Sequence[str] = (),
 ) -> pd.DataFrame:
     """A line for each cell of a sweep's tables, with its figure in the column named after the metric."""
     from domainbed_ext.reporting import collecting, formats
+    from domainbed_ext.reporting.presenting import Presentation
 
     _normalized({"plugins": plugins}, ["plugins"])
-    report = collecting.collect(Path(input_dir), recipe, plain, metric)
+    report = collecting.collect(
+        Path(input_dir), recipe, plain, metric, Presentation(rows, rename or {}, baseline, columns)
+    )
     for line in formats.left_out_lines(report):
         log.warn(line)
     return formats.as_frame(report)

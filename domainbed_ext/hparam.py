@@ -35,6 +35,8 @@ class Hparam:
     high: float = math.inf
     kind: type | None = None
     needs: Needs | None = None
+    # For some of its values, the further hyperparameters that come with that.
+    brings: "dict[str, Space] | None" = None
 
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:
@@ -87,6 +89,15 @@ def one_of(*values: Any) -> Draw:
 def defaults(space: Space) -> Hparams:
     # Lists are copied so that no caller can change a default.
     return {name: h.default[:] if isinstance(h.default, list) else h.default for name, h in space.items()}
+
+
+def expanded(space: Space, given: Hparams) -> Space:
+    """With what the given values, or else the defaults, bring. The space's own definitions stay."""
+    brought: Space = {}
+    for name, definition in space.items():
+        if definition.brings:
+            brought |= definition.brings.get(str(given.get(name, definition.default)), {})
+    return space | {name: definition for name, definition in brought.items() if name not in space}
 
 
 def plain(value: Any) -> Any:

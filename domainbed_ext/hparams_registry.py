@@ -24,7 +24,7 @@ def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
 def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Space:
     """Overrides matter because the defaults that train a small network differ from a pretrained one's."""
     context, data_space = _context(dataset, overrides or {})
-    own = algorithms.get_algorithm_class(algorithm).hparam_space(context)
+    own = hparam.expanded(algorithms.get_algorithm_class(algorithm).hparam_space(context), overrides or {})
     # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
     from_files = Needs("a dataset of image files", lambda hparams: "image_size" in hparams or _is_plugin(dataset))
     augmentation = {"data_augmentation": Hparam(not context.small, needs=from_files)}
@@ -57,6 +57,10 @@ def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, ov
         if not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
             raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
     hparams["backbone"] = backbone
+    given_rate = overrides.get("ema_rate")
+    hparams |= algorithms.get_algorithm_class(algorithm).settled(hparams, valid)
+    if given_rate and not hparams["ema_rate"]:
+        warn_once(f'"ema_rate" has no effect with "averaging": "{hparams["averaging"]}".')
     if (given := hparams.get("pixel_range")) is not None and not (len(given) == 2 and given[0] < given[1]):
         raise UserError("pixel_range needs two numbers: the value of black, and the greater one of white.")
     for name, value in overrides.items():

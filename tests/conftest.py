@@ -7,9 +7,6 @@ from domainbed_ext import log
 from tests import helpers
 from tests.pretend_cuda import pretend_cuda
 
-# Read at oneDNN's first use. It hides a CPU's bf16, so that the default precision is the same on every machine.
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
-
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_one_thread(tmp_path_factory):

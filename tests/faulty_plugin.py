@@ -19,7 +19,7 @@ class Faulty(algorithms.ERM):
         return super().hparam_space(context) | {"fault": Hparam("")}
 
     def step(self, stage, x, y, sizes):
-        capturing = torch.cuda.is_current_stream_capturing()
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
         fault = self.hparams["fault"] if capturing else ""
         if self.hparams["fault"] == "none" and not capturing:
             time.sleep(0.05)  # what a replay spares

@@ -31,8 +31,9 @@ TINY = {"backbone": "convnet", "image_size": 16, "batch_size": 4}
 # The smallest of timm's ResNets, whose batch norm can be folded.
 SMALL_RESNET = {"backbone": "test_resnet", "weights": "random", "image_size": 32}
 # Taken before any test's plugin registers its own.
-METHODS = list(algorithms.ALGORITHMS)
-TIMINGS = ("step_time", "eval_time", "elapsed", "args")
+METHODS = algorithms.swept_by_default()
+RIVALS = [name for name in algorithms.ALGORITHMS if name not in METHODS]
+TIMINGS = ("step_time", "eval_time", "elapsed", "host_gb", "args")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

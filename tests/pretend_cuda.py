@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # the optimisers import it, and it must not meet the stand-ins then
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -26,6 +27,8 @@ aten = torch.ops.aten
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_}
 _local = threading.local()
+# The storages on the GPU, by address. A weak reference keeps the address from being used again.
+_tagged = {}
 
 
 class Stream:
@@ -60,12 +63,16 @@ def _has_storage(value):
 
 
 def _on_gpu(value):
-    return _has_storage(value) and getattr(value.untyped_storage(), "gpu", False)
+    return _has_storage(value) and value.untyped_storage()._cdata in _tagged
 
 
 def _tag(result, on_gpu=True):
     for tensor in filter(_has_storage, _tensors([result])):
-        tensor.untyped_storage().gpu = on_gpu
+        storage = tensor.untyped_storage()
+        if not on_gpu:
+            _tagged.pop(storage._cdata, None)
+        elif storage._cdata not in _tagged:
+            _tagged[storage._cdata] = StorageWeakRef(storage)
     return result
 
 
@@ -225,6 +232,8 @@ class _Pool(ThreadPoolExecutor):
 @contextmanager
 def pretend_cuda(capability=(8, 0)):
     """Yields the GPU's state. Capability 8 has bf16, 7 has fp16 alone, and 6 neither."""
+    for address in [address for address, storage in _tagged.items() if storage.expired()]:
+        del _tagged[address]
     vars(gpu).update(waits_raise=False, replays=0, stream=Stream(), generator=Generator(), free_bytes=2**34)
     stand_ins = {
         "is_available": lambda: True,

@@ -222,7 +222,7 @@ def test_a_method_built_by_hand_gets_the_registrys_defaults_and_a_warning_of_a_t
     assert [record.getMessage() for record in caplog.records] == [
         "CMCL has no hyperparameter 'lamda_cov', so that has no effect. Did you mean 'lambda_cov'?"
     ]
-    usual = hparams_registry.default_hparams("CMCL", "Debug28")
+    usual = hparams_registry.default_hparams("CMCL", "Debug28") | {"averaging": "ema"}
     assert model.hparams["lambda_cov"] == 0.01 and all(usual.get(k, v) == v for k, v in model.hparams.items())
 
 

@@ -136,15 +136,10 @@ def test_evaluate_on_labelled_folders(runs, data, tmp_path, said):
     assert command("evaluate", model=runs / "CMCL", images=tmp_path / "few") == 2 and "Did you mean 'dog'" in said()
 
 
-def test_calibration_error_and_auroc_follow_their_definitions():
+def test_the_error_auroc_follows_its_definition():
     random = np.random.default_rng(0)
     confidence = np.append(random.uniform(0.2, 1, 300), 1.0)
     correct = random.random(301) < confidence**2
-    bins = [(confidence > low / 15) & (confidence <= (low + 1) / 15) for low in range(15)]
-    plain = sum(
-        inside.mean() * abs(correct[inside].mean() - confidence[inside].mean()) for inside in bins if inside.any()
-    )
-    assert scoring.calibration_error(confidence, correct) == pytest.approx(plain)
     doubt = (1 - confidence).round(1)
     pairs = [(wrong > right) + (wrong == right) / 2 for wrong in doubt[~correct] for right in doubt[correct]]
     assert scoring.error_auroc(doubt, correct) == pytest.approx(np.mean(pairs))

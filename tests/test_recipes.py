@@ -126,6 +126,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
     assert command("sweep", "launch", recipe="pacs_short", data_dir=data, **flags) == 0
+    assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = collect(sweep).tables
@@ -183,7 +184,8 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ("n_trials = 1", "n_trials = ", "line 1"),
         ("n_trials = 1", "n_trials = 0", "at least 1"),
         ("n_trials = 1", "n_hparams = 5", "cannot join a random search"),
-        ("n_trials = 1", "format_version = 2", "format version 2"),
+        ("n_trials = 1", "format_version = 3", "format version 3"),
+        ('dataset = "Debug28"', "", "needs --datasets"),
         ("n_trials = 1", "hparams = { lamda_cov = 1 }", "Did you mean 'lambda_cov'"),
         ("n_trials = 1", "n_trials = 1_000_000_000", "the limit is 1,000"),
         (

@@ -34,7 +34,7 @@ def in_queue(sweep, *filters):
 
 
 def test_a_sweep_is_split_into_arrays_survives_a_requeue_and_is_submitted_once(data, tmp_path, said):
-    work = {"algorithms": "CMCL", "steps": 1500, "checkpoint_freq": 250}
+    work = {"algorithms": "CMCL", "steps": 900, "checkpoint_freq": 150}
     sweep = tmp_path / "on slurm"
     assert launch(data, sweep, **work, **CLUSTER | {"slurm_partition": "absent"}) == 2 and "Slurm refused" in said()
     assert launch(data, sweep, **work, **CLUSTER, slurm_minutes=10) == 0

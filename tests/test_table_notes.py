@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from domainbed_ext.reporting import formats
+from domainbed_ext.reporting import formats, latex
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.reporting.table import Report
 from tests import layouts
@@ -187,5 +187,5 @@ def test_runs_that_may_have_failed_to_train_are_a_list(tmp_path):
         == formats.as_markdown(report).count("\n  - ERM (target")
         == 4
     )
-    (tmp_path / "results.tex").write_text(formats.as_latex(report))
-    assert formats.as_latex(report).count(r"\item ERM (target") == 4 and compile_latex(tmp_path / "results.tex")
+    (tmp_path / "results.tex").write_text(latex.as_latex(report))
+    assert latex.as_latex(report).count(r"\item ERM (target") == 4 and compile_latex(tmp_path / "results.tex")

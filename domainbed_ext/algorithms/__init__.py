@@ -8,6 +8,7 @@ from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
 from domainbed_ext.algorithms.erm import ERM
+from domainbed_ext.algorithms.rivals import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.vaue import VAUE
 from domainbed_ext.errors import UserError
 
@@ -15,16 +16,23 @@ __all__ = [
     "ALGORITHMS",
     "CMCL",
     "CORAL",
+    "DSU",
     "ERM",
+    "SWAD",
     "VAUE",
     "Algorithm",
     "BatchedAlgorithm",
+    "EFDMix",
+    "MixStyle",
     "get_algorithm_class",
     "register_algorithm",
+    "swept_by_default",
 ]
 
 _CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
-ALGORITHMS = list(_CLASSES)
+# A plugin or a fork may well have its own under one of these names, and keeps it.
+_RIVALS: dict[str, type[Algorithm]] = {"MixStyle": MixStyle, "DSU": DSU, "EFDMix": EFDMix, "SWAD": SWAD}
+ALGORITHMS = [*_CLASSES, *_RIVALS]
 
 _Class = TypeVar("_Class", bound=type[Algorithm])
 
@@ -35,7 +43,7 @@ def register_algorithm(algorithm_class: _Class) -> _Class:
     if not issubclass(algorithm_class, Algorithm):
         raise UserError(f"{name} must subclass domainbed_ext.algorithms.Algorithm.")
     plugins.admit("algorithm", name, algorithm_class, _CLASSES.get(name), register_algorithm)
-    if name not in _CLASSES:
+    if name not in ALGORITHMS:
         ALGORITHMS.append(name)
     _CLASSES[name] = algorithm_class
     return algorithm_class
@@ -46,4 +54,12 @@ def get_algorithm_class(algorithm_name: str) -> type[Algorithm]:
     plugins.load_installed()
     if algorithm_name in _CLASSES:
         return _CLASSES[algorithm_name]
+    if algorithm_name in _RIVALS and not from_domainbed.defines(algorithm_name):
+        return _RIVALS[algorithm_name]
     return from_domainbed.algorithm_class(algorithm_name, ALGORITHMS)
+
+
+def swept_by_default() -> list[str]:
+    """The four methods, and the registered ones."""
+    plugins.load_installed()
+    return list(_CLASSES)

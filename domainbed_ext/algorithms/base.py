@@ -1,12 +1,16 @@
 """DomainBed's algorithm contract, and the variant of it that never waits for the device."""
 
 import difflib
+from abc import ABCMeta
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_ext import datasets, hparam, limits, networks
+from domainbed_ext.algorithms import parts
+from domainbed_ext.algorithms.schedule import Schedule
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
 from domainbed_ext.log import warn_once
@@ -66,6 +70,21 @@ class AlgorithmTraits:
                 "Hold out fewer domains."
             )
 
+    @classmethod
+    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
+        """The values that follow from others, so that two ways to say the same give the same run."""
+        return {}
+
+    def set_length(self, gradient_steps: int) -> None:
+        """Called before the first step."""
+
+    def wants_validation(self, step: int, steps: int) -> bool:
+        """Whether `observe_validation` is to be called after this step."""
+        return False
+
+    def observe_validation(self, loss: float) -> None:
+        """The mean cross-entropy of `network` on the source domains' validation images."""
+
     def scales_loss(self) -> bool:
         """Whether every gradient step goes through `descend`, which scales the loss for fp16."""
         return getattr(type(self), "step", int).__module__.startswith("domainbed_ext.")
@@ -82,9 +101,12 @@ class Algorithm(nn.Module, AlgorithmTraits):
         super().__init__()
         self.check_sources(num_domains)
         backbone = backbones.chosen_name(hparam.defaults(networks.SPACE) | hparams, input_shape[-1])
-        space = networks.SPACE | self.hparam_space(Context(small=backbone in backbones.SMALL_NETWORKS))
+        context = Context(small=backbone in backbones.SMALL_NETWORKS)
+        space = networks.SPACE | hparam.expanded(self.hparam_space(context), hparams)
         _warn_of_unknown_names(type(self).__name__, hparams, space)
         self.hparams = hparam.defaults(space) | hparams
+        self.hparams |= self.settled(self.hparams, space)
+        self._num_sources = num_domains
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         """One step on one (x, y) per source domain. Returns the same keys on every call."""
@@ -95,7 +117,17 @@ class Algorithm(nn.Module, AlgorithmTraits):
         raise NotImplementedError
 
 
-class BatchedAlgorithm(Algorithm):
+class _TakesParts(ABCMeta):
+    """Attaches the parts once the last constructor has returned, so that no algorithm has to."""
+
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        algorithm = super().__call__(*arguments, **options)
+        length = algorithm.gradient_steps(algorithm.default_steps(Context(), algorithm.hparams), algorithm.hparams)
+        parts.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources, length)
+        return algorithm
+
+
+class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
     """An algorithm whose step is tensor work alone, so that it can run ahead of a GPU or inside a graph.
 
     Subclasses set `network` (images to scores), call `start_averaging`, and write `step`.
@@ -103,6 +135,8 @@ class BatchedAlgorithm(Algorithm):
 
     network: nn.Module
     average: WeightAverage | None
+    # The backbone's stages after which a style part acts.
+    aligned_stages: list[str] = []
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -113,7 +147,13 @@ class BatchedAlgorithm(Algorithm):
             ),
             "ema_rate": Hparam(0.0, low=0, high=1),
             "ema_warmup": Hparam(True),
+            **parts.space(context),
         }
+
+    @classmethod
+    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
+        ours = "ema_rate" in hparams and parts.has(space, "averaging")
+        return parts.settled_averaging(hparams) if ours else {}
 
     def next_stage(self) -> str:
         """Called once before each step. Steps of one stage must all run the same operations."""
@@ -139,12 +179,26 @@ class BatchedAlgorithm(Algorithm):
         return adam(parameters, lr, weight_decay=decay)
 
     def start_averaging(self) -> None:
-        rate = self.hparams["ema_rate"]
-        self.average = WeightAverage(self.network, rate, self.hparams["ema_warmup"]) if rate else None
+        self.average = parts.make_average(self.network, self._part_hparams())
 
     def update_average(self) -> None:
         if self.average is not None:
             self.average.follow(self.network)
+
+    def set_length(self, gradient_steps: int) -> None:
+        for module in self.children():
+            if isinstance(module, Schedule):
+                module.length = gradient_steps
+
+    def wants_validation(self, step: int, steps: int) -> bool:
+        return isinstance(self.average, WeightAverage) and self.average.wants_loss(step, steps)
+
+    def observe_validation(self, loss: float) -> None:
+        assert self.average is not None
+        self.average.observe(loss)
+
+    def _part_hparams(self) -> Hparams:
+        return parts.chosen(self.hparams, self.hparam_space(Context()))
 
 
 def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> None:

@@ -12,7 +12,7 @@ from domainbed_ext.algorithms import cmcl_losses as losses
 from domainbed_ext.algorithms.base import descend, papers_space
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.moments import moment_gaps
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform
+from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log_uniform
 
 # Outer loops, and steps of stages B and C, in the paper.
 _SCHEDULES = {
@@ -21,6 +21,7 @@ _SCHEDULES = {
     "OfficeHome": (1200, 6, 2),
     "miniDomainNet": (2000, 6, 2),
 }
+_OWN_RATE = Needs('"head_lr_follows_lr": false', lambda hparams: not hparams["head_lr_follows_lr"])
 
 
 class CMCL(ERM):
@@ -44,7 +45,8 @@ class CMCL(ERM):
             "n_c": Hparam(n_c, low=0, high=limits.STAGE_STEPS),
             "lambda_mean": _lambda(mean_exponent),
             "lambda_cov": _lambda(mean_exponent + 1),
-            "head_lr": Hparam(1e-5, low=0),
+            "head_lr": Hparam(1e-5, low=0, needs=_OWN_RATE),
+            "head_lr_follows_lr": Hparam(False),
             "head_weight_decay": Hparam(5e-4, low=0),
             "ce_reduction": Hparam("auto", choices=("auto", "sum", "mean")),
             "mean_classifier": Hparam(True),
@@ -72,7 +74,7 @@ class CMCL(ERM):
         )
         self.head_optimizer = torch.optim.AdamW(
             self.domain_heads.parameters(),
-            self.hparams["head_lr"],
+            self.hparams["lr" if self.hparams["head_lr_follows_lr"] else "head_lr"],
             weight_decay=self.hparams["head_weight_decay"],
         )
         reduction = self.hparams["ce_reduction"]

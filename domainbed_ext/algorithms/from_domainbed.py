@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +45,12 @@ def is_available() -> bool:
         return importlib.util.find_spec("domainbed.algorithms") is not None
     except ModuleNotFoundError:
         return False
+
+
+def defines(name: str) -> bool:
+    with suppress(UserError):
+        return isinstance(getattr(module("algorithms"), name, None), type)
+    return False
 
 
 def algorithm_class(name: str, ours: Sequence[str]) -> type[Algorithm]:

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_ext import networks
-from domainbed_ext.algorithms import evidence
+from domainbed_ext.algorithms import evidence, parts
 from domainbed_ext.algorithms.base import BatchedAlgorithm, descend, papers_space
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, one_of
-from domainbed_ext.log import warn
-from domainbed_ext.networks.style import add_visual_alignment
 
 # Learning rate, steps and tau in the paper.
 _RECIPES = {
@@ -21,7 +19,7 @@ _RECIPES = {
     "VLCS": (1e-5, 2000, 0.1),
 }
 _COMBINATIONS = {"dempster": evidence.combine_dempster, "average": evidence.combine_average}
-_ALIGNS = Needs('"visual_alignment"', lambda hparams: hparams["visual_alignment"])
+_ALIGNS = Needs('"visual_alignment"', lambda hparams: hparams["visual_alignment"] or hparams["style"] != "vaue")
 _ENSEMBLE = Needs('"ensemble"', lambda hparams: hparams["ensemble"])
 
 
@@ -62,6 +60,7 @@ class VAUE(BatchedAlgorithm):
         return (
             super().hparam_space(context)
             | papers_space(context, lr)
+            | parts.space(context, style="vaue")
             | {
                 "visual_alignment": Hparam(True),
                 "tau": Hparam(tau, one_of(0.1, 0.3, 0.5, 1.0), low=0, high=1, needs=_ALIGNS),
@@ -91,12 +90,6 @@ class VAUE(BatchedAlgorithm):
         self.network = nn.Sequential(self.featurizer, self.classifier)
         self.optimizer = self.make_optimizer(self.network.parameters())
         self.start_averaging()
-        self.aligned_stages: list[str] = []
-        if hparams["visual_alignment"]:
-            positions, min_side = hparams["align_after"], hparams["align_min_side"]
-            self.aligned_stages = add_visual_alignment(self.featurizer, positions, hparams["tau"], min_side)
-            if not self.aligned_stages:
-                warn(f"VAUE aligns nothing: no feature map after stages {positions} is {min_side} px or more.")
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         features = self.featurizer(x)

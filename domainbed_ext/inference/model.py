@@ -171,5 +171,9 @@ def _model_path(run: Path) -> Path:
     elif not (run / run_folder.DONE).exists():
         cause = "it is not finished"
     else:
-        cause = "it was run to keep no model" if header.args.models_kept == "none" else "its weights were removed"
+        cause = (
+            "it was run with --skip_model_save or --keep_models none"
+            if header.args.models_kept == "none"
+            else "its weights were removed"
+        )
     raise UserError(f"{run} has no {run_folder.SELECTED_MODEL}: {cause}.")

@@ -32,16 +32,29 @@ class WeightAverage(nn.Module):
 
     @torch.no_grad()
     def follow(self, online: nn.Module) -> None:
-        averaged, current = _float_tensors(self.model), _float_tensors(online)
         if self.warmup:
-            rate = (9 / (10 + self.updates.to(averaged[0].dtype))).clamp_min(self.rate)
-            differences = torch._foreach_sub(current, averaged)
-            torch._foreach_mul_(differences, rate)
-            torch._foreach_add_(averaged, differences)
+            move_towards(self.model, online, self.rate_after(self.updates.to(next(self.parameters()).dtype)))
         else:
-            torch._foreach_lerp_(averaged, current, self.rate)
+            torch._foreach_lerp_(float_tensors(self.model), float_tensors(online), self.rate)
         self.updates += 1
 
+    def rate_after(self, updates: Tensor) -> Tensor:
+        return (9 / (10 + updates)).clamp_min(self.rate)
 
-def _float_tensors(model: nn.Module) -> list[Tensor]:
+    def wants_loss(self, step: int, steps: int) -> bool:
+        """Whether `observe` is to get the online model's source validation loss after this step of a run."""
+        return False
+
+    def observe(self, loss: float) -> None:
+        raise NotImplementedError
+
+
+def move_towards(average: nn.Module, online: nn.Module, rate: Tensor) -> None:
+    averaged = float_tensors(average)
+    differences = torch._foreach_sub(float_tensors(online), averaged)
+    torch._foreach_mul_(differences, rate)
+    torch._foreach_add_(averaged, differences)
+
+
+def float_tensors(model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]

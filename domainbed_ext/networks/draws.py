@@ -1,4 +1,4 @@
-"""Whether a random part fires in this step."""
+"""Draws that the random parts share: whether one fires, and which images it pairs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,3 +25,14 @@ def fires(probability: float, device: torch.device) -> bool | Tensor:
     if _on_device or torch.compiler.is_compiling():
         return torch.rand((), device=device) < probability
     return bool(torch.rand((), device="cpu") < probability)
+
+
+def partners(count: int, device: torch.device, domains: int = 1) -> Tensor:
+    """A permutation of a batch. With several domains, in equal runs, each image gets one of another."""
+    noise = torch.rand(count, device=device)
+    if domains == 1:
+        return noise.argsort()
+    places = torch.arange(count, device=device)
+    shuffled_within = (places * domains // count + noise / 2).argsort()
+    shift = torch.randint(1, domains, (), device=device) * (count // domains)
+    return shuffled_within[(places + shift) % count]

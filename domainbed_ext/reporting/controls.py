@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.run import Run
 
 
@@ -33,6 +34,16 @@ def _by_trial_and_draw(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
     return found
 
 
+def shared(control: Setting) -> str:
+    """The main settings that a method has in common with this control, for the notes."""
+    values = {name: value for name, value in control.values.items() if name not in (control.drawn or ())}
+    rate = values.get("ema_rate")
+    values = {"averaging": "ema" if rate else "none", "lr_schedule": "constant"} | values
+    names = ["optimizer", "lr", "batch_size", "averaging", "lr_schedule"]
+    names += [name for name in ("lr_warmup", "fourier_mix", "style") if values.get(name) not in (None, 0, "none")]
+    return ", ".join(f"{name} {values[name]}" for name in names if name in values)
+
+
 @dataclass(frozen=True)
 class Difference:
     """In the table's units. `margin` is half the 95% interval, and None with too few trials."""
@@ -40,6 +51,10 @@ class Difference:
     mean: float
     margin: float | None
     control: str
+
+
+def renamed(difference: Difference, control: str) -> Difference:
+    return Difference(difference.mean, difference.margin, control)
 
 
 def paired_difference(method: Mapping[int, float], control: Mapping[int, float], label: str) -> Difference | None:

@@ -1,4 +1,4 @@
-"""A report as text, LaTeX, Markdown or CSV."""
+"""A report as text, Markdown, a DataFrame or CSV."""
 
 import textwrap
 from collections import defaultdict
@@ -10,8 +10,10 @@ from tabulate import tabulate
 
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import escaping, labels
+from domainbed_ext.reporting.controls import Difference
 from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
 from domainbed_ext.reporting.table import Report, Row, Table
+from domainbed_ext.runs.header import UNKNOWN
 
 FILL_HEADING = "To fill the missing cells, trials or draws:"
 _NAMED_PER_PROBLEM = 50
@@ -32,7 +34,6 @@ class Style(NamedTuple):
     second: str = "{}"
 
 
-LATEX = Style(escaping.latex, r"$\pm$", "$-$", r"\textbf{{{}}}", r"\underline{{{}}}")
 MARKDOWN = Style(escaping.markdown, "±", best="**{}**", second="<u>{}</u>")
 
 
@@ -59,12 +60,15 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
         content, columns=["Algorithm", *(style.escape(escaping.readable(name)) for name in table.columns)]
     )
     differences = {
-        "vs. control": [_against_control(row, digits).replace("-", style.minus) for row in table.rows],
+        "vs. control": [_difference(row.against_control, digits).replace("-", style.minus) for row in table.rows],
+        "vs. baseline": [_difference(row.against_baseline, digits).replace("-", style.minus) for row in table.rows],
         "vs. paper": [
             "" if row.against_paper is None else f"{row.against_paper:+.1f}".replace("-", style.minus)
             for row in table.rows
         ],
     }
+    headings = dict.fromkeys(heading for row in table.rows for heading in row.costs)
+    differences |= {heading: [row.costs.get(heading, "") for row in table.rows] for heading in headings}
     for name, column in differences.items():
         if any(column):
             cells.insert(len(cells.columns), name, column, allow_duplicates=True)
@@ -84,8 +88,8 @@ def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, s
     return text + (f" ({counted(cell.trials, 'trial')})" if cell.trials and cell.trials < trials else "")
 
 
-def _against_control(row: Row, digits: int) -> str:
-    if (difference := row.against_control) is None:
+def _difference(difference: Difference | None, digits: int) -> str:
+    if difference is None:
         return ""
     if difference.margin is None:
         return f"{difference.mean:+.{digits}f} (too few trials)"
@@ -140,60 +144,6 @@ def as_markdown(report: Report) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def as_latex(report: Report) -> str:
-    """A whole document that needs only packages of a basic TeX installation."""
-    lines = [
-        r"\documentclass{article}",
-        r"\usepackage[T1]{fontenc}",
-        r"\usepackage[margin=2cm]{geometry}",
-        r"\usepackage{booktabs,graphicx}",
-        r"\setlength{\parindent}{0pt}",
-        r"\begin{document}",
-        r"\raggedright",
-        f"% Total records: {report.total_records}",
-        *(escaping.latex(line) + r"\par" for line in left_out_lines(report)),
-    ]
-    for table in report.tables:
-        # A minipage keeps the notes on the table's page.
-        lines += ["", r"\begin{minipage}{\linewidth}\raggedright", rf"\subsection*{{{escaping.latex(table.title)}}}"]
-        lines += _tabular(table) if table.rows else []
-        lines += [
-            r"{\footnotesize",
-            *map(_latex_note, marked_notes(table)),
-        ]
-        if table.commands:
-            lines += [
-                FILL_HEADING + r"\par",
-                *(rf"\texttt{{{escaping.latex(command)}}}\par" for command in table.commands),
-            ]
-        lines.append(r"}\end{minipage}\bigskip")
-    return "\n".join([*lines, r"\end{document}", ""])
-
-
-def _latex_note(note: str) -> str:
-    first, *items = (escaping.latex(line).replace("+/-", LATEX.plus_minus) for line in note.split("\n"))
-    listed = [r"\begin{itemize}\setlength{\itemsep}{0pt}", *(rf"\item {item}" for item in items), r"\end{itemize}"]
-    return "\n".join([first + r"\par", *(listed if items else [])])
-
-
-def _tabular(table: Table) -> list[str]:
-    cells = frame(table, LATEX)
-    body = [" & ".join(row) + r" \\" for row in cells.to_numpy().tolist()]
-    measured = sum(not row.quoted for row in table.rows)
-    if measured < len(body):
-        body.insert(measured, r"\midrule")
-    return [
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * (len(cells.columns) - 1)}}}",
-        r"\toprule",
-        " & ".join(rf"\textbf{{{name}}}" for name in cells.columns) + r" \\",
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}}\par\medskip",
-    ]
-
-
 def as_frame(report: Report) -> pd.DataFrame:
     """One line per cell. Its figure is in the column named after the metric, and is empty for a missing cell."""
     lines = []
@@ -221,12 +171,19 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "vs_control": difference and difference.mean,
                             "vs_control_margin": difference and difference.margin,
                             "vs_paper": row.against_paper if is_average else None,
+                            **(_extras(row) if is_average else {}),
                             "notes": " ".join(table.notes).replace("\n", " - ")
                             if is_average and row is table.rows[0]
                             else None,
                         }
                     )
     return pd.DataFrame([{name: escaping.readable(value) for name, value in line.items()} for line in lines])
+
+
+def _extras(row: Row) -> dict[str, object]:
+    costs = {name: None if text in ("", UNKNOWN) else float(text.replace(",", "")) for name, text in row.costs.items()}
+    baseline = row.against_baseline
+    return {**costs, **({"vs_baseline": baseline.mean, "vs_baseline_margin": baseline.margin} if baseline else {})}
 
 
 def as_csv(report: Report) -> str:

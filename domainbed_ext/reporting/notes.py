@@ -18,7 +18,7 @@ def describe(table: Table) -> list[str]:
     rows = [row for row in table.rows if row.shown]
     by = "" if table.metric.name == ACCURACY else f", by {table.metric.title}"
     if not rows:
-        return [f"No run has finished. Selection: {table.rule}{by}."]
+        return [f"No row has a finished run. Selection: {table.rule}{by}.", *presentation_notes(table)]
     shown = [run for row in rows for run in row.shown]
     rankings = [ranking for row in rows for ranking in row.rankings if ranking]
     draws = _span(len(choices) for ranking in rankings for choices in ranking.values())
@@ -39,7 +39,25 @@ def describe(table: Table) -> list[str]:
         notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
     if ignored := sorted({name for run in shown for name in loading.passed_over(run)}):
         notes.append(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
-    return notes + cautions.about(table, rows) + _control_notes(rows)
+    return notes + cautions.about(table, rows) + _control_notes(rows) + presentation_notes(table)
+
+
+def presentation_notes(table: Table) -> list[str]:
+    notes = []
+    if baseline := next((row.against_baseline.control for row in table.rows if row.against_baseline), None):
+        notes.append(
+            f'vs. baseline: over the targets shown, the mean difference from "{baseline}", whatever its settings, '
+            "with a 95% t interval over paired trials."
+        )
+    if any(row.costs for row in table.rows):
+        devices = _either(r.header.info.device if r.header.info else UNKNOWN for row in table.rows for r in row.shown)
+        notes.append(
+            f"Costs are those of one run, on: {devices}. Time is the mean, without scoring; memory is the greatest, of "
+            "the GPU or else of the process; parameters are those trained."
+        )
+    if table.left_out_rows:
+        notes.append(f"Not shown: {counted(table.left_out_rows, 'further row')}.")
+    return notes
 
 
 def data_of(run: Run) -> str:
@@ -142,9 +160,9 @@ def _control_notes(rows: Sequence[Row]) -> list[str]:
     controls = defaultdict(list)
     for row in methods:
         if row.against_control:
-            controls[row.against_control.control].append(row.label)
+            controls[row.against_control.control, row.shared_with_control].append(row.label)
     if controls:
-        pairs = "; ".join(f'"{control}" for {", ".join(names)}' for control, names in controls.items())
+        pairs = "; ".join(f'"{name}" for {", ".join(own)}: {shared}' for (name, shared), own in controls.items())
         notes.append(
             "vs. control: over the targets shown, the mean difference from ERM with the same gradient steps and all "
             f"the settings that the two share ({pairs}), with a 95% t interval over paired trials."

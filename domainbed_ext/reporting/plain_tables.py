@@ -9,6 +9,7 @@ from pathlib import Path
 from domainbed_ext import datasets
 from domainbed_ext.reporting import cautions, commands, labels, loading, notes, rows
 from domainbed_ext.reporting.loading import LeftOut
+from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.reporting.table import Cell, Row, Table, with_items
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
@@ -29,7 +30,12 @@ class _OnOneData:
 
 
 def make_tables(
-    runs: Sequence[Run], recency: Mapping[str, float], metric: Metric, sweep_dir: Path, left_out: list[LeftOut]
+    runs: Sequence[Run],
+    recency: Mapping[str, float],
+    metric: Metric,
+    sweep_dir: Path,
+    left_out: list[LeftOut],
+    look: Presentation,
 ) -> list[Table]:
     """`recency` has the time of each folder's latest launch. Repeated runs are added to `left_out`."""
     found = _by_data(runs, recency, left_out)
@@ -37,12 +43,12 @@ def make_tables(
     for protocol in notes.PROTOCOLS:
         own = [data for data in found if data.protocol == protocol]
         for rule in RULES:
-            made = [(data, table) for data in own if (table := _dataset_table(data, rule, metric, sweep_dir))]
+            made = [(data, table) for data in own if (table := _dataset_table(data, rule, metric, sweep_dir, look))]
             tables += [table for _, table in made]
             # Versions of one dataset are not several datasets.
             if filled := [(data.title, table) for data, table in made if table.rows and not data.notes]:
                 tables.append(_averages_table(dict(filled)))
-        tables += [table for data in own if (table := _several_targets_table(data, metric)).rows]
+        tables += [table for data in own if (table := _several_targets_table(data, metric, look)).rows]
     return tables
 
 
@@ -78,7 +84,7 @@ def _by_data(runs: Sequence[Run], recency: Mapping[str, float], left_out: list[L
     return found
 
 
-def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path) -> Table | None:
+def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path, look: Presentation) -> Table | None:
     groups = [group for group in data.groups if any(len(run.header.args.test_envs) == 1 for run in group)]
     if not groups:
         return None
@@ -95,7 +101,7 @@ def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path
 
     names, shared = labels.distinguishing_labels(groups)
     table.rows = [rows.make_row(name, group, rule, metric, domains) for name, group in zip(names, groups, strict=True)]
-    _finish(table, data, shared)
+    _finish(table, data, shared, look)
     trial_seeds = {run.header.args.trial_seed for group in groups for run in group}
     for row in table.rows:
         if rule is LEAVE_ONE_OUT and not _can_hold_out_pairs(row.runs[0], domains):
@@ -112,9 +118,10 @@ def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path
     return table
 
 
-def _finish(table: Table, data: _OnOneData, shared: Sequence[str]) -> None:
+def _finish(table: Table, data: _OnOneData, shared: Sequence[str], look: Presentation) -> None:
     labels.add_draws(table.rows)
     rows.compare_with_controls(table.rows)
+    look.arrange(table)
     table.notes = notes.describe(table) + data.notes + [f"All rows: {', '.join(shared)}."] * bool(shared)
 
 
@@ -148,7 +155,7 @@ def _averages_table(tables: Mapping[str, Table]) -> Table:
     return Table(title, [*tables, "Avg"], made, first.protocol, first.rule, first.metric, said)
 
 
-def _several_targets_table(data: _OnOneData, metric: Metric) -> Table:
+def _several_targets_table(data: _OnOneData, metric: Metric, look: Presentation) -> Table:
     """Runs with several targets that are there for their own sake, and not for leave-one-domain-out."""
     names, rule = data.environments, TRAINING_DOMAIN
     title = f"Dataset: {data.title}, several targets at once, model selection method: {rule.name}"
@@ -160,5 +167,5 @@ def _several_targets_table(data: _OnOneData, metric: Metric) -> Table:
             if len(targets) > 2 or all(len(other) > 1 for other in held_out):
                 own = f"{label}, trained on {', '.join(name for env, name in enumerate(names) if env not in targets)}"
                 table.rows.append(rows.make_row(own, group, rule, metric, len(names), targets, together=True))
-    _finish(table, data, shared)
+    _finish(table, data, shared, look)
     return table

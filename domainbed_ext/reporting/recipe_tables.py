@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from domainbed_ext.reporting import commands, labels, notes, rows
+from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.reporting.table import Cell, Row, Table, with_items
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.identity import Data, Setting
@@ -71,7 +72,9 @@ class _Launch:
         return list(dict.fromkeys(found))
 
 
-def make_tables(plans: Sequence[Plan], runs: Sequence[Run], metric: Metric, sweep_dir: Path) -> list[Table]:
+def make_tables(
+    plans: Sequence[Plan], runs: Sequence[Run], metric: Metric, sweep_dir: Path, look: Presentation
+) -> list[Table]:
     """`plans` go from the earliest to the latest. Of tables with one title, that of the latest launch is first."""
     by_folder = {run.folder.name: run for run in runs}
     versions: dict[tuple[object, ...], list[list[_Launch]]] = {}
@@ -84,7 +87,7 @@ def make_tables(plans: Sequence[Plan], runs: Sequence[Run], metric: Metric, swee
     tables = []
     for known in sorted(versions.values(), key=lambda known: str(known[0][0].plan.recipe)):
         for place, launches in enumerate(known):
-            table = _make_table(launches, by_folder, metric, sweep_dir)
+            table = _make_table(launches, by_folder, metric, sweep_dir, look)
             if place:
                 differences = next(filter(None, (a.differences(b) for a in launches for b in known[0])))
                 table.title += " (an earlier launch)" if len(known) == 2 else f" (earlier launch {len(known) - place})"
@@ -98,7 +101,9 @@ def make_tables(plans: Sequence[Plan], runs: Sequence[Run], metric: Metric, swee
     return tables
 
 
-def _make_table(launches: Sequence[_Launch], runs: Mapping[str, Run], metric: Metric, sweep_dir: Path) -> Table:
+def _make_table(
+    launches: Sequence[_Launch], runs: Mapping[str, Run], metric: Metric, sweep_dir: Path, look: Presentation
+) -> Table:
     latest, rule = launches[0], selection.TRAINING_DOMAIN
     planned, domains = latest.table, len(latest.table.environments)
     quoted = read_quoted(planned.quoted) if planned.quoted and metric.name == ACCURACY else []
@@ -123,6 +128,8 @@ def _make_table(launches: Sequence[_Launch], runs: Mapping[str, Run], metric: Me
     jobs = [job for launch in launches for own in launch.jobs.values() for job in own]
     title = f"{planned.title}; dataset: {jobs[0].title}"
     table = Table(title, [*planned.environments, "Avg"], measured + quoted, planned.protocol, rule.name, metric)
+    look.arrange(table)
+    measured, quoted = ([row for row in table.rows if row.quoted == kind] for kind in (False, True))
     table.notes = notes.describe(table)
     if len(targets) < domains and not latest.together:
         table.notes.append(f"Only {len(targets)} of the {domains} targets were launched, so there is no average.")

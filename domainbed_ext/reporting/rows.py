@@ -108,8 +108,11 @@ def is_incomplete(row: Row, trials: int) -> bool:
 
 def compare_with_controls(rows: Sequence[Row]) -> None:
     measured = [row for row in rows if row.trial_averages]
+    # One that has the method's style too is the closer control.
     erm = [row for row in measured if row.algorithm == "ERM"]
+    erm.sort(key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
     for row in measured:
         matching = (other for other in erm if other.blank == row.blank and controls.matches(row.runs, other.runs))
         if row.algorithm != "ERM" and (control := next(matching, None)):
             row.against_control = controls.paired_difference(row.trial_averages, control.trial_averages, control.label)
+            row.shared_with_control = controls.shared(control.runs[-1].setting)

@@ -42,6 +42,10 @@ class Row:
     quoted: bool = False
     blank: frozenset[int] = frozenset()
     against_control: Difference | None = None
+    shared_with_control: str = ""
+    against_baseline: Difference | None = None
+    # By heading.
+    costs: dict[str, str] = field(default_factory=dict)
     against_paper: float | None = None
     varied: tuple[str, float] | None = None
     # All of the row's runs, and for each column each trial's draws from best to worst.
@@ -89,6 +93,8 @@ class Table:
     commands: list[str] = field(default_factory=list)
     # Whether the rows are alternatives, so that marking the best means something.
     ranked: bool = True
+    # How many rows --rows passed over.
+    left_out_rows: int = 0
 
 
 @dataclass

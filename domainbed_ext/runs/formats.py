@@ -38,7 +38,8 @@ MODEL = Format(2)
 RESUME_STATE = Format(2)
 # Version 2 lists each row's folders.
 PLAN = Format(2)
-RECIPE = Format(1)
+# Version 2 adds tables with no dataset, and lengths in gradient steps.
+RECIPE = Format(2)
 CLAIM = Format(1)
 EXPORT = Format(1)
 SCORES = Format(1)

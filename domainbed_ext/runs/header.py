@@ -50,6 +50,7 @@ class RunInfo(msgspec.Struct):
     chosen: list[str] | None = None
     drawn: list[str] | None = None
     plugin_source: str | None = None
+    trained_parameters: int | None = None
     # Images of the `in` split: those trained on, or for a target those tested on.
     inner_counts: list[int] | None = None
     # The share of the seeded split that stood in for a missing official one, or 0.

@@ -85,6 +85,8 @@ class Setting(msgspec.Struct, frozen=True):
     def is_matched_by(self, control: "Setting") -> bool:
         """On all that the two share but the steps, of which only those that move the features count."""
         own = self.values.keys() - control.values.keys()
+        if control.values.get("style", "none") == "none":  # a style is what a method adds to ERM
+            own.add("style")
         return own.union(["steps"]).issuperset(self.differences(control))
 
     def described(self, other: "Setting", names: Collection[str]) -> list[str]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from domainbed_ext import files
 from domainbed_ext.errors import UserError
 from domainbed_ext.log import show, warn
-from domainbed_ext.reporting import formats
+from domainbed_ext.reporting import formats, latex
 from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.reporting.presenting import COSTS, Presentation
 from domainbed_ext.scripts import common
 
 _SUFFIXES = {"latex": "tex", "markdown": "md", "csv": "csv", "html": "html"}
@@ -26,6 +27,12 @@ def make_parser() -> argparse.ArgumentParser:
     which.add_argument(
         "--plain", action="store_true", help="DomainBed's tables, under all three rules, for recipes too"
     )
+    add = parser.add_argument_group("for a paper").add_argument
+    add("--fragment", action="store_true", help="with --latex: only the table environments, in results_fragment.tex")
+    add("--baseline", metavar="ROW", help="give each row's paired difference from this one")
+    add("--rows", nargs="+", default=[], metavar="ROW", help="only these, in this order")
+    add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "LABEL"), help="may be given several times")
+    add("--columns", nargs="+", default=[], choices=COSTS, help="each row's training time, peak memory or parameters")
     parser.add_argument("--auto_lr", action="store_true", help=argparse.SUPPRESS)
     return parser
 
@@ -33,7 +40,10 @@ def make_parser() -> argparse.ArgumentParser:
 def _collect(options: argparse.Namespace) -> None:
     if options.auto_lr:
         raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
-    report = collect(options.input_dir, options.recipe, options.plain, options.metric)
+    if options.fragment and not options.latex:
+        raise UserError("--fragment goes with --latex.")
+    look = Presentation(options.rows, dict(options.rename), options.baseline, options.columns)
+    report = collect(options.input_dir, options.recipe, options.plain, options.metric, look)
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
         path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":
@@ -42,13 +52,16 @@ def _collect(options: argparse.Namespace) -> None:
             files.write_text(path, page.as_html(report, options.input_dir))
             print(f"Wrote {path}", file=sys.stderr)
             continue
-        text = getattr(formats, f"as_{name}")(report)
+        if name == "latex" and options.fragment:
+            path, text = path.with_stem("results_fragment"), latex.as_fragment(report)
+        else:
+            text = getattr(latex if name == "latex" else formats, f"as_{name}")(report)
         try:
             files.write_text(path, text)
         except OSError as error:
             warn(f"{path} was not written: {error.strerror}.")
         show(text.removesuffix("\n"), sys.stdout)
-        if name == "csv":
+        if name == "csv" or (name == "latex" and options.fragment):
             for line in formats.left_out_lines(report):
                 warn(line)
 

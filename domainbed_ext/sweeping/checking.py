@@ -32,6 +32,7 @@ from domainbed_ext.training.probing import Probe
 from domainbed_ext.training.trainer import Trainer
 
 _SCORING_SECONDS = 1.0
+_STEPS_LOOKED_AT = 100_000
 # A run's logs, and its share of the plan.
 _OTHER_BYTES = 2000
 
@@ -103,13 +104,16 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
     for size in sorted({min(by_batch), max(by_batch)}):
         parts, measured = _measure(*by_batch[size], device, cost)
         rates.append(measured)
-    seconds, largest = 0.0, rates[-1]
+    seconds, largest, steps = 0.0, rates[-1], jobs[0].steps
+    looked_at = min(steps, _STEPS_LOOKED_AT)
+    validations = sum(parts.algorithm.wants_validation(step, looked_at) for step in range(looked_at))
     for job, hparams in resolved:
         args = job.args
         step = np.interp(hparams["batch_size"], [r.batch_size for r in rates], [r.step_seconds for r in rates])
         stops = math.ceil((job.steps - 1) / parts.checkpoint_freq) + 1
         scoring = _images_scored(parts, job, hparams) * largest.image_seconds
         seconds += largest.start_seconds + job.steps * float(step) + stops * (scoring + largest.saving_seconds)
+        seconds += validations * sum(len(parts.data.splits[env].out) for env in parts.sources) * largest.image_seconds
         models = {"all": 2, "best": 1, "none": 0}[args.models_kept]
         cost.disk_bytes += models * largest.model_bytes + stops * largest.record_bytes + _OTHER_BYTES
     cost.seconds += seconds

@@ -19,7 +19,7 @@ def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
     """The plans, and the lines that explain their size."""
     planner = Planner(request)
     if request.recipe:
-        loaded = [recipes.load(name) for name in recipes.expand_names(request.recipe)]
+        loaded = [recipes.load(name).on(request.datasets) for name in recipes.expand_names(request.recipe)]
         made = [planner.from_recipe(recipe) for recipe in loaded]
         pairs = [(row.algorithm, table.dataset) for recipe in loaded for table in recipe.tables for row in recipe.rows]
         refuse_unused(request.template.overrides, pairs)
@@ -46,7 +46,7 @@ class Planner:
         benchmarks = [
             name for name in datasets.DATASETS if issubclass(datasets.get_dataset_class(name), datasets.Benchmark)
         ]
-        names = list(dict.fromkeys(request.algorithms or algorithms.ALGORITHMS))
+        names = list(dict.fromkeys(request.algorithms or algorithms.swept_by_default()))
         pairs = [(algorithm, data) for data in dict.fromkeys(request.datasets or benchmarks) for algorithm in names]
         overrides = request.template.overrides
         refuse_unused(overrides, pairs)

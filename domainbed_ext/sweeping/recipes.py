@@ -22,7 +22,8 @@ _Hparams = dict[str, _Value | list[_Value]]
 
 
 class RecipeTable(Struct):
-    dataset: str
+    # Without one, the table stands for one on each of --datasets.
+    dataset: str = ""
     title: str | None = None
     quoted: str | None = None
     hparams: _Hparams = {}
@@ -52,11 +53,23 @@ class Recipe(Struct):
     n_trials: int = 3
     n_hparams: int = 1
     steps: int | None = None
+    steps_are_gradient_steps: bool = False
     checkpoint_freq: int | None = None
     holdout_fraction: float = 0.2
     hparams: _Hparams = {}
     # The file's, and no key.
     name: str = ""
+
+    def on(self, datasets: list[str] | None) -> "Recipe":
+        """With a dataset in every table."""
+        if not datasets and not all(table.dataset for table in self.tables):
+            raise UserError(f"Recipe {self.name}: a table names no dataset, so it needs --datasets.")
+        tables = [
+            msgspec.structs.replace(table, dataset=name)
+            for table in self.tables
+            for name in ([table.dataset] if table.dataset else dict.fromkeys(datasets or []))
+        ]
+        return msgspec.structs.replace(self, tables=tables)
 
 
 def builtin_names() -> list[str]:

@@ -1,9 +1,10 @@
 """The settings of a recipe's rows in one of its tables, once a launch's flags have overridden them."""
 
+import bisect
 import json
 from dataclasses import replace
 
-from domainbed_ext import algorithms, hparam, hparams_registry
+from domainbed_ext import algorithms, hparam, hparams_registry, limits
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import SMALL_NETWORKS
@@ -40,7 +41,15 @@ class TableSettings:
             if self._search.n_hparams > 1 or self._resolved(row.algorithm, overrides).get(name) != value:
                 overrides[name] = value
         steps = next((given for given in (self._base.steps, row.steps, self._recipe.steps) if given is not None), None)
-        return replace(self._base, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=steps)
+        args = replace(self._base, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=steps)
+        if steps and self._recipe.steps_are_gradient_steps:
+            args.check()
+            hparams, moved = (
+                self._resolved(row.algorithm, overrides),
+                algorithms.get_algorithm_class(row.algorithm).gradient_steps,
+            )
+            args.steps = bisect.bisect_left(range(limits.STEPS + 1), steps, key=lambda length: moved(length, hparams))
+        return args
 
     def departures(self) -> list[str]:
         """How the launch differs from the recipe."""
@@ -60,13 +69,20 @@ class TableSettings:
         return departures
 
     def _control(self, method: TrainArgs) -> TrainArgs:
-        """ERM with the method's gradient steps, and its value of every hyperparameter that the two share."""
+        """ERM with the method's gradient steps, and its value of all that the two share but a style."""
         if self._search.n_hparams > 1:
             raise UserError("A matched control copies one setting, so it cannot join a random search. Use n_hparams 1.")
         hparams, steps = setup.hparams_and_steps(method)
-        overrides = known_to(method.overrides, "ERM", method.dataset)
-        usual = self._resolved("ERM", overrides)
-        overrides |= {name: hparams[name] for name in usual.keys() & hparams.keys() if hparams[name] != usual[name]}
+        # A style is what a method does, unless all rows have it.
+        asked = {name: value for name, value in method.overrides.items() if name != "style" or name in self._shared}
+        overrides = known_to(asked, "ERM", method.dataset)
+        # One at a time, since a value can settle another, or bring further hyperparameters.
+        for _ in hparams:
+            usual = self._resolved("ERM", overrides)
+            differing = [name for name in usual if name != "style" and hparams.get(name, usual[name]) != usual[name]]
+            if not differing:
+                break
+            overrides[differing[0]] = hparams[differing[0]]
         steps = algorithms.get_algorithm_class(method.algorithm).gradient_steps(steps, hparams)
         return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=steps)
 

@@ -1,9 +1,12 @@
 """Which device a run takes, and what its hardware can do."""
 
+import ctypes
 import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -87,6 +90,23 @@ def precision(wanted: str, device: torch.device, scales_loss: bool) -> str:
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """A worker's earlier jobs must not count."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with suppress(OSError, AttributeError):  # Linux and glibc alone
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_host_memory() -> float | None:
+    """In GiB, since the last reset. None outside Linux."""
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return int(found[1]) / 2**20
+    return None
 
 
 def check_batch_fits(sources: int, batch_size: int, input_shape: Sequence[int], device: torch.device) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from domainbed_ext.algorithms import BatchedAlgorithm
@@ -63,6 +64,19 @@ def batch_size(parts: Parts) -> int:
     if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short
         return min(size, parts.header.hparams["batch_size"] * len(parts.sources))
     return size
+
+
+def validation_loss(parts: Parts) -> float:
+    """The mean over the source domains of the online model's cross-entropy."""
+    sources = [env for env in parts.sources if len(parts.data.splits[env].out)]
+    losses = []
+    parts.algorithm.eval()
+    with progress("Validating", " images") as bar:
+        for env in sources:
+            batches = parts.data.evaluation_batches(env, parts.data.splits[env].out, batch_size(parts))
+            losses.append(float(cross_entropy(*gather(parts.algorithm.network, batches, bar))))  # type: ignore[arg-type]
+    parts.algorithm.train()
+    return sum(losses) / len(losses)
 
 
 def score(parts: Parts, work: list[Pass], step: int) -> dict[str, float | None]:

@@ -97,8 +97,7 @@ def _train_on_a_path_that_works(
     """After a path fails, the run is built anew and goes on from its last checkpoint, so nothing is left of that."""
     folder, choice = Path(args.output_dir), None
     while True:
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+        devices.reset_peak_memory(device)
         parts = setup.open_run(args, hparams, steps, device)
         if choice is None:
             log.info(_introduction(parts))

@@ -87,7 +87,10 @@ def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainData
 
 def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> Algorithm:
     algorithm_class = algorithms.get_algorithm_class(args.algorithm)
-    return algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
+    algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
+    steps = args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
+    algorithm.set_length(algorithm.gradient_steps(steps, hparams))
+    return algorithm
 
 
 def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Parts:
@@ -120,6 +123,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         default_steps=hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
         gradient_steps=algorithm.gradient_steps(steps, hparams),
         checkpoint_freq=frequency,
+        trained_parameters=sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad),
         min_sources=algorithm.MIN_SOURCES,
         device=devices.describe(device),
         chosen=sorted(setting.chosen),

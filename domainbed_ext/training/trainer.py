@@ -13,7 +13,7 @@ from domainbed_ext import plugins
 from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, score_key
-from domainbed_ext.training import evaluation, state, tuning
+from domainbed_ext.training import devices, evaluation, state, tuning
 from domainbed_ext.training.attributes import Attributes
 from domainbed_ext.training.setup import Parts
 from domainbed_ext.training.stepping import Stepper
@@ -81,6 +81,8 @@ class Trainer:
             self.step = step
             with self._waits_reported():
                 self._call("on_step", values)
+            if self.algorithm.wants_validation(step, steps):
+                self.algorithm.observe_validation(evaluation.validation_loss(parts))
             if step % parts.checkpoint_freq and step != steps - 1:
                 continue
             means = stepper.take_means()
@@ -153,6 +155,7 @@ class Trainer:
             "epoch": step / (smallest_domain / self.header.hparams["batch_size"]),
             "step_time": step_time,
             "eval_time": time.perf_counter() - started,
+            "host_gb": devices.peak_host_memory(),
             "mem_gb": torch.cuda.max_memory_allocated(self.device) / 2**30 if self.device.type == "cuda" else 0.0,
         }
 

@@ -1,0 +1,20 @@
+"""EFDMix (Zhang, Li, Li, Jia and Zhang 2022): MixStyle on each channel's sorted values, in place of two statistics."""
+
+import torch
+from torch import Tensor
+
+from domainbed_ext.networks.mixstyle import MixStyle
+
+
+def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | bool = True) -> Tensor:
+    """Each value moves towards the partner's value of the same rank, and keeps its whole gradient."""
+    values = maps.flatten(2).to(shares.dtype)
+    ranked, order = values.sort(stable=True)
+    moves = (1 - shares[:, None, None]) * fires * (ranked[partners] - ranked.detach())
+    return values.scatter_add(2, order, moves).view(maps.shape).to(maps.dtype)
+
+
+class EFDMix(MixStyle):
+    def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
+        mixed = mix_distributions(maps, *self.draw(maps), fires)
+        return mixed if maps.is_contiguous() else mixed.contiguous(memory_format=torch.channels_last)

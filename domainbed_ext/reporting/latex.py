@@ -1,0 +1,90 @@
+"""A report as a LaTeX document, or as table environments for a paper."""
+
+import re
+from collections import Counter
+
+from domainbed_ext.reporting import escaping
+from domainbed_ext.reporting.formats import FILL_HEADING, Style, frame, left_out_lines, marked_notes
+from domainbed_ext.reporting.table import Report, Table
+
+LATEX = Style(escaping.latex, r"$\pm$", "$-$", r"\textbf{{{}}}", r"\underline{{{}}}")
+
+
+def as_fragment(report: Report) -> str:
+    """For `\\input`. The tables span both columns of a two-column page."""
+    lines = [r"% Needs \usepackage{booktabs,graphicx} and \usepackage[T1]{fontenc}."]
+    labels: Counter[str] = Counter()
+    for table in (table for table in report.tables if table.rows):
+        label = "-".join(re.findall("[a-z0-9]+", table.title.lower())) or "results"
+        labels[label] += 1
+        lines += [
+            r"\begin{table*}[tp]",
+            r"\centering",
+            rf"\caption{{{escaping.latex(table.title)}}}",
+            rf"\label{{tab:{label}{f'-{labels[label]}' * (labels[label] > 1)}}}",
+            *_tabular(table),
+            r"\begin{minipage}{\linewidth}\footnotesize\raggedright",
+            *map(_latex_note, [*marked_notes(table), *_left_out_counts(report)]),
+            r"\end{minipage}",
+            r"\end{table*}",
+        ]
+    return "\n".join([*lines, ""])
+
+
+def _left_out_counts(report: Report) -> list[str]:
+    counts = Counter(run.problem for run in report.left_out)
+    return [f"Runs left out: {', '.join(f'{n:,} {problem}' for problem, n in counts.items())}."] * bool(counts)
+
+
+def as_latex(report: Report) -> str:
+    """A whole document that needs only packages of a basic TeX installation."""
+    lines = [
+        r"\documentclass{article}",
+        r"\usepackage[T1]{fontenc}",
+        r"\usepackage[margin=2cm]{geometry}",
+        r"\usepackage{booktabs,graphicx}",
+        r"\setlength{\parindent}{0pt}",
+        r"\begin{document}",
+        r"\raggedright",
+        f"% Total records: {report.total_records}",
+        *(escaping.latex(line) + r"\par" for line in left_out_lines(report)),
+    ]
+    for table in report.tables:
+        # A minipage keeps the notes on the table's page.
+        lines += ["", r"\begin{minipage}{\linewidth}\raggedright", rf"\subsection*{{{escaping.latex(table.title)}}}"]
+        lines += _tabular(table) if table.rows else []
+        lines += [
+            r"{\footnotesize",
+            *map(_latex_note, marked_notes(table)),
+        ]
+        if table.commands:
+            lines += [
+                FILL_HEADING + r"\par",
+                *(rf"\texttt{{{escaping.latex(command)}}}\par" for command in table.commands),
+            ]
+        lines.append(r"}\end{minipage}\bigskip")
+    return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _latex_note(note: str) -> str:
+    first, *items = (escaping.latex(line).replace("+/-", LATEX.plus_minus) for line in note.split("\n"))
+    listed = [r"\begin{itemize}\setlength{\itemsep}{0pt}", *(rf"\item {item}" for item in items), r"\end{itemize}"]
+    return "\n".join([first + r"\par", *(listed if items else [])])
+
+
+def _tabular(table: Table) -> list[str]:
+    cells = frame(table, LATEX)
+    body = [" & ".join(row) + r" \\" for row in cells.to_numpy().tolist()]
+    measured = sum(not row.quoted for row in table.rows)
+    if measured < len(body):
+        body.insert(measured, r"\midrule")
+    return [
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'c' * (len(cells.columns) - 1)}}}",
+        r"\toprule",
+        " & ".join(rf"\textbf{{{name}}}" for name in cells.columns) + r" \\",
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}}\par\medskip",
+    ]

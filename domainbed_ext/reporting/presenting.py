@@ -1,0 +1,103 @@
+"""A report made ready for a paper: rows chosen, ordered and renamed, a baseline, and columns of cost."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.reporting import controls
+from domainbed_ext.reporting.table import Row, Table
+from domainbed_ext.runs.header import UNKNOWN
+from domainbed_ext.runs.run import Run
+
+
+def _training_minutes(run: Run) -> float | None:
+    ends = [-1, *(record["step"] for record in run.records)]
+    times = [record.get("step_time") for record in run.records]
+    if not all(isinstance(seconds, int | float) for seconds in times):
+        return None
+    return (
+        sum(seconds * (end - start) for seconds, (start, end) in zip(times, itertools.pairwise(ends), strict=True)) / 60
+    )  # type: ignore[operator]
+
+
+def _peak_memory(run: Run) -> float | None:
+    peaks = [
+        max([v for r in run.records if isinstance(v := r.get(key), float)], default=0) for key in ("mem_gb", "host_gb")
+    ]
+    return peaks[0] or peaks[1] or None
+
+
+def _parameters(run: Run) -> float | None:
+    info = run.header.info
+    return info.trained_parameters / 1e6 if info and info.trained_parameters else None
+
+
+# The heading, a run's value, and how a row's runs are summed up.
+COSTS: dict[str, tuple[str, Callable[[Run], float | None], Callable[[list[float]], float]]] = {
+    "time": ("Training (min)", _training_minutes, statistics.fmean),
+    "memory": ("Peak memory (GiB)", _peak_memory, max),
+    "parameters": ("Parameters (M)", _parameters, max),
+}
+
+
+@dataclass
+class Presentation:
+    """Rows are named by their labels; a quoted one with " (quoted)" after it."""
+
+    rows: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    baseline: str | None = None
+    columns: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in set(self.columns) - COSTS.keys():
+            raise UnknownName("column", name, COSTS)
+        self._seen: dict[str, None] = {}
+
+    def arrange(self, table: Table) -> None:
+        """Before the notes are written, so that they speak of these rows alone, by their new names."""
+        by_label = {_name(row): row for row in table.rows}
+        self._seen |= dict.fromkeys(by_label)
+        baseline = by_label.get(self.baseline or "")
+        for row in table.rows:
+            if row.against_control:
+                control = row.against_control.control
+                row.against_control = controls.renamed(row.against_control, self.rename.get(control, control))
+            row.label = self.rename.get(_name(row), row.label)
+        if self.rows:
+            # Quoted rows stay below the measured ones.
+            chosen = [by_label[name] for name in dict.fromkeys(self.rows) if name in by_label]
+            table.left_out_rows, table.rows = len(table.rows) - len(chosen), sorted(chosen, key=lambda row: row.quoted)
+        if len({_name(row) for row in table.rows}) < len(table.rows):
+            raise UserError(f"--rename gives two rows of one table the same label: {table.title}")
+        for row in table.rows:
+            if baseline and row is not baseline and row.blank == baseline.blank:
+                row.against_baseline = controls.paired_difference(
+                    row.trial_averages, baseline.trial_averages, baseline.label
+                )
+            row.costs = {COSTS[name][0]: _cost(row, name) for name in self.columns}
+
+    def check_names(self) -> None:
+        """After all tables: each name must be a row of at least one."""
+        for name in filter(None, [*self.rows, *self.rename, self.baseline]):
+            if name not in self._seen:
+                raise UnknownName("row", name, self._seen)
+        if self.baseline and self.baseline.endswith(_QUOTED):
+            raise UserError("A quoted row has no trials to pair with, so it cannot be the baseline.")
+
+
+_QUOTED = " (quoted)"
+
+
+def _name(row: Row) -> str:
+    return row.label + _QUOTED * row.quoted
+
+
+def _cost(row: Row, name: str) -> str:
+    _, value_of, summed_up = COSTS[name]
+    values = [value_of(run) for run in row.shown]
+    if not values:
+        return ""
+    return UNKNOWN if None in values else f"{summed_up([value or 0 for value in values]):,.2f}"
