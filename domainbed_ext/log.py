@@ -64,7 +64,7 @@ class _Console(logging.Handler):
 
 def show(text: str, stream: TextIO) -> None:
     """Prints any name, and lets the work go on once nobody reads, as after `| head`."""
-    encoding = stream.encoding or "utf-8"
+    encoding = getattr(stream, "encoding", None) or "utf-8"  # DomainBed's own streams have none
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:

@@ -14,12 +14,10 @@ from domainbed_ext.runs.run import Run
 
 def _training_minutes(run: Run) -> float | None:
     ends = [-1, *(record["step"] for record in run.records)]
-    times = [record.get("step_time") for record in run.records]
-    if not all(isinstance(seconds, int | float) for seconds in times):
+    if not all(isinstance(record.get("step_time"), int | float) for record in run.records):
         return None
-    return (
-        sum(seconds * (end - start) for seconds, (start, end) in zip(times, itertools.pairwise(ends), strict=True)) / 60
-    )  # type: ignore[operator]
+    spans = zip(run.records, itertools.pairwise(ends), strict=True)
+    return sum(record["step_time"] * (end - start) for record, (start, end) in spans) / 60
 
 
 def _peak_memory(run: Run) -> float | None:
