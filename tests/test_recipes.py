@@ -43,7 +43,7 @@ VARIANTS = {
     "CMCL w/o L_mean": {"lambda_mean": 0},
     "CMCL w/o L_cov": {"lambda_cov": 0},
     "CMCL w/o Mean Classifier": {"mean_classifier": False},
-    "CMCL w/o EMA": {"ema_rate": 0},
+    "CMCL w/o EMA": {"ema_rate": 0, "averaging": "none"},
     "CMCL-KL": {"variant": "kl"},
     "E2E-KL": {"variant": "e2e_kl"},
     "VAUE w/o VA": {"visual_alignment": False},
@@ -136,9 +136,9 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert len(run_folders(sweep)) == len(identities)
     for table in tables:
         methods = [row for row in table.rows if row.label in ("CMCL", "VAUE") and not row.quoted]
-        assert methods and all(
-            row.against_control or table.title.startswith(("Demo", "PACS, short")) for row in methods
-        )
+        # One control cannot serve two methods whose lengths --steps has set apart, or whose optimisers differ.
+        shares_a_control = table.title.startswith(("Demo", "PACS, short", "Rivals"))
+        assert methods and (any if shares_a_control else all)(row.against_control for row in methods)
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")
 
