@@ -25,12 +25,14 @@ from domainbed_ext.sweeping import plans
 _MODULE = [sys.executable, "-m"]
 
 
-def make_images(root: Path, count: int) -> None:
-    """Four domains and ten classes of 256 x 256 JPEGs."""
+def make_images(root: Path, count: int, side: int = 256) -> None:
+    """Four domains and ten classes of JPEGs."""
     random, files = np.random.default_rng(0), []
     for _ in range(50):
         content = io.BytesIO()
-        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((256, 256)).save(content, "JPEG")
+        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((side, side)).save(
+            content, "JPEG"
+        )
         files.append(content.getvalue())
     for number in range(count):
         path = root / f"domain{number % 4}" / f"class{number // 4 % 10}" / f"{number}.jpg"
@@ -38,25 +40,26 @@ def make_images(root: Path, count: int) -> None:
         path.write_bytes(files[number % len(files)])
 
 
-def open_images(root: str) -> None:
+def open_images(root: str, side: int) -> None:
     """What a run does with its data before the first step, in a process of its own."""
     from domainbed_ext.pipeline import cache
 
     started = time.perf_counter()
     index = ImageFolder.build_index(root, {})
     indexed = time.perf_counter()
-    cache.open_domains("ImageFolder", index.domains, 224)
+    cache.open_domains("ImageFolder", index.domains, min(side, 224))
     digests.content_fingerprint(index, with_parts=False)
     print("\n" + json.dumps([indexed - started, time.perf_counter() - indexed]))
 
 
-def images(scratch: Path, counts: list[int]) -> None:
+def images(scratch: Path, counts: list[int], side: int) -> None:
     rows = []
     for count in counts:
-        make_images(fresh(scratch / "images"), count)
+        make_images(fresh(scratch / "images"), count, side)
         environment = os.environ | {VARIABLE: str(fresh(scratch / "cache"))}
         for start in ("first", "second"):
-            usage = measure([*_MODULE, __spec__.name, "open", str(scratch / "images")], environment, scratch / "log")
+            command = [*_MODULE, __spec__.name, "open", str(scratch / "images"), "--side", str(side)]
+            usage = measure(command, environment, scratch / "log")
             indexing, caching = json.loads((scratch / "log").read_text().splitlines()[-1])
             rows.append([count, start, indexing, caching, usage.seconds, usage.host_gb])
     headers = ["Images", "Start", "Indexing (s)", "Caching (s)", "Whole process (s)", "Peak memory (GB)"]
@@ -115,13 +118,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("images", "runs", "open"))
     parser.add_argument("values", nargs="*", default=["10000", "100000"], help="for images: the counts")
+    parser.add_argument("--side", type=int, default=256, help="of the images; they are cached at up to 224 px")
     options = parser.parse_args()
     if options.what == "open":
-        open_images(options.values[0])
+        open_images(options.values[0], options.side)
         return
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "images":
-            images(Path(scratch), [int(count) for count in options.values])
+            images(Path(scratch), [int(count) for count in options.values], options.side)
         else:
             runs(Path(scratch))
 

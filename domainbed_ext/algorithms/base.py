@@ -122,8 +122,7 @@ class _TakesParts(ABCMeta):
 
     def __call__(cls, *arguments: Any, **options: Any) -> Any:
         algorithm = super().__call__(*arguments, **options)
-        length = algorithm.gradient_steps(algorithm.default_steps(Context(), algorithm.hparams), algorithm.hparams)
-        parts.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources, length)
+        parts.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources)
         return algorithm
 
 

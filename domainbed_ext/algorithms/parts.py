@@ -84,7 +84,6 @@ def settled_averaging(hparams: Hparams) -> Hparams:
 
 
 def make_average(network: nn.Module, hparams: Hparams) -> WeightAverage | None:
-    hparams = hparams | settled_averaging(hparams)
     if hparams["averaging"] == "sma":
         return UniformAverage(network, hparams["sma_start"])
     if hparams["averaging"] == "swad":
@@ -94,7 +93,7 @@ def make_average(network: nn.Module, hparams: Hparams) -> WeightAverage | None:
     return WeightAverage(network, hparams["ema_rate"], hparams["ema_warmup"]) if hparams["ema_rate"] else None
 
 
-def attach(algorithm: Any, hparams: Hparams, num_domains: int, length: int) -> None:
+def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
     """To an algorithm that its constructor has finished."""
     name = type(algorithm).__name__
     averaged = set(algorithm.average.modules()) if getattr(algorithm, "average", None) else set()
@@ -121,6 +120,8 @@ def attach(algorithm: Any, hparams: Hparams, num_domains: int, length: int) -> N
         moving = [o for o in optimizers if any(id(p) in features for group in o.param_groups for p in group["params"])]
         if not moving:
             raise UserError(f'"lr_schedule" needs an optimiser of the features among the attributes of {name}.')
+        # Until `set_length` gives the run's own.
+        length = algorithm.gradient_steps(algorithm.default_steps(Context(), hparams), hparams)
         algorithm.rate_schedule = Schedule(hparams, optimizers, moving[0], length)
 
 

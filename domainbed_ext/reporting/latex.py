@@ -44,14 +44,19 @@ def as_latex(report: Report) -> str:
         r"\usepackage[margin=2cm]{geometry}",
         r"\usepackage{booktabs,graphicx}",
         r"\setlength{\parindent}{0pt}",
+        r"\newsavebox{\block}",
         r"\begin{document}",
         r"\raggedright",
         f"% Total records: {report.total_records}",
         *(escaping.latex(line) + r"\par" for line in left_out_lines(report)),
     ]
     for table in report.tables:
-        # A minipage keeps the notes on the table's page.
-        lines += ["", r"\begin{minipage}{\linewidth}\raggedright", rf"\subsection*{{{escaping.latex(table.title)}}}"]
+        # A box keeps the notes on the table's page, and is shrunk if it is taller than that.
+        lines += [
+            "",
+            r"\begin{lrbox}{\block}\begin{minipage}{\linewidth}\raggedright",
+            rf"\subsection*{{{escaping.latex(table.title)}}}",
+        ]
         lines += _tabular(table) if table.rows else []
         lines += [
             r"{\footnotesize",
@@ -62,7 +67,10 @@ def as_latex(report: Report) -> str:
                 FILL_HEADING + r"\par",
                 *(rf"\texttt{{{escaping.latex(command)}}}\par" for command in table.commands),
             ]
-        lines.append(r"}\end{minipage}\bigskip")
+        lines += [
+            r"}\end{minipage}\end{lrbox}",
+            r"\resizebox*{!}{\ifdim\totalheight>.97\textheight.97\textheight\else\totalheight\fi}{\usebox{\block}}\bigskip",
+        ]
     return "\n".join([*lines, r"\end{document}", ""])
 
 
