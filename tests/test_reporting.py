@@ -10,6 +10,7 @@ from scipy import stats
 
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.runs import selection
+from domainbed_ext.runs.folder import read_records
 from tests.helpers import ROOT, TINY, command, compile_latex, launch, make_folder, python, records, run_folders, untimed
 
 
@@ -141,6 +142,13 @@ def test_runs_that_cannot_count_are_named_and_no_partial_average_is_shown(tmp_pa
     ]
     assert command("collect_results", input_dir=tmp_path) == 0
     assert f"{cut.name} (results.jsonl: line 2 is cut off" in said()
+
+
+def test_the_quick_way_to_read_records_gives_what_the_plain_one_does():
+    for folder in run_folders(ROOT / "tests/fixtures/v2/sweep"):
+        (header, whole), (same, quick) = read_records(folder), read_records(folder, "macro_f1")
+        others = ("balanced_accuracy", "worst_class_accuracy", "calibration_error")
+        assert same == header and quick == [{k: v for k, v in r.items() if not k.endswith(others)} for r in whole]
 
 
 def test_an_earlier_table_is_never_emptied(tmp_path, said):

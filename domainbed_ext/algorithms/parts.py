@@ -1,7 +1,7 @@
 """The parts that any `BatchedAlgorithm` takes by hyperparameter: style, Fourier mixing, averaging and a schedule."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _AVERAGINGS = ("auto", "none", "ema", "sma", "swad")
 _SCHEDULES = ("constant", "cosine", "step")
 
 
+@cache
 def space(context: Context, style: str = "none", averaging: str = "auto") -> Space:
     """With these defaults. A part's own hyperparameters, at its paper's values, exist once it is chosen."""
 

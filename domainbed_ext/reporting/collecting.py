@@ -1,9 +1,9 @@
 """A sweep's folder to a report: the recipes' tables, and DomainBed's tables for all other runs."""
 
-import gc
 from pathlib import Path
 
 from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.garbage import collector_paused
 from domainbed_ext.reporting import plain_tables, recipe_tables
 from domainbed_ext.reporting.loading import load_runs
 from domainbed_ext.reporting.presenting import Presentation
@@ -12,6 +12,7 @@ from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.sweeping import plans
 
 
+@collector_paused()
 def collect(
     sweep_dir: Path,
     recipe: str | None = None,
@@ -20,18 +21,9 @@ def collect(
     look: Presentation | None = None,
 ) -> Report:
     """`recipe` keeps one recipe's tables; `plain` tabulates all runs as if no recipe had launched them."""
-    was_enabled = gc.isenabled()
-    gc.disable()  # records hold no cycles, and the collector would walk a large sweep's again and again
-    try:
-        return _collect(sweep_dir, recipe, plain, metric, look or Presentation())
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _collect(sweep_dir: Path, recipe: str | None, plain: bool, metric_name: str, look: Presentation) -> Report:
-    metric = get_metric(metric_name)
-    runs, left_out = load_runs(sweep_dir, metric_name)
+    look = look or Presentation()
+    measure = get_metric(metric)
+    runs, left_out = load_runs(sweep_dir, metric)
     launched = plans.load_all(sweep_dir)
     by_recipe = [plan for plan in launched if plan.recipe and not plain]
     if recipe is not None:
@@ -41,14 +33,14 @@ def _collect(sweep_dir: Path, recipe: str | None, plain: bool, metric_name: str,
         by_recipe = [plan for plan in by_recipe if plan.recipe == Path(recipe).stem]
     if not (runs or left_out or by_recipe):
         raise UserError(f"{sweep_dir} holds no runs: none of its folders has a results.jsonl.")
-    tables = recipe_tables.make_tables(by_recipe, runs, metric, sweep_dir, look)
+    tables = recipe_tables.make_tables(by_recipe, runs, measure, sweep_dir, look)
     if recipe is None:
         # A run that a recipe shares with another launch, or took over from DomainBed, is in the tables of both.
         claimed = {job.folder for plan in by_recipe for job in plan.jobs}
         claimed -= {job.folder for plan in launched if not plan.recipe for job in plan.jobs}
         rest = [run for run in runs if run.folder.name not in claimed or not run.header.info]
         recency = {job.folder: plan.launched for plan in launched for job in plan.jobs}
-        tables += plain_tables.make_tables(rest, recency, metric, sweep_dir, left_out, look)
+        tables += plain_tables.make_tables(rest, recency, measure, sweep_dir, left_out, look)
     look.check_names()
     if not (tables or left_out):
         raise UserError(f"The runs in {sweep_dir} hold out no domain, so there is no test accuracy to tabulate.")

@@ -39,7 +39,7 @@ def load_runs(sweep_dir: Path, metric: str = ACCURACY) -> tuple[list[Run], list[
     folders = [sweep_dir] if single else sorted(Path(entry) for entry in os.scandir(sweep_dir) if entry.is_dir())
     runs, left_out = [], []
     for folder in folders:
-        run, state, detail = load(folder)
+        run, state, detail = load(folder, metric)
         runs += [run] if run else []
         if run and run.finished:
             if metric != ACCURACY and not run.has(metric):

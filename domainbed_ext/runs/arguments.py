@@ -50,7 +50,7 @@ class TrainArgs:
 
     @property
     def overrides(self) -> hparam.Hparams:
-        return hparam.parse_overrides(self.hparams)
+        return hparam.parse_overrides(self.hparams) if self.hparams else {}
 
     @property
     def models_kept(self) -> str:

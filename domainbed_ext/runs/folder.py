@@ -1,5 +1,7 @@
 """The files of a run, and reading and writing its records."""
 
+import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,8 @@ import msgspec
 from domainbed_ext import files
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.records import Record
+from domainbed_ext.runs.metrics import ACCURACY
+from domainbed_ext.runs.records import Record, metric_of
 
 RECORDS = "results.jsonl"
 LAST_MODEL = "model.pkl"
@@ -42,9 +45,12 @@ def read_header(folder: Path) -> RunHeader | None:
     return RunHeader.from_fields(_parse(line, folder, 1), folder / RECORDS) if line else None
 
 
-def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
-    """The header, and the records without it."""
-    lines = (folder / RECORDS).read_bytes().rstrip().splitlines()
+def read_records(folder: Path, metric: str | None = None) -> tuple[RunHeader, list[Record]]:
+    """The header, and the records without it. With `metric`, the scores of other metrics but accuracy may be absent."""
+    content = (folder / RECORDS).read_bytes()
+    if metric and (quick := _read_alike(content, folder, metric)):
+        return quick
+    lines = content.rstrip().splitlines()
     if not lines:
         raise Damaged(f"{folder / RECORDS} is empty.")
     records = [_parse(line, folder, number) for number, line in enumerate(lines, 1)]
@@ -56,6 +62,32 @@ def read_records(folder: Path) -> tuple[RunHeader, list[Record]]:
             raise Damaged(f"{folder / RECORDS} holds more than one run: line {number} starts another.")
         last_step = record["step"]
     return header, records
+
+
+def _read_alike(content: bytes, folder: Path, metric: str) -> tuple[RunHeader, list[Record]] | None:
+    """For records that all have the first one's keys. Skipping most of each lets a large sweep load in seconds.
+
+    None if anything is amiss, for the plain way to name it.
+    """
+    try:
+        first = _DECODER.decode(content[: content.index(b"\n")])
+        keys, decoder = _decoder_of(tuple(first), metric)
+        lines = [msgspec.structs.astuple(line) for line in decoder.decode_lines(content)]
+    except (ValueError, TypeError):
+        return None
+    if any(line[:2] != lines[0][:2] or line[2] <= before[2] for before, line in itertools.pairwise(lines)):
+        return None
+    return RunHeader.from_fields(first, folder / RECORDS), [dict(zip(keys, line[2:], strict=True)) for line in lines]
+
+
+@functools.lru_cache(maxsize=256)
+def _decoder_of(keys: tuple[str, ...], metric: str) -> tuple[list[str], msgspec.json.Decoder[Any]]:
+    typed = {"args": msgspec.Raw, "hparams": msgspec.Raw, "step": int}
+    kept = [*typed, *(key for key in keys if key not in (*typed, "run") and metric_of(key) in (None, ACCURACY, metric))]
+    # A key need not be a name that Python allows.
+    names = {f"field{number}": key for number, key in enumerate(kept)}
+    fields: list[Any] = [(name, typed.get(key, Any)) for name, key in names.items()]
+    return kept[2:], msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=names))
 
 
 def _parse(line: bytes, folder: Path, number: int) -> Record:

@@ -1,6 +1,7 @@
 """A checkpoint's record, and its keys."""
 
 import functools
+import re
 from typing import Any
 
 from domainbed_ext.runs.metrics import ACCURACY
@@ -15,6 +16,12 @@ IN, OUT, UNLABELED = "in", "out", "uda"
 def score_key(env: int, split: str, metric: str = ACCURACY, online: bool = False) -> str:
     """`online` is the model before averaging."""
     return f"{'online_' if online else ''}env{env}_{split}_{'acc' if metric == ACCURACY else metric}"
+
+
+def metric_of(key: str) -> str | None:
+    """None for a key that is no score."""
+    found = re.fullmatch(rf"(?:online_)?env\d+_(?:{IN}|{OUT}|{UNLABELED})_(.+)", key)
+    return None if found is None else ACCURACY if found[1] == "acc" else found[1]
 
 
 def environment_count(record: Record) -> int:

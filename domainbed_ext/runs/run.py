@@ -66,11 +66,11 @@ class Run:
         )
 
 
-def load(folder: Path) -> tuple[Run | None, State, str]:
+def load(folder: Path, metric: str | None = None) -> tuple[Run | None, State, str]:
     """The run, unless not even its header can be read; its state; and why that is not done."""
     state, run = states.state_of(folder), None
     try:
-        run = Run(folder, *run_folder.read_records(folder))
+        run = Run(folder, *run_folder.read_records(folder, metric))
         if state is State.DONE:
             state, detail = _check_finished(run)
         else:

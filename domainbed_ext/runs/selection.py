@@ -1,5 +1,6 @@
 """DomainBed's three model-selection rules, as pure functions of records. Training and tables both choose here."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +25,8 @@ def validation_scores(
         if env not in header.args.test_envs and records[0][score_key(env, OUT)] is not None
     }
     total = sum(weights.values())
-    return [sum([record[key] * weight for key, weight in weights.items()]) / total for record in records]
+    keys, factors = list(weights), list(weights.values())
+    return [sum(map(operator.mul, map(record.__getitem__, keys), factors)) / total for record in records]
 
 
 def select_record(

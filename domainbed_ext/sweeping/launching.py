@@ -10,6 +10,7 @@ import msgspec
 
 from domainbed_ext import datasets, log, plugins
 from domainbed_ext.errors import NeedsGpu, UserError, counted
+from domainbed_ext.garbage import collector_paused
 from domainbed_ext.pipeline import batches
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.states import State
@@ -38,6 +39,7 @@ class SweepResult:
 class Survey:
     """A request's plans, set against what the sweep's folder holds. It writes nothing there."""
 
+    @collector_paused()
     def __init__(self, request: Request, sweep_dir: Path, needs_data: bool) -> None:
         self.sweep_dir = sweep_dir
         self.plans, self._explanation = make_plans(request)
@@ -46,6 +48,7 @@ class Survey:
         self._locator = Locator(self.plans, sweep_dir, needs_data)
         self.refresh()
 
+    @collector_paused()
     def refresh(self) -> None:
         self.jobs = self._locator.locate()
         self.states = states.states(self.jobs, self.sweep_dir)
