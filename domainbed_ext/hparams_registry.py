@@ -18,7 +18,7 @@ def default_hparams(algorithm: str, dataset: str) -> Hparams:
 
 
 def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
-    return _drawn(algorithm, dataset, seed, {})
+    return _drawn(algorithm, dataset, seed, {}, space(algorithm, dataset))
 
 
 def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Space:
@@ -49,7 +49,7 @@ def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, ov
     if hparams_seed == 0:
         hparams = hparam.defaults(valid)
     else:
-        hparams = _drawn(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides)
+        hparams = _drawn(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
     hparams.update(overrides)
     backbone = backbones.full_name(hparams, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
@@ -82,9 +82,9 @@ def default_steps(algorithm: str, dataset: str, hparams: Hparams) -> int:
     return algorithms.get_algorithm_class(algorithm).default_steps(context, hparams)
 
 
-def searched_names(algorithm: str, dataset: str, overrides: Hparams) -> set[str]:
+def searched_names(algorithm: str, dataset: str, overrides: Hparams, valid: Space | None = None) -> set[str]:
     """Those that a random search draws, unless they are given."""
-    valid = space(algorithm, dataset, overrides)
+    valid = valid or space(algorithm, dataset, overrides)
     names = {name for name, definition in valid.items() if definition.draw is not None}
     context, algorithm_class = _context(dataset, overrides)[0], algorithms.get_algorithm_class(algorithm)
     return names | _jointly_drawn(algorithm_class, context)  # type: ignore[arg-type]
@@ -98,8 +98,7 @@ def _jointly_drawn(algorithm_class: type[algorithms.Algorithm], context: Context
     return frozenset(name for draw in draws for name, value in draw.items() if value != defaults.get(name))
 
 
-def _drawn(algorithm: str, dataset: str, seed: int, overrides: Hparams) -> Hparams:
-    valid = space(algorithm, dataset, overrides)
+def _drawn(algorithm: str, dataset: str, seed: int, overrides: Hparams, valid: Space) -> Hparams:
     hparams = hparam.defaults(valid)
     for name, definition in valid.items():
         if definition.draw is not None:

@@ -272,8 +272,11 @@ def test_reporting_does_not_import_torch(data, tmp_path):
 @pytest.mark.parametrize(
     "table", sorted(ROOT.glob("results/*/results.*")), ids=lambda path: f"{path.parent.name}/{path.name}"
 )
-def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_path):
-    copy = shutil.copytree(table.parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pkl", table.name))
+def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the commands under a table name its folder
+    copy = shutil.copytree(
+        table.parent, table.parent.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pkl", table.name)
+    )
     flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
     assert command("collect_results", input_dir=copy, **flag) == 0
     assert (copy / table.name).read_text() == table.read_text()

@@ -6,6 +6,7 @@ Launching, resuming, collecting and the matching of controls all ask here.
 import hashlib
 import json
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -36,7 +37,7 @@ class Data(msgspec.Struct, frozen=True):
         return self.content or self.sizes or "unknown"
 
 
-class Setting(msgspec.Struct, frozen=True):
+class Setting(msgspec.Struct, frozen=True, dict=True):
     algorithm: str
     dataset: str
     values: dict[str, Any]
@@ -62,6 +63,11 @@ class Setting(msgspec.Struct, frozen=True):
         values = {name: value for name, value in values.items() if value is not None or name not in resolved}
         names = {"backbone" if name in _BACKBONE_SPELLINGS else name for name in chosen} & values.keys()
         return cls(args.algorithm, args.dataset, values, frozenset(names), None if drawn is None else frozenset(drawn))
+
+    @cached_property
+    def spelled(self) -> str:
+        """The same for equal values."""
+        return json.dumps({name: float(v) if type(v) is int else v for name, v in self.values.items()}, sort_keys=True)
 
     def differences(self, other: "Setting") -> list[str]:
         """A name that only one has counts where it is not at its default, so a new one makes no old run another."""
@@ -116,12 +122,13 @@ class Identity(msgspec.Struct, frozen=True):
     @property
     def digest(self) -> str:
         """Stands for a job that has written no header yet."""
-        values = {name: float(v) if type(v) is int else v for name, v in self.setting.values.items()}
-        described = json.dumps([self.place, self.data.content, values], sort_keys=True)
+        described = f"{self.place}{self.data.content}{self.setting.spelled}"
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def differences(self, earlier: "Identity") -> list[str]:
         """In words; none for the same run."""
+        if self.place == earlier.place and self.data == earlier.data and self.setting.values == earlier.setting.values:
+            return []
         names = ("algorithm", "dataset", "test_envs", "trial_seed", "hparams_seed", "seed")
         places = zip(names, self.place, earlier.place, strict=True)
         found = [f"{name} is {shown(now)}, not {shown(before)}" for name, now, before in places if now != before]

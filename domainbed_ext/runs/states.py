@@ -43,7 +43,7 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
         return State.QUEUED
     if run_folder.FAILED in present or died:
         return State.FAILED
-    if has_domainbeds_log(folder):
+    if run_folder.OUTPUT in present and has_domainbeds_log(folder):
         silence = time.time() - (folder / run_folder.OUTPUT).stat().st_mtime
         return State.RUNNING if silence < _DOMAINBED_SILENCE_SECONDS else State.ABANDONED
     if run_folder.RECORDS in present and run_folder.RESUME_STATE not in present:

@@ -61,7 +61,8 @@ class Locator:
                 folders[job.digest] = f"{usual_name}-{job.digest}" if taken else usual_name
                 digests[folders[job.digest]] = job.digest
             job.folder = folders[job.digest]
-            changes.update({self._change(job, name, near[name]) for name in near if self._asked_alike(job, name)})
+            if near:
+                changes.update({self._change(job, name, near[name]) for name in near if self._asked_alike(job, name)})
         self.changes = [
             f"{counted(n, 'job')} ran here with these flags before, but now {c}." for c, n in changes.items()
         ]

@@ -23,7 +23,9 @@ _ITEMS_PER_DOMAIN = 256
 def setting_of(args: TrainArgs, hparams: Hparams, steps: int) -> Setting:
     overrides = args.overrides
     space = hparams_registry.space(args.algorithm, args.dataset, overrides)
-    searched = hparams_registry.searched_names(args.algorithm, args.dataset, overrides) if args.hparams_seed else set()
+    searched = (
+        hparams_registry.searched_names(args.algorithm, args.dataset, overrides, space) if args.hparams_seed else set()
+    )
     chosen = [
         name for name in overrides.keys() & space.keys() if name in searched or hparams[name] != space[name].default
     ]
