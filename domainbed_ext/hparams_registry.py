@@ -121,6 +121,11 @@ def _dataset_class(name: str) -> type[datasets.MultipleDomainDataset]:
     return datasets.find_dataset_class(name) or datasets.MultipleDomainDataset
 
 
+@functools.cache
+def _data_space(dataset_class: type[datasets.MultipleDomainDataset]) -> Space:
+    return dataset_class.hparam_space()
+
+
 def _is_plugin(dataset: str) -> bool:
     return _dataset_class(dataset).__module__.partition(".")[0] != "domainbed_ext"
 
@@ -128,14 +133,14 @@ def _is_plugin(dataset: str) -> bool:
 def _image_side(dataset: str, overrides: Hparams) -> int:
     dataset_class = _dataset_class(dataset)
     side = dataset_class.INPUT_SHAPE[-1]
-    if "image_size" not in dataset_class.hparam_space():
+    if "image_size" not in _data_space(dataset_class):
         return side
     return overrides.get("image_size", backbones.SMALL_NETWORK_SIDES.get(str(overrides.get("backbone")), side))
 
 
 def _context(dataset: str, overrides: Hparams) -> tuple[Context, Space]:
     dataset_class = _dataset_class(dataset)
-    data_space = dataset_class.hparam_space()
+    data_space = dict(_data_space(dataset_class))
     for name, definition in (networks.SPACE | data_space).items():
         if name in overrides:
             definition.check(name, overrides[name])

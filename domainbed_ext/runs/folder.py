@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,13 @@ def write_records(folder: Path, header: RunHeader, records: Sequence[Record]) ->
 
 def read_header(folder: Path) -> RunHeader | None:
     """None where there is no record yet."""
+    path = os.path.join(folder, RECORDS)  # pathlib's join shows when a launch reads thousands
     try:
-        with (folder / RECORDS).open("rb") as file:
+        with open(path, "rb") as file:
             line = file.readline()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return RunHeader.from_fields(_parse(line, folder, 1), folder / RECORDS) if line else None
+    return RunHeader.from_fields(_parse(line, folder, 1), path) if line else None
 
 
 def read_records(folder: Path, metric: str | None = None) -> tuple[RunHeader, list[Record]]:

@@ -17,6 +17,8 @@ from domainbed_ext.runs.identity import Data, Identity, Setting
 UNKNOWN = "unknown"
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
 DOMAINBED_STEPS = 5001
+_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric"}
+_DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
 # What DomainBed's train does, and has no hyperparameter for.
 _DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
 _DOMAINBED_SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
@@ -84,11 +86,10 @@ class RunHeader:
         if isinstance(info, dict) and ours:
             formats.RECORDS.check(info["format_version"], source)
         # A fork may use the names that we have added for something else.
-        known = TrainArgs.__dataclass_fields__.keys() - (() if ours else ("plugins", "keep_models", "device", "metric"))
+        extra = {} if ours else {name: value for name, value in args.items() if name not in _DOMAINBED_ARGUMENTS}
         try:
-            typed = TrainArgs.from_dict({name: value for name, value in args.items() if name in known})
+            typed = msgspec.convert({n: args[n] for n in args.keys() - extra.keys()} if extra else args, TrainArgs)
             typed.overrides  # noqa: B018
-            extra = {} if ours else {name: value for name, value in args.items() if name not in known}
             header = cls(typed, hparams, msgspec.convert(info, RunInfo) if ours else None, extra)
         except (msgspec.ValidationError, UserError) as error:
             raise Damaged(f"{source} is not laid out as DomainBed's or ours: {error}") from None
@@ -98,7 +99,7 @@ class RunHeader:
 
     def as_fields(self) -> dict[str, Any]:
         """Of the arguments that DomainBed lacks, only those that were given."""
-        added = {"plugins", "keep_models", "device", "metric"} - self.args.given.keys()
+        added = _ADDED_ARGUMENTS - self.args.given.keys()
         args = {name: value for name, value in vars(self.args).items() if name not in added}
         return {"args": args, "hparams": self.hparams, "run": msgspec.to_builtins(self.info)}
 

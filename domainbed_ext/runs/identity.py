@@ -56,11 +56,11 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
         drawn: Collection[str] | None,
     ) -> "Setting":
         """`resolved` holds the backbone and the lengths, each None if it is not known."""
-        values = {name: value for name, value in hparams.items() if name not in _LEFT_OUT}
+        values = hparams | {name: getattr(args, name) for name in ARGUMENTS} | resolved
+        for name in (*_LEFT_OUT, *(name for name, value in resolved.items() if value is None)):
+            values.pop(name, None)
         if values.get("cache_size", 0) is None:
             values["cache_size"] = values.get("image_size")
-        values |= {name: getattr(args, name) for name in ARGUMENTS} | resolved
-        values = {name: value for name, value in values.items() if value is not None or name not in resolved}
         names = {"backbone" if name in _BACKBONE_SPELLINGS else name for name in chosen} & values.keys()
         return cls(args.algorithm, args.dataset, values, frozenset(names), None if drawn is None else frozenset(drawn))
 

@@ -51,7 +51,7 @@ class Locator:
         for job, usual_name, identity in self._planned:
             near = {name: identity.differences(self._headers[name].identity) for name in by_place[identity.place]}
             if same := [name for name, differences in near.items() if not differences]:
-                job.folder = max(same, key=lambda name: (self._sweep_dir / name / run_folder.DONE).exists())
+                job.folder = max(same, key=self._is_done) if len(same) > 1 else same[0]
                 info = self._headers[job.folder].info
                 if info and info.plugin_source not in (None, self._resolve(job.args)[2]):
                     edited.add(job.folder)
@@ -85,6 +85,9 @@ class Locator:
                 if name not in self._headers and (header := run_folder.read_header(self._sweep_dir / name)):
                     self._headers[name] = header
         return self._headers
+
+    def _is_done(self, name: str) -> bool:
+        return (self._sweep_dir / name / run_folder.DONE).exists()
 
     def _asked_alike(self, job: Job, name: str) -> bool:
         theirs = self._headers[name].args
