@@ -1,6 +1,7 @@
 """The hyperparameters of an algorithm on a dataset: DomainBed's two functions, and checked overrides."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -122,7 +123,7 @@ def _dataset_class(name: str) -> type[datasets.MultipleDomainDataset]:
 
 
 @functools.cache
-def _data_space(dataset_class: type[datasets.MultipleDomainDataset]) -> Space:
+def _data_space(dataset_class: Any) -> Space:
     return dataset_class.hparam_space()
 
 
