@@ -1,7 +1,6 @@
 """The hyperparameters of an algorithm on a dataset: DomainBed's two functions, and checked overrides."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -123,7 +122,7 @@ def _dataset_class(name: str) -> type[datasets.MultipleDomainDataset]:
 
 
 @functools.cache
-def _data_space(dataset_class: Any) -> Space:
+def _data_space(dataset_class: type[datasets.MultipleDomainDataset]) -> Space:
     return dataset_class.hparam_space()
 
 
@@ -134,14 +133,14 @@ def _is_plugin(dataset: str) -> bool:
 def _image_side(dataset: str, overrides: Hparams) -> int:
     dataset_class = _dataset_class(dataset)
     side = dataset_class.INPUT_SHAPE[-1]
-    if "image_size" not in _data_space(dataset_class):
+    if "image_size" not in _data_space(dataset_class):  # type: ignore[arg-type]
         return side
     return overrides.get("image_size", backbones.SMALL_NETWORK_SIDES.get(str(overrides.get("backbone")), side))
 
 
 def _context(dataset: str, overrides: Hparams) -> tuple[Context, Space]:
     dataset_class = _dataset_class(dataset)
-    data_space = dict(_data_space(dataset_class))
+    data_space = dict(_data_space(dataset_class))  # type: ignore[arg-type]
     for name, definition in (networks.SPACE | data_space).items():
         if name in overrides:
             definition.check(name, overrides[name])
