@@ -43,6 +43,21 @@ class UnknownName(UserError, NotImplementedError):
         super().__init__(" ".join([*parts, advice]).strip())
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own GPU allocator has an error type for it."""
+    phrases = ("can't allocate memory", "Cannot allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and (type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases))
+    )
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For a handler that would blame a file or a setting."""
+    if is_out_of_memory(error):
+        raise error
+
+
 def examples(items: Sequence[object], limit: int = 5) -> str:
     """The first few items, and how many follow."""
     shown = ", ".join(str(item) for item in items[:limit])

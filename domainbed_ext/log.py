@@ -10,7 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from domainbed_ext.errors import EXIT_BAD_INPUT, EXIT_DIVERGED, EXIT_FAILED, EXIT_INTERRUPTED, Diverged, UserError
+from domainbed_ext.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_DIVERGED,
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    Diverged,
+    UserError,
+    is_out_of_memory,
+)
 
 LOGGER = logging.getLogger("domainbed_ext")
 # Not handlers, since a run's logs must not depend on the level that the user has set.
@@ -48,6 +56,11 @@ def exit_code(action: Callable[[], int | None], interruptible: bool = False) -> 
     except OSError as error:
         if error.errno != errno.EPIPE:  # `| head` closes the pipe
             LOGGER.error(str(error))
+        return EXIT_FAILED
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        LOGGER.error(f"There is too little memory. Close other programs, or use a larger machine. {error}".strip())
         return EXIT_FAILED
     except KeyboardInterrupt:
         if not interruptible:

@@ -37,8 +37,12 @@ def load_installed() -> None:
     load(entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
-def admit(kind: str, name: str, new: Any, holder: Any, register: Callable[[Any], Any]) -> None:
+def admit(
+    kind: str, name: str, new: Any, holder: Any, register: Callable[[Any], Any], base: type | None = None
+) -> None:
     """`holder` is what has the name now, if anything. A notebook's cell that runs again may replace its own."""
+    if base is not None and not issubclass(new, base):
+        raise UserError(f"{name} must subclass domainbed_ext.{kind}s.{base.__name__}.")
     if holder is not None and (holder.__module__, holder.__qualname__) != (new.__module__, new.__qualname__):
         raise UserError(f"The {kind} {name} is already registered, by {holder.__module__}.")
     if _is_users(new):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import domainbed_ext
 from domainbed_ext import limits
@@ -72,6 +73,25 @@ def test_a_batch_that_memory_cannot_hold_gets_advice(data, tmp_path, said):
     flags = train_flags(data, tmp_path / "capped", hparams={"image_size": 512, "batch_size": 8})
     done = subprocess.run([sys.executable, "-c", CAPPED, *words(flags)], capture_output=True, text=True)
     assert done.returncode == 2 and "too little memory" in done.stderr and "Traceback" not in done.stderr
+
+
+def no_memory(*_, **__):
+    raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 67108864 bytes")
+
+
+def test_memory_that_ends_while_the_network_is_built_is_not_blamed_on_the_images(data, tmp_path, monkeypatch, said):
+    monkeypatch.setattr(torch.nn.functional, "conv2d", no_memory)
+    assert train(data, tmp_path) == 2
+    assert 'lower "batch_size" or "image_size"' in said()
+
+
+def test_memory_that_ends_while_a_file_is_read_is_not_blamed_on_the_file(data, tmp_path, monkeypatch, said):
+    assert train(data, tmp_path / "run") == 0
+    monkeypatch.setattr(torch.serialization, "_load", no_memory)
+    assert command("evaluate", model=tmp_path / "run") == 1
+    assert train(data, tmp_path / "next", hparams={"weights": str(tmp_path / "run/model.pkl")}) == 2
+    output = said()
+    assert output.count("too little memory") == 2 and "cut off" not in output
 
 
 def test_predict_keeps_no_more_than_a_batch(data, tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ from domainbed_ext.algorithms.coral import CORAL
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.rivals import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.vaue import VAUE
-from domainbed_ext.errors import UserError
 
 __all__ = [
     "ALGORITHMS",
@@ -40,9 +39,7 @@ _Class = TypeVar("_Class", bound=type[Algorithm])
 def register_algorithm(algorithm_class: _Class) -> _Class:
     """A class decorator that makes an algorithm available under its class name."""
     name = algorithm_class.__name__
-    if not issubclass(algorithm_class, Algorithm):
-        raise UserError(f"{name} must subclass domainbed_ext.algorithms.Algorithm.")
-    plugins.admit("algorithm", name, algorithm_class, _CLASSES.get(name), register_algorithm)
+    plugins.admit("algorithm", name, algorithm_class, _CLASSES.get(name), register_algorithm, Algorithm)
     if name not in ALGORITHMS:
         ALGORITHMS.append(name)
     _CLASSES[name] = algorithm_class

@@ -19,7 +19,7 @@ from domainbed_ext.datasets.demo import DemoDigits
 from domainbed_ext.datasets.image_folder import ImageFolder
 from domainbed_ext.datasets.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
 from domainbed_ext.datasets.targets import resolve_targets
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import UnknownName
 
 __all__ = [
     "DATASETS",
@@ -54,9 +54,7 @@ _Class = TypeVar("_Class", bound=type[MultipleDomainDataset])
 def register_dataset(dataset_class: _Class) -> _Class:
     """A class decorator that makes a dataset available under its class name."""
     name = dataset_class.__name__
-    if not issubclass(dataset_class, MultipleDomainDataset):
-        raise UserError(f"{name} must subclass domainbed_ext.datasets.MultipleDomainDataset.")
-    plugins.admit("dataset", name, dataset_class, _CLASSES.get(name), register_dataset)
+    plugins.admit("dataset", name, dataset_class, _CLASSES.get(name), register_dataset, MultipleDomainDataset)
     if name not in _CLASSES:
         DATASETS.append(name)
     _CLASSES[name] = dataset_class

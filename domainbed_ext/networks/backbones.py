@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn_once
 from domainbed_ext.networks import weights as weight_files
@@ -125,6 +125,7 @@ def _pretrained(name: str, input_shape: tuple[int, ...], weights: str | None, mo
             try:
                 return _create(name, input_shape, pretrained=True)
             except Exception as error:  # the hub's client raises many unrelated types
+                raise_if_out_of_memory(error)
                 raise UserError(_how_to_supply(name, error)) from None
         path, blank = _weights_path(weights), _create(name, input_shape)
         # JAX's archives of arrays are read by each of timm's models itself.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.networks import backbones
 
@@ -69,6 +69,7 @@ class Featurizer(nn.Module):
             with torch.no_grad():
                 return self.eval().network(torch.zeros(1, *self.input_shape))
         except (RuntimeError, AssertionError) as error:
+            raise_if_out_of_memory(error)
             raise UserError(f"{self.name} cannot take images of shape {self.input_shape}: {error}") from None
         finally:
             self.train(training)

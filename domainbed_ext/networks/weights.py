@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext.errors import UserError, examples
+from domainbed_ext.errors import UserError, examples, raise_if_out_of_memory
 from domainbed_ext.log import warn_once
 
 State = dict[str, Tensor]
@@ -63,6 +63,7 @@ def checked_load(path: Path, name: str, network: nn.Module, load: Callable[[], n
         try:
             loaded = load()
         except (RuntimeError, ValueError, KeyError, AssertionError, OSError) as error:
+            raise_if_out_of_memory(error)
             cause = " ".join(str(error).split())[:300]
             raise UserError(
                 f"The weights in {path} are not for {name.split('.')[0]}. {_ADVICE} timm says: {cause}"
@@ -108,7 +109,8 @@ def _load(path: Path) -> Any:
     except (
         safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError,
         struct.error,
-    ):  # fmt: skip
+    ) as error:  # fmt: skip
+        raise_if_out_of_memory(error)
         objects = []
         with suppress(RuntimeError, ValueError, OSError), torch.serialization.safe_globals(_HARMLESS):
             objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)

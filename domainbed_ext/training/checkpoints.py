@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from domainbed_ext import files
-from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.errors import Damaged, UserError, raise_if_out_of_memory
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.formats import Format
@@ -27,6 +27,7 @@ def load(path: Path, kind: Format) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, ValueError, struct.error) as error:
+        raise_if_out_of_memory(error)  # or a sound resume state would be deleted
         raise Damaged(
             f"{path} is cut off or damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}). Copy it "
             "again, or train its run again."

@@ -125,11 +125,3 @@ def too_little_memory(
         f'even with {even_with}. Run fewer jobs at a time, or lower "batch_size" or "image_size"; those two change '
         "the result."
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's own GPU allocator has an error type for it."""
-    phrases = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.training import devices
 from domainbed_ext.training.paths import PathFailed
 
 Step = Callable[[str, Batch], dict[str, Tensor]]
@@ -71,7 +71,7 @@ class GraphedStep:
             # torch raises before it leaves the side stream, and before it takes the generator out of capture mode.
             torch.cuda.set_stream(stream)
             generator.graphsafe_set_state(untouched)
-            if devices.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise PathFailed("cuda_graphs", error) from error
         self._graphs[stage] = (graph, inputs, outputs)

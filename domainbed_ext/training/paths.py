@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
+from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
 from domainbed_ext.training import devices, folding
@@ -97,7 +98,7 @@ def after(error: Exception, path: SpeedPath, data_on_device: bool) -> SpeedPath 
     if isinstance(error, PathFailed):
         warn(f"{error}; the run goes on without.")
         return replace(path, **{error.switch: False})  # type: ignore[arg-type]
-    if not devices.is_out_of_memory(error):
+    if not is_out_of_memory(error):
         raise error
     if data_on_device and path.data_placement != "stream":
         return replace(path, data_placement="stream")

@@ -9,7 +9,7 @@ from domainbed_ext import algorithms, datasets, hparams_registry, limits, plugin
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import MultipleDomainDataset, overlap
 from domainbed_ext.datasets.splits import Split, split_domain
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import UserError, is_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn, warn_once
 from domainbed_ext.networks import backbones
@@ -101,7 +101,13 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
     names = dataset.domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     devices.check_batch_fits(len(sources), hparams["batch_size"], dataset.input_shape, device)
-    algorithm = build_algorithm(args, hparams, dataset)
+    try:
+        algorithm = build_algorithm(args, hparams, dataset)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        batch = len(sources), hparams["batch_size"], dataset.input_shape
+        raise devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time") from None
     data = RunData(dataset, splits, hparams, device)
     _check_splits(args, data.splits, sources, names)
     setting, fingerprints = identifying.setting_of(args, hparams, steps), identifying.data_of(args, dataset)

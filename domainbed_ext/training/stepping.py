@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.networks import draws
 from domainbed_ext.pipeline.batches import Batch, RunData
-from domainbed_ext.training import devices, tuning
+from domainbed_ext.training import tuning
 from domainbed_ext.training.graphs import GraphedStep, Step
 from domainbed_ext.training.paths import PathFailed, SpeedPath, steps_in_batches
 
@@ -46,7 +47,7 @@ class Stepper:
             with draws.on_device(self.draws_on_device):
                 return self._step(stage, batch)
         except Exception as error:  # no compiler, no Triton, an unsupported GPU: many unrelated types
-            if not self._path.compile or isinstance(error, PathFailed) or devices.is_out_of_memory(error):
+            if not self._path.compile or isinstance(error, PathFailed) or is_out_of_memory(error):
                 raise
             # An error of the algorithm's own comes again without the compiler.
             raise PathFailed("compile", error) from error

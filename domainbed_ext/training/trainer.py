@@ -48,9 +48,7 @@ _Class = TypeVar("_Class", bound=type[Hook])
 def register_hook(hook_class: _Class) -> _Class:
     """A class decorator that adds a hook to every run."""
     name = hook_class.__name__
-    if not issubclass(hook_class, Hook):
-        raise UserError(f"{name} must subclass domainbed_ext.hooks.Hook.")
-    plugins.admit("hook", name, hook_class, HOOKS.get(name), register_hook)
+    plugins.admit("hook", name, hook_class, HOOKS.get(name), register_hook, Hook)
     HOOKS[name] = hook_class
     return hook_class
 

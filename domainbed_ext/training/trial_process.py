@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from domainbed_ext import plugins
+from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.training import devices, setup, trial
 from domainbed_ext.training.paths import PathFailed, SpeedPath, first_line
 from domainbed_ext.training.probing import Probe, Trace
@@ -108,7 +109,7 @@ def main(folder: Path, first: int) -> None:
                 outcome = _run_candidate(parts, path, folder / "plain.pt")
         except Exception as error:
             cause = str(error) if isinstance(error, PathFailed) else first_line(error)
-            problem = "it ran out of memory" if devices.is_out_of_memory(error) else cause
+            problem = "it ran out of memory" if is_out_of_memory(error) else cause
             # The device may be in any state, so the next candidate gets a new process.
             trial.answer(folder, number, trial.Outcome(path, problem=problem, crashed=True))
             return
