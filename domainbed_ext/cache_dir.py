@@ -1,4 +1,4 @@
-"""Where decoded images, files' digests, trials' verdicts and the demo's digits are kept."""
+"""Where decoded images, frozen prefixes, files' digests, trials' verdicts and the demo's digits are kept."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,10 @@ def demo_dir() -> Path:
 
 def verdicts_dir() -> Path:
     return cache_dir() / "trials_v1"
+
+
+def prefixes_dir() -> Path:
+    return cache_dir() / "prefixes_v1"
 
 
 def digests_dir() -> Path:

@@ -72,6 +72,14 @@ class Context:
     dataset: str = ""
     small: bool = False
     n_steps: int = 5001
+    # What of a pretrained backbone trains: "all", its last "blocks", "adapters" on them, or the "heads" alone.
+    trains: str = "all"
+    transformer: bool = False
+
+    @property
+    def as_in_papers(self) -> bool:
+        """Whether the papers' settings for the dataset apply: they train all of a convolutional network."""
+        return self.trains == "all" and not self.transformer
 
 
 def log_uniform(low_exponent: float, high_exponent: float) -> Draw:

@@ -27,7 +27,10 @@ def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Spa
     own = hparam.expanded(algorithms.get_algorithm_class(algorithm).hparam_space(context), overrides or {})
     # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
     from_files = Needs("a dataset of image files", lambda hparams: "image_size" in hparams or _is_plugin(dataset))
-    augmentation = {"data_augmentation": Hparam(not context.small, needs=from_files)}
+    # Nor are those of a frozen prefix, which could then not be cached, unless views are asked for.
+    given = overrides or {}
+    augments = bool(given.get("cached_views")) or not (context.small or given.get("train_last_blocks") is not None)
+    augmentation = {"data_augmentation": Hparam(augments, needs=from_files)}
     return {**augmentation, **RUN_SPACE, **networks.SPACE, **SPEED_SPACE, **data_space, **own}
 
 
@@ -72,7 +75,7 @@ def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, ov
 
 def _check_unused(name: str, value: object) -> None:
     if name in ("vit", "dinov2") and value:
-        raise UserError(f'DomainBed\'s "{name}" has no meaning here. Name a timm transformer in "backbone".')
+        raise UserError(f'DomainBed\'s "{name}" has no meaning here. Name a transformer in "backbone".')
     if value != DOMAINBED_UNUSED[name]:
         warn_once(f'DomainBed\'s "{name}" has no effect here.')
 
@@ -147,5 +150,4 @@ def _context(dataset: str, overrides: Hparams) -> tuple[Context, Space]:
     side = _image_side(dataset, overrides)
     if "image_size" in data_space:
         data_space["image_size"] = Hparam(side, low=16, high=limits.IMAGE_SIDE)
-    chosen = backbones.chosen_name(hparam.defaults(networks.SPACE) | overrides, side)
-    return Context(dataset, chosen in backbones.SMALL_NETWORK_SIDES, dataset_class.N_STEPS), data_space
+    return networks.context(overrides, side, dataset, dataset_class.N_STEPS), data_space

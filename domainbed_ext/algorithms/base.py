@@ -14,7 +14,6 @@ from domainbed_ext.algorithms.schedule import Schedule
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
 from domainbed_ext.log import warn_once
-from domainbed_ext.networks import backbones
 from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
 
@@ -41,7 +40,7 @@ class AlgorithmTraits:
                 "batch_size": Hparam(64, log2_uniform_int(3, 9), low=low, high=limits.BATCH_SIZE),
             }
         return {
-            "lr": Hparam(5e-5, log_uniform(-5, -3.5), low=0),
+            "lr": pretrained_rate(context, 5e-5),
             "weight_decay": Hparam(0.0, log_uniform(-6, -2), low=0),
             "batch_size": Hparam(
                 32, log2_uniform_int(3, 5 if context.dataset == "DomainNet" else 5.5), low=low, high=limits.BATCH_SIZE
@@ -89,6 +88,10 @@ class AlgorithmTraits:
         """Whether every gradient step goes through `descend`, which scales the loss for fp16."""
         return getattr(type(self), "step", int).__module__.startswith("domainbed_ext.")
 
+    def takes_cached_prefix(self) -> bool:
+        """Whether `x` goes straight into a `Featurizer`, so that it may be the output of that one's frozen prefix."""
+        return False
+
     def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
         """The method's own uncertainty for the scores that `predict` gave, if it has one."""
         return None
@@ -100,13 +103,13 @@ class Algorithm(nn.Module, AlgorithmTraits):
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__()
         self.check_sources(num_domains)
-        backbone = backbones.chosen_name(hparam.defaults(networks.SPACE) | hparams, input_shape[-1])
-        context = Context(small=backbone in backbones.SMALL_NETWORKS)
+        context = networks.context(hparams, input_shape[-1])
         space = networks.SPACE | hparam.expanded(self.hparam_space(context), hparams)
         _warn_of_unknown_names(type(self).__name__, hparams, space)
         self.hparams = hparam.defaults(space) | hparams
         self.hparams |= self.settled(self.hparams, space)
         self._num_sources = num_domains
+        self._has_frozen_part = context.trains != "all"
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         """One step on one (x, y) per source domain. Returns the same keys on every call."""
@@ -170,7 +173,11 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
     def predict(self, x: Tensor) -> Tensor:
         return self.network(x) if self.average is None else self.average(x)
 
+    def takes_cached_prefix(self) -> bool:
+        return type(self).__module__.startswith("domainbed_ext.")  # a plugin's subclass may mix or mask the pixels
+
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        parameters = [parameter for parameter in parameters if parameter.requires_grad or not self._has_frozen_part]
         lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
         if self.hparams["optimizer"] == "sgd":
             return torch.optim.SGD(parameters, lr, momentum=self.hparams["momentum"], weight_decay=decay)
@@ -226,13 +233,19 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
         scaler.update()
 
 
+def pretrained_rate(context: Context, usual: float) -> Hparam:
+    """The less of a backbone trains, the higher the rate. docs/backbones.md has the measurements."""
+    if context.as_in_papers:
+        return Hparam(usual, log_uniform(-5, -3.5), low=0)
+    exponent = {"all": -5, "blocks": -4, "adapters": -3, "heads": -3}[context.trains]
+    return Hparam(10.0**exponent, log_uniform(exponent - 0.75, exponent + 0.75), low=0)
+
+
 def papers_space(context: Context, lr: float) -> Space:
     """The optimiser, batch and averaging that CMCL and VAUE share. `lr` is for a pretrained backbone."""
     return {
         "optimizer": Hparam("adamw", choices=("adam", "adamw", "sgd")),
-        "lr": Hparam(1e-3, log_uniform(-3.5, -2.5), low=0)
-        if context.small
-        else Hparam(lr, log_uniform(-5, -3.5), low=0),
+        "lr": Hparam(1e-3, log_uniform(-3.5, -2.5), low=0) if context.small else pretrained_rate(context, lr),
         "weight_decay": Hparam(5e-4, log_uniform(-6, -2), low=0),
         "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2, high=limits.BATCH_SIZE),
         "ema_rate": Hparam(0.001, low=0, high=1),

@@ -32,7 +32,8 @@ class CMCL(ERM):
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
         # Elsewhere: PACS's cycle, for as many feature steps as ERM takes.
-        n_outer, n_b, n_c = _SCHEDULES.get(context.dataset, (math.ceil(context.n_steps / 7), 8, 6))
+        elsewhere = math.ceil(context.n_steps / 7), 8, 6
+        n_outer, n_b, n_c = _SCHEDULES.get(context.dataset if context.as_in_papers else "", elsewhere)
         mean_exponent = -3 if context.small else 1
         space = super().hparam_space(context) | papers_space(context, lr=1e-4)
         if context.dataset == "DigitsDG" and context.small:
@@ -46,7 +47,7 @@ class CMCL(ERM):
             "lambda_mean": _lambda(mean_exponent),
             "lambda_cov": _lambda(mean_exponent + 1),
             "head_lr": Hparam(1e-5, low=0, needs=_OWN_RATE),
-            "head_lr_follows_lr": Hparam(False),
+            "head_lr_follows_lr": Hparam(context.trains != "all"),
             "head_weight_decay": Hparam(5e-4, low=0),
             "ce_reduction": Hparam("auto", choices=("auto", "sum", "mean")),
             "mean_classifier": Hparam(True),
@@ -62,6 +63,12 @@ class CMCL(ERM):
         cycle = _cycle(hparams)
         whole, rest = divmod(steps, len(cycle))
         return steps - whole * cycle.count("B") - cycle[:rest].count("B")
+
+    @classmethod
+    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
+        """Where following is the default, a `head_lr` of the user's own still counts."""
+        own_rate = space["head_lr_follows_lr"].default and hparams["head_lr"] != space["head_lr"].default
+        return super().settled(hparams, space) | ({"head_lr_follows_lr": False} if own_rate else {})
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)

@@ -108,7 +108,8 @@ def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
         make, positions, side = _style(style, hparams, num_domains), hparams["align_after"], hparams["align_min_side"]
         algorithm.aligned_stages = [stage for own in featurizers for stage in add_restyling(own, positions, side, make)]
         if not algorithm.aligned_stages:
-            warn(f"{name} aligns nothing: no feature map after stages {positions} is {side} px or more.")
+            cause = f"no feature map after stages {positions} is {side} px or more"
+            warn(f"{name} aligns nothing: {'no block trains' if hparams['train_last_blocks'] == 0 else cause}.")
     if hparams["fourier_mix"]:
         algorithm.fourier_mixing = FourierMix(
             hparams["fourier_mix"], hparams.get("pixel_mean"), hparams.get("pixel_std")

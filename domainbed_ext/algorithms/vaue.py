@@ -62,7 +62,7 @@ class VAUE(BatchedAlgorithm):
             | papers_space(context, lr)
             | parts.space(context, style="vaue")
             | {
-                "visual_alignment": Hparam(True),
+                "visual_alignment": Hparam(not context.transformer and context.trains != "heads"),
                 "tau": Hparam(tau, one_of(0.1, 0.3, 0.5, 1.0), low=0, high=1, needs=_ALIGNS),
                 "align_after": Hparam([1, 2, 3], low=1, needs=_ALIGNS),
                 "align_min_side": Hparam(8, low=1, needs=_ALIGNS),
@@ -112,4 +112,4 @@ class VAUE(BatchedAlgorithm):
 
 
 def _recipe(context: Context) -> tuple[float, int, float]:
-    return _RECIPES.get(context.dataset, (1e-4, context.n_steps, 0.1))
+    return _RECIPES.get(context.dataset if context.as_in_papers else "", (1e-4, context.n_steps, 0.1))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from domainbed_ext import datasets, hparam, log
+from domainbed_ext import datasets, extras, hparam, log
 from domainbed_ext.datasets import Benchmark, folders
 from domainbed_ext.datasets.benchmark import NotDownloaded
 from domainbed_ext.datasets.demo import demo_folder
@@ -132,11 +132,10 @@ def _unpack_all(archives: Sequence[Path], target: Path) -> None:
 
 def _fetch(source: sources.Source, work: Path, home: Path, target: Path) -> None:
     """What arrives stays in `work` until the dataset is in place, so that another try resumes."""
-    try:
-        import gdown
-        import huggingface_hub
-    except ImportError as error:
-        raise UserError(f'Downloading needs {error.name}. In the checkout: pip install ".[download]"') from None
+    extras.require("download", "Downloading")
+    import gdown
+    import huggingface_hub
+
     work.mkdir(exist_ok=True)
     if isinstance(source, sources.HubDataset):
         with _network_errors():

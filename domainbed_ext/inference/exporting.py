@@ -11,6 +11,7 @@ from domainbed_ext import files
 from domainbed_ext.algorithms import BatchedAlgorithm
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import model as trained
+from domainbed_ext.networks import adapters
 from domainbed_ext.runs import formats
 
 METADATA_FILE = "model.json"
@@ -28,6 +29,7 @@ def export(run: Path, output: Path) -> None:
         )
     model = trained.load(run).requires_grad_(False)
     algorithm = model.algorithm
+    adapters.merge(algorithm)
     if isinstance(algorithm, BatchedAlgorithm):  # only what predicts goes into the file
         predictor = algorithm.network if algorithm.average is None else algorithm.average.model
         model.algorithm = _Predicting(predictor)  # type: ignore[assignment]

@@ -14,7 +14,8 @@ from domainbed_ext import algorithms
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
+from domainbed_ext.networks import hub_files
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
 from domainbed_ext.runs import folder as run_folder
@@ -45,9 +46,18 @@ class TrainedModel(nn.Module):
         self.step: int = saved["step"]
         # The saved weights replace all, so no pretrained ones are fetched.
         shape = self.input_shape, saved["model_num_classes"], saved["model_num_domains"]
-        with torch.random.fork_rng(devices=[]):
+        described = hub_files.described_by(self.hparams.get("backbone", ""), saved.get("backbone_config"))
+        with torch.random.fork_rng(devices=[]), described:
             self.algorithm = _algorithm_class(self.args)(*shape, self.hparams | {"weights": RANDOM_WEIGHTS})
-        state.load_weights(self.algorithm, saved["model_dict"])
+        try:
+            state.load_weights(self.algorithm, saved["model_dict"])
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
+            raise UserError(
+                f"The weights do not fit {self.args.algorithm} on {self.info['backbone']} as it is built here: "
+                f"{' '.join(str(error).split())[:300]}. Is it a run's {run_folder.SELECTED_MODEL}, and are the "
+                "plugins and libraries those that trained it?"
+            ) from None
         self.preprocessor = None
         if "pixel_mean" in self.hparams:
             self.preprocessor = Preprocessor(

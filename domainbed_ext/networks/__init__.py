@@ -1,5 +1,5 @@
 """Feature extractors and classifier heads, under DomainBed's names."""
 
-from domainbed_ext.networks.featurizer import SPACE, Classifier, Featurizer
+from domainbed_ext.networks.featurizer import SPACE, Classifier, Featurizer, context
 
-__all__ = ["SPACE", "Classifier", "Featurizer"]
+__all__ = ["SPACE", "Classifier", "Featurizer", "context"]

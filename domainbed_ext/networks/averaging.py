@@ -1,24 +1,25 @@
 """The exponential moving average of a model (CMCL's Eq. 23)."""
 
-import copy
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from domainbed_ext.networks import frozen
+
 
 class WeightAverage(nn.Module):
     """A copy of a model that trails it, always in evaluation mode.
 
-    Batch-norm statistics are averaged like the weights. With `warmup`, update t (from 0) uses the rate
-    max(rate, 9 / (10 + t)), so that the initial weights fade in a short run too.
+    Batch-norm statistics are averaged like the weights, and frozen tensors are shared. With `warmup`, update t (from 0)
+    uses the rate max(rate, 9 / (10 + t)), so that the initial weights fade in a short run too.
     """
 
     updates: Tensor
 
     def __init__(self, online: nn.Module, rate: float, warmup: bool) -> None:
         super().__init__()
-        self.model = copy.deepcopy(online).requires_grad_(False).eval()
+        self.model = frozen.copy_sharing(online).requires_grad_(False).eval()
         self.rate = rate
         self.warmup = warmup
         # On the device, so that the warm-up advances inside a CUDA graph.
@@ -57,4 +58,9 @@ def move_towards(average: nn.Module, online: nn.Module, rate: Tensor) -> None:
 
 
 def float_tensors(model: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    """Those that can change."""
+    own = [module for module in model.modules() if not frozen.is_frozen(module)]
+    found = [
+        tensor for kind in ("_parameters", "_buffers") for module in own for tensor in getattr(module, kind).values()
+    ]
+    return list({id(t): t for t in found if t is not None and t.is_floating_point()}.values())

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from torch import nn
 from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn_once
+from domainbed_ext.networks import hub, hub_files
 from domainbed_ext.networks import weights as weight_files
 from domainbed_ext.networks.small import ConvNet, MnistCnn
 
 SMALL_NETWORKS = {"convnet": ConvNet, "mnist_cnn": MnistCnn}
 SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}
 RANDOM_WEIGHTS = "random"
+_TIMM_TRANSFORMERS = ("vit_", "deit", "beit", "eva", "flexivit", "test_vit")
 
 
 def chosen_name(hparams: Hparams, side: int) -> str:
@@ -45,14 +48,28 @@ def full_name(hparams: Hparams, side: int) -> str:
     name = chosen_name(hparams, side)
     if name in SMALL_NETWORKS:
         return name
+    if hub_files.is_hub(name):
+        if hparams["weights"] not in (None, RANDOM_WEIGHTS):
+            raise UserError(f'{name} brings its own weights, so "weights" cannot be a file. Give "hf:FOLDER".')
+        hub_files.config(name)
+        return name
     config = _timm_config(name)
     return f"{config.architecture}.{config.tag}" if config.tag else name
+
+
+def is_transformer(name: str) -> bool:
+    """Of the plain kind, whose blocks pass on tokens."""
+    if hub_files.is_hub(name):
+        return hub_files.config(name)["model_type"] != "resnet"
+    return name.startswith(_TIMM_TRANSFORMERS)
 
 
 def pixel_statistics(name: str) -> Hparams:
     """The normalisation that a pretrained backbone expects."""
     if name in SMALL_NETWORKS:
         return {}
+    if hub_files.is_hub(name):
+        return hub_files.pixel_statistics(name)
     config = _timm_config(name)
     return {"pixel_mean": list(config.mean), "pixel_std": list(config.std)}
 
@@ -61,12 +78,22 @@ def describe(hparams: Hparams) -> str:
     """The backbone and its weights, as results name them."""
     name, weights = hparams["backbone"], hparams["weights"]
     architecture = name.split(".")[0]
+    if hub_files.is_hub(name):
+        return _describe_hub_model(name, pretrained=weights is None)
     if weights is None:
         return name
     if weights == RANDOM_WEIGHTS:
         return name if name in SMALL_NETWORKS else f"{architecture} with random weights"
     path = _weights_path(weights)
     return f"{architecture} from {path.name} (SHA-256 {_digest(path, _changed(path))})"
+
+
+def _describe_hub_model(name: str, pretrained: bool) -> str:
+    config = hub_files.config(name)
+    digests = [_digest(path, _changed(path)) for path in hub_files.weight_files(name)] if pretrained else []
+    digest = hashlib.sha256(json.dumps([config, digests], sort_keys=True).encode()).hexdigest()[:8]
+    source = hub_files.short_name(name)
+    return f"{config['model_type']}{'' if pretrained else ' with random weights'} from {source} (SHA-256 {digest})"
 
 
 @functools.lru_cache(maxsize=16)
@@ -89,6 +116,10 @@ def build(input_shape: Sequence[int], hparams: Hparams) -> nn.Module:
             state = weight_files.read(path, network)
             weight_files.checked_load(path, name, network, lambda: network.load_state_dict(state))  # type: ignore[arg-type, return-value]
         return network
+    if hub_files.is_hub(name):
+        if weights == RANDOM_WEIGHTS:
+            return hub.build(name, input_shape, pretrained=False)
+        return copy.deepcopy(_from_hub(name, tuple(input_shape), _describe_hub_model(name, pretrained=True)))
     if weights == RANDOM_WEIGHTS:
         return _create(name, tuple(input_shape))
     modified = _changed(_weights_path(weights)) if weights else 0
@@ -105,7 +136,7 @@ def _timm_config(name: str) -> Any:
         config = None
     if config is None:
         known = [*SMALL_NETWORKS, *timm.list_models(include_tags=True)]
-        raise UnknownName("backbone", name, known, "Any name from timm.list_models() will do.")
+        raise UnknownName("backbone", name, known, "Any name from timm.list_models() will do, or hf:NAME.")
     return config
 
 
@@ -136,6 +167,12 @@ def _pretrained(name: str, input_shape: tuple[int, ...], weights: str | None, mo
         )
         load = functools.partial(_create, name, input_shape, pretrained=True, pretrained_cfg_overlay=source)
         return weight_files.checked_load(path, name, blank, load)
+
+
+@functools.lru_cache(maxsize=1)
+def _from_hub(name: str, input_shape: tuple[int, ...], content: str) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        return hub.build(name, input_shape, pretrained=True)
 
 
 def _how_to_supply(name: str, error: Exception) -> str:

@@ -1,26 +1,48 @@
 """Images to features, and features to class scores."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import hparam
+from domainbed_ext import extras, hparam, limits
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
-from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
-from domainbed_ext.networks import backbones
+from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
+from domainbed_ext.networks import backbones, class_token, cut, frozen, hub_files
 
-_FROM_TIMM = Needs("a timm backbone", lambda hparams: hparams["backbone"] not in backbones.SMALL_NETWORKS)
+Backbone = Callable[[Tensor], Tensor]
+
+_PRETRAINED = Needs("a timm or hf: backbone", lambda hparams: hparams["backbone"] not in backbones.SMALL_NETWORKS)
 SPACE: Space = {
     "backbone": Hparam("auto"),
     "weights": Hparam(None, kind=str),
     "resnet18": Hparam(False),
     "resnet50_augmix": Hparam(False),
-    "freeze_bn": Hparam(True, needs=_FROM_TIMM),
-    "resnet_dropout": Hparam(0.0, hparam.one_of(0.0, 0.1, 0.5), low=0, high=0.99, needs=_FROM_TIMM),
+    "freeze_bn": Hparam(True, needs=_PRETRAINED),
+    "resnet_dropout": Hparam(0.0, hparam.one_of(0.0, 0.1, 0.5), low=0, high=0.99, needs=_PRETRAINED),
     "nonlinear_classifier": Hparam(False),
+    "train_last_blocks": Hparam(None, kind=int, low=0),
+    "lora_rank": Hparam(0, low=0, high=limits.LORA_RANK),
 }
+# Of a backbone that trains only in part. They need no more to fit, and it keeps a run on a CPU short.
+_STEPS_OF_A_PART = 1001
+
+
+def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Context.n_steps) -> Context:
+    """What the defaults depend on."""
+    hparams = hparam.defaults(SPACE) | hparams
+    name, blocks = backbones.chosen_name(hparams, side), hparams["train_last_blocks"]
+    if hparams["lora_rank"]:
+        extras.require("lora", '"lora_rank"')
+        if blocks == 0:
+            raise UserError('"lora_rank" puts adapters on the blocks that train, and "train_last_blocks" is 0.')
+    trains = "adapters" if hparams["lora_rank"] else "all" if blocks is None else "blocks" if blocks else "heads"
+    if trains == "all" and not hub_files.is_hub(name):  # timm's transformers keep the defaults that they always had
+        return Context(dataset, name in backbones.SMALL_NETWORKS, n_steps)
+    steps = n_steps if trains == "all" else min(n_steps, _STEPS_OF_A_PART)
+    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, backbones.is_transformer(name))
 
 
 class Featurizer(nn.Module):
@@ -39,19 +61,42 @@ class Featurizer(nn.Module):
         self.dropout = nn.Dropout(0.0 if self.name in backbones.SMALL_NETWORKS else hparams["resnet_dropout"])
         self.activation: nn.Module = nn.Identity()  # DomainBed's URM replaces it
         # training/tuning.py sets this to run the network in a faster way.
-        self.runner: Callable[[nn.Module, Tensor], Tensor] | None = None
+        self.runner: Callable[[Backbone, Tensor], Tensor] | None = None
+        self.cut: cut.Cut | None = None
         self.n_outputs = self.probe().shape[1]
+        if hparams["train_last_blocks"] is not None or hparams["lora_rank"]:
+            self._freeze(hparams["train_last_blocks"], hparams["lora_rank"])
+        if self.cut or hub_files.is_hub(self.name):
+            class_token.shorten_last_block(self.network)
+
+    def _freeze(self, trained: int | None, lora_rank: int) -> None:
+        stages = self.stage_names()
+        trained = len(stages) if trained is None else trained
+        if not stages or trained > len(stages):
+            raise UserError(f'"train_last_blocks" is {trained}, and {self.name} has {len(stages)} blocks or stages.')
+        image = torch.randn(1, *self.input_shape, generator=torch.Generator().manual_seed(0))
+        self.cut = cut.make(self.network, stages, trained, lora_rank, image)
+        self.train()
+
+    @property
+    def backbone(self) -> Backbone:
+        """It takes images, or the output of the frozen prefix if there is one."""
+        return self.network if self.cut is None else functools.partial(self.cut.run, self.network)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.network(x) if self.runner is None else self.runner(self.network, x)
+        features = self.backbone(x) if self.runner is None else self.runner(self.backbone, x)
         return self.activation(self.dropout(features))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if mode and self.freeze_bn:
-            for module in self.network.modules():
-                if isinstance(module, nn.BatchNorm2d):
+        if mode and (self.freeze_bn or self.cut):
+            prefix = set(self.cut.prefix_modules if self.cut else ())
+            for name, module in self.network.named_modules():
+                is_norm = isinstance(module, nn.BatchNorm2d)
+                if is_norm and (self.freeze_bn or frozen.is_frozen(module)):
                     module.eval()
+                elif name in prefix:
+                    module.training = False
         return self
 
     def stage_names(self) -> list[str]:
@@ -68,7 +113,7 @@ class Featurizer(nn.Module):
         try:
             with torch.no_grad():
                 return self.eval().network(torch.zeros(1, *self.input_shape))
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise UserError(f"{self.name} cannot take images of shape {self.input_shape}: {error}") from None
         finally:

@@ -1,7 +1,8 @@
 """What the style parts share: where they act, and when. Shapes: B images, K channels, H x W positions."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Restyling:
 
     tau: float
     channels_last_shape: bool
+    # A transformer's class and register tokens, which are left alone.
+    prefix_tokens: int = field(default=0, kw_only=True)
 
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
         """(B, K, H, W) maps, unchanged where the tensor `fires` is false."""
@@ -31,9 +34,16 @@ class Restyling:
         if fires is False:
             return maps
         with torch.autocast("cuda" if maps.is_cuda else "cpu", enabled=False):
+            if maps.ndim == 3:
+                patches = self.restyle(maps[:, self.prefix_tokens :].mT[..., None].contiguous(), fires)
+                return torch.cat([maps[:, : self.prefix_tokens], patches[..., 0].mT], dim=1)
             if self.channels_last_shape:
                 return self.restyle(maps.movedim(-1, 1), fires).movedim(1, -1)
             return self.restyle(maps, fires)
+
+    def before(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """As a hook on the input of the first block that trains, since a cached prefix never runs."""
+        return self(block, None, inputs[0]), *inputs[1:]
 
 
 def full_precision(maps: Tensor) -> torch.dtype:
@@ -60,21 +70,35 @@ def with_style(maps: Tensor, old: tuple[Tensor, Tensor], new: tuple[Tensor, Tens
 def add_restyling(
     featurizer: Featurizer, positions: Sequence[int], min_side: int, make: Callable[[bool], Restyling]
 ) -> list[str]:
-    """After the given stages (from 1), except on maps under `min_side`. Returns the stages' names."""
-    network, stages = featurizer.network, featurizer.stage_names()
-    shapes = _output_shapes(featurizer, stages)
-    if not stages or any(len(shapes.get(stage, ())) != 4 for stage in stages):
+    """After the given stages (from 1), except on maps under `min_side`. Returns the stages' names.
+
+    A position inside a frozen prefix moves to that prefix's end.
+    """
+    network, stages, cut = featurizer.network, featurizer.stage_names(), featurizer.cut
+    shapes, prefix_tokens = _output_shapes(featurizer, stages), getattr(network, "num_prefix_tokens", None)
+    dimensions = (4,) if prefix_tokens is None else (3, 4)
+    if not stages or any(len(shapes.get(stage, ())) not in dimensions for stage in stages):
         raise UserError(
-            f"Restyling needs feature maps, and {featurizer.name} has none. Choose a backbone with stages, such as a "
-            'ResNet, or set "style": "none".'
+            f"Restyling needs feature maps or patch tokens, and {featurizer.name} has none. Choose a backbone with "
+            'stages, such as a ResNet, or set "style": "none".'
         )
     if any(position > len(stages) for position in positions):
         raise UserError(f"align_after is {list(positions)}, but {featurizer.name} has stages 1 to {len(stages)}.")
-    chosen = [stages[position - 1] for position in sorted(set(positions))]
-    # Dimension 2 is a side of the map in both layouts.
-    restyled = [stage for stage in chosen if shapes[stage][2] >= min_side]
-    for stage in restyled:
-        network.get_submodule(stage).register_forward_hook(make(getattr(network, "output_fmt", None) == "NHWC"))
+    if cut and not cut.rest:
+        return []
+    frozen_stages, restyled = cut.frozen_stages if cut else 0, []
+    for position in sorted({max(position, frozen_stages) for position in positions}):
+        shape = shapes[stage := stages[position - 1]]
+        # Dimension 2 is a side of a map in both layouts.
+        if (shape[2] if len(shape) == 4 else math.isqrt(max(0, shape[1] - (prefix_tokens or 0)))) < min_side:
+            continue
+        restyling = make(getattr(network, "output_fmt", None) == "NHWC")
+        restyling.prefix_tokens = prefix_tokens or 0
+        if cut and position == frozen_stages:
+            network.get_submodule(cut.rest[0]).register_forward_pre_hook(restyling.before)
+        else:
+            network.get_submodule(stage).register_forward_hook(restyling)
+        restyled.append(stage)
     return restyled
 
 

@@ -5,10 +5,22 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 
-class ConvNet(nn.Module):
-    """The Digits-DG network: four blocks of 3x3 convolution, ReLU and 2x2 max-pool."""
-
+class _FourBlocks(nn.Module):
     STAGES = ("blocks.0", "blocks.1", "blocks.2", "blocks.3")
+    blocks: nn.Sequential
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.blocks(x)
+
+    def forward_head(self, maps: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+class ConvNet(_FourBlocks):
+    """The Digits-DG network: four blocks of 3x3 convolution, ReLU and 2x2 max-pool."""
 
     def __init__(self, input_shape: Sequence[int]) -> None:
         super().__init__()
@@ -19,14 +31,12 @@ class ConvNet(nn.Module):
             # Pooling commutes with ReLU, and leaves it a quarter of the work.
             self.blocks.append(nn.Sequential(convolution, nn.MaxPool2d(2), nn.ReLU()))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(x).flatten(1)
+    def forward_head(self, maps: Tensor) -> Tensor:
+        return maps.flatten(1)
 
 
-class MnistCnn(nn.Module):
+class MnistCnn(_FourBlocks):
     """DomainBed's architecture for 28 px images."""
-
-    STAGES = ConvNet.STAGES
 
     def __init__(self, input_shape: Sequence[int]) -> None:
         super().__init__()
@@ -35,5 +45,5 @@ class MnistCnn(nn.Module):
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
             self.blocks.append(nn.Sequential(convolution, nn.ReLU(), nn.GroupNorm(8, outputs)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(x).mean((2, 3))
+    def forward_head(self, maps: Tensor) -> Tensor:
+        return maps.mean((2, 3))

@@ -1,12 +1,12 @@
 """SWAD (Cha et al. 2021): the mean of every step's weights within the valley of the source validation loss."""
 
-import copy
 import statistics
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from domainbed_ext.networks import frozen
 from domainbed_ext.networks.averaging import WeightAverage, float_tensors, move_towards
 
 
@@ -31,7 +31,7 @@ class DenseAverage(WeightAverage):
     def __init__(self, online: nn.Module, evaluations: int, n_start: int, n_end: int, tolerance: float) -> None:
         super().__init__(online, 0.0, warmup=True)
         self.evaluations, self.n_start, self.n_end, self.tolerance = evaluations, n_start, n_end, tolerance
-        self.segment = copy.deepcopy(self.model)
+        self.segment = frozen.copy_sharing(self.model)
         self.register_buffer("searching", torch.ones(()))
         self.losses: list[float] = []
         # As (sum of the flattened weights, steps), on the host: by evaluation, and of those sure to be in the valley.

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.digests import file_digests
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
 from domainbed_ext.pipeline import augment, cache, stores
+from domainbed_ext.pipeline.prefixes import Prefix, Wanted
+from domainbed_ext.pipeline.row_file import Rows
 
 _PREFETCH_DEPTH = 2
 # By then every stage of CMCL has run, and been captured.
@@ -45,7 +48,9 @@ class RunData:
         self.counts = [len(domain) for domain in dataset.datasets]
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
         self.augments = False
-        self._cached: list[tuple[cache.CachedDomain, np.ndarray]] = []
+        self._cached: list[tuple[stores.Cached, np.ndarray]] = []
+        # How many fixed views of each image stand in for the augmentation.
+        self._views = 0
         self._placement = "stream"
         if isinstance(dataset, ImageDataset):
             self._open_images(dataset)
@@ -63,10 +68,34 @@ class RunData:
         self._original_sizes = [c.original_sizes for c in cached]
         if self.augments and hparams["cache_size"] not in (None, side):
             cached += open_cache(dataset, hparams["cache_size"])
-        self._cached = [(c, domains[number % len(domains)].labels) for number, c in enumerate(cached)]
-        stores.release_resident(but=cached)
-        self._use([stores.StreamedStore(c, labels, self.device) for c, labels in self._cached])
+        self._domains, self._pixels = domains, cached
+        self._stream(cached)
         self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"]).to(self.device)
+
+    def _stream(self, cached: Sequence[stores.Cached]) -> None:
+        """Each domain's plain inputs, and then, if they are others, those to augment."""
+        labels = [self._domains[number % len(self._domains)].labels for number in range(len(cached))]
+        self._cached = [(c, np.resize(own, len(c))) for c, own in zip(cached, labels, strict=True)]
+        self._use([stores.StreamedStore(c, own, self.device) for c, own in self._cached])
+
+    def wanted_prefixes(self, sources: Sequence[int]) -> list[Wanted]:
+        """In the order that `read_prefixes` takes. A target is never augmented."""
+        digests = [file_digests(domain) for domain in self._domains]
+        plain = [Wanted(pixels, own, [0]) for pixels, own in zip(self._pixels, digests, strict=False)]
+        if not self.augments:
+            return plain
+        views, large = range(1, self.hparams["cached_views"] + 1), self._pixels[-len(digests) :]
+        return plain + [Wanted(large[e], digests[e], views) if e in sources else plain[e] for e in range(len(digests))]
+
+    def read_prefixes(self, prefix: Prefix, rows: Sequence[Rows]) -> None:
+        """From here on, batches hold the output of the backbone's frozen prefix in place of images."""
+        self._views = self.hparams["cached_views"] if self.augments else 0
+        self.prepare = prefix.unpacker()
+        self._stream(rows)
+
+    def release_others(self) -> None:
+        """Frees what an earlier run left on the device, unless this one reads it too."""
+        stores.release_resident(but=[cached for cached, _ in self._cached])
 
     def place(self, placement: str) -> None:
         """Until this is called the images are streamed. Under `auto` a GPU's move once training shows what is free."""
@@ -135,6 +164,9 @@ class RunData:
 
     def _gather(self, chosen: Sequence[tuple[int, np.ndarray]], random: np.random.Generator | None) -> Batch:
         source = self._plain if random is None else self._for_cropping
+        if random is not None and self._views:
+            chosen = [(e, at + len(self._domains[e]) * random.integers(self._views, size=len(at))) for e, at in chosen]
+            random = None
         inputs, labels = zip(*(source[env].take(positions) for env, positions in chosen), strict=True)
         draws = None
         if random is not None:

@@ -48,6 +48,9 @@ class CachedDomain:
     truncated: list[int]
     contrast: Contrast
 
+    def __len__(self) -> int:
+        return len(self.original_sizes)
+
     @property
     def nbytes(self) -> int:
         return len(self.original_sizes) * 3 * self.side**2
@@ -76,7 +79,7 @@ def open_domains(
     try:
         images_dir().mkdir(parents=True, exist_ok=True)
         absent = [domain for domain, slot in zip(domains, slots, strict=True) if not _has_pixels(slot, domain, side)]
-        _check_space(sum(len(domain) for domain in absent) * 3 * side**2)
+        check_space(sum(len(domain) for domain in absent) * 3 * side**2, "The image cache")
         return [_open(slot, domain, side, pixel_range) for domain, slot in zip(domains, slots, strict=True)]
     except OSError as error:
         raise UserError(
@@ -123,11 +126,11 @@ def _current_notes(slot: Path, domain: Domain, side: int, pixel_range: PixelRang
     return notes if _has_pixels(slot, domain, side) and not mended else None
 
 
-def _check_space(needed: int) -> None:
-    free = shutil.disk_usage(images_dir()).free
+def check_space(needed: int, what: str) -> None:
+    free = shutil.disk_usage(cache_dir()).free
     if needed and needed + _SPARE_BYTES > free:
         raise UserError(
-            f"The image cache needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {cache_dir()} has {free / 1e9:.1f} GB "
+            f"{what} needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {cache_dir()} has {free / 1e9:.1f} GB "
             f"free. Set {VARIABLE} to a larger disk, or run: python -m domainbed_ext.scripts.cache clear"
         )
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from domainbed_ext.pipeline.cache import CachedDomain
+from domainbed_ext.pipeline.row_file import Rows
+
+Cached = CachedDomain | Rows
 
 # Of what training leaves free on a GPU. The rest is for its peaks, and for other jobs.
 _GPU_SHARE = 0.5
@@ -52,7 +55,7 @@ class ResidentStore:
 class StreamedStore:
     prefetch = True
 
-    def __init__(self, cached: CachedDomain, labels: np.ndarray, device: torch.device) -> None:
+    def __init__(self, cached: Cached, labels: np.ndarray, device: torch.device) -> None:
         self._cached, self._labels, self._device = cached, labels, device
 
     def take(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -84,7 +87,7 @@ def torch_store(dataset: Any, device: torch.device) -> Store:
     return ItemStore(dataset, device)
 
 
-def fits_on_device(domains: Sequence[CachedDomain], device: torch.device) -> bool:
+def fits_on_device(domains: Sequence[Cached], device: torch.device) -> bool:
     """On a GPU, ask once training has reached its peak."""
     room = _CPU_RESIDENT_BYTES
     if device.type == "cuda":
@@ -94,7 +97,7 @@ def fits_on_device(domains: Sequence[CachedDomain], device: torch.device) -> boo
     return sum(cached.nbytes for cached in domains if (cached.key, device) not in _resident) <= room
 
 
-def release_resident(but: Sequence[CachedDomain] = ()) -> None:
+def release_resident(but: Sequence[Cached] = ()) -> None:
     wanted = {cached.key for cached in but}
     for key in [key for key in _resident if key[0] not in wanted]:
         del _resident[key]
@@ -104,7 +107,7 @@ def holds_resident() -> bool:
     return bool(_resident)
 
 
-def resident_stores(domains: Sequence[tuple[CachedDomain, np.ndarray]], device: torch.device) -> list[Store]:
+def resident_stores(domains: Sequence[tuple[Cached, np.ndarray]], device: torch.device) -> list[Store]:
     """A store on the device for each cached domain and its labels."""
     wanted = {(cached.key, device): cached for cached, _ in domains}
     for key, cached in wanted.items():
@@ -113,9 +116,9 @@ def resident_stores(domains: Sequence[tuple[CachedDomain, np.ndarray]], device: 
     return [ResidentStore(_resident[cached.key, device], to_device(labels, device)) for cached, labels in domains]
 
 
-def _upload(cached: CachedDomain, device: torch.device) -> Tensor:
-    count = len(cached.original_sizes)
-    pixels = torch.empty(count, cached.side, cached.side, 3, dtype=torch.uint8, device=device)
+def _upload(cached: Cached, device: torch.device) -> Tensor:
+    count = len(cached)
+    pixels = torch.empty(count, *cached.read(np.arange(1)).shape[1:], dtype=torch.uint8, device=device)
     for positions in np.array_split(np.arange(count), min(count, cached.nbytes // _UPLOAD_BYTES + 1)):
         pixels[positions[0] : positions[-1] + 1] = to_device(cached.read(positions), device)
     return pixels

@@ -33,6 +33,9 @@ def describe(table: Table) -> list[str]:
         f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.",
         f"A cell is {cell}{'' if table.metric.higher_is_better else '; lower is better'}.",
     ]
+    if any(run.header.trained_part for run in shown):
+        notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
+    notes += _style_notes(rows)
     if drawn := sorted({name for run in shown for name in run.setting.drawn or ()}):
         notes.append(f"The draws differ in {', '.join(drawn)}.")
     if theirs := sum(not run.header.info for run in shown):
@@ -119,6 +122,22 @@ def _pooling(table: Table, rows: Sequence[Row]) -> str:
         return ""
     how = "pooled over the source domains" if table.metric.name == ACCURACY else "with domains weighted by their images"
     return f", {how}" + ("" if len(pooled) == len(rows) else f" for {', '.join(row.label for row in pooled)}")
+
+
+def _style_notes(rows: Sequence[Row]) -> list[str]:
+    """Where a style part is not what its name leads one to expect."""
+
+    def unusual(run: Run) -> str | None:
+        hparams, restyled = run.header.hparams, run.header.info and run.header.info.restyled
+        if restyled is None or hparams.get("style", "none") == "none":
+            return None
+        if not restyled:
+            return "off"
+        return f"after {', '.join(restyled)}" if run.header.trained_part else None
+
+    found = [row for row in rows if any(map(unusual, row.shown))]
+    places = "; ".join(f"{_either(filter(None, map(unusual, row.shown)))} for {row.label}" for row in found)
+    return [f"The alignment or mixing of styles is {places}."] if found else []
 
 
 def _precision(run: Run) -> str:

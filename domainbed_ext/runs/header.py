@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
@@ -53,6 +53,9 @@ class RunInfo(msgspec.Struct):
     drawn: list[str] | None = None
     plugin_source: str | None = None
     trained_parameters: int | None = None
+    # Whether the frozen prefix came from the cache, and the stages after which a style part acted.
+    cached_prefix: bool | None = None
+    restyled: list[str] | None = None
     # Images of the `in` split: those trained on, or for a target those tested on.
     inner_counts: list[int] | None = None
     # The share of the seeded split that stood in for a missing official one, or 0.
@@ -115,6 +118,19 @@ class RunHeader:
     def protocol(self) -> str:
         # DomainBed's own train always makes its own split.
         return "official" if self.info and self.hparams.get("split") == "official" else "domainbed"
+
+    @property
+    def trained_part(self) -> str | None:
+        """What of the backbone trained, and on which images. None where all of it did."""
+        blocks, rank = self.hparams.get("train_last_blocks"), self.hparams.get("lora_rank")
+        if self.info is None or (blocks is None and not rank):
+            return None
+        part = "all blocks" if blocks is None else "the last block" if blocks == 1 else f"the last {blocks} blocks"
+        part = "the heads alone" if blocks == 0 else f"adapters of rank {rank} on {part}" if rank else part
+        views = self.hparams.get("cached_views")
+        images = f"{counted(views, 'cached view')} of each image" if views else "fresh augmentation"
+        prefix = "a cached prefix" if self.info.cached_prefix else "no cache"
+        return f"{part}, with {prefix} and {images if self.hparams.get('data_augmentation') else 'no augmentation'}"
 
     @cached_property
     def backbone(self) -> str:

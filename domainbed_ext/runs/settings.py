@@ -1,18 +1,22 @@
 """The hyperparameters that belong to every run, whatever its algorithm and data."""
 
-from domainbed_ext.hparam import Hparam, Space
+from domainbed_ext import limits
+from domainbed_ext.hparam import Hparam, Needs, Space
 
+_AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 RUN_SPACE: Space = {
     "class_balanced": Hparam(False),
     "split": Hparam("domainbed", choices=("domainbed", "official")),
     "validation": Hparam("mean", choices=("mean", "pooled")),
     "score_train_splits": Hparam(True),
+    "cached_views": Hparam(0, low=0, high=limits.CACHED_VIEWS, needs=_AUGMENTS),
 }
 SPEED_SPACE: Space = {
     "precision": Hparam("auto", choices=("auto", "bf16", "fp16", "fp32")),
     "fold_bn": Hparam("auto", choices=("auto", True, False)),
     "compile": Hparam("auto", choices=("off", "auto", "on")),
     "cuda_graphs": Hparam("auto", choices=("auto", True, False)),
+    "cache_prefix": Hparam(True),
     "activation_checkpointing": Hparam(False),
     "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
 }

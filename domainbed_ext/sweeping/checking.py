@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.launching import Survey
 from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import checkpoints, choosing, devices, evaluation, paths, setup
+from domainbed_ext.training import checkpoints, choosing, devices, evaluation, paths, prefixing, setup
 from domainbed_ext.training.probing import Probe
 from domainbed_ext.training.trainer import Trainer
 
@@ -45,6 +45,9 @@ class Cost:
     host_bytes: int = 0
     gpu_bytes: int = 0
     passing_bytes: int = 0
+    # By description, what the cache lacks of each frozen prefix.
+    prefixes: dict[str, prefixing.Missing] = field(default_factory=dict)
+    warm: bool = False
 
 
 @dataclass
@@ -76,6 +79,14 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
             _add_kind(cost, jobs, device)
     finally:
         torch.set_num_threads(threads)
+    for description, missing in cost.prefixes.items():
+        count = len(missing.keys)
+        cost.seconds += count * missing.seconds_each
+        log.info(
+            f"The frozen prefix of {description}: {counted(count, 'image')} to compute once, in "
+            f"{duration(count * missing.seconds_each / at_once)} and {_size(count * missing.bytes_each)} of the cache."
+        )
+    cache.check_space(sum(len(m.keys) * m.bytes_each for m in cost.prefixes.values()), "The frozen prefix's cache")
     cost.seconds /= at_once
     cost.host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = f", and {_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
@@ -117,6 +128,9 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
         models = {"all": 2, "best": 1, "none": 0}[args.models_kept]
         cost.disk_bytes += models * largest.model_bytes + stops * largest.record_bytes + _OTHER_BYTES
     cost.seconds += seconds
+    if parts.info.cached_prefix and parts.data.augments:  # each other target's views are wanted by the other jobs
+        for job in {tuple(job.args.test_envs): job for job in jobs}.values():
+            _note_missing(cost, setup.open_run(job.args, parts.header.hparams, job.steps, device, for_timing=True))
     log.info(
         f"{jobs[0].args.algorithm} on {jobs[0].title} ({parts.path}): {1000 * largest.step_seconds:,.1f} ms a step of "
         f"{len(parts.sources)} x {largest.batch_size}; {counted(len(jobs), 'job')} in {duration(seconds)}"
@@ -125,26 +139,40 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
 
 def _measure(job: Job, hparams: Hparams, device: torch.device, cost: Cost) -> tuple[setup.Parts, _Rates]:
     started = time.perf_counter()
-    parts = setup.open_run(job.args, hparams, job.steps, device)
+    parts = setup.open_run(job.args, hparams, job.steps, device, for_timing=True)
     start_seconds = time.perf_counter() - started
+    start_seconds -= _note_missing(cost, parts)
+    if not cost.warm:  # a worker imports the libraries, and reads the weights, once
+        cost.warm, cost.seconds = True, cost.seconds + start_seconds
+        return _measure(job, hparams, device, cost)
     choice = choosing.choose(parts)
     parts.path, parts.info.speed = choice.path, choice.path.as_hparams() | {"reason": choice.reason}
     step_seconds = _time_steps(parts)
     image_seconds, scores = _time_scoring(parts)
     with tempfile.TemporaryDirectory() as name:
-        folder, started = Path(name), time.perf_counter()
-        checkpoints.save_model(folder / run_folder.LAST_MODEL, parts, 0)
-        state = Trainer(parts, folder, []).state_dict()
+        folder, trainer, started = Path(name), Trainer(parts, Path(name), []), time.perf_counter()
+        checkpoints.save_model(folder / run_folder.SELECTED_MODEL, parts, 0, whole=False)
+        state = trainer.state_dict()
         checkpoints.save(folder / run_folder.RESUME_STATE, state, formats.RESUME_STATE)
         run_folder.write_records(folder, parts.header, [scores])
         saving_seconds = time.perf_counter() - started
+        checkpoints.save_model(folder / run_folder.LAST_MODEL, parts, 0)
         sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
     model_bytes = sizes[run_folder.LAST_MODEL]
-    cost.passing_bytes = max(cost.passing_bytes, 2 * sizes[run_folder.RESUME_STATE] + model_bytes)
+    cost.passing_bytes = max(cost.passing_bytes, 2 * sizes[run_folder.RESUME_STATE] + sizes[run_folder.SELECTED_MODEL])
     if device.type == "cuda":
         cost.gpu_bytes = torch.cuda.max_memory_reserved(device)
     times = start_seconds, step_seconds, image_seconds, saving_seconds
     return parts, _Rates(hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS])
+
+
+def _note_missing(cost: Cost, parts: setup.Parts) -> float:
+    """Returns the seconds that it took to find what the frozen prefix costs."""
+    if not (missing := parts.missing_prefix):
+        return 0.0
+    before = cost.prefixes.get(missing.description, missing)
+    cost.prefixes[missing.description] = missing._replace(keys=np.union1d(before.keys, missing.keys))
+    return missing.seconds_spent
 
 
 def _time_steps(parts: setup.Parts) -> float:

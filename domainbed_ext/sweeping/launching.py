@@ -20,7 +20,7 @@ from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.locating import Locator
 from domainbed_ext.sweeping.planning import make_plans
 from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import setup
+from domainbed_ext.training import prefixing, setup
 
 # Asked before anything is written or deleted.
 Confirm = Callable[[], bool]
@@ -78,7 +78,7 @@ class Survey:
                 decoded.add(id(dataset))
                 batches.cached_images(dataset, hparams["image_size"])
             with suppress(NeedsGpu):  # a login node has none
-                setup.build_algorithm(job.args, hparams, dataset)
+                prefixing.is_cached(setup.build_algorithm(job.args, hparams, dataset), dataset, hparams)
 
 
 def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confirm | None = None) -> SweepResult:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import log
+from domainbed_ext import extras, log
 from domainbed_ext.errors import UserError, counted
 
 LOGS = "slurm_logs"
@@ -43,10 +43,7 @@ class SlurmJob:
 
 
 def check_available() -> None:
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise UserError('The slurm launcher needs submitit. In the checkout: pip install ".[slurm]"') from None
+    extras.require("slurm", "The slurm launcher")
     if shutil.which("sbatch") is None:
         raise UserError("The slurm launcher needs sbatch, which is not on PATH. Run it on a cluster's login node.")
 

@@ -8,6 +8,7 @@ from domainbed_ext import algorithms, hparam, hparams_registry, limits
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import SMALL_NETWORKS
+from domainbed_ext.networks.hub_files import is_hub
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.sweeping.jobs import Search
@@ -24,7 +25,7 @@ class TableSettings:
         self._shared = self._as_written | request.template.overrides
         if request.weights_tag:
             backbone = self._resolved("ERM", known_to(self._shared, "ERM", table.dataset))["backbone"]
-            if backbone not in SMALL_NETWORKS:
+            if backbone not in SMALL_NETWORKS and not is_hub(backbone):
                 self._shared["backbone"] = f"{backbone.split('.')[0]}.{request.weights_tag}"
         own = {"checkpoint_freq": recipe.checkpoint_freq, "holdout_fraction": recipe.holdout_fraction}
         self._base = TrainArgs.from_dict(own | request.train | {"dataset": table.dataset})

@@ -1,10 +1,9 @@
 """The hooks of every run, in the order in which they must be called."""
 
 import math
-import shutil
 from typing import Any
 
-from domainbed_ext import files, log
+from domainbed_ext import log
 from domainbed_ext.progress import duration, progress
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats, metrics, selection
@@ -20,7 +19,7 @@ class Checkpoints(Hook):
         selected_step = trainer.selected()[0]["step"]
         if args.models_kept != "none":
             if selected_step == step:
-                checkpoints.save_model(checkpoints.candidate_path(folder, step), trainer.parts, step)
+                checkpoints.save_model(checkpoints.candidate_path(folder, step), trainer.parts, step, whole=False)
             if args.save_model_every_checkpoint:
                 checkpoints.save_model(folder / f"model_step{step}.pkl", trainer.parts, step)
         checkpoints.save(folder / run_folder.RESUME_STATE, trainer.state_dict(), formats.RESUME_STATE)
@@ -32,9 +31,7 @@ class Checkpoints(Hook):
             checkpoints.save_model(folder / run_folder.LAST_MODEL, trainer.parts, trainer.step)
         if kept != "none":
             selected = checkpoints.candidate_path(folder, trainer.selected()[0]["step"])
-            checkpoints.load(selected, formats.MODEL)  # a run is never done with a model that does not load
-            with selected.open("rb") as source, files.atomic_file(folder / run_folder.SELECTED_MODEL) as target:
-                shutil.copyfileobj(source, target)
+            checkpoints.complete_model(selected, folder / run_folder.SELECTED_MODEL, trainer.parts)
 
 
 class Records(Hook):

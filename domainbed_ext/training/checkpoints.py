@@ -9,6 +9,8 @@ import torch
 
 from domainbed_ext import files
 from domainbed_ext.errors import Damaged, UserError, raise_if_out_of_memory
+from domainbed_ext.networks import frozen
+from domainbed_ext.networks.hub import HubNetwork
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.formats import Format
@@ -38,8 +40,8 @@ def load(path: Path, kind: Format) -> dict[str, Any]:
     return content
 
 
-def save_model(path: Path, parts: Parts, step: int) -> None:
-    """DomainBed's keys, and what using the model takes."""
+def save_model(path: Path, parts: Parts, step: int, whole: bool = True) -> None:
+    """DomainBed's keys, and what using the model takes. Unless it is `whole`, it lacks the frozen weights."""
     fields = parts.header.as_fields()
     content = {
         "args": fields["args"],
@@ -47,11 +49,22 @@ def save_model(path: Path, parts: Parts, step: int) -> None:
         "model_num_classes": parts.dataset.num_classes,
         "model_num_domains": len(parts.sources),
         "model_hparams": fields["hparams"],
-        "model_dict": parts.algorithm.state_dict(),
+        "model_dict": parts.algorithm.state_dict() if whole else frozen.changing_state(parts.algorithm),
         "class_names": parts.dataset.class_names,
         "step": step,
         "run": fields["run"],
     }
+    for module in parts.algorithm.modules():
+        if isinstance(module, HubNetwork):
+            content["backbone_config"] = module.saved_config
+    save(path, content, formats.MODEL)
+
+
+def complete_model(candidate: Path, path: Path, parts: Parts) -> None:
+    """Adds the frozen weights. A run is never done with a model that does not load."""
+    content, fixed = load(candidate, formats.MODEL), frozen.state_names(parts.algorithm)
+    content["model_dict"].update({key: value for key, value in parts.algorithm.state_dict().items() if key in fixed})
+    del content["format_version"]
     save(path, content, formats.MODEL)
 
 

@@ -17,6 +17,8 @@ from domainbed_ext.runs.records import IN, OUT, UNLABELED, score_key
 from domainbed_ext.training import tuning
 from domainbed_ext.training.setup import Parts
 
+_CACHED_BATCH_SIZE = 32
+
 
 class Pass(NamedTuple):
     """One split through one of the algorithm's two models."""
@@ -61,6 +63,8 @@ def passes(parts: Parts) -> list[Pass]:
 
 def batch_size(parts: Parts) -> int:
     size = tuning.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
+    if parts.info.cached_prefix:  # no image is held, and what is left of the network is small
+        size = max(size, _CACHED_BATCH_SIZE)
     if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short
         return min(size, parts.header.hparams["batch_size"] * len(parts.sources))
     return size

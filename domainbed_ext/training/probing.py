@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from domainbed_ext.networks import frozen
 from domainbed_ext.training import devices, setup, state, tuning
 from domainbed_ext.training.graphs import STEPS_BEFORE_CAPTURE
 from domainbed_ext.training.paths import SpeedPath
@@ -113,4 +114,5 @@ class Probe:
 
     def _tensors(self) -> dict[str, Tensor]:
         named = (*self.algorithm.named_parameters(), *self.algorithm.named_buffers())
-        return {name: tensor for name, tensor in named if tensor.is_floating_point()}
+        fixed = set(map(id, frozen.tensors(self.algorithm)))
+        return {name: tensor for name, tensor in named if tensor.is_floating_point() and id(tensor) not in fixed}

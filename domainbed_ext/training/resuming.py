@@ -41,7 +41,7 @@ def check_same_run(folder: Path, earlier: RunHeader, identity: Identity, plugin_
         warn(f"The source of a plugin has been edited since the run in {folder} began.")
 
 
-def saved_state(folder: Path, header: RunHeader) -> dict[str, Any] | None:
+def saved_state(folder: Path, header: RunHeader, frozen_digest: str | None) -> dict[str, Any] | None:
     """None where the run starts from its first step, as it does if a file that it needs is damaged."""
     path, args = folder / run_folder.RESUME_STATE, header.args
     if not path.exists():
@@ -51,6 +51,8 @@ def saved_state(folder: Path, header: RunHeader) -> dict[str, Any] | None:
         before = RunHeader.from_fields(saved["header"], path).args
         if before.metric != args.metric:
             raise UserError(f"The run in {folder} has selected by {before.metric}, so it resumes with that --metric.")
+        if saved.get("frozen") != frozen_digest:
+            raise UserError(f"The frozen weights are not those with which the run in {folder} began. Restore them.")
         if args.models_kept != "none":
             if before.models_kept == "none":
                 raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")

@@ -120,7 +120,7 @@ def _train_on(parts: setup.Parts, choice: Choice, folder: Path) -> Trainer:
     parts.take(choice.path, choice.reason)
     # Users' hooks come first, so that the checkpoint holds what they have just done.
     trainer = Trainer(parts, folder, [*(hook() for hook in HOOKS.values()), Checkpoints(), Records(), Progress()])
-    if saved := resuming.saved_state(folder, parts.header):
+    if saved := resuming.saved_state(folder, parts.header, trainer.frozen_digest):
         trainer.load_state_dict(saved)
     del saved
     trainer.train()
@@ -150,6 +150,7 @@ def _introduction(parts: setup.Parts) -> str:
             f"{args.algorithm} on {info.title}, {split}, {info.steps:,} steps",
             f"Backbone: {info.backbone}; on {info.device}; domainbed_ext {__version__}, torch {torch.__version__}",
             "Domains: " + ", ".join(f"{name} ({role}, {count:,})" for name, role, count in domains),
+            *([f"Trained: {how}."] if (how := parts.header.trained_part) else []),
             f"Classes: {examples(parts.dataset.class_names, _CLASSES_SHOWN)}",
             "Hyperparameters: " + ", ".join(f"{name}={value}" for name, value in sorted(hparams.items())),
         ]

@@ -17,7 +17,7 @@ from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.training import devices, identifying, state, tuning
+from domainbed_ext.training import devices, identifying, prefixing, state, tuning
 from domainbed_ext.training.paths import SpeedPath
 from domainbed_ext.version import __version__
 
@@ -34,6 +34,7 @@ class Parts:
     sources: list[int]
     checkpoint_freq: int
     path: SpeedPath = field(default_factory=SpeedPath)
+    missing_prefix: prefixing.Missing | None = None
 
     def take(self, path: SpeedPath, reason: str) -> None:
         """Moves the algorithm to the device, and sets it up for the path."""
@@ -93,8 +94,11 @@ def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDa
     return algorithm
 
 
-def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device) -> Parts:
-    """Nothing large is on the device until the run takes a path."""
+def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, for_timing: bool = False) -> Parts:
+    """Nothing large is on the device until the run takes a path.
+
+    A frozen prefix is computed for all images now. `for_timing` it is for a few, which then stand in for the rest.
+    """
     if device.type == "cpu":
         tuning.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
@@ -135,6 +139,8 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         chosen=sorted(setting.chosen),
         drawn=sorted(setting.drawn or ()),
         plugin_source=identifying.plugin_source(args),
+        cached_prefix=prefixing.is_cached(algorithm, dataset, hparams),
+        restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
     if isinstance(dataset, datasets.ImageDataset):
         info.copied_counts, info.unseen_classes = overlap.of_targets(dataset.index, data.splits, args.test_envs)
@@ -143,7 +149,11 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
             for message in overlap.describe(names[env], tested, info.copied_counts[env], info.unseen_classes[env]):
                 warn(message)
     _warn_of_stale_average(hparams, info.gradient_steps)
-    return Parts(RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, frequency)
+    parts = Parts(RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, frequency)
+    if info.cached_prefix:
+        parts.missing_prefix = prefixing.serve(algorithm, data, sources, for_timing)
+    data.release_others()
+    return parts
 
 
 def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:

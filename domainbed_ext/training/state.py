@@ -1,6 +1,7 @@
 """Weights and the global random state, as data that loads with `weights_only=True`."""
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 
-def load_weights(algorithm: nn.Module, weights: dict[str, Tensor]) -> None:
+def load_weights(algorithm: nn.Module, weights: dict[str, Tensor], optional: Collection[str] = ()) -> None:
     # Some algorithms size a buffer, or add a scratch network, in their first step.
     for name, buffer in algorithm.named_buffers():
         if name in weights and weights[name].shape != buffer.shape:
             buffer.data = weights[name].to(buffer.device)
-    if missing := algorithm.load_state_dict(weights, strict=False).missing_keys:
+    if missing := [key for key in algorithm.load_state_dict(weights, strict=False).missing_keys if key not in optional]:
         raise RuntimeError(f"The saved weights lack {', '.join(missing[:3])}")
 
 

@@ -61,7 +61,7 @@ class Stepper:
 
     def _batched_step(self, stage: str, batch: Batch) -> dict[str, Tensor]:
         if self._path.compile and self._compiled is None:
-            self._compiled = [(f.runner, tuning.compiled(f.network)) for f in tuning.featurizers(self._algorithm)]
+            self._compiled = [(f.runner, tuning.compiled(f.backbone)) for f in tuning.featurizers(self._algorithm)]
             self._prepare = tuning.compiled(self._prepare) if self._augments else self._prepare
         # For the step alone: evaluation's batches come in many sizes.
         for runner, network in self._compiled or []:

@@ -11,6 +11,7 @@ import torch
 
 from domainbed_ext import plugins
 from domainbed_ext.errors import Diverged, UserError
+from domainbed_ext.networks import frozen
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, score_key
 from domainbed_ext.training import devices, evaluation, state, tuning
@@ -60,6 +61,8 @@ class Trainer:
         self.records: list[Record] = []
         # The step that was last taken.
         self.step = -1
+        # The resume state holds this in place of the frozen weights.
+        self.frozen_digest = frozen.digest_of(self.algorithm)
         self._attributes = Attributes(self.algorithm)
         self._hook_attributes = {type(hook).__name__: Attributes(hook) for hook in hooks}
 
@@ -101,7 +104,8 @@ class Trainer:
         return {
             "header": self.header.as_fields(),
             "records": self.records,
-            "algorithm": {"model": self.algorithm.state_dict(), **self._attributes.capture()},
+            "algorithm": {"model": frozen.changing_state(self.algorithm), **self._attributes.capture()},
+            "frozen": self.frozen_digest,
             "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
             "random": state.capture_random_state(self.device),
             "loss_scale": scaler and scaler.state_dict(),
@@ -109,7 +113,7 @@ class Trainer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.records, self.step = saved["records"], saved["records"][-1]["step"]
-        state.load_weights(self.algorithm, saved["algorithm"]["model"])
+        state.load_weights(self.algorithm, saved["algorithm"]["model"], frozen.state_names(self.algorithm))
         self._attributes.restore(saved["algorithm"], self.device)
         for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
             self._hook_attributes[name].restore(saved["hooks"][name], self.device)

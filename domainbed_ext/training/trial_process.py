@@ -99,7 +99,7 @@ def main(folder: Path, first: int) -> None:
     plugins.unpack(request.definitions)
     torch.set_num_threads(request.threads)
     hparams = request.hparams | {"data_placement": "stream"}
-    parts = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device))
+    parts = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device), for_timing=True)
     checks_draws = any(path.compile or path.cuda_graphs for path in request.paths)
     for number, path in list(enumerate(request.paths))[first:]:
         try:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.hparam import Hparams
@@ -40,8 +40,8 @@ class BackboneRunner:
         self.half = _HALF.get(precision)
         self.compiled: Callable[[Tensor], Tensor] | None = None
 
-    def __call__(self, network: nn.Module, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
+    def __call__(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
         # Cached casts would outlive the capture of a CUDA graph.
         with torch.autocast(x.device.type, self.half, cache_enabled=False) if self.half else nullcontext():
             features = (network if self.compiled is None else self.compiled)(x)

@@ -1,0 +1,64 @@
+"""The tensors of a model that never change. Averages share them, and checkpoints leave them out."""
+
+import copy
+import hashlib
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+# On the module and not the tensor, since a buffer is replaced when it moves to a device.
+_MARK = "is_frozen"
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def mark(network: nn.Module, keep: Collection[nn.Module]) -> None:
+    """Every module, but for those kept, whose own tensors get no gradient."""
+    for module in network.modules():
+        if module not in keep and (own := own_tensors(module)) and not any(tensor.requires_grad for tensor in own):
+            setattr(module, _MARK, True)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return _MARK in vars(module)
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def tensors(model: nn.Module) -> list[Tensor]:
+    return [tensor for module in model.modules() if is_frozen(module) for tensor in own_tensors(module)]
+
+
+def copy_sharing(model: _Module) -> _Module:
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors(model)})
+
+
+def state_names(model: nn.Module) -> set[str]:
+    """Their keys in the state dict."""
+    owners = {name for name, module in model.named_modules(remove_duplicate=False) if is_frozen(module)}
+    return {key for key in model.state_dict() if key.rpartition(".")[0] in owners} if owners else set()
+
+
+def changing_state(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    for key in state_names(model):
+        del state[key]
+    return state
+
+
+def digest_of(model: nn.Module) -> str | None:
+    """Of the frozen parameters, each once."""
+    fixed = set(map(id, tensors(model)))
+    return digest(parameter for parameter in model.parameters() if id(parameter) in fixed) if fixed else None
+
+
+def digest(content: Iterable[Tensor]) -> str:
+    """The same on any device, and in any memory layout."""
+    found = hashlib.sha256()
+    for tensor in content:
+        found.update(str(tuple(tensor.shape)).encode())
+        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return found.hexdigest()[:24]

@@ -1,0 +1,120 @@
+"""Whether a run reads its backbone's frozen prefix from the cache, and how that prefix is computed."""
+
+import copy
+import functools
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_ext import log
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.cache_dir import VARIABLE, cache_dir
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.networks import Featurizer, backbones, frozen
+from domainbed_ext.pipeline import augment
+from domainbed_ext.pipeline.batches import RunData
+from domainbed_ext.pipeline.prefixes import Prefix, PrefixCache
+from domainbed_ext.training import paths, tuning
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Missing(NamedTuple):
+    description: str
+    keys: np.ndarray
+    bytes_each: int
+    seconds_each: float
+    seconds_spent: float
+
+
+def is_cached(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hparams) -> bool:
+    """Cached views change the result, so a run that cannot have them is refused."""
+    obstacle = _obstacle(algorithm, dataset, hparams)
+    if obstacle and hparams["cached_views"] and hparams["data_augmentation"]:
+        raise UserError(f'"cached_views" needs a cached prefix, but {obstacle}.')
+    if obstacle and hparams["train_last_blocks"] is not None and hparams["cache_prefix"]:
+        log.warn_once(f"The frozen prefix is computed in every step, since {obstacle}.")
+    return obstacle is None
+
+
+def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hparams) -> str | None:
+    featurizers = tuning.featurizers(algorithm)
+    cut = featurizers[0].cut if featurizers else None
+    if cut is None or not cut.frozen_stages:
+        return '"train_last_blocks" leaves no block frozen'
+    if not hparams["cache_prefix"]:
+        return '"cache_prefix" is false'
+    if not isinstance(dataset, ImageDataset):
+        return "the dataset is not one of image files"
+    if not algorithm.takes_cached_prefix() or hparams.get("fourier_mix"):
+        return f"{'Fourier mixing' if hparams.get('fourier_mix') else type(algorithm).__name__} may need the pixels"
+    if cut.shape is None:
+        return f"the last blocks of {featurizers[0].name} need more than the prefix's output"
+    if hparams["weights"] == backbones.RANDOM_WEIGHTS or (
+        hparams["weights"] is None and hparams["backbone"] in backbones.SMALL_NETWORKS
+    ):
+        return "its weights are random, and differ from run to run"
+    if hparams["data_augmentation"] and not hparams["cached_views"]:
+        return 'every batch is augmented anew. "cached_views" would keep some views of each image'
+    return None
+
+
+def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
+    """Makes the data give the prefix's output. Returns what is left to compute, which is nothing but `for_timing`."""
+    prefix, wanted, missing = _describe(algorithm, data.hparams, data.device), data.wanted_prefixes(sources), None
+    try:
+        kept = PrefixCache(prefix)
+        if not for_timing:
+            kept.fill(wanted)
+        elif len(kept.missing(wanted)):
+            started = time.perf_counter()
+            seconds = kept.sample(wanted[sources[0]]), time.perf_counter() - started
+            missing = Missing(prefix.description, kept.missing(wanted), kept.file.row_bytes, *seconds)
+        data.read_prefixes(prefix, [kept.rows(own, stand_ins=missing is not None) for own in wanted])
+    except OSError as error:
+        raise UserError(f"The cache in {cache_dir()} failed: {error}. Set {VARIABLE} to another folder.") from None
+    return missing
+
+
+def _describe(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> Prefix:
+    featurizer = tuning.featurizers(algorithm)[0]
+    cut, precision = featurizer.cut, paths.untried(algorithm, hparams, device).precision
+    assert cut is not None and cut.shape is not None
+    modules = [featurizer.network.get_submodule(name) for name in cut.prefix_modules]
+    weights = frozen.digest(tensor for module in modules for tensor in frozen.own_tensors(module))
+    architecture = getattr(featurizer.network, "saved_config", featurizer.name)
+    preprocessing = [hparams[name] for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
+    return Prefix(
+        f"{backbones.describe(hparams)}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
+        [architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
+        cut.shape,
+        _DTYPES[precision],
+        tuning.evaluation_batch_size(algorithm, featurizer.input_shape, device) // (4 if device.type == "cuda" else 1),
+        _Computer(featurizer, hparams, precision, device),
+    )
+
+
+class _Computer:
+    """It puts a copy of the network on the device when the first image is missing."""
+
+    def __init__(self, featurizer: Featurizer, hparams: Hparams, precision: str, device: torch.device) -> None:
+        self._featurizer, self._device, self._runner = featurizer, device, tuning.BackboneRunner(precision)
+        self._prepare = augment.Preprocessor(hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"])
+
+    @functools.cached_property
+    def _network(self) -> torch.nn.Module:
+        self._prepare.to(self._device)
+        return copy.deepcopy(self._featurizer.network).eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def __call__(self, pixels: np.ndarray, draws: np.ndarray | None) -> Tensor:
+        assert self._featurizer.cut is not None
+        prefix = functools.partial(self._featurizer.cut.prefix, self._network)
+        moved = [None if array is None else torch.from_numpy(array).to(self._device) for array in (pixels, draws)]
+        return self._runner(prefix, self._prepare(*moved))
