@@ -75,11 +75,8 @@ class Context:
     # What of a pretrained backbone trains: "all", its last "blocks", "adapters" on them, or the "heads" alone.
     trains: str = "all"
     transformer: bool = False
-
-    @property
-    def as_in_papers(self) -> bool:
-        """Whether the papers' settings for the dataset apply: they train all of a convolutional network."""
-        return self.trains == "all" and not self.transformer
+    # Whether the papers' and DomainBed's settings for the dataset apply.
+    as_in_papers: bool = True
 
 
 def log_uniform(low_exponent: float, high_exponent: float) -> Draw:

@@ -1,10 +1,11 @@
+import functools
 import os
 
 import pytest
 import torch
 
 from domainbed_ext import log
-from tests import helpers
+from tests import helpers, hub_models
 from tests.pretend_cuda import pretend_cuda
 
 
@@ -42,6 +43,13 @@ def gpu(_cpu_outside_the_gpu_tests):
 def data(tmp_path_factory):
     """Three domains of three classes. Tests that change it make their own."""
     return helpers.make_folder(tmp_path_factory.mktemp("data") / "animals")
+
+
+@pytest.fixture(scope="session")
+def hub_model(tmp_path_factory):
+    """The backbone's name for a small model of a family, saved as transformers saves it."""
+    root = tmp_path_factory.mktemp("hub")
+    return functools.cache(lambda family: f"hf:{hub_models.save(family, root / family)}")
 
 
 @pytest.fixture

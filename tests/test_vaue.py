@@ -170,6 +170,6 @@ def test_where_alignment_goes(side, settings, stages):
 
 def test_a_backbone_without_feature_maps_is_refused():
     with pytest.raises(UserError, match="needs feature maps"):
-        make_algorithm("VAUE", 32, backbone="test_vit", weights="random")
+        make_algorithm("VAUE", 32, backbone="mixer_s32_224", weights="random")
     with pytest.raises(UserError, match="stages 1 to 4"):
         make_algorithm("VAUE", align_after=[5])

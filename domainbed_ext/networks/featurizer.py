@@ -39,10 +39,11 @@ def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Conte
         if blocks == 0:
             raise UserError('"lora_rank" puts adapters on the blocks that train, and "train_last_blocks" is 0.')
     trains = "adapters" if hparams["lora_rank"] else "all" if blocks is None else "blocks" if blocks else "heads"
-    if trains == "all" and not hub_files.is_hub(name):  # timm's transformers keep the defaults that they always had
-        return Context(dataset, name in backbones.SMALL_NETWORKS, n_steps)
+    transformer = backbones.is_transformer(name)
+    # All of a timm transformer trains at the usual settings, as stored runs did.
+    as_in_papers = trains == "all" and not (transformer and hub_files.is_hub(name))
     steps = n_steps if trains == "all" else min(n_steps, _STEPS_OF_A_PART)
-    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, backbones.is_transformer(name))
+    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, transformer, as_in_papers)
 
 
 class Featurizer(nn.Module):

@@ -1,0 +1,52 @@
+"""A small random model of each Hugging Face family, in the form in which its checkpoints are published."""
+
+import json
+
+import torch
+
+FAMILIES = ["dinov2", "dinov2_with_registers", "vit", "clip", "siglip", "resnet"]
+MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
+_TOWER = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
+_VISION = _TOWER | {"image_size": 24, "patch_size": 2}
+_TEXT = _TOWER | {"vocab_size": 8, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+
+
+def make(family, seed=0):
+    import transformers
+
+    torch.manual_seed(seed)
+    if family in ("clip", "siglip"):
+        config = transformers.AutoConfig.for_model(family, vision_config=_VISION, text_config=_TEXT)
+    elif family == "resnet":
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 1, 1])
+    else:
+        config = transformers.AutoConfig.for_model(family, **_VISION)
+    kind = transformers.AutoModelForImageClassification if family in ("vit", "resnet") else transformers.AutoModel
+    return shaken(kind.from_config(config)).eval()
+
+
+@torch.no_grad()
+def shaken(model):
+    """A new model's biases are zero and its norms the identity, which would hide their misuse."""
+    for parameter in model.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def save(family, folder, seed=0):
+    with torch.random.fork_rng(devices=[]):
+        make(family, seed).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    return folder
+
+
+def own_features(family, x):
+    """By transformers' own forward pass."""
+    model = make(family)
+    if family == "resnet":
+        return model.resnet(x).pooler_output.flatten(1)
+    if family == "vit":
+        return model.vit(x, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    if family in ("clip", "siglip"):
+        return model.vision_model(x, interpolate_pos_encoding=True).pooler_output
+    return model(x).pooler_output
