@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from domainbed_ext.sweeping.request import Request
     from domainbed_ext.training.session import TrainResult
 
-_LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe")
+_LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to")
 
 
 def train(**flags: Any) -> TrainResult:
@@ -37,7 +37,7 @@ def train(**flags: Any) -> TrainResult:
     given = _normalized(flags, TrainArgs.__dataclass_fields__)
     targets = given.pop("test_envs", [0])
     args = _typed(TrainArgs.from_dict, given)
-    args.test_envs = datasets.resolve_test_envs(args.dataset, args.data_dir, targets)
+    args.test_envs = datasets.resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
     args.check()
     from domainbed_ext.training import session  # imports torch
 
@@ -117,7 +117,11 @@ def _normalized(flags: dict[str, Any], known: Collection[str]) -> dict[str, Any]
     if "hparams" in given or "split" in given:
         given["hparams"] = hparam.with_split(given.get("hparams"), given.pop("split", None))
     plugins.load(given.get("plugins", []))
-    return {name: value for name, value in given.items() if value is not None and (value or name != "plugins")}
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and (value or name not in ("plugins", "log_to"))
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """`inspect_data`: counts, problem files and contact sheets."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from domainbed_ext import datasets, files, hparams_registry, log
 from domainbed_ext.datasets import ImageDataset, digests, overlap
-from domainbed_ext.datasets.splits import Split, split_domain
+from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import augment, batches, cache
@@ -20,6 +21,7 @@ from domainbed_ext.runs.arguments import TrainArgs
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
 _MIN_TILE = 96
+_NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
 
 
 def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> bool:
@@ -28,7 +30,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     if not issubclass(dataset_class, ImageDataset):
         raise UserError(f"{name} is made in memory, and has no image files to inspect.")
     dataset_class.check_output_dir(data_dir, output_dir)
-    hparams = hparams_registry.resolve("ERM", name, 0, 0, overrides)
+    hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied(name, data_dir, overrides))
     # Absent files are reported with the other problems, in place of stopping the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
     log.info(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n")
@@ -36,7 +38,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     truncated, unreadable = batches.problem_files(dataset, cached)
     meaningless = _without_contrast(dataset, cached)
     problems = {
-        "absent, though the split lists name them": dataset.index.absent,
+        "absent, though listed": dataset.index.absent,
         "unreadable": unreadable,
         "truncated, and read as far as possible": truncated,
     }
@@ -52,7 +54,9 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
         log.info("The counts are the published ones." if same else "The counts differ from the published ones.")
     log.info(f"Fingerprint: {digests.content_fingerprint(dataset.index, hparams['split'] == 'official')}")
     for env, (domain, pixels) in enumerate(zip(dataset.index.domains, cached, strict=True)):
-        with files.atomic_file(output_dir / f"{name}_{env}_{domain.name.replace('/', '_')}.png") as file:
+        with files.atomic_file(
+            output_dir / f"{name}_{env}_{_NOT_IN_FILE_NAMES.sub('_', domain.name)[:50]}.png"
+        ) as file:
             _contact_sheet(pixels, hparams["data_augmentation"]).save(file, "PNG")
     second = (
         "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
@@ -84,9 +88,12 @@ def _domain_table(dataset: ImageDataset) -> str:
     protocol = dataset.hparams["split"]
     rows = []
     for env, domain in enumerate(dataset.index.domains):
-        source, target = (
-            split_domain(dataset, env, role, protocol, 0, TrainArgs.holdout_fraction) for role in (False, True)
-        )
+        source = target = split_domain(dataset, env, True, protocol, 0, TrainArgs.holdout_fraction)
+        try:
+            source = split_domain(dataset, env, False, protocol, 0, TrainArgs.holdout_fraction)
+        except OnlyATarget as cause:
+            log.warn(str(cause))
+            source = source.without(range(len(domain)))
         published = dataset.PUBLISHED_COUNTS[env] if dataset.PUBLISHED_COUNTS else None
         rows.append(
             [f"{env} {domain.name}", len(domain), published, len(source.inner), len(source.out), len(target.inner)]

@@ -221,5 +221,5 @@ def test_weights_that_do_not_load_get_their_true_cause(state, tmp_path):
 
 
 def test_export_does_not_write_one_format_under_anothers_name(tmp_path, said):
-    assert command("export", model=tmp_path, output=tmp_path / "m.onnx") == 2
-    assert "Name it .pt2" in said() and not (tmp_path / "m.onnx").exists()
+    assert command("export", model=tmp_path, output=tmp_path / "m.tflite") == 2
+    assert "Name it .pt2" in said() and not (tmp_path / "m.tflite").exists()

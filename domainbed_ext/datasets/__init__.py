@@ -18,8 +18,10 @@ from domainbed_ext.datasets.benchmarks import (
 from domainbed_ext.datasets.demo import DemoDigits
 from domainbed_ext.datasets.image_folder import ImageFolder
 from domainbed_ext.datasets.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
+from domainbed_ext.datasets.manifest import Manifest
 from domainbed_ext.datasets.targets import resolve_targets
 from domainbed_ext.errors import UnknownName
+from domainbed_ext.hparam import Hparams
 
 __all__ = [
     "DATASETS",
@@ -34,6 +36,7 @@ __all__ = [
     "DomainNet",
     "ImageDataset",
     "ImageFolder",
+    "Manifest",
     "MultipleDomainDataset",
     "OfficeHome",
     "RotatedMNIST",
@@ -74,17 +77,23 @@ def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
     return found
 
 
-def num_environments(dataset_name: str, data_dir: str | None = None) -> int:
-    """`data_dir` is needed for ImageFolder alone, whose domains are on the disk."""
-    return len(get_dataset_class(dataset_name).environments(data_dir))
+def num_environments(dataset_name: str, data_dir: str | None = None, hparams: Hparams | None = None) -> int:
+    """`data_dir` and `hparams` are needed for the user's own data alone, whose domains are on the disk."""
+    return len(get_dataset_class(dataset_name).configured(hparams or {}).environments(data_dir))
 
 
-def resolve_test_envs(dataset_name: str, data_dir: str | None, given: Sequence[int | str]) -> list[int]:
-    found = get_dataset_class(dataset_name)
+def resolve_test_envs(
+    dataset_name: str, data_dir: str | None, given: Sequence[int | str], hparams: Hparams | None = None
+) -> list[int]:
+    found = get_dataset_class(dataset_name).configured(hparams or {})
     return resolve_targets(given, found.domain_names(data_dir), found.environments(data_dir), dataset_name)
+
+
+def with_implied(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:
+    return get_dataset_class(dataset_name).configured(overrides).implied_hparams(data_dir) | overrides
 
 
 for _builtin in (Debug28, Debug224, ColoredMNIST, RotatedMNIST, VLCS, PACS, OfficeHome, TerraIncognita):
     register_dataset(_builtin)
-for _added in (DomainNet, DigitsDG, miniDomainNet, DemoDigits, ImageFolder):
+for _added in (DomainNet, DigitsDG, miniDomainNet, DemoDigits, ImageFolder, Manifest):
     register_dataset(_added)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from domainbed_ext import hparam, limits
-from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.index import Domain, Index
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.log import warn
@@ -37,6 +39,16 @@ class MultipleDomainDataset:
 
     @classmethod
     def hparam_space(cls) -> Space:
+        return {}
+
+    @classmethod
+    def configured(cls, hparams: Hparams) -> type["MultipleDomainDataset"]:
+        """The class to ask about the domains, for data in which finding them takes a setting."""
+        return cls
+
+    @classmethod
+    def implied_hparams(cls, root: str | None) -> Hparams:
+        """Defaults that follow from the data itself."""
         return {}
 
     @classmethod
@@ -120,6 +132,10 @@ class ImageDataset(MultipleDomainDataset):
     def reads_lists(cls, hparams: Hparams) -> bool:
         return cls.__module__.partition(".")[0] != "domainbed_ext"  # a plugin may
 
+    def stand_in_pool(self, domain: Domain) -> np.ndarray:
+        """The images that a seeded split deals out, where the official one is missing."""
+        return np.arange(len(domain))
+
     def is_known_bad(self, described_file: str) -> bool:
         return any(f"/{end}" in described_file for end in self.KNOWN_BAD_FILES)
 
@@ -142,5 +158,7 @@ def data_folder(root: str | None, dataset: str) -> Path:
         raise UserError(f"{dataset} needs --data_dir.")
     folder = Path(root).expanduser()
     if not folder.is_dir():
-        raise UserError(f"--data_dir {folder} is not a folder.")
+        raise UserError(
+            f"--data_dir {folder} is not a folder." + " A CSV file needs the dataset Manifest." * folder.is_file()
+        )
     return folder

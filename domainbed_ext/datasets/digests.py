@@ -19,7 +19,7 @@ _FILES_PER_TASK = 256
 
 def file_digests(domain: Domain) -> np.ndarray:
     """A uint64 for each image."""
-    name = hashlib.sha256(os.fsencode(f"{domain.folder.resolve()}\0{domain.name}")).hexdigest()[:24]
+    name = hashlib.sha256(os.fsencode(f"{domain.location}\0{domain.name}")).hexdigest()[:24]
     path, stamp = digests_dir() / name, domain.stamp.encode()
     with suppress(OSError):
         kept = path.read_bytes()
@@ -44,6 +44,7 @@ def content_fingerprint(index: Index, with_parts: bool) -> str:
             str(len(domain)).encode() + domain.labels.astype("<i8").tobytes() + file_digests(domain).tobytes()
         )
         digest.update(domain.parts.tobytes() if with_parts else b"")
+        digest.update(b"" if domain.groups is None else domain.groups.astype("<i8").tobytes())
     return digest.hexdigest()[:12]
 
 

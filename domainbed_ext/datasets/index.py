@@ -46,9 +46,18 @@ class Domain:
     file_sizes: np.ndarray
     # Changes whenever a file is added, removed or rewritten.
     stamp: str
+    # Each image's group, numbered from 0. A group stays on one side of every split.
+    groups: np.ndarray | None = None
+    # The name of its manifest, since several may list one folder's files.
+    listed_in: str = ""
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def location(self) -> str:
+        """What caches know it by."""
+        return str(self.folder.resolve() / self.listed_in)
 
     def file(self, position: int) -> Path:
         return self.folder / self.paths[position]
@@ -76,12 +85,14 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
-def make_index(found: Sequence[tuple[str, Path, list[Entry]]], notes: list[str]) -> Index:
+def make_index(found: Sequence[tuple[str, Path, list[Entry]]], notes: list[str], exact_classes: bool = False) -> Index:
     """One class list for the (name, folder, entries) of all domains."""
     for name, folder, entries in found:
         if not entries:
             raise UserError(f"The domain {name} has no images: {folder} should hold <class>/<image> files.")
-    shared_name = _shared_class_names([{entry.class_name for entry in entries} for _, _, entries in found])
+    per_domain = [{entry.class_name for entry in entries} for _, _, entries in found]
+    # A manifest's labels are text as typed: 1 and -1 are two classes.
+    shared_name = {n: n for names in per_domain for n in names} if exact_classes else _shared_class_names(per_domain)
     classes = sorted(set(shared_name.values()))
     label_of = {name: label for label, name in enumerate(classes)}
     domains = []

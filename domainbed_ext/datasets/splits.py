@@ -26,11 +26,31 @@ class Split:
         return Split(inner, out, unlabeled, self.stand_in_holdout)
 
 
-def shuffled_split(positions: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+class OnlyATarget(UserError):
+    """A domain has nothing to train on."""
+
+
+def shuffled_split(
+    positions: np.ndarray, fraction: float, seed: int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """DomainBed's split: the first int(size * fraction) of a seeded shuffle, and the rest."""
-    shuffled = np.random.RandomState(seed).permutation(positions)
-    cut = int(len(positions) * fraction)
-    return shuffled[:cut], shuffled[cut:]
+    random, cut = np.random.RandomState(seed), int(len(positions) * fraction)
+    shuffled = random.permutation(positions)
+    if groups is None or not cut:
+        return shuffled[:cut], shuffled[cut:]
+    first = np.isin(groups[shuffled], _groups_near(cut, groups[positions], random))
+    return shuffled[first], shuffled[~first]
+
+
+def _groups_near(size: int, groups: np.ndarray, random: np.random.RandomState) -> list[int]:
+    """In random order, each group that brings the count of images nearer to `size`. Of several, one at least."""
+    names, counts = np.unique(groups, return_counts=True)
+    taken: list[int] = []
+    for place in random.permutation(len(names)).tolist():
+        if counts[place] < 2 * size and len(taken) < len(names) - 1:
+            taken.append(names[place])
+            size -= counts[place]
+    return taken or ([names[counts.argmin()]] if len(names) > 1 else [])
 
 
 def split_domain(
@@ -43,13 +63,14 @@ def split_domain(
     uda_fraction: float = 0.0,
 ) -> Split:
     seed, stand_in = seed_hash(trial_seed, env), 0.0
+    groups = dataset.index.domains[env].groups if isinstance(dataset, ImageDataset) else None
     if protocol == "official":
         out, inner, stand_in = _official(dataset, env, is_target, seed)
     else:
-        out, inner = shuffled_split(np.arange(len(dataset[env])), holdout_fraction, seed)
+        out, inner = shuffled_split(np.arange(len(dataset[env])), holdout_fraction, seed, groups)
     unlabeled = inner[:0]
     if is_target:
-        unlabeled, inner = shuffled_split(inner, uda_fraction, seed)
+        unlabeled, inner = shuffled_split(inner, uda_fraction, seed, groups)
     return Split(inner, out, unlabeled, stand_in)
 
 
@@ -67,8 +88,14 @@ def _official(
     if not (len(val) and len(train)):
         if not dataset.OFFICIAL_FALLBACK_HOLDOUT:
             raise UserError(f"The official split of {name} is not in {domain.folder}. {dataset.OFFICIAL_SPLIT_ADVICE}")
-        stand_in = dataset.OFFICIAL_FALLBACK_HOLDOUT
-        val, train = shuffled_split(np.arange(len(domain)), stand_in, seed)
+        if len(pool := dataset.stand_in_pool(domain)):
+            stand_in = dataset.OFFICIAL_FALLBACK_HOLDOUT
+            val, train = shuffled_split(pool, stand_in, seed, domain.groups)
+        elif not is_target:
+            raise OnlyATarget(
+                f"The domain {domain.name} has no image whose split is train, so it can only be a target. Name it in "
+                "--test_envs, or pass the splits over with --split domainbed."
+            )
     if is_target:
         return val, val if dataset.OFFICIAL_TEST_IS_VAL else everything, stand_in
     return val, train, stand_in

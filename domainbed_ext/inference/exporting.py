@@ -1,60 +1,96 @@
-"""A run as a `torch.export` program."""
+"""A run as one file that needs no domainbed_ext: ONNX, or a `torch.export` program."""
 
 import io
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from domainbed_ext import files
+from domainbed_ext import extras, files, log
 from domainbed_ext.algorithms import BatchedAlgorithm
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference import model as trained
+from domainbed_ext.inference import onnx_export
+from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.networks import adapters
 from domainbed_ext.runs import formats
 
 METADATA_FILE = "model.json"
 _OTHER_FORMATS = (
-    ".onnx", ".ort", ".tflite", ".pb", ".engine", ".trt",
+    ".ort", ".tflite", ".pb", ".engine", ".trt",
     ".mlmodel", ".mlpackage", ".safetensors", ".h5", ".pkl", ".pth", ".ts", ".torchscript",
 )  # fmt: skip
 
 
 def export(run: Path, output: Path) -> None:
-    """Images in [0, 1], in batches of any size, to scores. The class names travel in the archive."""
+    """Images in [0, 1], in batches of any size, to scores. The name's ending chooses the format."""
+    as_onnx = output.suffix.lower() == ".onnx"
     if output.suffix.lower() in _OTHER_FORMATS:
-        raise UserError(
-            f"export writes a torch.export archive, and {output.name} would pass for another format. Name it .pt2."
-        )
+        raise UserError(f"{output.name} would pass for a format that export does not write. Name it .pt2 or .onnx.")
+    if as_onnx:
+        extras.require("onnx", "Exporting to ONNX")
     model = trained.load(run).requires_grad_(False)
-    algorithm = model.algorithm
-    adapters.merge(algorithm)
-    if isinstance(algorithm, BatchedAlgorithm):  # only what predicts goes into the file
-        predictor = algorithm.network if algorithm.average is None else algorithm.average.model
-        model.algorithm = _Predicting(predictor)  # type: ignore[assignment]
-    try:
-        batch = {0: torch.export.Dim.AUTO}  # type: ignore[attr-defined]
-        program = torch.export.export(model, (torch.zeros(2, *model.input_shape),), dynamic_shapes=(batch,))
-    except Exception as error:  # tracing fails with many unrelated types
-        raise UserError(f"{model.args.algorithm} cannot be exported: {str(error).splitlines()[0]}") from None
-    metadata = {
+    metadata = _metadata(model)
+    # Opened first, so that a path that cannot be written is found before the work.
+    with files.atomic_file(output) as file:
+        expected = onnx_export.expected_outputs(model) if as_onnx else []
+        _keep_what_predicts(model)
+        try:
+            content = onnx_export.convert(model, metadata) if as_onnx else _as_program(model, metadata)
+            gap = onnx_export.check(content, expected) if as_onnx else None
+        except UserError:
+            raise
+        except Exception as error:  # tracing fails with many unrelated types
+            raise_if_out_of_memory(error)
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UserError(f"{model.args.algorithm} on {model.info['backbone']} cannot be exported: {cause}") from None
+        file.write(content)
+    if gap is not None:
+        calibrated = "calibrated" if model.calibration else "not calibrated: see the command calibrate"
+        log.info(f"In onnxruntime its probabilities are within {gap:.1e} of the model's. They are {calibrated}.")
+
+
+def _metadata(model: TrainedModel) -> dict[str, Any]:
+    fitted = model.calibration
+    preprocessing = {
+        "color": "RGB, turned by its EXIF orientation, with transparency on white",
+        "resize": "to the input's height and width, whatever its aspect, with Pillow's bilinear filter",
+        "values": "float32 in [0, 1], as (batch, channel, height, width); the model normalises them itself",
+        "pixel_range": model.hparams.get("pixel_range"),
+    }
+    return {
         "format_version": formats.EXPORT.version,
         "class_names": model.class_names,
         "input_shape": model.input_shape,
         "algorithm": model.args.algorithm,
         "backbone": model.info["backbone"],
+        "preprocessing": preprocessing if model.preprocessor is not None else None,
+        "temperature": model.temperature,
+        "uncertainty_thresholds": fitted and {f"{n / 100:g}": fitted.threshold(n / 100) for n in range(1, 100)},
     }
+
+
+def _keep_what_predicts(model: TrainedModel) -> None:
+    adapters.merge(model.algorithm)
+    if isinstance(model.algorithm, BatchedAlgorithm):
+        model.algorithm = _Predicting(model.algorithm)  # type: ignore[assignment]
+
+
+def _as_program(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
+    batch = {0: torch.export.Dim.AUTO}  # type: ignore[attr-defined]
+    program = torch.export.export(model, (torch.zeros(2, *model.input_shape),), dynamic_shapes=(batch,))
     # Stack traces would put this machine's paths into the file.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     archive = io.BytesIO()
     torch.export.save(program, archive, extra_files={METADATA_FILE: json.dumps(metadata)})
-    with files.atomic_file(output) as file:
-        file.write(archive.getbuffer())
+    return archive.getvalue()
 
 
 class _Predicting(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, algorithm: BatchedAlgorithm) -> None:
         super().__init__()
-        self.predict = network
+        self.predict = algorithm.network if algorithm.average is None else algorithm.average.model
+        self.uncertainty_mass = algorithm.uncertainty_mass

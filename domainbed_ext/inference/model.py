@@ -15,6 +15,8 @@ from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
+from domainbed_ext.inference import calibration as calibrations
+from domainbed_ext.inference.calibration import Calibration
 from domainbed_ext.networks import hub_files
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
@@ -35,8 +37,9 @@ class Prediction(NamedTuple):
 class TrainedModel(nn.Module):
     """Maps images of shape (B, *input_shape), uint8 or with values in [0, 1], to class scores."""
 
-    def __init__(self, saved: dict[str, Any]) -> None:
+    def __init__(self, saved: dict[str, Any], calibration: Calibration | None = None) -> None:
         super().__init__()
+        self.calibration = calibration
         self.header = RunHeader.from_fields(saved | {"hparams": saved["model_hparams"]}, "The model")
         self.args = self.header.args
         self.hparams: dict[str, Any] = saved["model_hparams"]
@@ -58,6 +61,7 @@ class TrainedModel(nn.Module):
                 f"{' '.join(str(error).split())[:300]}. Is it a run's {run_folder.SELECTED_MODEL}, and are the "
                 "plugins and libraries those that trained it?"
             ) from None
+        self.precision = "fp32"
         self.preprocessor = None
         if "pixel_mean" in self.hparams:
             self.preprocessor = Preprocessor(
@@ -72,6 +76,11 @@ class TrainedModel(nn.Module):
         if images.dtype == torch.uint8:
             images = images / 255
         return images if self.preprocessor is None else self.preprocessor.normalize(images)
+
+    @property
+    def temperature(self) -> float:
+        """The probabilities are softmax(scores / temperature)."""
+        return self.calibration.temperature if self.calibration else 1.0
 
     @property
     def device(self) -> torch.device:
@@ -121,9 +130,12 @@ def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -
     return combine(models, [precise(model(images)) for model, images in zip(models, inputs, strict=True)])
 
 
-def combine(models: Sequence[TrainedModel], scores: Sequence[Tensor]) -> Prediction:
-    """From each model's class scores, in float64."""
-    probabilities = torch.stack([score.softmax(1) for score in scores]).mean(0)
+def combine(
+    models: Sequence[TrainedModel], scores: Sequence[Tensor], temperatures: Sequence[float] | None = None
+) -> Prediction:
+    """From each model's class scores, in float64. The temperatures are by default the models' own."""
+    temperatures = temperatures or [model.temperature for model in models]
+    probabilities = torch.stack([(s / t).softmax(1) for s, t in zip(scores, temperatures, strict=True)]).mean(0)
     masses = [
         mass
         for m, score in zip(models, scores, strict=True)
@@ -135,14 +147,30 @@ def combine(models: Sequence[TrainedModel], scores: Sequence[Tensor]) -> Predict
     return Prediction(probabilities, probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0).sum(1))
 
 
-def load(run: str | os.PathLike[str], device: str = "cpu") -> TrainedModel:
-    return TrainedModel(checkpoints.load(_model_path(Path(run)), formats.MODEL)).to(device)
+def thresholds(models: Sequence[TrainedModel], coverages: Sequence[float]) -> dict[float, float]:
+    """For each coverage, the greatest uncertainty that still gets an answer."""
+    if not coverages:
+        return {}
+    if len(models) > 1:
+        raise UserError("--coverage takes one model: an ensemble's uncertainty is not that of any of its members.")
+    if models[0].calibration is None:
+        raise UserError("--coverage needs a calibrated model. First run: domainbed-ext calibrate --model RUN")
+    return {coverage: models[0].calibration.threshold(coverage) for coverage in coverages}
 
 
-def load_tuned(runs: Sequence[Path], device_name: str | None, as_trained: bool = False) -> list[TrainedModel]:
+def load(run: str | os.PathLike[str], device: str = "cpu", calibrated: bool = True) -> TrainedModel:
+    """With the calibration that lies beside it, if there is one."""
+    path = model_path(Path(run))
+    saved = checkpoints.load(path, formats.MODEL)
+    return TrainedModel(saved, calibrations.load(path) if calibrated else None).to(device)
+
+
+def load_tuned(
+    runs: Sequence[Path], device_name: str | None, as_trained: bool = False, calibrated: bool = True
+) -> list[TrainedModel]:
     """Models with the same classes, set up to be fast. With `as_trained`, in the precision that scored their run."""
     device = devices.choose(device_name)
-    models = [load(run, str(device)) for run in runs]
+    models = [load(run, str(device), calibrated) for run in runs]
     for run, model in zip(runs, models, strict=True):
         if model.class_names != models[0].class_names:
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
@@ -150,6 +178,7 @@ def load_tuned(runs: Sequence[Path], device_name: str | None, as_trained: bool =
         repeats = as_trained and trained_in in (*devices.native_precisions(device), model.hparams["precision"])
         path = paths.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
         tuning.apply(model.algorithm, path, device)
+        model.precision = path.precision
     return models
 
 
@@ -166,7 +195,7 @@ def _algorithm_class(args: TrainArgs) -> type[Algorithm]:
         ) from None
 
 
-def _model_path(run: Path) -> Path:
+def model_path(run: Path) -> Path:
     if run.is_file():
         return run
     if (run / run_folder.SELECTED_MODEL).exists():

@@ -10,9 +10,10 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
+from domainbed_ext.inference.labelled import score_split
 from domainbed_ext.inference.model import TrainedModel, load_tuned
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.inference.scoring import error_auroc, score_split
+from domainbed_ext.inference.scoring import error_auroc
 from domainbed_ext.reporting.figures import literal, new_figure
 
 _TSNE_IMAGES_PER_DOMAIN = 400
@@ -54,7 +55,7 @@ def uncertainty(runs: Sequence[Path], data_dir: str | None) -> Figure:
     figure, axes = new_figure(len(runs), 2, width=5, height=3.6)
     for (histogram, coverage), run in zip(axes, runs, strict=True):
         (model,) = load_tuned([run], None, as_trained=True)
-        splits = RunSplits(model, data_dir)
+        splits = RunSplits(model, data_dir, takes_prefixes=True)
         scored = {env: score_split(model, splits, env) for env in splits.domains()}
         groups = {"source validation": [scored[env] for env in scored if env not in splits.targets]}
         groups |= {f"unseen: {splits.names[env]}": [scored[env]] for env in splits.targets}

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from domainbed_ext import files
-from domainbed_ext.datasets import decoding, folders
+from domainbed_ext.datasets import decoding, folders, manifest, sheet
 from domainbed_ext.errors import UserError, counted, examples
-from domainbed_ext.inference.model import Prediction, TrainedModel, load_tuned, predict_together
-from domainbed_ext.log import warn
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.inference.model import Prediction, TrainedModel, combine, load_tuned, thresholds
+from domainbed_ext.log import info, warn
 from domainbed_ext.pipeline.augment import to_unit_range
 from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
@@ -21,15 +23,20 @@ from domainbed_ext.training import tuning
 
 def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], Prediction]:
     """The positions of the files that could be decoded, and their predictions."""
-    positions, predictions = zip(*_in_batches(models, paths, skip_bad), strict=True)
-    return [position for some in positions for position in some], Prediction(
-        *map(torch.cat, zip(*predictions, strict=True))
-    )
+    positions, scores = score_files(models, paths, skip_bad)
+    return positions, combine(models, scores)
 
 
+def score_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], list[Tensor]]:
+    """The same, with each model's class scores."""
+    positions, scores = zip(*_in_batches(models, paths, skip_bad), strict=True)
+    return [position for some in positions for position in some], list(map(torch.cat, zip(*scores, strict=True)))
+
+
+@torch.no_grad()
 def _in_batches(
     models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool
-) -> Iterator[tuple[list[int], Prediction]]:
+) -> Iterator[tuple[list[int], list[Tensor]]]:
     for model in models:
         model.check_reads_files()
     size = min(tuning.evaluation_batch_size(model.algorithm, model.input_shape, model.device) for model in models)
@@ -54,10 +61,8 @@ def _in_batches(
             if kept:
                 pixels = [np.stack([decoded[way][offset].pixels for offset in kept]) for way in ways]  # type: ignore[misc]
                 inputs = [to_unit_range(torch.from_numpy(own).to(models[0].device)) for own in pixels]
-                yield (
-                    [start + offset for offset in kept],
-                    Prediction(*(part.cpu() for part in predict_together(models, inputs))),
-                )
+                scores = [model(own).cpu().double() for model, own in zip(models, inputs, strict=True)]
+                yield [start + offset for offset in kept], scores
             bar.update(len(chunk))
     if truncated:
         warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
@@ -68,13 +73,15 @@ def _in_batches(
     contrast.check("those given", ways[0][1], refuse=False)
 
 
-def find_images(places: Sequence[Path]) -> list[str]:
+def find_images(places: Sequence[Path], columns: Hparams | None = None, skip_missing: bool = False) -> list[str]:
     found: list[str] = []
     ignored: list[str] = []
     for place in places:
         if place.is_dir():
             for _, file in folders.files_below(place):
                 (found if folders.is_image(file.name) else ignored).append(file.path)
+        elif sheet.is_sheet(place):
+            found += _listed_images(place, columns or {}, skip_missing)
         elif place.exists():
             found.append(str(place))
         else:
@@ -86,13 +93,36 @@ def find_images(places: Sequence[Path]) -> list[str]:
     return found
 
 
-def write_csv(runs: Sequence[Path], places: Sequence[Path], output: Path, device: str | None, skip_bad: bool) -> int:
+def _listed_images(place: Path, columns: Hparams, skip_missing: bool) -> list[str]:
+    """One for each row, in the rows' order."""
+    listed = manifest.read(place, manifest.Columns.of(columns), ["path"])
+    marks, missing = manifest.file_marks(listed)
+    if missing and not skip_missing:
+        raise UserError(f"{manifest.missing_message(listed, missing)} To go on without them: --skip_bad_files")
+    if missing:
+        warn(f"{manifest.missing_message(listed, missing)} They are left out.")
+    return [str(place.parent / path) for path, own in zip(listed.columns["path"], marks, strict=True) if own]
+
+
+def write_csv(
+    runs: Sequence[Path],
+    places: Sequence[Path],
+    output: Path,
+    device: str | None,
+    skip_bad: bool,
+    coverage: float | None = None,
+    headings: Hparams | None = None,
+) -> int:
     """Returns the number of predictions."""
-    paths = find_images(places)
+    if output.exists() and any(place.exists() and output.samefile(place) for place in places):
+        raise UserError(f"--output {output} is also in --images, and would be lost. Choose another name.")
     # Opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
-        models, count = load_tuned(runs, device), 0
-        for kept, prediction in _in_batches(models, paths, skip_bad):
+        models, count, abstained = load_tuned(runs, device), 0, 0
+        threshold = None if coverage is None else thresholds(models, [coverage])[coverage]
+        paths = find_images(places, models[0].hparams | (headings or {}), skip_bad)
+        for kept, scores in _in_batches(models, paths, skip_bad):
+            prediction = combine(models, scores)
             top = prediction.probabilities.max(1)
             columns = {
                 "path": [spreadsheet(readable(paths[position])) for position in kept],
@@ -100,7 +130,12 @@ def write_csv(runs: Sequence[Path], places: Sequence[Path], output: Path, device
                 "probability": top.values.numpy(),
                 "uncertainty": prediction.uncertainty.numpy(),
             }
+            if threshold is not None:
+                abstains = ~(prediction.uncertainty <= threshold).numpy()
+                columns["abstain"], abstained = abstains, abstained + int(abstains.sum())
             text = pd.DataFrame(columns).to_csv(index=False, header=not count, float_format="%.9g", lineterminator="\n")
             file.write(text.encode())
             count += len(kept)
+    if threshold is not None:
+        info(f"Answered {1 - abstained / count:.1%} of these images: those with an uncertainty up to {threshold:.4g}.")
     return count

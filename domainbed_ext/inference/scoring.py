@@ -1,7 +1,8 @@
-"""Accuracy, calibration, and how well the uncertainty finds the errors."""
+"""`evaluate`: the metrics, the confusions, and how well the uncertainty finds the errors."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +10,19 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 from tabulate import tabulate
 
-from domainbed_ext.datasets import folders
-from domainbed_ext.datasets.index import name_key
-from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.inference.model import Prediction, TrainedModel, combine, load_tuned
-from domainbed_ext.inference.predicting import predict_files
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.inference import calibration
+from domainbed_ext.inference.labelled import Scored, score_images, score_split
+from domainbed_ext.inference.model import load_tuned, thresholds
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.log import warn
-from domainbed_ext.progress import progress
 from domainbed_ext.runs import formats, metrics
-from domainbed_ext.training import evaluation
 
+Scores = dict[str, dict[str, Any]]
 
-@dataclass
-class Scored:
-    """One domain's images."""
-
-    labels: np.ndarray
-    prediction: Prediction
-
-    @property
-    def for_metrics(self) -> metrics.Predictions:
-        return metrics.Predictions(self.labels, self.prediction.probabilities.numpy())
-
-    @property
-    def correct(self) -> np.ndarray:
-        return self.for_metrics.correct
+_USUAL_COVERAGES = (0.9, 0.8)
+# A terminal holds no wider matrix, so more classes get a list of the commonest confusions.
+_CLASSES_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 10
 
 
 def error_auroc(uncertainty: np.ndarray, correct: np.ndarray) -> float | None:
@@ -43,79 +31,113 @@ def error_auroc(uncertainty: np.ndarray, correct: np.ndarray) -> float | None:
 
 
 def evaluate(
-    runs: Sequence[Path], images: Path | None, data_dir: str | None, device: str | None, skip_bad: bool
-) -> dict[str, dict[str, Any]]:
-    """The figures of each domain: of a labelled folder, or else of the run's own splits."""
+    runs: Sequence[Path],
+    images: Path | None,
+    data_dir: str | None,
+    device: str | None,
+    skip_bad: bool,
+    coverages: Sequence[float] | None = None,
+    columns: Hparams | None = None,
+) -> Scores:
+    """The figures of each domain: of a labelled folder or a manifest, or else of the run's own splits."""
     models = load_tuned(runs, device, as_trained=images is None)
+    if coverages is None:
+        coverages = _USUAL_COVERAGES if len(models) == 1 and models[0].calibration else ()
+    by_coverage = thresholds(models, coverages)
     if images is not None:
-        domains = _score_folder(models, images, skip_bad)
+        domains = score_images(models, images, skip_bad, columns or {})
     elif len(models) > 1:
         raise UserError("An ensemble needs --images: each run has its own splits, and trained on the others' images.")
     else:
-        splits = RunSplits(models[0], data_dir)
+        splits = RunSplits(models[0], data_dir, takes_prefixes=True)
         domains = {splits.label(env): score_split(models[0], splits, env) for env in splits.domains()}
-    return {name: _figures(scored, models[0].class_names) for name, scored in domains.items()}
+    return {name: _figures(scored, by_coverage) for name, scored in domains.items()}
 
 
-def score_split(model: TrainedModel, splits: RunSplits, env: int) -> Scored:
-    with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
-        scores, labels = evaluation.gather(model, splits.batches(env), bar)
-    return Scored(labels.numpy(), combine([model], [scores]))
-
-
-def _score_folder(models: Sequence[TrainedModel], root: Path, skip_bad: bool) -> dict[str, Scored]:
-    if not root.is_dir():
-        raise UserError(f"--images {root} is not a folder.")
-    names = models[0].class_names
-    label_of = {name_key(name): label for label, name in enumerate(names)} | {name: names.index(name) for name in names}
-    inside = folders.subfolders(root)
-    is_one_domain = any(name_key(sub.name) in label_of or name_key(sub.name) in folders.SPLIT_FOLDERS for sub in inside)
-    is_one_domain |= not any(folders.subfolders(sub) for sub in inside)
-    index = folders.index_folders([(folder.resolve().name, folder) for folder in ([root] if is_one_domain else inside)])
-    for note in index.notes:
-        warn(note)
-    for name in index.classes:
-        if name_key(name) not in label_of:
-            raise UnknownName("class folder", name, names, "The model was not trained on it.")
-    model_labels = np.array([label_of.get(name, label_of[name_key(name)]) for name in index.classes])
-    scored = {}
-    for domain in index.domains:
-        kept, prediction = predict_files(models, [str(domain.folder / path) for path in domain.paths], skip_bad)
-        scored[domain.name] = Scored(model_labels[domain.labels[kept]], prediction)
-    return scored
-
-
-def _figures(scored: Scored, class_names: list[str]) -> dict[str, Any]:
-    correct = scored.correct
-    return {
+def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
+    predictions, names = scored.for_metrics, scored.models[0].class_names
+    correct, uncertainty = predictions.correct, scored.prediction.uncertainty.numpy()
+    confusion: dict[str, dict[str, int]] = {}
+    for (true, taken), count in sorted(Counter(zip(scored.labels, predictions.predicted, strict=True)).items()):
+        confusion.setdefault(names[true], {})[names[taken]] = count
+    figures = {
         "images": len(correct),
-        **metrics.score(scored.for_metrics),
-        "error_auroc": error_auroc(scored.prediction.uncertainty.numpy(), correct),
-        "class_accuracy": {class_names[c]: float(correct[scored.labels == c].mean()) for c in np.unique(scored.labels)},
+        **metrics.score(predictions),
+        "error_auroc": error_auroc(uncertainty, correct),
+        "class_accuracy": {name: row.get(name, 0) / sum(row.values()) for name, row in confusion.items()},
+        "confusion": confusion,
+        "coverage": [_at_coverage(asked, limit, uncertainty, correct) for asked, limit in by_coverage.items()],
+    }
+    if fitted := [model.calibration for model in scored.models if model.calibration]:
+        plain = replace(scored, temperatures=[1.0] * len(scored.models))
+        figures["uncalibrated_error"] = float(metrics.calibration_error(plain.for_metrics))
+        figures["calibrated_on"] = " and ".join(dict.fromkeys(one.fitted_on for one in fitted))
+    return figures
+
+
+def _at_coverage(asked: float, threshold: float, uncertainty: np.ndarray, correct: np.ndarray) -> dict[str, Any]:
+    answered = uncertainty <= threshold
+    # Ties are kept whole: images are in the order of their classes, which must not decide.
+    surest = uncertainty <= np.sort(uncertainty)[calibration.answered(asked, len(correct)) - 1]
+    return {
+        "asked": asked,
+        "reached": float(answered.mean()),
+        "accuracy": float(correct[answered].mean()) if answered.any() else None,
+        "accuracy_of_surest": float(correct[surest].mean()) if surest.any() else None,
     }
 
 
-def as_text(scores: dict[str, dict[str, Any]]) -> str:
+def as_text(scores: Scores) -> str:
+    blocks = [_summary(scores), _coverages(scores), _class_accuracies(scores)]
+    return "\n\n".join([*filter(None, blocks), *(_confusions(name, s["confusion"]) for name, s in scores.items())])
+
+
+def _table(rows: list[list[Any]], headers: list[str], digits: Any = ".1f", texts: int = 1) -> str:
+    return tabulate(rows, headers, floatfmt=digits, missingval="n/a", disable_numparse=list(range(texts)))
+
+
+def _percent(share: float | None) -> float | None:
+    return share and 100 * share
+
+
+def _summary(scores: Scores) -> str:
     registered = metrics.METRICS.values()
-    summary = [
+    fitted_on = next(iter(scores.values())).get("calibrated_on")
+    rows = [
         [name, s["images"], *(s[m.name] and m.in_tables(s[m.name]) for m in registered), s["error_auroc"]]
+        + [_percent(s.get("uncalibrated_error"))] * bool(fitted_on)
         for name, s in scores.items()
     ]
     headers = ["Domain", "Images", *(m.heading[0].upper() + m.heading[1:] for m in registered), "Error AUROC"]
-    digits = ["", "", *(".1f" if metric.percent else ".3f" for metric in registered), ".3f"]
+    digits = ["", "", *(".1f" if metric.percent else ".3f" for metric in registered), ".3f", ".1f"]
+    table = _table(rows, headers + ["Calibration error before (%)"] * bool(fitted_on), digits)
+    return table + (f"\nCalibrated on {fitted_on}, so its figures on those images are optimistic." if fitted_on else "")
+
+
+def _coverages(scores: Scores) -> str:
+    keys = ("asked", "reached", "accuracy", "accuracy_of_surest")
+    rows = [[name, *(_percent(at[key]) for key in keys)] for name, s in scores.items() for at in s["coverage"]]
+    headers = ["Domain", "Coverage asked (%)", "Reached (%)", "Accuracy of the answers (%)", "Of the surest (%)"]
+    last = "The last column is the accuracy of the domain's own least uncertain images, at just the share asked."
+    return f"{_table(rows, headers)}\n{last}" if rows else ""
+
+
+def _class_accuracies(scores: Scores) -> str:
     classes = sorted({name for s in scores.values() for name in s["class_accuracy"]})
-    by_class = [
-        [name, *(100 * s["class_accuracy"][name] if name in s["class_accuracy"] else None for s in scores.values())]
-        for name in classes
-    ]
-    options: dict[str, Any] = {"missingval": "n/a", "disable_numparse": [0]}
-    return "\n\n".join(
-        [
-            tabulate(summary, headers, floatfmt=digits, **options),
-            tabulate(by_class, ["Class accuracy (%)", *scores], floatfmt=".1f", **options),
-        ]
-    )
+    rows = [[name, *(_percent(s["class_accuracy"].get(name)) for s in scores.values())] for name in classes]
+    return _table(rows, ["Class accuracy (%)", *scores])
 
 
-def write_json(scores: dict[str, dict[str, Any]], output: Path) -> None:
+def _confusions(domain: str, confusion: dict[str, dict[str, int]]) -> str:
+    classes = sorted({*confusion, *(name for row in confusion.values() for name in row)})
+    if len(classes) <= _CLASSES_IN_A_MATRIX:
+        rows = [[true, *(row.get(name, 0) for name in classes)] for true, row in confusion.items()]
+        return f"Confusion matrix of {domain}\n{_table(rows, ['True / predicted', *classes])}"
+    wrong = Counter({(true, taken): n for true, row in confusion.items() for taken, n in row.items() if taken != true})
+    rows = [[*pair, count] for pair, count in wrong.most_common(_CONFUSIONS_LISTED)]
+    listed = _table(rows, ["True", "Predicted", "Images"], texts=2) if rows else "None."
+    return f"Commonest confusions of {domain} (--output has all)\n{listed}"
+
+
+def write_json(scores: Scores, output: Path) -> None:
     formats.SCORES.write_json(output, {"domains": scores})

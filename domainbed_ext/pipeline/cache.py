@@ -104,7 +104,7 @@ def clear() -> None:
 
 def _slot(dataset: str, domain: Domain, side: int) -> Path:
     """One folder per domain and size, so that a rebuild replaces the outdated entry."""
-    identity = f"{dataset}\0{domain.folder.resolve()}\0{side}".encode(errors="surrogateescape")
+    identity = f"{dataset}\0{domain.location}\0{side}".encode(errors="surrogateescape")
     return images_dir() / hashlib.sha256(identity).hexdigest()[:24]
 
 

@@ -43,6 +43,10 @@ class Prefix:
     # From cached pixels, and their draws if they are augmented.
     compute: Callable[[np.ndarray, np.ndarray | None], Tensor]
 
+    @property
+    def folder(self) -> Path:
+        return prefixes_dir() / hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:24]
+
     def unpacker(self) -> Callable[[Tensor, Tensor | None], Tensor]:
         """From rows of bytes to the input of the backbone's rest. It keeps no network alive."""
         shape, dtype = self.shape, self.dtype
@@ -74,8 +78,7 @@ class Wanted:
 class PrefixCache:
     def __init__(self, prefix: Prefix) -> None:
         self.prefix = prefix
-        name = hashlib.sha256(json.dumps(prefix.identity).encode()).hexdigest()[:24]
-        self.file = RowFile(prefixes_dir() / name, math.prod(prefix.shape) * prefix.dtype.itemsize)
+        self.file = RowFile(prefix.folder, math.prod(prefix.shape) * prefix.dtype.itemsize)
         if not (self.file.folder / _DESCRIPTION).exists():
             files.write_text(self.file.folder / _DESCRIPTION, prefix.description)
 

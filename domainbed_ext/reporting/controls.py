@@ -57,7 +57,9 @@ def renamed(difference: Difference, control: str) -> Difference:
     return Difference(difference.mean, difference.margin, control)
 
 
-def paired_difference(method: Mapping[int, float], control: Mapping[int, float], label: str) -> Difference | None:
+def paired_difference(
+    method: Mapping[int, float], control: Mapping[int, float], label: str, level: float = 0.95
+) -> Difference | None:
     """Student's t interval over the trials that both have. A trial's runs share their split, so they pair."""
     differences = [method[trial] - control[trial] for trial in method if trial in control]
     if not differences:
@@ -67,4 +69,6 @@ def paired_difference(method: Mapping[int, float], control: Mapping[int, float],
     from scipy.special import stdtrit
 
     error = statistics.stdev(differences) / math.sqrt(len(differences))
-    return Difference(statistics.fmean(differences), float(stdtrit(len(differences) - 1, 0.975)) * error, label)
+    return Difference(
+        statistics.fmean(differences), float(stdtrit(len(differences) - 1, (1 + level) / 2)) * error, label
+    )

@@ -15,7 +15,6 @@ from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, UNFINISHED, UNREA
 from domainbed_ext.reporting.table import Report, Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 
-FILL_HEADING = "To fill the missing cells, trials or draws:"
 _NAMED_PER_PROBLEM = 50
 _REMEDIES = {
     UNFINISHED: " Launching again resumes those of domainbed_ext.",
@@ -85,6 +84,7 @@ def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, s
     for mark, value in zip((style.best, style.second), ranks, strict=False):
         if round(cell.mean, digits) == value:
             text = mark.format(text)
+    text += " (optimistic)" * (row.optimistic and column == len(row.cells) - 1)
     return text + (f" ({counted(cell.trials, 'trial')})" if cell.trials and cell.trials < trials else "")
 
 
@@ -123,7 +123,7 @@ def as_text(report: Report) -> str:
     blocks = ["\n".join([f"Total records: {report.total_records}", *left_out_lines(report)])]
     for table in report.tables:
         grid = [_grid(table, Style(), "plain"), ""] if table.rows else []
-        commands = [FILL_HEADING, *(f"  {command}" for command in table.commands)] if table.commands else []
+        commands = [line for text, own in table.closings for line in (text, *(f"  {command}" for command in own))]
         blocks.append(
             "\n".join([f"-------- {table.title}", *grid, *(n.replace("\n", "\n  - ") for n in table.notes), *commands])
         )
@@ -139,8 +139,8 @@ def as_markdown(report: Report) -> str:
         blocks.append(
             "\n".join("- " + "\n  - ".join(map(escaping.markdown, note.split("\n"))) for note in marked_notes(table))
         )
-        if table.commands:
-            blocks += [FILL_HEADING, textwrap.indent("\n".join(table.commands), "    ")]
+        for text, commands in table.closings:
+            blocks += filter(None, [escaping.markdown(text), textwrap.indent("\n".join(commands), "    ")])
     return "\n\n".join(blocks) + "\n"
 
 
@@ -172,7 +172,7 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "vs_control_margin": difference and difference.margin,
                             "vs_paper": row.against_paper if is_average else None,
                             **(_extras(row) if is_average else {}),
-                            "notes": " ".join(table.notes).replace("\n", " - ")
+                            "notes": " ".join(_all_notes(table)).replace("\n", " - ")
                             if is_average and row is table.rows[0]
                             else None,
                         }
@@ -180,10 +180,19 @@ def as_frame(report: Report) -> pd.DataFrame:
     return pd.DataFrame([{name: escaping.readable(value) for name, value in line.items()} for line in lines])
 
 
+def _all_notes(table: Table) -> list[str]:
+    return table.notes + ([table.verdict.text, *table.verdict.commands] if table.verdict else [])
+
+
 def _extras(row: Row) -> dict[str, object]:
     costs = {name: None if text in ("", UNKNOWN) else float(text.replace(",", "")) for name, text in row.costs.items()}
     baseline = row.against_baseline
-    return {**costs, **({"vs_baseline": baseline.mean, "vs_baseline_margin": baseline.margin} if baseline else {})}
+    chosen = {"optimistic": True} if row.optimistic else {}
+    return {
+        **costs,
+        **chosen,
+        **({"vs_baseline": baseline.mean, "vs_baseline_margin": baseline.margin} if baseline else {}),
+    }
 
 
 def as_csv(report: Report) -> str:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from domainbed_ext.reporting import escaping
-from domainbed_ext.reporting.formats import FILL_HEADING, Style, frame, left_out_lines, marked_notes
-from domainbed_ext.reporting.table import Report, Table
+from domainbed_ext.reporting.formats import Style, frame, left_out_lines, marked_notes
+from domainbed_ext.reporting.table import Closing, Report, Table
 
 LATEX = Style(escaping.latex, r"$\pm$", "$-$", r"\textbf{{{}}}", r"\underline{{{}}}")
 
@@ -25,6 +25,7 @@ def as_fragment(report: Report) -> str:
             *_tabular(table),
             r"\begin{minipage}{\linewidth}\footnotesize\raggedright",
             *map(_latex_note, [*marked_notes(table), *_left_out_counts(report)]),
+            *(_closing(table.verdict) if table.verdict else []),
             r"\end{minipage}",
             r"\end{table*}",
         ]
@@ -62,16 +63,17 @@ def as_latex(report: Report) -> str:
             r"{\footnotesize",
             *map(_latex_note, marked_notes(table)),
         ]
-        if table.commands:
-            lines += [
-                FILL_HEADING + r"\par",
-                *(rf"\texttt{{{escaping.latex(command)}}}\par" for command in table.commands),
-            ]
+        lines += [line for closing in table.closings for line in _closing(closing)]
         lines += [
             r"}\end{minipage}\end{lrbox}",
             r"\resizebox*{!}{\ifdim\totalheight>.97\textheight.97\textheight\else\totalheight\fi}{\usebox{\block}}\bigskip",
         ]
     return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _closing(closing: Closing) -> list[str]:
+    commands = (rf"\texttt{{{escaping.latex(command)}}}\par" for command in closing.commands)
+    return [escaping.latex(closing.text) + r"\par", *commands]
 
 
 def _latex_note(note: str) -> str:

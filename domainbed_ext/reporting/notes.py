@@ -74,10 +74,16 @@ def _protocol(run: Run) -> str:
     args, info = run.header.args, run.header.info
     if run.header.protocol != "official" or info is None:
         share = (1 - args.holdout_fraction) * (1 - args.uda_holdout_fraction)
+        if info and info.grouped:
+            return f"a seeded split by group, tested on about {share:.0%} of the target"
         return f"{PROTOCOLS['domainbed']}, tested on {share:.0%} of the target"
     dataset_class = datasets.find_dataset_class(args.dataset)
     split = PROTOCOLS["official"]
-    if info.stand_in_holdout:
+    if args.dataset == datasets.Manifest.__name__:
+        split = "the manifest's split"
+        if info.stand_in_holdout:
+            split += f" (a domain with no val rows validates on a seeded {info.stand_in_holdout:.0%} of its train rows)"
+    elif info.stand_in_holdout:
         split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     elif info.stand_in_holdout is None and getattr(dataset_class, "OFFICIAL_FALLBACK_HOLDOUT", True):
         split = f"the official split or a seeded stand-in ({UNKNOWN} which)"

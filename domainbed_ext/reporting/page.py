@@ -40,8 +40,9 @@ def as_html(report: Report, sweep_dir: Path) -> str:
             grid = formats.frame(table, _STYLE).to_html(index=False, escape=False, border=0, justify="center")
             parts.append(f'<div class="wide">{grid}</div>')
         parts.append(_list(formats.marked_notes(table)))
-        if table.commands:
-            parts.append(f"<p>{formats.FILL_HEADING}</p><pre>{html.escape(chr(10).join(table.commands))}</pre>")
+        for text, commands in table.closings:
+            parts.append(f"<p>{html.escape(text)}</p>")
+            parts += [f"<pre>{html.escape(chr(10).join(commands))}</pre>"] * bool(commands)
         if table.rule == TRAINING_DOMAIN.name and any(any(row.rankings) for row in table.rows):
             parts.append(_curves(table))
     return "\n".join([*parts, "</body></html>", ""])

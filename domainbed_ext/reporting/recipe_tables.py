@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from domainbed_ext.reporting import commands, labels, notes, rows
+from domainbed_ext.reporting import commands, labels, notes, rows, verdict
 from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.reporting.table import Cell, Row, Table, with_items
 from domainbed_ext.runs import selection
@@ -128,6 +128,7 @@ def _make_table(
     jobs = [job for launch in launches for own in launch.jobs.values() for job in own]
     title = f"{planned.title}; dataset: {jobs[0].title}"
     table = Table(title, [*planned.environments, "Avg"], measured + quoted, planned.protocol, rule.name, metric)
+    compared = measured  # --rows hides some, and must not narrow what the choice was made from
     look.arrange(table)
     measured, quoted = ([row for row in table.rows if row.quoted == kind] for kind in (False, True))
     table.notes = notes.describe(table)
@@ -136,11 +137,14 @@ def _make_table(
     widest = max(launches, key=lambda launch: len({job.args.trial_seed for job in launch.plan.jobs}))
     if departures := widest.table.departures:
         source = "the paper" if planned.quoted else "the recipe"
-        verdict = " These figures are no reproduction of the paper's." if planned.quoted else ""
-        table.notes.append(f"Differs from {source}: {'; '.join(departures)}.{verdict}")
+        caution = " These figures are no reproduction of the paper's." if planned.quoted else ""
+        table.notes.append(f"Differs from {source}: {'; '.join(departures)}.{caution}")
     table.notes += [_quotation_note(planned)] * bool(quoted) + [planned.remark or ""] * bool(planned.remark)
-    if any(rows.is_incomplete(row, len({job.args.trial_seed for job in jobs})) for row in measured):
+    trials = len({job.args.trial_seed for job in jobs})
+    if any(rows.is_incomplete(row, trials) for row in measured):
         table.commands = _fill_commands(launches, widest, runs, sweep_dir)
+    if planned.recommend:
+        table.verdict = verdict.recommend(compared, not any(rows.is_incomplete(r, trials) for r in compared), sweep_dir)
     return table
 
 

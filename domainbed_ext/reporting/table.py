@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from domainbed_ext.reporting.controls import Difference
 from domainbed_ext.reporting.loading import LeftOut
@@ -52,6 +53,8 @@ class Row:
     runs: list[Run] = field(default_factory=list)
     rankings: list[dict[int, list[Choice]]] = field(default_factory=list)
     metric: Metric = METRICS[ACCURACY]
+    # Whether the table's own figures chose it.
+    optimistic: bool = False
 
     @property
     def algorithm(self) -> str:
@@ -78,6 +81,13 @@ class Row:
         }
 
 
+class Closing(NamedTuple):
+    """A paragraph below a table's notes, and the commands that it leads to."""
+
+    text: str
+    commands: list[str]
+
+
 @dataclass
 class Table:
     """A table with no rows is shown as its notes alone."""
@@ -95,6 +105,12 @@ class Table:
     ranked: bool = True
     # How many rows --rows passed over.
     left_out_rows: int = 0
+    verdict: Closing | None = None
+
+    @property
+    def closings(self) -> list[Closing]:
+        filling = Closing("To fill the missing cells, trials or draws:", self.commands)
+        return [filling] * bool(self.commands) + ([self.verdict] if self.verdict else [])
 
 
 @dataclass

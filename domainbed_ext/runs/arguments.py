@@ -8,12 +8,14 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext import hparam, limits
+from domainbed_ext import extras, hparam, limits
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.runs import metrics
 
 TASKS = ("domain_generalization", "domain_adaptation")
 KEEP_MODELS = ("all", "best", "none")
+# Each is also the name of its extra.
+LOGGERS = ("tensorboard", "wandb")
 TRAIN_MODULE = "domainbed_ext.scripts.train"
 
 
@@ -39,6 +41,7 @@ class TrainArgs:
     keep_models: str = KEEP_MODELS[0]
     device: str | None = None
     metric: str = metrics.ACCURACY
+    log_to: list[str] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":
@@ -89,6 +92,10 @@ class TrainArgs:
         if self.overrides.get("split") == "official" and self.holdout_fraction != TrainArgs.holdout_fraction:
             raise UserError("--holdout_fraction has no meaning under the official split. Give one of them.")
         metrics.get_metric(self.metric)
+        for name in self.log_to:
+            if name not in LOGGERS:
+                raise UnknownName("value of --log_to", name, LOGGERS)
+            extras.require(name, f"--log_to {name}")
 
     def command(self, python: str = "python") -> str:
         """A shell command that runs this."""

@@ -38,9 +38,11 @@ MODEL = Format(2)
 RESUME_STATE = Format(2)
 # Version 2 lists each row's folders.
 PLAN = Format(2)
-# Version 2 adds tables with no dataset, and lengths in gradient steps.
+# Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`.
 RECIPE = Format(2)
 CLAIM = Format(1)
-EXPORT = Format(1)
-SCORES = Format(1)
+# Version 2 of these two adds the calibration, and of the scores the confusions and the coverage.
+EXPORT = Format(2)
+SCORES = Format(2)
+CALIBRATION = Format(1)
 IMAGE_CACHE = Format(1)

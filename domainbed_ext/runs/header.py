@@ -17,7 +17,7 @@ from domainbed_ext.runs.identity import Data, Identity, Setting
 UNKNOWN = "unknown"
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
 DOMAINBED_STEPS = 5001
-_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric"}
+_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to"}
 _DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
 # What DomainBed's train does, and has no hyperparameter for.
 _DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
@@ -60,6 +60,8 @@ class RunInfo(msgspec.Struct):
     inner_counts: list[int] | None = None
     # The share of the seeded split that stood in for a missing official one, or 0.
     stand_in_holdout: float | None = None
+    # Whether the splits kept groups, such as patients, together.
+    grouped: bool | None = None
     # For each target: its test images that a source has too, and its classes that no source trains on.
     copied_counts: list[int] | None = None
     unseen_classes: list[list[str]] | None = None

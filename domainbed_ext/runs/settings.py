@@ -21,9 +21,10 @@ SPEED_SPACE: Space = {
     "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
 }
 # They change how a run is carried out, and not what it is. What the data's ones lead to is in the fingerprint.
-INCIDENTAL = frozenset(
-    {*SPEED_SPACE, "score_train_splits", "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images"}
-)
+INCIDENTAL = frozenset({
+    *SPEED_SPACE, "score_train_splits", "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
+    "path_column", "label_column", "domain_column", "split_column", "group_column", "groups_within_domains",
+})  # fmt: skip
 # DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.
 DOMAINBED_UNUSED = {
     "vit": False, "dinov2": False, "vit_attn_tune": False, "vit_dropout": 0.0, "lars": False, "linear_steps": 500,

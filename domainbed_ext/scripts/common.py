@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from domainbed_ext import log, plugins
-from domainbed_ext.runs.arguments import KEEP_MODELS
+from domainbed_ext.runs.arguments import KEEP_MODELS, LOGGERS
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -62,9 +63,24 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--keep_models", choices=KEEP_MODELS, help="the last and the selected model (all), the selected one, or none")
     add("--metric", help="what selects the step of model_best.pkl; default: accuracy")
+    add("--log_to", nargs="+", choices=LOGGERS, help="also send each checkpoint's record there")
     add_device(parser)
 
 
-def add_inference_flags(parser: argparse.ArgumentParser) -> None:
+def add_inference_flags(parser: argparse.ArgumentParser, roles: Sequence[str] = ("path",)) -> None:
     add_device(parser)
-    parser.add_argument("--skip_bad_files", action="store_true", help="leave out files that cannot be decoded")
+    parser.add_argument("--skip_bad_files", action="store_true", help="leave out files that are missing or broken")
+    for role in roles:
+        parser.add_argument(f"--{role}_column", help="its heading in a manifest; default: as in training")
+
+
+def add_labelled_images(parser: argparse.ArgumentParser, default: str) -> None:
+    data = parser.add_mutually_exclusive_group()
+    layouts = "a manifest, or a folder of <class>/<image> or <domain>/<class>/<image>"
+    data.add_argument("--images", type=Path, help=f"{layouts}; default: {default}")
+    data.add_argument("--data_dir", help="the data of the run, if it has moved")
+    add_inference_flags(parser, ("path", "label", "domain"))
+
+
+def columns(options: argparse.Namespace) -> dict[str, str]:
+    return {name: value for name, value in vars(options).items() if name.endswith("_column") and value is not None}

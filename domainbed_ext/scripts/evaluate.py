@@ -13,18 +13,22 @@ from domainbed_ext.scripts import common
 def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("evaluate", __doc__)
     parser.add_argument("--model", type=Path, nargs="+", required=True, help="run folders, or model files")
-    data = parser.add_mutually_exclusive_group()
-    data.add_argument(
-        "--images", type=Path, help="<class>/<image> or <domain>/<class>/<image>; default: the splits of the run"
-    )
-    data.add_argument("--data_dir", help="the data of the run, if it has moved")
+    common.add_labelled_images(parser, "the splits of the run")
+    parser.add_argument("--coverage", type=float, nargs="+", help="of a calibrated model; default: 0.9 0.8")
     parser.add_argument("--output", type=Path, help="also write the figures to this JSON file")
-    common.add_inference_flags(parser)
     return parser
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    scores = scoring.evaluate(options.model, options.images, options.data_dir, options.device, options.skip_bad_files)
+    scores = scoring.evaluate(
+        options.model,
+        options.images,
+        options.data_dir,
+        options.device,
+        options.skip_bad_files,
+        options.coverage,
+        common.columns(options),
+    )
     log.info(scoring.as_text(scores))
     if options.output:
         scoring.write_json(scores, options.output)

@@ -1,4 +1,4 @@
-"""Write a run's selected model as a torch.export program, which loads without this package."""
+"""Write a run's selected model as ONNX or as a torch.export program. Both load without this package."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ from domainbed_ext.scripts import common
 def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("export", __doc__)
     parser.add_argument("--model", type=Path, required=True, help="a run folder, or a model file")
-    parser.add_argument("--output", type=Path, required=True, help="the .pt2 file to write")
+    parser.add_argument("--output", type=Path, required=True, help="the .onnx or .pt2 file to write")
     return parser
 
 

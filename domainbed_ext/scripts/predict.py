@@ -12,14 +12,29 @@ from domainbed_ext.scripts import common
 def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("predict", __doc__)
     parser.add_argument("--model", type=Path, nargs="+", required=True, help="run folders, or model files")
-    parser.add_argument("--images", type=Path, nargs="+", required=True, help="image files, or folders of them")
+    parser.add_argument(
+        "--images", type=Path, nargs="+", required=True, help="image files, folders of them, or manifests"
+    )
     parser.add_argument("--output", type=Path, required=True, help="the CSV file to write")
+    parser.add_argument(
+        "--coverage",
+        type=float,
+        help="add a column `abstain`, set so that this share of the calibration images is answered",
+    )
     common.add_inference_flags(parser)
     return parser
 
 
 def _predict(options: argparse.Namespace) -> None:
-    count = predicting.write_csv(options.model, options.images, options.output, options.device, options.skip_bad_files)
+    count = predicting.write_csv(
+        options.model,
+        options.images,
+        options.output,
+        options.device,
+        options.skip_bad_files,
+        options.coverage,
+        common.columns(options),
+    )
     print(f"Wrote {count:,} predictions to {options.output}")
 
 

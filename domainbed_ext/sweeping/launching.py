@@ -73,7 +73,9 @@ class Survey:
         for job in {(j.args.dataset, j.args.algorithm, j.args.hparams): j for j in ordered}.values():
             hparams, _ = setup.resolve(job.args)
             dataset = self._locator.dataset(job.args, hparams)
-            setup.split_domains(job.args, hparams, dataset)
+            targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
+            never_sources = sorted(set.intersection(*targets))
+            setup.split_domains(replace(job.args, test_envs=never_sources), hparams, dataset)
             if isinstance(dataset, datasets.ImageDataset) and id(dataset) not in decoded:
                 decoded.add(id(dataset))
                 batches.cached_images(dataset, hparams["image_size"])

@@ -77,6 +77,8 @@ class Planner:
         return plan
 
     def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search) -> None:
+        if recipe.recommend and search.n_hparams > 1:
+            raise UserError("`recommend` names one setting to train, so it cannot join a random search.")
         settings = TableSettings(recipe, table, search, self.request)
         title = f"{recipe.title}: {table.title}" if table.title else recipe.title
         self.explanation.append(f"{title}:")
@@ -94,13 +96,12 @@ class Planner:
             quoted = counted(len(recipes.quoted_path(table.quoted).read_text(encoding="utf-8").splitlines()) - 1, "row")
             self.explanation.append(f"The paper's {quoted}, its rivals among them, are only quoted: no job runs them.")
         if any(row.jobs for row in rows):
-            environments = datasets.get_dataset_class(table.dataset).environments(self.request.template.data_dir)
+            dataset_class = datasets.get_dataset_class(table.dataset).configured(template.overrides)
+            environments = dataset_class.environments(template.data_dir)
             protocol, departures = setting.values["split"], settings.departures()
-            plan.tables.append(
-                PlannedTable(
-                    title, table.dataset, environments, protocol, rows, table.quoted, departures, recipe.remark
-                )
-            )
+            planned = PlannedTable(title, table.dataset, environments, protocol, rows, table.quoted, departures)
+            planned.remark, planned.recommend = recipe.remark, recipe.recommend
+            plan.tables.append(planned)
 
     def _jobs(self, label: str, template: TrainArgs, search: Search) -> list[Job]:
         template.check()
@@ -108,11 +109,13 @@ class Planner:
         title = datasets.get_dataset_class(template.dataset).title(template.data_dir)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
         hparams, steps = setup.hparams_and_steps(template)
-        domains = datasets.num_environments(template.dataset, template.data_dir)
+        domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
         if search.test_envs is None:
             choices = jobs.held_out_choices(domains, search.single_test_envs)
         else:
-            choices = [sorted(datasets.resolve_test_envs(template.dataset, template.data_dir, search.test_envs))]
+            choices = [
+                sorted(datasets.resolve_test_envs(template.dataset, template.data_dir, search.test_envs, hparams))
+            ]
         possible = [envs for envs in choices if domains - len(envs) >= algorithm_class.MIN_SOURCES]
         count = search.n_trials * len(search.draws) * len(possible)
         self._job_count += count

@@ -41,6 +41,7 @@ class PlannedTable(Struct):
     departures: list[str] = []
     remark: str | None = None
     data: Data = Data()
+    recommend: bool = False
 
 
 class Plan(Struct):

@@ -54,7 +54,12 @@ class Recipe(Struct):
     n_hparams: int = 1
     steps: int | None = None
     steps_are_gradient_steps: bool = False
+    # A length that fits the data, in gradient steps. `steps` is then its limit.
+    epochs: Annotated[float, Meta(gt=0, le=limits.STEPS)] | None = None
     checkpoint_freq: int | None = None
+    checkpoints: Annotated[int, Meta(ge=1, le=limits.CHECKPOINTS)] | None = None
+    # Whether each table ends by choosing a row.
+    recommend: bool = False
     holdout_fraction: float = 0.2
     hparams: _Hparams = {}
     # The file's, and no key.
@@ -116,6 +121,8 @@ def _parse(content: dict[str, Any], name: str) -> Recipe:
     except msgspec.ValidationError as error:
         raise UserError(f"{error}. Numbers, true and false take no quotes, and text does.") from None
     recipe.name, recipe.title = name, recipe.title or name
+    if recipe.checkpoints and (recipe.checkpoint_freq or not (recipe.steps or recipe.epochs)):
+        raise UserError("`checkpoints` needs the recipe's `steps` or `epochs`, and stands in for `checkpoint_freq`.")
     for table in recipe.tables:
         if table.quoted is not None and not quoted_path(table.quoted).is_file():
             raise UnknownName(

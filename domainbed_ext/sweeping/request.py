@@ -13,7 +13,7 @@ from domainbed_ext.sweeping.jobs import Search
 _CHOOSING = ("recipe", "datasets", "algorithms", "weights_tag")
 _TRAIN = (
     "data_dir", "task", "steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction",
-    "skip_model_save", "keep_models", "device", "metric", "plugins",
+    "skip_model_save", "keep_models", "device", "metric", "log_to", "plugins",
 )  # fmt: skip
 _SEARCH = tuple(Search.__dataclass_fields__)
 FLAGS = (*_CHOOSING, *_TRAIN, *_SEARCH)

@@ -2,12 +2,14 @@
 
 import bisect
 import json
+import math
+import statistics
 from dataclasses import replace
 
-from domainbed_ext import algorithms, hparam, hparams_registry, limits
+from domainbed_ext import algorithms, datasets, hparam, hparams_registry, limits
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.networks.backbones import SMALL_NETWORKS
+from domainbed_ext.networks.backbones import RANDOM_WEIGHTS, SMALL_NETWORKS
 from domainbed_ext.networks.hub_files import is_hub
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
@@ -15,6 +17,9 @@ from domainbed_ext.sweeping.jobs import Search
 from domainbed_ext.sweeping.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.training import setup
+
+# Of a length that is fitted to the data. With fewer steps, the heads are still near their random start.
+_SHORTEST = 100
 
 
 class TableSettings:
@@ -27,8 +32,30 @@ class TableSettings:
             backbone = self._resolved("ERM", known_to(self._shared, "ERM", table.dataset))["backbone"]
             if backbone not in SMALL_NETWORKS and not is_hub(backbone):
                 self._shared["backbone"] = f"{backbone.split('.')[0]}.{request.weights_tag}"
+        from_scratch = self._shared.get("backbone") in SMALL_NETWORKS or self._shared.get("weights") == RANDOM_WEIGHTS
+        if from_scratch and {"backbone", "weights"} & request.template.overrides.keys():
+            # The recipe froze pretrained weights, and the launch has put random ones in their place.
+            for name in {"train_last_blocks", "lora_rank", "cached_views"} - request.template.overrides.keys():
+                self._shared.pop(name, None)
         own = {"checkpoint_freq": recipe.checkpoint_freq, "holdout_fraction": recipe.holdout_fraction}
         self._base = TrainArgs.from_dict(own | request.train | {"dataset": table.dataset})
+        self._length = self._fitted_length(recipe.epochs) if recipe.epochs and not self._base.steps else recipe.steps
+        if recipe.checkpoints and self._base.checkpoint_freq is None:
+            self._base.checkpoint_freq = max(1, math.ceil((self._base.steps or self._length or 0) / recipe.checkpoints))
+
+    def _fitted_length(self, epochs: float) -> int:
+        """Passes over a domain of the mean size, so that all targets share one length."""
+        overrides = hparam.format_overrides(known_to(self._shared, "ERM", self._dataset))
+        hparams, _ = setup.hparams_and_steps(replace(self._base, hparams=overrides))
+        dataset_class, root = datasets.get_dataset_class(self._dataset), self._base.data_dir
+        is_files = issubclass(dataset_class, datasets.ImageDataset)
+        domains = (
+            dataset_class.build_index(root, hparams).domains if is_files else dataset_class(root, [0], hparams).datasets
+        )  # type: ignore[attr-defined]
+        images = statistics.fmean(map(len, domains)) * (1 - self._base.holdout_fraction)
+        return min(
+            max(_SHORTEST, math.ceil(epochs * images / hparams["batch_size"])), self._recipe.steps or limits.STEPS
+        )
 
     def row_args(self, row: RecipeRow, varied: tuple[str, float] | None = None) -> TrainArgs:
         """What all jobs of the row share."""
@@ -41,9 +68,9 @@ class TableSettings:
             # At the default, a varied row is the plain one, and shares its runs.
             if self._search.n_hparams > 1 or self._resolved(row.algorithm, overrides).get(name) != value:
                 overrides[name] = value
-        steps = next((given for given in (self._base.steps, row.steps, self._recipe.steps) if given is not None), None)
+        steps = next((given for given in (self._base.steps, row.steps, self._length) if given is not None), None)
         args = replace(self._base, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=steps)
-        if steps and self._recipe.steps_are_gradient_steps:
+        if steps and (self._recipe.steps_are_gradient_steps or self._recipe.epochs):
             args.check()
             hparams, moved = (
                 self._resolved(row.algorithm, overrides),
@@ -60,7 +87,7 @@ class TableSettings:
             for name, value in self._shared.items()
             if written.get(name) != value and name not in INCIDENTAL
         ]
-        if self._base.steps not in (None, recipe.steps):
+        if self._base.steps not in (None, None if recipe.epochs else recipe.steps):
             departures.append(f"the length is {self._base.steps:,} steps")
         for name, usual in (("holdout_fraction", recipe.holdout_fraction), ("task", TrainArgs.task)):
             if getattr(self._base, name) != usual:

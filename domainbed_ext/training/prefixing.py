@@ -67,7 +67,9 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
 
 def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
     """Makes the data give the prefix's output. Returns what is left to compute, which is nothing but `for_timing`."""
-    prefix, wanted, missing = _describe(algorithm, data.hparams, data.device), data.wanted_prefixes(sources), None
+    precision = paths.untried(algorithm, data.hparams, data.device).precision
+    prefix = _describe(algorithm, data, backbones.describe(data.hparams), precision)
+    wanted, missing = data.wanted_prefixes(sources), None
     try:
         kept = PrefixCache(prefix)
         if not for_timing:
@@ -82,16 +84,25 @@ def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timin
     return missing
 
 
-def _describe(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> Prefix:
-    featurizer = tuning.featurizers(algorithm)[0]
-    cut, precision = featurizer.cut, paths.untried(algorithm, hparams, device).precision
+def serve_if_kept(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> bool:
+    """For scoring alone, which computes nothing for the cache."""
+    prefix, wanted = _describe(algorithm, data, backbone, precision), data.wanted_prefixes(sources=[])
+    if not prefix.folder.is_dir() or len((kept := PrefixCache(prefix)).missing(wanted)):
+        return False
+    data.read_prefixes(prefix, [kept.rows(own, stand_ins=False) for own in wanted])
+    return True
+
+
+def _describe(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> Prefix:
+    featurizer, hparams, device = tuning.featurizers(algorithm)[0], data.hparams, data.device
+    cut = featurizer.cut
     assert cut is not None and cut.shape is not None
     modules = [featurizer.network.get_submodule(name) for name in cut.prefix_modules]
     weights = frozen.digest(tensor for module in modules for tensor in frozen.own_tensors(module))
     architecture = getattr(featurizer.network, "saved_config", featurizer.name)
     preprocessing = [hparams[name] for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
     return Prefix(
-        f"{backbones.describe(hparams)}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
+        f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
         [architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
         cut.shape,
         _DTYPES[precision],

@@ -23,6 +23,7 @@ from domainbed_ext.runs.records import IN, Record, score_key
 from domainbed_ext.training import checkpoints, choosing, devices, identifying, paths, resuming, setup
 from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
 from domainbed_ext.training.choosing import Choice
+from domainbed_ext.training.loggers import LOGGERS
 from domainbed_ext.training.paths import PathFailed
 from domainbed_ext.training.trainer import HOOKS, Trainer
 from domainbed_ext.version import __version__
@@ -119,7 +120,8 @@ def _train_on_a_path_that_works(
 def _train_on(parts: setup.Parts, choice: Choice, folder: Path) -> Trainer:
     parts.take(choice.path, choice.reason)
     # Users' hooks come first, so that the checkpoint holds what they have just done.
-    trainer = Trainer(parts, folder, [*(hook() for hook in HOOKS.values()), Checkpoints(), Records(), Progress()])
+    added = [*HOOKS.values(), *(LOGGERS[name] for name in dict.fromkeys(parts.header.args.log_to))]
+    trainer = Trainer(parts, folder, [*(hook() for hook in added), Checkpoints(), Records(), Progress()])
     if saved := resuming.saved_state(folder, parts.header, trainer.frozen_digest):
         trainer.load_state_dict(saved)
     del saved
@@ -142,7 +144,7 @@ def _introduction(parts: setup.Parts) -> str:
     args, hparams, info = parts.header.args, parts.header.hparams, parts.info
     roles = ["target" if env in args.test_envs else "source" for env in range(len(info.domains))]
     domains = zip(info.domains, roles, info.counts, strict=True)
-    split = f"{hparams['split']} split"
+    split = f"{hparams['split']} split" + " by group" * bool(info.grouped)
     if info.stand_in_holdout:
         split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     return "\n".join(

@@ -55,14 +55,17 @@ def resolve(args: TrainArgs) -> tuple[Hparams, int]:
     """The hyperparameters and the step count. Refuses bad arguments without reading any data."""
     plugins.load(args.plugins)
     args.check()
-    datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs)
-    sources = datasets.num_environments(args.dataset, args.data_dir) - len(args.test_envs)
+    datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs, args.overrides)
+    sources = datasets.num_environments(args.dataset, args.data_dir, args.overrides) - len(args.test_envs)
     algorithms.get_algorithm_class(args.algorithm).check_sources(sources)
     return hparams_and_steps(args)
 
 
 def hparams_and_steps(args: TrainArgs) -> tuple[Hparams, int]:
-    hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, args.overrides)
+    overrides = datasets.with_implied(args.dataset, args.data_dir, args.overrides)
+    hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, overrides)
+    if overrides != args.overrides and args.holdout_fraction != TrainArgs.holdout_fraction:
+        raise UserError("--holdout_fraction has no meaning beside the data's own split. Add --split domainbed.")
     steps = args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
     limits.check("The number of steps", steps, limits.STEPS)
     frequency = args.checkpoint_freq or datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ
@@ -102,7 +105,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
     if device.type == "cpu":
         tuning.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
-    names = dataset.domain_names(args.data_dir)
+    names = dataset.configured(hparams).domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     devices.check_batch_fits(len(sources), hparams["batch_size"], dataset.input_shape, device)
     try:
@@ -120,7 +123,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         format_version=formats.RECORDS.version,
         package_version=__version__,
         title=dataset.title(args.data_dir),
-        environments=dataset.environments(args.data_dir),
+        environments=dataset.configured(hparams).environments(args.data_dir),
         domains=names,
         counts=data.counts,
         validation_counts=[len(split.out) for split in data.splits],
@@ -143,6 +146,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
     if isinstance(dataset, datasets.ImageDataset):
+        info.grouped = any(domain.groups is not None for domain in dataset.index.domains) or None
         info.copied_counts, info.unseen_classes = overlap.of_targets(dataset.index, data.splits, args.test_envs)
         for env in args.test_envs:
             tested = len(data.splits[env].inner)

@@ -41,6 +41,9 @@ class Hook:
     def on_end(self, trainer: "Trainer") -> None:
         """After the last checkpoint."""
 
+    def on_exit(self, trainer: "Trainer") -> None:
+        """Last of all, also after a failure or an interruption: the place to close what is open."""
+
 
 HOOKS: dict[str, type[Hook]] = {}
 _Class = TypeVar("_Class", bound=type[Hook])
@@ -68,6 +71,12 @@ class Trainer:
 
     def train(self) -> None:
         """From the start, or from the state that was loaded."""
+        try:
+            self._train()
+        finally:
+            self._call("on_exit")
+
+    def _train(self) -> None:
         parts, args, steps = self.parts, self.header.args, self.header.steps
         remaining = range(self.step + 1, steps)
         stepper = Stepper(self.algorithm, parts.data, len(parts.sources), parts.path)

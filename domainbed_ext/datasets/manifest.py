@@ -1,0 +1,264 @@
+"""The user's own images, listed in a CSV file."""
+
+import functools
+import os
+import stat
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from domainbed_ext import limits
+from domainbed_ext.datasets import folders, sheet
+from domainbed_ext.datasets.base import ImageDataset
+from domainbed_ext.datasets.index import Domain, Entry, Index, Part, make_index, name_key
+from domainbed_ext.datasets.sheet import Sheet
+from domainbed_ext.errors import UserError, counted, examples
+from domainbed_ext.garbage import collector_paused
+from domainbed_ext.hparam import Hparam, Hparams, Space
+from domainbed_ext.progress import progress
+
+
+class Columns(NamedTuple):
+    """The heading of each role's column. An empty one says that there is no such column."""
+
+    path: str = "path"
+    label: str = "label"
+    domain: str = "domain"
+    split: str = "split"
+    group: str = "group"
+
+    @classmethod
+    def of(cls, hparams: Hparams) -> "Columns":
+        names = {role: hparams.get(f"{role}_column", role) for role in cls._fields}
+        for role, name in names.items():
+            Hparam("").check(f"{role}_column", name)
+        return cls(**names)
+
+
+_REQUIRED, _OPTIONAL = ("path", "label", "domain"), ("split", "group")
+
+
+class Manifest(ImageDataset):
+    """`--data_dir` is the file. Domains are numbered in the order of their names."""
+
+    COLUMNS = Columns()
+    OFFICIAL_FALLBACK_HOLDOUT = 0.2
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        super().__init__(root, test_envs, hparams)
+        self.ENVIRONMENTS = [domain.name for domain in self.index.domains]
+
+    @classmethod
+    def hparam_space(cls) -> Space:
+        columns = {f"{role}_column": Hparam(name) for role, name in Columns()._asdict().items()}
+        return super().hparam_space() | columns | {"groups_within_domains": Hparam(False)}
+
+    @classmethod
+    def configured(cls, hparams: Hparams) -> type["Manifest"]:
+        return type(cls.__name__, (cls,), {"COLUMNS": Columns.of(hparams)})
+
+    @classmethod
+    def environments(cls, root: str | None) -> list[str]:
+        return list(_for_training(root, cls.COLUMNS)[1])
+
+    @classmethod
+    def title(cls, root: str | None) -> str:
+        return f"Manifest ({Path(root or '').name})"
+
+    @classmethod
+    def implied_hparams(cls, root: str | None) -> Hparams:
+        return {"split": "official"} if "split" in _for_training(root, cls.COLUMNS)[0].columns else {}
+
+    @classmethod
+    def build_index(cls, root: str | None, hparams: Hparams) -> Index:
+        listed = _for_training(root, Columns.of(hparams))[0]
+        if hparams.get("split") == "official" and "split" not in listed.columns:
+            raise UserError(f"{listed.path} has no column {hparams['split_column']!r}, so it has no official split.")
+        if hparams.get("split") != "official":  # the column then decides nothing, whatever it holds
+            listed = listed._replace(columns={role: cells for role, cells in listed.columns.items() if role != "split"})
+        if "group" in listed.columns:
+            _check_groups(listed, hparams["groups_within_domains"])
+        index = index_of(listed, hparams["allow_missing_files"])
+        if len(index.classes) < 2:
+            raise UserError(f"{listed.path} has one label, {index.classes[0]!r}. Training needs two or more.")
+        if tests := sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains):
+            index.notes.append(f"The {tests:,} rows marked test are used only where their domain is the target.")
+        return index
+
+    def stand_in_pool(self, domain: Domain) -> np.ndarray:
+        return np.flatnonzero(domain.parts == Part.TRAIN)
+
+
+def _for_training(root: str | None, columns: Columns) -> tuple[Sheet, list[str]]:
+    if root is None:
+        raise UserError("Manifest needs --data_dir, with the path of a CSV file.")
+    path = _existing(Path(root))
+    return _with_domains(path, folders.marks(path.stat()), columns)
+
+
+# Planning a sweep asks for the domains again and again.
+@functools.lru_cache(maxsize=1)
+def _with_domains(path: Path, marks: tuple[int, int], columns: Columns) -> tuple[Sheet, list[str]]:
+    # A heading that the user has named must be there.
+    named = [role for role in _OPTIONAL if getattr(columns, role) not in (role, "")]
+    listed = read(path, columns, [*_REQUIRED, *named], _OPTIONAL)
+    domains = sorted(set(listed.columns["domain"]))
+    if len(domains) < 2:
+        raise UserError(f"{path} has one domain, {domains[0]!r}. Training needs two or more.")
+    return listed, domains
+
+
+def _existing(path: Path) -> Path:
+    # A link to the file is not followed: its paths start from where the user sees it.
+    path = path.expanduser().parent.resolve() / path.name
+    if not path.is_file():
+        found = "a folder, which --dataset ImageFolder reads" if path.is_dir() else "no file"
+        raise UserError(f"A manifest is a CSV file, and {path} is {found}.")
+    return path
+
+
+@collector_paused()
+def read(path: Path, columns: Columns, required: Collection[str], optional: Collection[str] = ()) -> Sheet:
+    """The columns of these roles. Paths come back from the file's folder, or absolute where they lie outside it."""
+    path, names = _existing(path), {role: getattr(columns, role) for role in (*required, *optional)}
+    for role in required:
+        if not name_key(names[role]):
+            raise UserError(f"{role}_column is empty, but that column is needed.")
+    listed = sheet.read(path, {role: name for role, name in names.items() if name}, required)
+    for role, cells in listed.columns.items():
+        if role != "split" and "" in cells:
+            lines = [line for line, cell in zip(listed.lines, cells, strict=True) if not cell]
+            raise UserError(f"{path} has an empty {role} ({names[role]!r}) in {_lines(lines)}. Fill in each row's.")
+        if role in ("label", "domain", "group"):
+            cells[:] = _one_spelling(listed, role)
+    for role, limit in (("label", limits.MANIFEST_LABELS), ("domain", limits.MANIFEST_DOMAINS)):
+        count = len(set(listed.columns.get(role, ())))
+        limits.check(f"The number of {role}s in {path}", count, limit, "Is that the right column?")
+    folder = os.path.join(path.parent, "")
+    listed.columns["path"][:] = [
+        os.path.normpath(os.path.join(folder, cell.replace("\\", "/"))).removeprefix(folder)
+        for cell in listed.columns["path"]
+    ]
+    return listed
+
+
+def _one_spelling(listed: Sheet, role: str) -> list[str]:
+    cells = listed.columns[role]
+    composed = {cell: unicodedata.normalize("NFC", cell) for cell in dict.fromkeys(cells)}
+    first: dict[str, str] = {}
+    for cell, name in composed.items():
+        other = first.setdefault(" ".join(name.casefold().split()), cell)
+        if composed[other] != name:
+            both = " and ".join(f"{one!r} (line {listed.lines[cells.index(one)]})" for one in (other, cell))
+            raise UserError(
+                f"{listed.path} has the {role}s {both}, which differ only in letter case or spaces. Spell them alike "
+                "if they are one, or else more differently."
+            )
+    return [composed[cell] for cell in cells]
+
+
+def _check_groups(listed: Sheet, within_domains: bool) -> None:
+    groups, domains = listed.columns["group"], listed.columns["domain"]
+    if not within_domains:
+        advice = (
+            "It would be in a source and in the target. Keep its rows in one domain. If each domain numbers its "
+            'own groups, set "groups_within_domains": true.'
+        )
+        _refuse_two_values(listed, groups, groups, "group", domains, "domain", advice)
+    if "split" in listed.columns:
+        parts = [part.name.lower() for part in _parts(listed)]
+        advice = "Give all of a group's rows one split, or leave the splitting to --split domainbed."
+        _refuse_two_values(listed, list(zip(domains, groups, strict=True)), groups, "group", parts, "split", advice)
+
+
+def _refuse_two_values(
+    listed: Sheet, keys: Sequence[object], shown: list[str], noun: str, values: list[str], role: str, advice: str
+) -> None:
+    """Rows with equal keys must have equal values."""
+    first: dict[object, int] = {}
+    clashes: dict[object, str] = {}
+    for row, key in enumerate(keys):
+        other = first.setdefault(key, row)
+        if values[other] != values[row] and key not in clashes:
+            both = ", ".join(f"{values[at]!r} in line {listed.lines[at]}" for at in (other, row))
+            clashes[key] = f"{shown[row]} ({both})"
+    if clashes:
+        found = examples(list(clashes.values()))
+        raise UserError(f"{listed.path} gives {counted(len(clashes), noun)} two {role}s: {found}. {advice}")
+
+
+def _parts(listed: Sheet) -> list[Part]:
+    cells = listed.columns.get("split")
+    if cells is None:
+        return [Part.NONE] * len(listed.lines)
+    part_of = {cell: folders.SPLIT_FOLDERS.get(name_key(cell), Part.NONE) for cell in dict.fromkeys(cells)}
+    for cell, part in part_of.items():
+        if part is Part.NONE:
+            lines = [line for line, other in zip(listed.lines, cells, strict=True) if other == cell]
+            raise UserError(
+                f"{listed.path} has the split {cell!r} in {_lines(lines)}. Write train, val or test, or pass the "
+                "column over with --split domainbed."
+            )
+    return [part_of[cell] for cell in cells]
+
+
+def file_marks(listed: Sheet) -> tuple[list[tuple[int, int] | None], list[str]]:
+    """Each row's `folders.marks`, or None if its file is missing; and the missing files with their lines."""
+    folder, paths = str(listed.path.parent), listed.columns["path"]
+    marks = [_marks(os.path.join(folder, path)) for path in progress("Indexing", " images", paths, total=len(paths))]
+    return marks, [f"{paths[row]} (line {listed.lines[row]})" for row, own in enumerate(marks) if own is None]
+
+
+def _marks(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return None if stat.S_ISDIR(status.st_mode) else folders.marks(status)
+
+
+def missing_message(listed: Sheet, missing: Sequence[str]) -> str:
+    return (
+        f"{listed.path} names {counted(len(missing), 'missing file')}: {examples(missing)}. Paths are absolute, or "
+        f"start from {listed.path.parent}."
+    )
+
+
+@collector_paused()
+def index_of(listed: Sheet, allow_missing: bool, remedy: str = '"allow_missing_files": true') -> Index:
+    """Without a column of domains there is one, named after the file."""
+    columns, parts = listed.columns, _parts(listed)
+    paths, domains = columns["path"], columns.get("domain") or [listed.path.stem] * len(listed.lines)
+    repeats = len(paths) - len(set(paths))
+    for role in [role for role in columns if role != "path"] if repeats else []:
+        values = [part.name.lower() for part in parts] if role == "split" else columns[role]
+        _refuse_two_values(listed, paths, paths, "image", values, role, "Keep one row for each image.")
+    marks, missing = file_marks(listed)
+    if missing and (not allow_missing or len(missing) == len(paths)):
+        raise UserError(missing_message(listed, missing) + f" To go on without them: {remedy}" * (not allow_missing))
+    entries: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for path, label, domain, part, own in zip(paths, columns["label"], domains, parts, marks, strict=True):
+        if own is not None:
+            entries[domain][path] = Entry(label, "", "", path, part, *own)
+    if empty := sorted(set(domains) - entries.keys()):
+        raise UserError(f"All files of {examples(empty)} are missing. {missing_message(listed, missing)}")
+    notes = [f"Ignored {counted(repeats, 'repeated row')} of {listed.path}."] * bool(repeats)
+    notes += [f"{missing_message(listed, missing)} They are left out."] * bool(missing)
+    found = [(name, listed.path.parent, list(entries[name].values())) for name in sorted(entries)]
+    index = make_index(found, notes, exact_classes=True)
+    index.absent = missing
+    group_of = dict(zip(paths, columns["group"], strict=True)) if "group" in columns else None
+    for own_domain in index.domains:
+        own_domain.listed_in = listed.path.name
+        if group_of:  # numbered in the index's order, so that neither their names nor the rows' order counts
+            numbers: dict[str, int] = {}
+            own_domain.groups = np.array([numbers.setdefault(group_of[p], len(numbers)) for p in own_domain.paths])
+    return index
+
+
+def _lines(lines: Sequence[int]) -> str:
+    return f"line{'s' * (len(lines) > 1)} {examples(lines)}"

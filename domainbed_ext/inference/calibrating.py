@@ -1,0 +1,71 @@
+"""`calibrate`: fits a model's calibration to labelled images that it did not train on."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from domainbed_ext import log
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.inference import calibration, labelled
+from domainbed_ext.inference.calibration import Calibration
+from domainbed_ext.inference.labelled import Scored
+from domainbed_ext.inference.model import load_tuned, model_path
+from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.runs import metrics
+
+# With fewer, the temperature follows single images.
+_FEW_ERRORS = 10
+
+
+def calibrate(
+    run: Path,
+    images: Path | None = None,
+    data_dir: str | None = None,
+    device: str | None = None,
+    skip_bad: bool = False,
+    columns: Hparams | None = None,
+) -> Calibration:
+    """On `images`, or else on the source domains' validation images. The result is stored beside the model."""
+    file = model_path(run)
+    if not os.access(file.parent, os.W_OK):
+        raise UserError(f"The calibration is stored beside the model, and {file.parent} cannot be written to.")
+    (model,) = models = load_tuned([file], device, calibrated=False)
+    if images is None:
+        splits = RunSplits(model, data_dir, takes_prefixes=True)
+        if splits.changed:
+            raise UserError(
+                "The run's validation images can no longer be told from its training images. Give --images."
+            )
+        domains = [labelled.score_split(model, splits, env) for env in splits.domains() if env not in splits.targets]
+    else:
+        domains = list(labelled.score_images(models, images, skip_bad, columns or {}).values())
+    labels, scores = np.concatenate([d.labels for d in domains]), torch.cat([d.scores[0] for d in domains])
+    if not scores.isfinite().all():
+        raise UserError("The model's scores are not all numbers, so it cannot be calibrated.")
+    before = Scored(models, labels, [scores]).for_metrics
+    errors = int((~before.correct).sum())
+    temperature = calibration.fit_temperature(scores.numpy(), labels) if errors else 1.0
+    if not errors:
+        log.warn("The model makes no error on these images, so nothing bounds its confidence: the temperature stays 1.")
+    elif temperature in calibration.TEMPERATURES:
+        log.warn(f"The temperature is at its bound, {temperature:g}. Are the labels right, and is the model trained?")
+    elif errors < _FEW_ERRORS:
+        log.warn(f"The temperature rests on {counted(errors, 'error')}, so it is rough. More images would help.")
+    after = Scored(models, labels, [scores], [temperature])
+    fitted = Calibration(
+        calibration.digest(file),
+        temperature,
+        calibration.quantiles(after.prediction.uncertainty.numpy()),
+        len(labels),
+        "source validation" if images is None else images.resolve().name,
+    )
+    calibration.save(fitted, file)
+    log.info(
+        f"Temperature {temperature:.3f}, from {counted(len(labels), 'image')} of {fitted.fitted_on}. On those, the "
+        f"calibration error goes from {metrics.calibration_error(before):.1%} to "
+        f"{metrics.calibration_error(after.for_metrics):.1%}.\nWrote {calibration.path_of(file)}"
+    )
+    return fitted

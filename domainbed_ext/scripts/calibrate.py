@@ -1,0 +1,30 @@
+"""Fit a run's temperature and its thresholds for abstaining. predict, evaluate and export then use them."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_ext.inference import calibrating
+from domainbed_ext.scripts import common
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = common.make_parser("calibrate", __doc__)
+    parser.add_argument("--model", type=Path, required=True, help="a run folder, or a model file")
+    common.add_labelled_images(parser, "the source validation images of the run")
+    return parser
+
+
+def _calibrate(options: argparse.Namespace) -> None:
+    calibrating.calibrate(
+        options.model, options.images, options.data_dir, options.device, options.skip_bad_files, common.columns(options)
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return common.run(make_parser, _calibrate, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
