@@ -234,7 +234,7 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
 
 
 def pretrained_rate(context: Context, usual: float) -> Hparam:
-    """The less of a backbone trains, the higher the rate. docs/backbones.md has the measurements."""
+    """The less of a backbone trains, the higher the rate. docs/backbones.md says where these come from."""
     if context.as_in_papers:
         return Hparam(usual, log_uniform(-5, -3.5), low=0)
     exponent = {"all": -5, "blocks": -4, "adapters": -3, "heads": -3}[context.trains]

@@ -60,7 +60,7 @@ def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
     confusion: dict[str, dict[str, int]] = {}
     for (true, taken), count in sorted(Counter(zip(scored.labels, predictions.predicted, strict=True)).items()):
         confusion.setdefault(names[true], {})[names[taken]] = count
-    figures = {
+    figures: dict[str, Any] = {
         "images": len(correct),
         **metrics.score(predictions),
         "error_auroc": error_auroc(uncertainty, correct),

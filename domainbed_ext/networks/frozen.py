@@ -60,5 +60,5 @@ def digest(content: Iterable[Tensor]) -> str:
     found = hashlib.sha256()
     for tensor in content:
         found.update(str(tuple(tensor.shape)).encode())
-        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()[:24]

@@ -33,6 +33,7 @@ class HubNetwork(nn.Module):
         self.embedding_options = {} if family.startswith(("dinov2", "resnet")) else {"interpolate_pos_encoding": True}
         self.embeddings = model.embedder if family == "resnet" else model.embeddings
         self.norm_before = getattr(model, "pre_layrnorm", nn.Identity())
+        self.pool: nn.Module | None
         if family == "resnet":
             self.blocks = nn.Sequential(*model.encoder.stages)
             self.norm, self.pool = nn.Identity(), nn.Sequential(model.pooler, nn.Flatten())

@@ -37,7 +37,7 @@ class RowFile:
             self._keys.truncate(count * _KEY.itemsize)
             self._rows.truncate(count * self.row_bytes)
             for file, content in ((self._rows, rows), (self._keys, keys.astype(_KEY))):
-                left = memoryview(np.ascontiguousarray(content)).cast("B")
+                left = np.ascontiguousarray(content).data.cast("B")
                 while left:
                     left = left[file.write(left) :]
                 os.fsync(file.fileno())

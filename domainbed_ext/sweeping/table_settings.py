@@ -48,14 +48,12 @@ class TableSettings:
         overrides = hparam.format_overrides(known_to(self._shared, "ERM", self._dataset))
         hparams, _ = setup.hparams_and_steps(replace(self._base, hparams=overrides))
         dataset_class, root = datasets.get_dataset_class(self._dataset), self._base.data_dir
-        is_files = issubclass(dataset_class, datasets.ImageDataset)
-        domains = (
-            dataset_class.build_index(root, hparams).domains if is_files else dataset_class(root, [0], hparams).datasets
-        )  # type: ignore[attr-defined]
-        images = statistics.fmean(map(len, domains)) * (1 - self._base.holdout_fraction)
-        return min(
-            max(_SHORTEST, math.ceil(epochs * images / hparams["batch_size"])), self._recipe.steps or limits.STEPS
-        )
+        if issubclass(dataset_class, datasets.ImageDataset):
+            sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
+        else:
+            sizes = [len(domain) for domain in dataset_class(root, [0], hparams).datasets]
+        steps = math.ceil(epochs * statistics.fmean(sizes) * (1 - self._base.holdout_fraction) / hparams["batch_size"])
+        return min(max(_SHORTEST, steps), self._recipe.steps or limits.STEPS)
 
     def row_args(self, row: RecipeRow, varied: tuple[str, float] | None = None) -> TrainArgs:
         """What all jobs of the row share."""

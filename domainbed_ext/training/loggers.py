@@ -44,8 +44,8 @@ class Logger(Hook):
         with self._harmless(trainer):
             for record in trainer.records[self.logged :]:
                 (score,) = selection.validation_scores(trainer.header, [record], trainer.header.args.metric)
-                values = record | {"source_validation": score}
-                self.write(values.pop("step"), {name: v for name, v in values.items() if isinstance(v, int | float)})
+                numbers = {name: v for name, v in record.items() if isinstance(v, int | float) and name != "step"}
+                self.write(record["step"], numbers | {"source_validation": score})
                 self.logged += 1
 
     def on_exit(self, trainer: Trainer) -> None:
