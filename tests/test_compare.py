@@ -34,7 +34,7 @@ def test_the_length_fits_the_data_and_is_the_same_for_every_row(per_class, batch
         "datasets": ["ImageFolder"],
         "data_dir": str(make_folder(tmp_path, per_class=per_class)),
     }
-    (plan,) = make_plans(Request.of(flags | {"hparams": json.dumps(TINY | {"batch_size": batch_size})}))
+    (plan,), _ = make_plans(Request.of(flags | {"hparams": json.dumps(TINY | {"batch_size": batch_size})}))
     assert len(plan.jobs) == 36
     for job in plan.jobs:
         hparams, length = setup.hparams_and_steps(job.args)
@@ -90,7 +90,9 @@ def test_a_difference_counts_only_beyond_the_noise(gains, message, two_rows):
     assert message in table.verdict.text and [row.optimistic for row in table.rows] == [False, True]
 
 
-def test_with_two_domains_it_says_that_nothing_is_compared(tmp_path):
+def test_with_two_domains_the_methods_that_need_two_sources_are_left_out(tmp_path):
     data = make_folder(tmp_path / "data", ("a", "b"))
     assert launch_recipe("compare", data, tmp_path / "sweep", steps=1, n_trials=1) == 0
-    assert "so nothing is compared" in main_tables(tmp_path / "sweep")[0].verdict.text
+    (table,) = main_tables(tmp_path / "sweep")
+    assert [row.label for row in table.rows if row.runs] == ["ERM with averaging", "CORAL"]
+    assert "provisional" not in table.verdict.text and "To train ERM with averaging" in table.verdict.text

@@ -45,6 +45,7 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
             output_names=list(OUTPUTS),
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.logaddexp.default: _logaddexp},
             dynamo=True,
             verbose=False,
         )
@@ -56,6 +57,14 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return proto.SerializeToString()
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    """The exporter's own is log(exp(a) + exp(b)), which overflows on the combined evidence of many heads."""
+    from onnxscript import opset18 as op
+
+    top = op.Max(a, b)
+    return op.Add(top, op.Log(op.Add(op.Exp(op.Sub(a, top)), op.Exp(op.Sub(b, top)))))
 
 
 @torch.no_grad()
