@@ -14,8 +14,9 @@ from PIL import Image
 from tabulate import tabulate
 
 from benchmarks.measuring import fresh, measure
+from domainbed_ext import hparam
 from domainbed_ext.cache_dir import VARIABLE
-from domainbed_ext.datasets import ImageFolder, digests
+from domainbed_ext.datasets import ImageFolder, Manifest, digests
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
@@ -64,6 +65,19 @@ def images(scratch: Path, counts: list[int], side: int) -> None:
             rows.append([count, start, indexing, caching, usage.seconds, usage.host_gb])
     headers = ["Images", "Start", "Indexing (s)", "Caching (s)", "Whole process (s)", "Peak memory (GB)"]
     print(tabulate(rows, headers, "github", floatfmt=".2f", intfmt=","))
+
+
+def manifest(scratch: Path, count: int) -> None:
+    """With groups of ten. Indexing opens no image, so the files are empty."""
+    rows = ["path,label,domain,group"]
+    for number in range(count):
+        path = Path(f"images/{number // 1000}/{number}.jpg")
+        (scratch / path.parent).mkdir(parents=True, exist_ok=True)
+        (scratch / path).touch()
+        rows.append(f"{path},class{number % 100},site{number // 10 % 4},patient{number // 10}")
+    (scratch / "labels.csv").write_text("\n".join(rows))
+    usage = measure([*_MODULE, __spec__.name, "index", str(scratch / "labels.csv")], os.environ, scratch / "log")
+    print(f"{count:,} rows: {usage.seconds:.1f} s and {usage.host_gb:.2f} GB, whole process")
 
 
 def runs(scratch: Path) -> None:
@@ -116,16 +130,22 @@ def _fill(sweep: Path, records: list[Record]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("images", "runs", "open"))
-    parser.add_argument("values", nargs="*", default=["10000", "100000"], help="for images: the counts")
+    parser.add_argument("what", choices=("images", "manifest", "runs", "open", "index"))
+    parser.add_argument("values", nargs="*", default=["10000", "100000"], help="the counts of images or rows")
     parser.add_argument("--side", type=int, default=256, help="of the images; they are cached at up to 224 px")
     options = parser.parse_args()
     if options.what == "open":
         open_images(options.values[0], options.side)
         return
+    if options.what == "index":
+        Manifest.build_index(options.values[0], hparam.defaults(Manifest.hparam_space()))
+        return
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "images":
             images(Path(scratch), [int(count) for count in options.values], options.side)
+        elif options.what == "manifest":
+            for count in options.values:
+                manifest(fresh(Path(scratch) / "listed"), int(count))
         else:
             runs(Path(scratch))
 
