@@ -82,6 +82,8 @@ REFUSED = {
     "two labels: art/cat/0.png ('007' in line 2, 'NA' in line 9)": lambda rows: changed(rows, 9, path="art/cat/0.png"),
     "an empty label ('label') in line 5": lambda rows: changed(rows, 5, label=""),
     "'art' (line 2) and 'Art' (line 7)": lambda rows: changed(rows, 7, domain="Art"),
+    r"'007' (line 2) and '007\u200e' (line 3)": lambda rows: changed(rows, 3, label="007\u200e"),
+    r"'art' (line 2) and 'art\x00' (line 7)": lambda rows: changed(rows, 7, domain="art\0"),
     "no column named 'domain'. What seems to be its header has 'path', 'label', 'site'": lambda rows: csv(
         rows, header=["path", "label", "site"]
     ),

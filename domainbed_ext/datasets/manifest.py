@@ -151,12 +151,13 @@ def _one_spelling(listed: Sheet, role: str) -> list[str]:
     composed = {cell: unicodedata.normalize("NFC", cell) for cell in dict.fromkeys(cells)}
     first: dict[str, str] = {}
     for cell, name in composed.items():
-        other = first.setdefault(" ".join(name.casefold().split()), cell)
+        shown = "".join(filter(str.isprintable, " ".join(name.casefold().split())))
+        other = first.setdefault(shown, cell)
         if composed[other] != name:
             both = " and ".join(f"{one!r} (line {listed.lines[cells.index(one)]})" for one in (other, cell))
             raise UserError(
-                f"{listed.path} has the {role}s {both}, which differ only in letter case or spaces. Spell them alike "
-                "if they are one, or else more differently."
+                f"{listed.path} has the {role}s {both}, which differ only in letter case, spaces or invisible "
+                "characters. Spell them alike if they are one, or else more differently."
             )
     return [composed[cell] for cell in cells]
 
