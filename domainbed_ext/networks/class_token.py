@@ -49,7 +49,7 @@ def shorten_last_block(network: Any) -> None:
     if isinstance(network, HubNetwork):
         if network.pool is not None:
             return
-        block = network.blocks[-1].layer
+        block: Any = network.blocks[-1].layer
         attention = block.get_submodule(_LAYOUTS[type(block).__name__].attention)
         if getattr(attention, "attention_dropout", getattr(attention, "dropout", 0)):
             return
