@@ -280,3 +280,10 @@ def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_
     flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
     assert command("collect_results", input_dir=copy, **flag) == 0
     assert (copy / table.name).read_text() == table.read_text()
+
+
+def test_data_that_two_formats_fingerprint_differently_is_named_once(tmp_path):
+    write_row(tmp_path, 0.5, info={})
+    write_row(tmp_path, 0.6, algorithm="CORAL", info={"format_version": 2, "fingerprint": "g", "size_fingerprint": "f"})
+    (note,) = [note for note in first_table(tmp_path).notes if note.startswith("Data:")]
+    assert "Data: 36 images in 4 domains, fingerprint g (4 of 8 runs recorded only its classes and file sizes)." in note

@@ -11,6 +11,7 @@ from filelock import FileLock
 from domainbed_ext import algorithms, command_launchers
 from domainbed_ext.errors import UserError
 from domainbed_ext.sweeping import claims
+from domainbed_ext.sweeping.launchers import workers
 from tests.helpers import (
     TINY,
     command,
@@ -197,3 +198,16 @@ def test_one_worker_serves_job_after_job(tmp_path):
     )
     parents = (tmp_path / "parents").read_text().split()
     assert parents[0] == parents[1] == parents[2] != parents[3]
+
+
+def test_the_time_left_leaves_out_what_a_worker_does_once(monkeypatch, caplog):
+    # The first job takes an hour, and each of the others a minute.
+    monkeypatch.setattr(workers, "monotonic", iter([0, 3600, 3660, 3660, 3720, 3720, 3780]).__next__)
+    with caplog.at_level("INFO", "domainbed_ext"):
+        workers.run_in_workers([int] * 4, [{}])
+    assert [message.strip("= \n") for message in caplog.messages] == [
+        "Job 1 of 4 is done",
+        "Job 2 of 4 is done; about 02:00 left",
+        "Job 3 of 4 is done; about 01:00 left",
+        "Job 4 of 4 is done",
+    ]

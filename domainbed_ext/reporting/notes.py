@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from domainbed_ext import datasets
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import cautions, labels, loading
+from domainbed_ext.reporting.rows import group_by_data
 from domainbed_ext.reporting.table import Row, Table
 from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
@@ -27,7 +28,7 @@ def describe(table: Table) -> list[str]:
         cell = f"the mean {table.metric.heading} over trials +/- their population deviation / sqrt(trials)"
     notes = [
         f"Protocol: {_by_row(rows, _protocol)}. Selection: {table.rule}{by}{_pooling(table, rows)}.",
-        f"Data: {_either(map(data_of, shown))}. Test images: {_test_sizes(table, rows)}.",
+        f"Data: {_data(shown)}. Test images: {_test_sizes(table, rows)}.",
         f"Backbone: {_by_row(rows, labels.backbone_of)}. Precision: {_by_row(rows, _precision)}.",
         f"Steps: {_by_row(rows, _steps)}.",
         f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.",
@@ -68,6 +69,18 @@ def data_of(run: Run) -> str:
     if info is None:
         return UNKNOWN
     return f"{sum(info.counts):,} images in {len(info.counts)} domains, fingerprint {run.header.identity.data}"
+
+
+def _data(runs: Sequence[Run]) -> str:
+    """Format 1 gave the same data another fingerprint, which must not read as other data."""
+    described = [UNKNOWN] * any(not run.header.info for run in runs)
+    for same in group_by_data(run for run in runs if run.header.info):
+        exact = [run for run in same if run.header.identity.data.content]
+        text = _either(map(data_of, exact or same))
+        if exact and len(exact) < len(same):
+            text += f" ({len(same) - len(exact):,} of {len(same):,} runs recorded only its classes and file sizes)"
+        described.append(text)
+    return _either(described)
 
 
 def _protocol(run: Run) -> str:

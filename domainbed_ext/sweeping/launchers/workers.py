@@ -7,11 +7,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from statistics import fmean
+from time import monotonic
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,7 @@ _SECONDS_TO_STOP = 10
 class _Worker:
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment, self.task = environment, -1
+        self.tasks_begun, self.began = 0, 0.0
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,))
@@ -37,7 +39,7 @@ class _Worker:
         theirs.close()
 
     def start(self, number: int, task: Task) -> None:
-        self.task = number
+        self.task, self.tasks_begun, self.began = number, self.tasks_begun + 1, monotonic()
         with suppress(OSError):  # `receive` finds that it died
             self.pipe.send(task)
 
@@ -66,7 +68,8 @@ def run_in_workers(
     tasks: Sequence[Task], environments: Sequence[dict[str, str]], on_failure: OnFailure | None = None
 ) -> None:
     """One worker per environment. A failure does not stop the rest, and an interrupt stops all."""
-    pending, started, finished = deque(enumerate(tasks)), time.monotonic(), 0
+    pending, finished = deque(enumerate(tasks)), 0
+    task_seconds: list[float] = []
     workers: dict[Any, _Worker] = {}
 
     def add_worker(environment: dict[str, str]) -> None:
@@ -83,9 +86,12 @@ def run_in_workers(
                     if (code := worker.receive()) is None:
                         continue
                     finished += 1
-                    left = (time.monotonic() - started) / finished * (len(tasks) - finished)
+                    # A worker's first task also fills the caches, which can take far longer than a job.
+                    if worker.tasks_begun > 1 and not code:
+                        task_seconds.append(monotonic() - worker.began)
+                    left = _time_left(task_seconds, len(tasks) - finished, len(environments))
                     outcome = f"ended with exit code {code}" if code else "is done"
-                    log.info(f"== Job {finished} of {len(tasks)} {outcome}; about {duration(left)} left ==\n")
+                    log.info(f"== Job {finished} of {len(tasks)} {outcome}{left} ==\n")
                     if code and on_failure:
                         on_failure(worker.task, _describe_exit(code))
                     if pending and not code:
@@ -98,6 +104,12 @@ def run_in_workers(
     finally:
         for worker in workers.values():
             worker.stop(now=True)
+
+
+def _time_left(task_seconds: Sequence[float], tasks_left: int, at_once: int) -> str:
+    if not task_seconds or not tasks_left:
+        return ""
+    return f"; about {duration(fmean(task_seconds) * max(tasks_left / at_once, 1))} left"
 
 
 @contextmanager
