@@ -49,6 +49,9 @@ class Progress(Hook):
     def on_start(self, trainer: Trainer) -> None:
         if trainer.records:
             log.info(f"Resuming after step {trainer.step:,}.")
+        self._open_bar(trainer)
+
+    def _open_bar(self, trainer: Trainer) -> None:
         self._bar = progress("Training", " steps", total=trainer.header.steps, initial=trainer.step + 1)
 
     def on_step(self, trainer: Trainer, values: dict[str, Any]) -> None:
@@ -68,6 +71,9 @@ class Progress(Hook):
         log.info(
             f"step {trainer.step:>{len(str(steps))}}/{steps}{loss}  source validation {metric.text(score)}{estimate}"
         )
+        if not trainer.step:  # or the bar would take the first scoring for the time of a step
+            self._bar.close()
+            self._open_bar(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
         self._bar.close()
