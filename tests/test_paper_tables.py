@@ -1,5 +1,7 @@
 """Baselines, fragments, chosen rows and costs, and the recipe `rivals`."""
 
+import string
+
 import pytest
 from scipy import stats
 
@@ -70,13 +72,13 @@ def test_rows_are_chosen_ordered_and_renamed_in_the_notes_too_and_have_their_cos
 
 
 def test_a_fragment_compiles_inside_a_two_column_article(rivals, said):
-    flags = {"baseline": "SWAD", "columns": ["time", "parameters"], "rename": ["DSU", "R&D 50% \\x_y"]}
+    flags = {"baseline": "SWAD", "columns": ["time", "parameters"], "rename": ["DSU", f"R{string.punctuation}"]}
     said()
     assert command("collect_results", input_dir=rivals, latex=True, fragment=True, **flags) == 0
     fragment = (rivals / "results_fragment.tex").read_text()
     assert fragment == said() and "documentclass" not in fragment and r"\label{tab:rivals-" in fragment
     (rivals / "paper.tex").write_text(
-        r"\documentclass[twocolumn]{article}\usepackage[T1]{fontenc}\usepackage{booktabs,graphicx}"
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
         r"\begin{document}Text.\input{results_fragment}\end{document}"
     )
     assert "Overfull" not in compile_latex(rivals / "paper.tex")

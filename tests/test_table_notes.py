@@ -139,6 +139,14 @@ def test_precisions_that_share_a_row_are_noted(data, tmp_path):
     assert "Precision: bf16 and fp32." in notes(tmp_path) and "not all in the same precision" in notes(tmp_path)
 
 
+@pytest.mark.parametrize("mixed, named", [(["CORAL", "ERM"], "ERM, CORAL"), (["CORAL", "ERM", "VAUE"], "each row")])
+def test_rows_of_mixed_precision_share_one_warning(tmp_path, mixed, named):
+    for algorithm in ("ERM", "CORAL", "VAUE"):
+        for env, precision in enumerate(["fp32", "bf16" if algorithm in mixed else "fp32"]):
+            write_run(tmp_path, [env], flat(0.5), {"precision": precision}, algorithm=algorithm)
+    assert re.findall("the runs of (.*) were not all in the same precision", notes(tmp_path)) == [named]
+
+
 def test_target_images_that_a_source_has_are_counted(tmp_path, said):
     root = make_folder(tmp_path / "data", ["b", "c"])
     shutil.copytree(root / "b", root / "a")

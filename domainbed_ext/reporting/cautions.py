@@ -22,12 +22,21 @@ def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
     found = []
     if len({labels.backbone_of(run) for run in runs}) > 1:
         found.append("the rows have different backbones, so they do not compare the methods alone.")
+    mixed, edited = [], []
     for row in shown_rows:
         infos = [run.header.info for run in row.shown if run.header.info]
         if len({info.precision for info in infos}) > 1:
-            found.append(f"the runs of {row.label} were not all in the same precision.")
+            mixed.append(row.label)
         if len({info.plugin_source for info in infos} - {None}) > 1:
-            found.append(f"the source of a plugin was edited between the runs of {row.label}.")
+            edited.append(row.label)
+
+    def named(rows: list[str]) -> str:
+        return "each row" if len(rows) == len(shown_rows) > 1 else ", ".join(rows)
+
+    if mixed:
+        found.append(f"the runs of {named(mixed)} were not all in the same precision.")
+    if edited:
+        found.append(f"the source of a plugin was edited between the runs of {named(edited)}.")
     found += _of_the_data(runs) + _of_the_targets(runs) + _of_the_training(table, shown_rows)
     return [f"{WARNING} {text}" for text in found]
 

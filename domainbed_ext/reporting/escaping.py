@@ -6,9 +6,10 @@ from typing import Any
 
 from domainbed_ext import files
 
+# Many papers' templates keep TeX's default fonts, of which only the typewriter has a straight double quote.
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\textquotedbl{}", "'": r"\textquotesingle{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\symbol{34}}", "'": r"\textquotesingle{}",
     "`": r"\textasciigrave{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ", "\t": " ",
     **{character: "\\" + character for character in "&%$#_{}"},
 }  # fmt: skip

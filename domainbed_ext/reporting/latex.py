@@ -12,7 +12,7 @@ LATEX = Style(escaping.latex, r"$\pm$", "$-$", r"\textbf{{{}}}", r"\underline{{{
 
 def as_fragment(report: Report) -> str:
     """For `\\input`. The tables span both columns of a two-column page."""
-    lines = [r"% Needs \usepackage{booktabs,graphicx} and \usepackage[T1]{fontenc}."]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}, and \usepackage[T1]{fontenc} if a name is not ASCII."]
     labels: Counter[str] = Counter()
     for table in (table for table in report.tables if table.rows):
         label = "-".join(re.findall("[a-z0-9]+", table.title.lower())) or "results"
