@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +37,7 @@ def test_the_time_counts_every_step_and_every_image_scored(data, tmp_path, monke
     flags = sweep_flags(data, None, steps=6, checkpoint_freq=4, command_launcher="local", parallel_jobs=3)
     del flags["output_dir"]
     request, launcher = api.sweep_request(flags)
+    monkeypatch.setattr(checking, "time", SimpleNamespace(perf_counter=lambda: 0.0))  # the worker's start is free
     assert checking.check(request, tmp_path, launcher).seconds == 1000 + 6 * 100 + 3 * 45
 
 

@@ -136,7 +136,7 @@ def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):
     ("flags", "warning"),
     [
         ({"hparams": {"momentum": 0.5}}, '"momentum" has no effect without "optimizer": "sgd"'),
-        ({"hparams": {"resnet_dropout": 0.5}}, '"resnet_dropout" has no effect without a timm backbone'),
+        ({"hparams": {"resnet_dropout": 0.5}}, '"resnet_dropout" has no effect without a timm or hf: backbone'),
         ({"hparams": {"cache_size": 20}}, '"cache_size" has no effect without "data_augmentation"'),
         ({"hparams": {"split_dir": "lists"}}, '"split_dir" has no effect'),
         ({"hparams": {"pixel_range": [0, 9]}}, '"pixel_range" has no effect'),

@@ -14,7 +14,7 @@ from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.pipeline import prefixes
 from domainbed_ext.sweeping import checking
 from domainbed_ext.training import prefixing
-from tests import hub_models
+from tests import hub_models, layouts
 from tests.helpers import (
     METHODS,
     TINY,
@@ -216,7 +216,7 @@ def test_jobs_that_start_together_share_the_work(data, last_block, computed, mon
     monkeypatch.setattr(prefixes, "_CHUNK", 4)
     parts = open_run(data, "ERM", **last_block, cache_prefix=False)
     wanted = parts.data.wanted_prefixes([1, 2])
-    described = [prefixing._describe(parts.algorithm, parts.header.hparams, torch.device("cpu")) for _ in range(3)]
+    described = [prefixing._describe(parts.algorithm, parts.data, "dinov2", "fp32") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda prefix: prefixes.PrefixCache(prefix).fill(wanted), described))
     assert_serves_the_prefix(data, **last_block)
@@ -280,3 +280,13 @@ def test_on_a_pretended_gpu(name, placement, data, last_block, tmp_path, request
         records(tmp_path / "gpu")
     )
     assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
+
+
+def test_the_recipe_pacs_dinov2_fills_its_table_from_one_prefix(last_block, tmp_path):
+    root, sweep = layouts.build(tmp_path / "data", "PACS", "domainbed"), tmp_path / "sweep"
+    flags = {"steps": 2, "n_trials": 1, "hparams": TINY | last_block, "command_launcher": "in_process"}
+    flags |= {"recipe": "pacs_dinov2", "keep_models": "none", "skip_confirmation": True}
+    assert command("sweep", "launch", data_dir=root, output_dir=sweep, **flags) == 0
+    (table,) = main_tables(sweep)
+    assert [row.label for row in table.rows if all(row.cells)] == ["ERM with averaging", "CORAL", "CMCL", "VAUE"]
+    assert len(prefixes.entries()) == 1 and "with a cached prefix" in " ".join(table.notes)

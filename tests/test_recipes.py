@@ -130,7 +130,8 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = collect(sweep).tables
-    assert len(tables) == sum(len(recipes.load(name).tables) for name in recipes.builtin_names())
+    launched = set(recipes.builtin_names()) - {"compare", "pacs_dinov2"}  # in test_compare and test_frozen_prefix
+    assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)
     assert all(all(row.cells) and not table.commands for table in tables for row in table.rows if not row.quoted)
     identities = {run.header.identity.digest for table in tables for row in table.rows for run in row.runs}
     assert len(run_folders(sweep)) == len(identities)
