@@ -10,8 +10,10 @@ from filelock import FileLock
 
 from domainbed_ext import algorithms, command_launchers
 from domainbed_ext.errors import UserError
-from domainbed_ext.sweeping import claims
+from domainbed_ext.sweeping import claims, plans
 from domainbed_ext.sweeping.launchers import workers
+from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.request import Request
 from tests.helpers import (
     TINY,
     command,
@@ -63,6 +65,13 @@ def test_planning_writes_nothing(data, tmp_path, said, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda prompt: "n")
     assert launch(data, tmp_path / "sweep", skip_confirmation=None) == 0
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_stored_plan_does_not_depend_on_the_order_of_sets(tmp_path):
+    plans.save(make_plans(Request([], recipe=["demo"]))[0][0], tmp_path)
+    (stored,) = (tmp_path / "plans").iterdir()
+    chosen = [row["setting"]["chosen"] for row in json.loads(stored.read_text())["tables"][0]["rows"]]
+    assert max(map(len, chosen)) > 3 and chosen == [sorted(names) for names in chosen]
 
 
 def test_hparams_reach_the_algorithms_that_have_them(data, tmp_path):

@@ -59,7 +59,7 @@ def save(plan: Plan, sweep_dir: Path) -> None:
     asked = [sorted(job.folder for job in plan.jobs), [[row.label for row in table.rows] for table in plan.tables]]
     digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:10]
     plan.launched = time.time()
-    content = msgspec.to_builtins(plan)
+    content = msgspec.to_builtins(plan, order="deterministic")
     for job, fields in zip(plan.jobs, content["jobs"], strict=True):
         fields["args"] = job.args.given
     formats.PLAN.write_json(sweep_dir / PLANS / f"{plan.recipe or 'sweep'}-{digest}.json", content)
