@@ -11,9 +11,15 @@ from tqdm import tqdm
 class _LoggedBar(tqdm):
     """For a log file: the first line comes as early as on a terminal, and the rest every half minute."""
 
-    def display(self, *arguments: Any, **options: Any) -> Any:
-        self.mininterval = self.maxinterval = 30
-        return super().display(*arguments, **options)
+    _next_line = 0.0
+
+    # Not through `mininterval`: tqdm miscounts an iterable if that changes on the way.
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if msg is None:
+            if self.format_dict["elapsed"] < self._next_line:
+                return False
+            self._next_line = self.format_dict["elapsed"] + 30
+        return super().display(msg, pos)
 
 
 class _WhileRead:
@@ -37,7 +43,7 @@ class _WhileRead:
 def progress(description: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar that shows once the work has lasted a moment, and stays out of a run's err.txt."""
     stream = sys.__stderr__ or sys.stderr
-    bar, delay = (tqdm, 0.5) if stream.isatty() else (_LoggedBar, 3)
+    bar, delay, interval = (tqdm, 0.5, 0.1) if stream.isatty() else (_LoggedBar, 3, 3)
     return bar(
         items,
         description,
@@ -45,6 +51,7 @@ def progress(description: str, unit: str, items: Iterable[Any] | None = None, **
         file=_WhileRead(stream),
         leave=False,
         delay=delay,
+        mininterval=interval,
         **options,
     )
 
