@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import domainbed_ext
-from domainbed_ext import limits
+from domainbed_ext import files, limits
 from domainbed_ext.cache_dir import cache_dir
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import predicting
@@ -152,6 +152,13 @@ def test_a_cut_in_a_sweep_never_gives_a_traceback_or_a_wrong_cell(pattern, data,
         output = said()
         assert codes == [0, 0, 0] or (set(codes) == {0, 2} and file.name in output and "delete it" in output)
         assert cells == right or (f"{file.parent.name} (results.jsonl" in output and "Delete their folders" in output)
+
+
+def test_two_writers_of_one_file_leave_the_later_ones_whole(tmp_path):
+    with files.atomic_file(tmp_path / "shared") as slower:
+        slower.write(b"slow")
+        files.write_text(tmp_path / "shared", "the quicker one")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("shared", "slow")]
 
 
 def test_a_cut_model_is_named(data, tmp_path):
