@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from domainbed_ext import limits
 from domainbed_ext.errors import UserError
@@ -22,14 +23,28 @@ _CHECKED_BATCH_SIZES = (1, 3)
 _TOLERANCE = 1e-3
 
 
+class _StableLogAddExp(TorchFunctionMode):
+    """The exporter writes log(exp(a) + exp(b)), which overflows on the combined evidence of many heads.
+
+    Its `custom_translation_table` has no effect on this operation in torch 2.7.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.logaddexp and not kwargs:
+            a, b = args
+            return torch.maximum(a, b) + (-(a - b).abs()).exp().log1p()
+        return function(*args, **kwargs or {})
+
+
 class _WithUncertainty(nn.Module):
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores = self.model(images)
-        probabilities, uncertainty = combine([self.model], [scores])
+        with _StableLogAddExp():
+            scores = self.model(images)
+            probabilities, uncertainty = combine([self.model], [scores])
         return scores, probabilities, uncertainty.to(scores.dtype)
 
 
@@ -45,7 +60,6 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
             output_names=list(OUTPUTS),
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
-            custom_translation_table={torch.ops.aten.logaddexp.default: _logaddexp},
             dynamo=True,
             verbose=False,
         )
@@ -57,14 +71,6 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return proto.SerializeToString()
-
-
-def _logaddexp(a: Any, b: Any) -> Any:
-    """The exporter's own is log(exp(a) + exp(b)), which overflows on the combined evidence of many heads."""
-    from onnxscript import opset18 as op
-
-    top = op.Max(a, b)
-    return op.Add(top, op.Log(op.Add(op.Exp(op.Sub(a, top)), op.Exp(op.Sub(b, top)))))
 
 
 @torch.no_grad()
