@@ -1,4 +1,8 @@
-"""SWAD (Cha et al. 2021): the mean of every step's weights within the valley of the source validation loss."""
+"""SWAD (Cha et al. 2021): the mean of every step's weights within the valley of the source validation loss.
+
+The window is that of the paper's Algorithm 1. The authors' code (khanrc/swad) also takes in up to three segments before
+the valley, counts its first segment twice, and leaves out a rise at the end of the run.
+"""
 
 import statistics
 from collections.abc import Sequence

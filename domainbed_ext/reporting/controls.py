@@ -4,8 +4,9 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from domainbed_ext.reporting.image_intervals import Gap
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.run import Run
 
@@ -46,15 +47,27 @@ def shared(control: Setting) -> str:
 
 @dataclass(frozen=True)
 class Difference:
-    """In the table's units. `margin` is half the 95% interval, and None with too few trials."""
+    """In the table's units. `margin` is half the 95% interval over trials, and None with too few of them."""
 
     mean: float
     margin: float | None
     control: str
+    # With one trial: by target, the difference with its interval over that target's test images.
+    by_target: Mapping[int, Gap] = field(default_factory=dict)
+
+    @property
+    def image_margin(self) -> float | None:
+        """Half the 95% interval of `mean` over the test images, which are independent between targets."""
+        gaps = self.by_target.values()
+        return math.hypot(*(gap.margin for gap in gaps)) / len(gaps) if gaps else None
+
+
+def with_interval(mean: float, margin: float, digits: int = 1, remark: str = "") -> str:
+    return f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f}{remark})"
 
 
 def renamed(difference: Difference, control: str) -> Difference:
-    return Difference(difference.mean, difference.margin, control)
+    return replace(difference, control=control)
 
 
 def paired_difference(

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import escaping, labels
-from domainbed_ext.reporting.controls import Difference
+from domainbed_ext.reporting.controls import Difference, with_interval
 from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
 from domainbed_ext.reporting.table import Report, Row, Table
 from domainbed_ext.runs.header import UNKNOWN
@@ -91,10 +91,11 @@ def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, s
 def _difference(difference: Difference | None, digits: int) -> str:
     if difference is None:
         return ""
-    if difference.margin is None:
-        return f"{difference.mean:+.{digits}f} (too few trials)"
-    low, high = difference.mean - difference.margin, difference.mean + difference.margin
-    return f"{difference.mean:+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
+    if difference.margin is not None:
+        return with_interval(difference.mean, difference.margin, digits)
+    if difference.image_margin is not None:
+        return with_interval(difference.mean, difference.image_margin, digits, ", images only")
+    return f"{difference.mean:+.{digits}f} (too few trials)"
 
 
 def marked_notes(table: Table) -> list[str]:
@@ -170,6 +171,7 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "trials": cell and cell.trials,
                             "vs_control": difference and difference.mean,
                             "vs_control_margin": difference and difference.margin,
+                            "vs_control_image_margin": difference and difference.image_margin,
                             "vs_paper": row.against_paper if is_average else None,
                             **(_extras(row) if is_average else {}),
                             "notes": " ".join(_all_notes(table)).replace("\n", " - ")

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from domainbed_ext import datasets
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import cautions, labels, loading
+from domainbed_ext.reporting.controls import with_interval
 from domainbed_ext.reporting.rows import group_by_data
-from domainbed_ext.reporting.table import Row, Table
+from domainbed_ext.reporting.table import Row, Table, with_items
 from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run
@@ -37,13 +38,20 @@ def describe(table: Table) -> list[str]:
     if any(run.header.trained_part for run in shown):
         notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
     notes += _style_notes(rows)
+    if any(run.header.info and run.header.hparams.get("averaging") == "swad" for run in shown):
+        notes.append(
+            "SWAD averages the window of the paper's Algorithm 1. Its authors' code also takes in up to three earlier "
+            "evaluations, counts one twice and can end sooner, so their figures may differ."
+        )
     if drawn := sorted({name for run in shown for name in run.setting.drawn or ()}):
         notes.append(f"The draws differ in {', '.join(drawn)}.")
     if theirs := sum(not run.header.info for run in shown):
         notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
     if ignored := sorted({name for run in shown for name in loading.passed_over(run)}):
         notes.append(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
-    return notes + cautions.about(table, rows) + _control_notes(rows) + presentation_notes(table)
+    return (
+        notes + cautions.about(table, rows) + _control_notes(rows) + _one_trial_notes(table) + presentation_notes(table)
+    )
 
 
 def presentation_notes(table: Table) -> list[str]:
@@ -208,3 +216,21 @@ def _control_notes(rows: Sequence[Row]) -> list[str]:
     if unmatched := [row.label for row in methods if not row.against_control]:
         notes.append(f"No finished ERM row has the gradient steps and shared settings of {', '.join(unmatched)}.")
     return notes
+
+
+def _one_trial_notes(table: Table) -> list[str]:
+    found = [(r, d) for r in table.rows for d in (r.against_control, r.against_baseline) if d and d.by_target]
+    if not found:
+        return []
+    paired = all(gap.paired for _, difference in found for gap in difference.by_target.values())
+    how = "paired by image" if paired else "unpaired, and so wider, where runs have no answers for the same images"
+    items = {
+        f"{row.label} minus {difference.control}: "
+        + "; ".join(f"{table.columns[env]} {with_interval(*gap[:2])}" for env, gap in difference.by_target.items())
+        for row, difference in found
+    }
+    text = (
+        f'"Images only" marks a 95% interval over the test images of one trial ({how}). It leaves out the seed\'s '
+        "share of the noise, so another trial may well fall outside it. By target:"
+    )
+    return [with_items(text, sorted(items))]

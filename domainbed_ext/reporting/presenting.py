@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.reporting import controls
+from domainbed_ext.reporting.rows import difference
 from domainbed_ext.reporting.table import Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 from domainbed_ext.runs.run import Run
@@ -72,9 +73,7 @@ class Presentation:
             raise UserError(f"--rename gives two rows of one table the same label: {table.title}")
         for row in table.rows:
             if baseline and row is not baseline and row.blank == baseline.blank:
-                row.against_baseline = controls.paired_difference(
-                    row.trial_averages, baseline.trial_averages, baseline.label
-                )
+                row.against_baseline = difference(row, baseline)
             row.costs = {COSTS[name][0]: _cost(row, name) for name in self.columns}
 
     def check_names(self) -> None:

@@ -3,13 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from domainbed_ext.reporting import controls
+from domainbed_ext.reporting import controls, image_intervals
 from domainbed_ext.reporting.loading import REPEATED, LeftOut
 from domainbed_ext.reporting.table import Cell, Row
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.identity import Data
-from domainbed_ext.runs.metrics import Metric
+from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
 
 _FIRST = ("ERM", "CORAL")
@@ -114,5 +115,20 @@ def compare_with_controls(rows: Sequence[Row]) -> None:
     for row in measured:
         matching = (other for other in erm if other.blank == row.blank and controls.matches(row.runs, other.runs))
         if row.algorithm != "ERM" and (control := next(matching, None)):
-            row.against_control = controls.paired_difference(row.trial_averages, control.trial_averages, control.label)
+            row.against_control = difference(row, control)
             row.shared_with_control = controls.shared(control.runs[-1].setting)
+
+
+def difference(row: Row, other: Row) -> controls.Difference | None:
+    """With an interval over the trials that both rows have or, if that is one trial, over its test images."""
+    found = controls.paired_difference(row.trial_averages, other.trial_averages, other.label)
+    if found is None or found.margin is not None or row.metric.name != ACCURACY:
+        return found
+    (trial,) = row.trial_averages.keys() & other.trial_averages.keys()
+    targets = [env for env, ranking in enumerate(row.rankings) if ranking]
+    gaps = {
+        env: gap
+        for env in targets
+        if (gap := image_intervals.between(row.rankings[env][trial][0], other.rankings[env][trial][0], env))
+    }
+    return replace(found, by_target=gaps) if len(gaps) == len(targets) else found

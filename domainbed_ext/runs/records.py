@@ -1,8 +1,11 @@
 """A checkpoint's record, and its keys."""
 
+import base64
 import functools
 import re
 from typing import Any
+
+import numpy as np
 
 from domainbed_ext.runs.metrics import ACCURACY
 
@@ -22,6 +25,26 @@ def metric_of(key: str) -> str | None:
     """None for a key that is no score."""
     found = re.fullmatch(rf"(?:online_)?env\d+_(?:{IN}|{OUT}|{UNLABELED})_(.+)", key)
     return None if found is None else ACCURACY if found[1] == "acc" else found[1]
+
+
+def is_checkpoint(step: int, steps: int, frequency: int, score_first_step: bool) -> bool:
+    """DomainBed scores every step that `frequency` divides, step 0 included, and the last."""
+    return step == steps - 1 or (step % frequency == 0 and (step > 0 or score_first_step))
+
+
+def answers_key(env: int) -> str:
+    """Which of a target's test images were classified correctly, so that two runs can be compared image by image."""
+    return score_key(env, IN, "answers")
+
+
+def pack_answers(correct: np.ndarray) -> str:
+    """One bit per image, in base64."""
+    return base64.b64encode(np.packbits(correct).tobytes()).decode()
+
+
+def count_disagreements(answers: str, other: str) -> int:
+    """The images that exactly one of two runs classified correctly."""
+    return (int.from_bytes(base64.b64decode(answers)) ^ int.from_bytes(base64.b64decode(other))).bit_count()
 
 
 def environment_count(record: Record) -> int:

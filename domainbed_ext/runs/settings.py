@@ -9,6 +9,7 @@ RUN_SPACE: Space = {
     "split": Hparam("domainbed", choices=("domainbed", "official")),
     "validation": Hparam("mean", choices=("mean", "pooled")),
     "score_train_splits": Hparam(True),
+    "score_first_step": Hparam(True),
     "cached_views": Hparam(0, low=0, high=limits.CACHED_VIEWS, needs=_AUGMENTS),
 }
 SPEED_SPACE: Space = {
@@ -22,7 +23,8 @@ SPEED_SPACE: Space = {
 }
 # They change how a run is carried out, and not what it is. What the data's ones lead to is in the fingerprint.
 INCIDENTAL = frozenset({
-    *SPEED_SPACE, "score_train_splits", "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
+    *SPEED_SPACE, "score_train_splits", "score_first_step",
+    "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
     "path_column", "label_column", "domain_column", "split_column", "group_column", "groups_within_domains",
 })  # fmt: skip
 # DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.

@@ -121,7 +121,7 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
     for job, hparams in resolved:
         args = job.args
         step = np.interp(hparams["batch_size"], [r.batch_size for r in rates], [r.step_seconds for r in rates])
-        stops = math.ceil((job.steps - 1) / parts.checkpoint_freq) + 1
+        stops = max(1, math.ceil((job.steps - 1) / parts.checkpoint_freq) + hparams["score_first_step"])
         scoring = _images_scored(parts, job, hparams) * largest.image_seconds
         seconds += largest.start_seconds + job.steps * float(step) + stops * (scoring + largest.saving_seconds)
         seconds += validations * sum(len(parts.data.splits[env].out) for env in parts.sources) * largest.image_seconds

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -113,6 +113,11 @@ def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[li
         args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial, seed=seed)
         jobs.append(Job(args, folder_name(args), title, steps))
     return jobs
+
+
+def in_launch_order(jobs: Iterable[Job]) -> list[Job]:
+    """Trial by trial, and within one target by target, so that a sweep cut short has whole tables or columns."""
+    return sorted(jobs, key=lambda job: (job.args.trial_seed, job.args.dataset, job.args.test_envs))
 
 
 def folder_name(args: TrainArgs) -> str:

@@ -14,7 +14,7 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.sweeping import plans
-from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.plans import Plan
 from domainbed_ext.training import identifying, setup
 
@@ -27,8 +27,7 @@ class Locator:
         self._datasets: dict[str, tuple[datasets.MultipleDomainDataset | None, Data]] = {}
         self._resolved: dict[tuple[object, ...], tuple[Setting, Data, str | None]] = {}
         self._headers: dict[str, RunHeader] = {}
-        # Whole trials come first, so that a sweep cut short has whole tables.
-        ordered = sorted((job for plan in made for job in plan.jobs), key=lambda job: job.args.trial_seed)
+        ordered = in_launch_order(job for plan in made for job in plan.jobs)
         self._planned = [(job, job.folder, Identity.of(job.args, *self._resolve(job.args)[:2])) for job in ordered]
         for job, _, identity in self._planned:
             job.digest = identity.digest

@@ -13,7 +13,7 @@ from domainbed_ext.algorithms import BatchedAlgorithm
 from domainbed_ext.progress import progress
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.metrics import Predictions
-from domainbed_ext.runs.records import IN, OUT, UNLABELED, score_key
+from domainbed_ext.runs.records import IN, OUT, UNLABELED, Record, answers_key, pack_answers, score_key
 from domainbed_ext.training import tuning
 from domainbed_ext.training.setup import Parts
 
@@ -83,10 +83,10 @@ def validation_loss(parts: Parts) -> float:
     return sum(losses) / len(losses)
 
 
-def score(parts: Parts, work: list[Pass], step: int) -> dict[str, float | None]:
+def score(parts: Parts, work: list[Pass], step: int) -> Record:
     """Every metric of every pass, under the record's keys."""
     algorithm, header, size = parts.algorithm, parts.header, batch_size(parts)
-    record: dict[str, float | None] = {}
+    record: Record = {}
     algorithm.eval()
     with progress("Evaluating", " images", total=sum(len(item.positions) for item in work)) as bar:
         for item in work:
@@ -94,7 +94,10 @@ def score(parts: Parts, work: list[Pass], step: int) -> dict[str, float | None]:
             seed = (header.args.seed, step) if augmented else None
             batches = parts.data.evaluation_batches(item.env, item.positions, size, seed)
             scores, labels = gather(algorithm.network if item.online else algorithm.predict, batches, bar)  # type: ignore[arg-type]
-            values = metrics.score(Predictions(labels.numpy(), scores.softmax(1).numpy()))
+            predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
+            values = metrics.score(predictions)
+            if item.split == IN and item.env not in parts.sources and len(labels):
+                record[answers_key(item.env)] = pack_answers(predictions.correct)
             record |= {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
     algorithm.train()
     return record

@@ -13,7 +13,7 @@ from domainbed_ext import plugins
 from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import metrics, selection
-from domainbed_ext.runs.records import OUT, Record, score_key
+from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
 from domainbed_ext.training import devices, evaluation, state, tuning
 from domainbed_ext.training.attributes import Attributes
 from domainbed_ext.training.setup import Parts
@@ -93,7 +93,7 @@ class Trainer:
                 self._call("on_step", values)
             if self.algorithm.wants_validation(step, steps):
                 self.algorithm.observe_validation(evaluation.validation_loss(parts))
-            if step % parts.checkpoint_freq and step != steps - 1:
+            if not is_checkpoint(step, steps, parts.checkpoint_freq, self.header.hparams["score_first_step"]):
                 continue
             means = stepper.take_means()
             record = self._make_record(means, (time.perf_counter() - interval_started) / (step + 1 - interval_first))

@@ -1,0 +1,58 @@
+"""How far one trial can be trusted: the difference of two runs' accuracies, with an interval over the test images."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.records import answers_key, count_disagreements
+from domainbed_ext.runs.selection import Choice
+
+_Z_95 = NormalDist().inv_cdf(0.975)
+
+
+class Gap(NamedTuple):
+    """In points of accuracy. `margin` is half the 95% interval, and `paired` says that it compares image by image."""
+
+    mean: float
+    margin: float
+    paired: bool
+
+
+def between(ours: Choice, theirs: Choice, target: int) -> Gap | None:
+    """None where the images were not counted, or come in groups, such as patients, and so are not independent."""
+    counts = []
+    for choice in (ours, theirs):
+        info = choice.run.header.info
+        if not (info and info.inner_counts) or info.grouped:
+            return None
+        counts.append(info.inner_counts[target])
+    difference, answers = ours.test - theirs.test, [_answers(choice, target) for choice in (ours, theirs)]
+    paired = all(answers) and counts[0] == counts[1] and _test_set(ours) == _test_set(theirs)
+    if paired:
+        variance = _paired_variance(difference, count_disagreements(*answers), counts[0])
+    else:
+        variance = _variance(ours.test, counts[0]) + _variance(theirs.test, counts[1])
+    return Gap(100 * difference, 100 * _Z_95 * math.sqrt(variance), paired)
+
+
+def _paired_variance(difference: float, disagreements: int, images: int) -> float:
+    """Agresti and Min (2005): half an image is added to each cell of the 2 x 2 table, so it is never 0."""
+    return (disagreements + 1 - (difference * images) ** 2 / (images + 2)) / (images + 2) ** 2
+
+
+def _variance(accuracy: float, images: int) -> float:
+    """Agresti and Caffo (2000): one right and one wrong answer are added."""
+    share = (accuracy * images + 1) / (images + 2)
+    return share * (1 - share) / (images + 2)
+
+
+def _answers(choice: Choice, target: int) -> str:
+    """Read from the disk, since loading a sweep passes them over."""
+    records = run_folder.read_records(choice.run.folder)[1]
+    return next((record.get(answers_key(target), "") for record in records if record["step"] == choice.step), "")
+
+
+def _test_set(choice: Choice) -> tuple[object, ...]:
+    header = choice.run.header
+    return header.identity.data, header.protocol, header.args.holdout_fraction, header.args.uda_holdout_fraction
