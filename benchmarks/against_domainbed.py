@@ -19,7 +19,7 @@ from domainbed_ext.cache_dir import VARIABLE
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training.paths import SWITCHES
+from domainbed_ext.training.speed.configs import SWITCHES
 
 _SOURCES = 3
 

@@ -23,8 +23,10 @@ from domainbed_ext import datasets, files, log
 from domainbed_ext.cache_dir import VARIABLE
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import choosing, devices, paths, setup, trial
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training import devices, setup
+from domainbed_ext.training.autotuning import autotune, chooser
+from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.version import __version__
 
 _ROOT = Path(__file__).parents[1]
@@ -108,8 +110,8 @@ class Report:
             sizes = {"backbone": "convnet", "image_size": 16, "cache_size": 16, "batch_size": 2}
         args = TrainArgs(self._data_dir, "PACS", algorithm, hparams=json.dumps(sizes | {"weights": "random"}))
         parts = setup.open_run(args, *setup.resolve(args), self._device)
-        options = paths.candidates(parts.algorithm, parts.header.hparams, self._device)
-        outcomes = trial.run(choosing.trial_request(parts, options), seconds)
+        options = configs.candidates(parts.algorithm, parts.header.hparams, self._device)
+        outcomes = autotune.run(chooser.trial_request(parts, options), seconds)
         passed = [outcome for outcome in outcomes if not outcome.problem]
         if algorithm == "ERM" and passed:
             self._best = min(passed, key=lambda outcome: outcome.seconds_per_step or 0).path

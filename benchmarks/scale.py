@@ -110,7 +110,7 @@ def _fill(sweep: Path, records: list[Record]) -> None:
     """With the plan, and the header that each job would write."""
     from domainbed_ext import api
     from domainbed_ext.sweeping.launching import Survey
-    from domainbed_ext.training import identifying, setup
+    from domainbed_ext.training import fingerprints, setup
 
     flags = {"datasets": "DemoDigits", "steps": 18, "checkpoint_freq": 1, "n_trials": 5, "n_hparams": 50}
     survey = Survey(api.sweep_request(flags | {"skip_model_save": True})[0], sweep, needs_data=True)
@@ -120,7 +120,7 @@ def _fill(sweep: Path, records: list[Record]) -> None:
     for job in survey.missing:
         args: TrainArgs = job.args
         hparams, steps = setup.hparams_and_steps(args)
-        info.drawn = sorted(identifying.setting_of(args, hparams, steps).drawn or ())
+        info.drawn = sorted(fingerprints.setting_of(args, hparams, steps).drawn or ())
         fields = RunHeader(args, hparams, info).as_fields()
         varied = [r | {key: random.random() for key in r if key.startswith("env")} | fields for r in records]
         folder = fresh(sweep / job.folder)

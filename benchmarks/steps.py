@@ -13,7 +13,8 @@ from domainbed_ext import hparam
 from domainbed_ext.algorithms import CMCL
 from domainbed_ext.pipeline.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import devices, paths, setup
+from domainbed_ext.training import devices, setup
+from domainbed_ext.training.speed import configs
 from domainbed_ext.training.stepping import Stepper
 
 # VAUE's and CMCL's optimiser and averaging, so that the ratios show the methods' own cost.
@@ -24,7 +25,7 @@ def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Call
     """A function that takes some steps, and returns the seconds per step."""
     hparams, steps = setup.resolve(args)
     run = setup.open_run(args, hparams, steps, devices.choose())
-    run.take(paths.untried(run.algorithm, hparams, run.data.device), "")
+    run.take(configs.untried(run.algorithm, hparams, run.data.device), "")
     if isinstance(run.algorithm, CMCL) and stage:
         run.algorithm.cycle = stage
     batches = run.data.training_batches(run.sources, 0, range(2**31))

@@ -8,6 +8,7 @@ from __future__ import annotations
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from domainbed_ext import aliases
 from domainbed_ext.version import __version__
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from domainbed_ext.inference.model import TrainedModel
 
 __all__ = ["__version__", "collect", "load_model", "register", "sweep", "train"]
+
+aliases.install()
 
 
 def __getattr__(name: str) -> object:

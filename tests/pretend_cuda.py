@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from domainbed_ext.pipeline import batches
-from domainbed_ext.training import trial
+from domainbed_ext.training.autotuning import autotune
 
 NAME = "pretended GPU"
 CAPABILITY_VARIABLE = "PRETENDED_CAPABILITY"
@@ -259,7 +259,7 @@ def pretend_cuda(capability=(8, 0)):
     }
     stand_ins |= dict.fromkeys(["max_memory_allocated", "max_memory_reserved", "memory_reserved"], lambda *_: 0)
     stand_ins |= dict.fromkeys(["set_device", "set_rng_state", "reset_peak_memory_stats"], lambda *_: None)
-    autocast, run_trial = torch.autocast, trial.run
+    autocast, run_trial = torch.autocast, autotune.run
 
     group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
@@ -282,7 +282,7 @@ def pretend_cuda(capability=(8, 0)):
             mock.patch.object(torch, "autocast", lambda kind, *a, **k: autocast("cpu", *a, **k)),
             mock.patch.object(torch, "compile", lambda function, **options: function),
             mock.patch.object(batches, "ThreadPoolExecutor", _Pool),
-            mock.patch.object(trial, "run", pretended_trial),
+            mock.patch.object(autotune, "run", pretended_trial),
             mock.patch.dict(os.environ, {CAPABILITY_VARIABLE: str(capability[0])}),
             _Functions(),
             _Operations(),

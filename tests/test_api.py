@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import operator
 import re
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from domainbed_ext.hooks import Trainer
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.runs import metrics
 from domainbed_ext.scripts import cli
-from tests.helpers import ROOT, TINY, command, launch, main_tables, records, run_folders, train
+from tests.helpers import ROOT, TINY, command, launch, main_tables, python, records, run_folders, train
 
 SCRIPT = """
 import logging, sys
@@ -214,7 +215,22 @@ def test_every_script_is_a_subcommand(name, capsys, monkeypatch):
     assert f"usage: domainbed-ext {name}" in capsys.readouterr().out
 
 
-def test_the_public_names_of_the_first_release_still_import():
-    for line in (ROOT / "tests/fixtures/public_names_v1.txt").read_text().splitlines():
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_the_public_names_of_every_release_still_import(release):
+    missing = []
+    for line in (ROOT / f"tests/fixtures/public_names_{release}.txt").read_text().splitlines():
         module, *names = line.split()
-        assert [name for name in names if not hasattr(importlib.import_module(module), name)] == [], module
+        for name in names:
+            try:
+                operator.attrgetter(name)(importlib.import_module(module))
+            except AttributeError:
+                missing.append(f"{module}.{name}")
+    assert missing == []
+
+
+def test_an_old_import_path_gives_the_module_that_took_its_place():
+    python(
+        "from domainbed_ext.training import tuning; import domainbed_ext.networks.style as style; "
+        "from domainbed_ext.training.speed import optimize; from domainbed_ext.networks.styles import alignment; "
+        "assert (tuning, style) == (optimize, alignment) and tuning.__spec__.name == optimize.__name__"
+    )

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from domainbed_ext import api
-from domainbed_ext.sweeping import checking
+from domainbed_ext.sweeping import estimate
 from tests.helpers import ROOT, TINY, command, launch, sweep_flags
 
 
@@ -19,26 +19,26 @@ def test_the_disk_space_is_foretold_and_nothing_is_written(kept, data, tmp_path)
     )
     sweep_dir = flags.pop("output_dir")
     request, launcher = api.sweep_request(flags)
-    cost = checking.check(request, sweep_dir, launcher)
+    cost = estimate.check(request, sweep_dir, launcher)
     assert not sweep_dir.exists() and cost.seconds > 0 and cost.host_bytes > 10**8
     assert command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
     assert cost.disk_bytes == pytest.approx(
         sum(p.stat().st_size for p in sweep_dir.rglob("*") if p.is_file()), rel=0.05
     )
-    assert checking.check(request, sweep_dir, launcher).seconds == 0
+    assert estimate.check(request, sweep_dir, launcher).seconds == 0
 
 
 def test_the_time_counts_every_step_and_every_image_scored(data, tmp_path, monkeypatch):
-    rates = checking._Rates(
+    rates = estimate._Rates(
         4, start_seconds=1000, step_seconds=100, image_seconds=1, saving_seconds=0, model_bytes=0, record_bytes=0
     )
-    real = checking._measure
-    monkeypatch.setattr(checking, "_measure", lambda *arguments: (real(*arguments)[0], rates))
+    real = estimate._measure
+    monkeypatch.setattr(estimate, "_measure", lambda *arguments: (real(*arguments)[0], rates))
     flags = sweep_flags(data, None, steps=6, checkpoint_freq=4, command_launcher="local", parallel_jobs=3)
     del flags["output_dir"]
     request, launcher = api.sweep_request(flags)
-    monkeypatch.setattr(checking, "time", SimpleNamespace(perf_counter=lambda: 0.0))  # the worker's start is free
-    assert checking.check(request, tmp_path, launcher).seconds == 1000 + 6 * 100 + 3 * 45
+    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: 0.0))  # the worker's start is free
+    assert estimate.check(request, tmp_path, launcher).seconds == 1000 + 6 * 100 + 3 * 45
 
 
 def test_what_is_wrong_is_named(data, tmp_path, said, monkeypatch):

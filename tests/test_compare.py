@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from domainbed_ext import algorithms
-from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.planner import make_plans
 from domainbed_ext.sweeping.request import Request
 from domainbed_ext.training import setup
 from tests.helpers import TINY, command, compile_latex, main_tables, make_folder, records, run_folders

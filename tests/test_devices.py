@@ -9,11 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 import domainbed_ext
 from domainbed_ext import algorithms
-from domainbed_ext.networks import style
+from domainbed_ext.networks.styles import alignment
 from domainbed_ext.pipeline import stores
-from domainbed_ext.sweeping import slurm
-from domainbed_ext.training import devices, tuning
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.sweeping import slurm_queue
+from domainbed_ext.training import devices
+from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed.configs import SpeedPath
 from tests import layouts
 from tests.helpers import (
     METHODS,
@@ -96,8 +97,8 @@ def test_precision_follows_the_cpu(native, expected, data, tmp_path, monkeypatch
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_fp16_skips_a_step_that_overflows_and_then_follows_fp32(optimizer):
     plain, half = (make_algorithm("ERM", optimizer=optimizer) for _ in range(2))
-    tuning.apply(half, SpeedPath("fp16"), torch.device("cpu"))
-    scaler = tuning.loss_scaler(half)
+    optimize.apply(half, SpeedPath("fp16"), torch.device("cpu"))
+    scaler = optimize.loss_scaler(half)
     scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**40, "backoff_factor": 2.0**-30})
     half.update(minibatches(0))
     assert_same_weights(half.state_dict(), plain.state_dict())
@@ -107,7 +108,7 @@ def test_fp16_skips_a_step_that_overflows_and_then_follows_fp32(optimizer):
 
 
 def test_the_loss_scale_resumes(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "_FIRST_LOSS_SCALE", 2.0**20)
+    monkeypatch.setattr(optimize, "_FIRST_LOSS_SCALE", 2.0**20)
     flags = {"steps": 9, "hparams": {"precision": "fp16"}}
     assert train(data, tmp_path / "whole", **flags) == 0
     with monkeypatch.context() as patch:
@@ -131,7 +132,7 @@ def test_activation_checkpointing_changes_nothing(name, frozen, data, tmp_path):
 def test_activation_checkpointing_keeps_less():
     def kept_bytes(path):
         model, sizes = make_algorithm("ERM", 64, backbone="resnet18", weights="random"), []
-        tuning.apply(model, path, torch.device("cpu"))
+        optimize.apply(model, path, torch.device("cpu"))
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
             model.featurizer(torch.zeros(8, 3, 64, 64))
         return sum(sizes)
@@ -181,8 +182,8 @@ def test_data_moves_to_the_gpu_only_into_what_training_leaves_free(free, residen
 
 def test_an_alignment_that_does_not_fire_costs_a_gpu_nothing(gpu, monkeypatch):
     aligned = []
-    monkeypatch.setattr(style, "align_styles", lambda maps, *_: aligned.append(1) or maps)
-    hook, maps = style.VisualAlignment(0.1, False), torch.ones(4, 2, 8, 8, device="cuda")
+    monkeypatch.setattr(alignment, "align_styles", lambda maps, *_: aligned.append(1) or maps)
+    hook, maps = alignment.VisualAlignment(0.1, False), torch.ones(4, 2, 8, 8, device="cuda")
     torch.manual_seed(0)
     torch.cuda.set_sync_debug_mode("error")
     for _ in range(400):
@@ -193,7 +194,7 @@ def test_an_alignment_that_does_not_fire_costs_a_gpu_nothing(gpu, monkeypatch):
 def test_jobs_are_submitted_without_the_settings_of_the_launchs_own_allocation(monkeypatch):
     for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_NODE", "CUDA_VISIBLE_DEVICES", "SLURM_CONF", "SBATCH_ACCOUNT"):
         monkeypatch.setenv(name, "7")
-    with slurm._outside_the_allocation():
+    with slurm_queue._outside_the_allocation():
         assert {name for name, value in os.environ.items() if value == "7"} == {"SLURM_CONF", "SBATCH_ACCOUNT"}
     assert os.environ["SLURM_JOB_ID"] == "7"
 

@@ -8,7 +8,7 @@ import numpy as np
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.seeding import seed_hash
-from domainbed_ext.sweeping.planning import Planner
+from domainbed_ext.sweeping.planner import Planner
 from domainbed_ext.sweeping.request import Request
 from tests.helpers import ROOT, SHARED, command, needs_shared, unpack_shared
 

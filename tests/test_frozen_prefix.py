@@ -12,8 +12,8 @@ from domainbed_ext import algorithms, api
 from domainbed_ext.cache_dir import prefixes_dir
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.pipeline import prefixes
-from domainbed_ext.sweeping import checking
-from domainbed_ext.training import prefixing
+from domainbed_ext.sweeping import estimate
+from domainbed_ext.training import feature_cache
 from tests import hub_models, layouts
 from tests.helpers import (
     METHODS,
@@ -49,8 +49,8 @@ def last_block(hub_model):
 @pytest.fixture
 def computed(monkeypatch):
     """The number of images that went through a prefix since the last call."""
-    real, counts = prefixing._Computer.__call__, []
-    monkeypatch.setattr(prefixing._Computer, "__call__", lambda *a: counts.append(len(a[1])) or real(*a))
+    real, counts = feature_cache._Computer.__call__, []
+    monkeypatch.setattr(feature_cache._Computer, "__call__", lambda *a: counts.append(len(a[1])) or real(*a))
 
     def take():
         total, counts[:] = sum(counts), []
@@ -216,7 +216,7 @@ def test_jobs_that_start_together_share_the_work(data, last_block, computed, mon
     monkeypatch.setattr(prefixes, "_CHUNK", 4)
     parts = open_run(data, "ERM", **last_block, cache_prefix=False)
     wanted = parts.data.wanted_prefixes([1, 2])
-    described = [prefixing._describe(parts.algorithm, parts.data, "dinov2", "fp32") for _ in range(3)]
+    described = [feature_cache._describe(parts.algorithm, parts.data, "dinov2", "fp32") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda prefix: prefixes.PrefixCache(prefix).fill(wanted), described))
     assert_serves_the_prefix(data, **last_block)
@@ -224,12 +224,12 @@ def test_jobs_that_start_together_share_the_work(data, last_block, computed, mon
 
 
 def test_sweep_check_tells_the_prefixs_cost_without_computing_it(data, last_block, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(prefixing.tuning, "evaluation_batch_size", lambda *_: 4)
+    monkeypatch.setattr(feature_cache.tuning, "evaluation_batch_size", lambda *_: 4)
     flags = sweep_flags(data, tmp_path / "sweep", hparams=TINY | last_block | {"cached_views": 1})
     assert command("sweep", "check", **flags) == 0 and "images to compute once" in said()
     sweep_dir = flags.pop("output_dir")
     request, launcher = api.sweep_request(flags)
-    (missing,) = checking.check(request, sweep_dir, launcher).prefixes.values()
+    (missing,) = estimate.check(request, sweep_dir, launcher).prefixes.values()
     ((_, before),) = prefixes.entries()
     assert len(missing.keys) > 80 and command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
     assert prefixes.entries()[0][1] - before == len(missing.keys) * (missing.bytes_each + 8)

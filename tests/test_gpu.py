@@ -10,8 +10,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from domainbed_ext.training.paths import SpeedPath
-from domainbed_ext.training.probing import Probe
+from domainbed_ext.training.autotuning.measure import Probe
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.stepping import Stepper
 from tests.helpers import METHODS, SMALL_RESNET, command, needs_gpu, open_run, records, short_cycle, train
 from tests.pretend_cuda import pretend_cuda

@@ -5,7 +5,7 @@ import torch
 
 from domainbed_ext import algorithms
 from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.training.graphs import GraphedStep
+from domainbed_ext.training.speed.cuda_graphs import GraphedStep
 from tests.helpers import METHODS, assert_same_weights, records, short_cycle, train, weights
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from domainbed_ext import algorithms
 from domainbed_ext.reporting import image_intervals
-from domainbed_ext.sweeping import planning
+from domainbed_ext.sweeping import planner
 from domainbed_ext.sweeping.jobs import in_launch_order
 from domainbed_ext.sweeping.request import Request
 from tests.helpers import TINY, assert_same_weights, command, launch, main_tables, records, run_folders, train, weights
@@ -24,7 +24,7 @@ def test_the_first_step_need_not_be_scored(data, tmp_path, said):
 
 
 def test_pacs_cpu_gives_each_row_a_thousand_gradient_steps_and_finishes_a_target_before_the_next():
-    (plan,), _ = planning.make_plans(Request.of({"recipe": ["pacs_cpu"], "data_dir": "data"}))
+    (plan,), _ = planner.make_plans(Request.of({"recipe": ["pacs_cpu"], "data_dir": "data"}))
     cycle = {"variant": "cmcl", "n_a": 1, "n_b": 8, "n_c": 6}
     assert {algorithms.get_algorithm_class(j.args.algorithm).gradient_steps(j.steps, cycle) for j in plan.jobs} == {
         1000

@@ -9,8 +9,9 @@ import torch
 
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.hparam import Hparam
-from domainbed_ext.networks import draws, dsu, efdmix, fourier, mixstyle, sma, swad
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.networks.averaging import sma, swad
+from domainbed_ext.networks.styles import draws, dsu, efdmix, fourier, mixstyle
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.stepping import Stepper
 from tests.helpers import (
     METHODS,

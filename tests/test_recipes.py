@@ -3,7 +3,7 @@ import pytest
 from domainbed_ext import algorithms
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.sweeping import recipes
-from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.planner import make_plans
 from domainbed_ext.sweeping.request import Request
 from domainbed_ext.training import setup
 from tests import layouts

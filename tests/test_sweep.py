@@ -12,7 +12,7 @@ from domainbed_ext import algorithms, command_launchers
 from domainbed_ext.errors import UserError
 from domainbed_ext.sweeping import claims, plans
 from domainbed_ext.sweeping.launchers import workers
-from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.planner import make_plans
 from domainbed_ext.sweeping.request import Request
 from tests.helpers import (
     TINY,

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from domainbed_ext.training import choosing, trial
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training.autotuning import autotune, chooser
+from domainbed_ext.training.speed.configs import SpeedPath
 from tests.helpers import SMALL_RESNET, assert_same_weights, fill_the_disk_at_write, records, train, weights
 
 FAULTY = {"algorithm": "Faulty", "plugins": "tests.faulty_plugin", "steps": 6, "checkpoint_freq": 5}
@@ -14,8 +14,8 @@ GRAPHS_ALONE = {"precision": "fp32", "compile": "off", "lr": 1e-5}
 
 @pytest.fixture(autouse=True)
 def _every_run_is_long(monkeypatch, tmp_path):
-    monkeypatch.setattr(choosing, "STEPS_THAT_REPAY", {"cuda": 1, "cpu": 1})
-    monkeypatch.setattr(choosing, "verdicts_dir", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(chooser, "STEPS_THAT_REPAY", {"cuda": 1, "cpu": 1})
+    monkeypatch.setattr(chooser, "verdicts_dir", lambda: tmp_path / "verdicts")
 
 
 @pytest.fixture
@@ -25,9 +25,9 @@ def trials(monkeypatch):
 
     def run(request):
         requests.append(request)
-        return [trial.Outcome(path, 1 / place) for place, path in enumerate(request.paths, 1)]
+        return [autotune.Outcome(path, 1 / place) for place, path in enumerate(request.paths, 1)]
 
-    monkeypatch.setattr(trial, "run", run)
+    monkeypatch.setattr(autotune, "run", run)
     return requests
 
 
@@ -57,7 +57,7 @@ def test_with_no_flag_a_run_takes_the_fastest_path_that_passed(gpu, data, tmp_pa
     ],
 )
 def test_a_candidate_that_fails_costs_the_run_nothing(fault, cause, gpu, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "PATIENCE", 0.5 if fault == "hang" else 10)
+    monkeypatch.setattr(autotune, "PATIENCE", 0.5 if fault == "hang" else 10)
     for name, graphs in (("tried", "auto"), ("plain", False)):
         hparams = GRAPHS_ALONE | {"fault": fault, "cuda_graphs": graphs}
         assert train(data, tmp_path / name, **FAULTY, hparams=hparams) == 0
@@ -73,7 +73,7 @@ def test_the_candidates_after_a_crash_are_still_tried(gpu, data, tmp_path):
 
 
 def test_a_trial_that_cannot_start_costs_nothing_and_is_not_cached(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial.sys, "executable", "false")
+    monkeypatch.setattr(autotune.sys, "executable", "false")
     assert train(data, tmp_path / "run", hparams=SMALL_RESNET) == 0
     assert speed(tmp_path / "run")["reason"] == "the trial's plain path failed: it crashed (exit code 1)"
     assert not speed(tmp_path / "run")["fold_bn"] and not list(tmp_path.glob("verdicts/*.json"))
@@ -100,7 +100,7 @@ def test_a_verdict_serves_every_run_of_its_shapes_and_typed_settings_need_none(t
 
 
 def test_a_short_run_has_no_trial(trials, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(choosing, "STEPS_THAT_REPAY", {"cpu": 6})
+    monkeypatch.setattr(chooser, "STEPS_THAT_REPAY", {"cpu": 6})
     assert train(data, tmp_path, hparams=SMALL_RESNET) == 0
     assert not trials and speed(tmp_path)["reason"] == "a run of under 6 steps would not repay a trial"
 
@@ -110,8 +110,8 @@ def test_a_resumed_run_keeps_its_path_and_precision(gpu, trials, data, tmp_path,
     with monkeypatch.context() as patch:
         fill_the_disk_at_write(patch, 4)
         assert train(data, tmp_path / "run") == 1
-    monkeypatch.setattr(choosing, "STEPS_THAT_REPAY", {"cuda": 100})
-    monkeypatch.setattr(choosing.devices, "native_precisions", lambda device: ["fp16", "bf16", "fp32"])
+    monkeypatch.setattr(chooser, "STEPS_THAT_REPAY", {"cuda": 100})
+    monkeypatch.setattr(chooser.devices, "native_precisions", lambda device: ["fp16", "bf16", "fp32"])
     assert train(data, tmp_path / "run") == 0 and "Resuming after step" in said()
     assert speed(tmp_path / "run") == speed(tmp_path / "whole") and speed(tmp_path / "run")["cuda_graphs"]
     assert_same_weights(weights(tmp_path / "run"), weights(tmp_path / "whole"))

@@ -13,7 +13,7 @@ from benchmarks.run_domainbed import stand_in_for_wilds
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.reporting.collecting import collect
-from domainbed_ext.training import tuning
+from domainbed_ext.training.speed import optimize
 from tests import layouts
 from tests.helpers import (
     ROOT,
@@ -71,7 +71,7 @@ def test_from_equal_weights_and_batches_we_follow_domainbeds_losses(name, networ
         for pattern, replacement in renamed.items():
             state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
     ours.double().load_state_dict(state)
-    tuning.tune(ours, ours.hparams, torch.device("cpu"))
+    optimize.tune(ours, ours.hparams, torch.device("cpu"))
     for step in range(20):
         batch = minibatches(step, (2, 2, 2), side, dtype=torch.float64)
         assert ours.update(batch) == pytest.approx(theirs.update(batch), rel=1e-5)

@@ -6,7 +6,7 @@ import torch
 
 from domainbed_ext.algorithms import evidence
 from domainbed_ext.errors import UserError
-from domainbed_ext.networks import style
+from domainbed_ext.networks.styles import alignment
 from tests import equations
 from tests.helpers import make_algorithm, minibatches
 
@@ -110,7 +110,7 @@ def test_predict_combines_all_heads_of_the_averaged_model():
 def test_sampled_styles_have_the_batchs_mean_and_singular_covariance():
     torch.manual_seed(0)
     statistics = torch.randn(5, 8, dtype=torch.float64) + torch.arange(8)
-    samples = style.sample_styles(statistics, torch.randn(200_000, 5, dtype=torch.float64))
+    samples = alignment.sample_styles(statistics, torch.randn(200_000, 5, dtype=torch.float64))
     torch.testing.assert_close(samples.mean(0), statistics.mean(0), atol=0.02, rtol=0)
     torch.testing.assert_close(torch.cov(samples.T), equations.covariance(statistics), atol=0.03, rtol=0)
 
@@ -120,22 +120,22 @@ def test_alignment_and_its_gradient_are_eq_1_to_4():
     maps = torch.randn(4, 3, 5, 6, dtype=torch.float64, requires_grad=True)
     noise, probe = torch.randn(2, 4, 4, dtype=torch.float64), torch.randn(4, 3, 5, 6, dtype=torch.float64)
     mean = maps.sum((2, 3)) / 30
-    deviation = (((maps - mean[..., None, None]) ** 2).sum((2, 3)) / 30 + style.VARIANCE_FLOOR).sqrt()
+    deviation = (((maps - mean[..., None, None]) ** 2).sum((2, 3)) / 30 + alignment.VARIANCE_FLOOR).sqrt()
     new_mean, new_deviation = (
         s.mean(0) + n @ (s - s.mean(0)) / 3**0.5 for s, n in zip((mean, deviation), noise, strict=True)
     )
     plain = (maps - mean[..., None, None]) / deviation[..., None, None] * new_deviation[..., None, None] + new_mean[
         ..., None, None
     ]
-    ours = style.align_styles(maps, noise, torch.tensor(True))
+    ours = alignment.align_styles(maps, noise, torch.tensor(True))
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad((out * probe).sum(), maps) for out in (ours, plain)))
-    assert torch.equal(style.align_styles(maps, noise, torch.tensor(False)), maps)
+    assert torch.equal(alignment.align_styles(maps, noise, torch.tensor(False)), maps)
 
 
 def test_a_constant_channel_has_a_finite_gradient():
     maps = torch.zeros(4, 2, 8, 8, requires_grad=True)
-    style.align_styles(maps, torch.ones(2, 4, 4), torch.tensor(True)).sum().backward()
+    alignment.align_styles(maps, torch.ones(2, 4, 4), torch.tensor(True)).sum().backward()
     assert maps.grad.isfinite().all()
 
 

@@ -5,10 +5,10 @@ from typing import TypeVar
 from domainbed_ext import plugins
 from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms.baselines import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
 from domainbed_ext.algorithms.erm import ERM
-from domainbed_ext.algorithms.rivals import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.vaue import VAUE
 
 __all__ = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import datasets, hparam, limits, networks
-from domainbed_ext.algorithms import parts
+from domainbed_ext.algorithms import addons
 from domainbed_ext.algorithms.schedule import Schedule
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
@@ -125,7 +125,7 @@ class _TakesParts(ABCMeta):
 
     def __call__(cls, *arguments: Any, **options: Any) -> Any:
         algorithm = super().__call__(*arguments, **options)
-        parts.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources)
+        addons.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources)
         return algorithm
 
 
@@ -149,13 +149,13 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
             ),
             "ema_rate": Hparam(0.0, low=0, high=1),
             "ema_warmup": Hparam(True),
-            **parts.space(context),
+            **addons.space(context),
         }
 
     @classmethod
     def settled(cls, hparams: Hparams, space: Space) -> Hparams:
-        ours = "ema_rate" in hparams and parts.has(space, "averaging")
-        return parts.settled_averaging(hparams) if ours else {}
+        ours = "ema_rate" in hparams and addons.has(space, "averaging")
+        return addons.settled_averaging(hparams) if ours else {}
 
     def next_stage(self) -> str:
         """Called once before each step. Steps of one stage must all run the same operations."""
@@ -185,7 +185,7 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
         return adam(parameters, lr, weight_decay=decay)
 
     def start_averaging(self) -> None:
-        self.average = parts.make_average(self.network, self._part_hparams())
+        self.average = addons.make_average(self.network, self._part_hparams())
 
     def update_average(self) -> None:
         if self.average is not None:
@@ -204,7 +204,7 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
         self.average.observe(loss)
 
     def _part_hparams(self) -> Hparams:
-        return parts.chosen(self.hparams, self.hparam_space(Context()))
+        return addons.chosen(self.hparams, self.hparam_space(Context()))
 
 
 def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> None:

@@ -24,7 +24,8 @@ from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.training import checkpoints, devices, paths, state, tuning
+from domainbed_ext.training import checkpoints, devices, state
+from domainbed_ext.training.speed import configs, optimize
 
 
 class Prediction(NamedTuple):
@@ -176,8 +177,8 @@ def load_tuned(
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
         trained_in = (model.info.get("speed") or model.info)["precision"]
         repeats = as_trained and trained_in in (*devices.native_precisions(device), model.hparams["precision"])
-        path = paths.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
-        tuning.apply(model.algorithm, path, device)
+        path = configs.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
+        optimize.apply(model.algorithm, path, device)
         model.precision = path.precision
     return models
 

@@ -18,7 +18,7 @@ from domainbed_ext.pipeline.augment import to_unit_range
 from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
 from domainbed_ext.reporting.escaping import readable, spreadsheet
-from domainbed_ext.training import tuning
+from domainbed_ext.training.speed import optimize
 
 
 def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], Prediction]:
@@ -39,7 +39,7 @@ def _in_batches(
 ) -> Iterator[tuple[list[int], list[Tensor]]]:
     for model in models:
         model.check_reads_files()
-    size = min(tuning.evaluation_batch_size(model.algorithm, model.input_shape, model.device) for model in models)
+    size = min(optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device) for model in models)
     ways = [(model.input_shape[-1], tuple(model.hparams.get("pixel_range") or ()) or None) for model in models]
     unreadable, truncated, contrast = [], [], Contrast()
     with progress("Predicting", " images", total=len(paths)) as bar:

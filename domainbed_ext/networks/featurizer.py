@@ -61,7 +61,7 @@ class Featurizer(nn.Module):
         # As in DomainBed, the small networks have no dropout.
         self.dropout = nn.Dropout(0.0 if self.name in backbones.SMALL_NETWORKS else hparams["resnet_dropout"])
         self.activation: nn.Module = nn.Identity()  # DomainBed's URM replaces it
-        # training/tuning.py sets this to run the network in a faster way.
+        # training/speed/optimize.py sets this to run the network in a faster way.
         self.runner: Callable[[Backbone, Tensor], Tensor] | None = None
         self.cut: cut.Cut | None = None
         self.n_outputs = self.probe().shape[1]

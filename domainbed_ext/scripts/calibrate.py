@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext.inference import calibrating
+from domainbed_ext.inference import fit_calibration
 from domainbed_ext.scripts import common
 
 
@@ -17,7 +17,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _calibrate(options: argparse.Namespace) -> None:
-    calibrating.calibrate(
+    fit_calibration.calibrate(
         options.model, options.images, options.data_dir, options.device, options.skip_bad_files, common.columns(options)
     )
 

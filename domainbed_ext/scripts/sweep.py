@@ -64,11 +64,14 @@ def _sweep(options: argparse.Namespace) -> int:
     if command == "status":
         return status.show(sweep_dir)
     request, launcher = api.sweep_request(flags)
-    from domainbed_ext.sweeping import checking, launching  # these import torch
+    from domainbed_ext.sweeping import (
+        estimate,  # these import torch
+        launching,  # these import torch
+    )
 
     confirm = None if options.skip_confirmation else _confirm
     if command == "check":
-        checking.check(request, sweep_dir, launcher)
+        estimate.check(request, sweep_dir, launcher)
     elif command == "delete_incomplete":
         launching.delete_incomplete(request, sweep_dir, confirm)
     elif (result := launching.launch(request, sweep_dir, launcher, confirm)).summary:

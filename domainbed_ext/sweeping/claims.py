@@ -13,7 +13,7 @@ from domainbed_ext.errors import Damaged
 from domainbed_ext.log import warn
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
-from domainbed_ext.sweeping import slurm
+from domainbed_ext.sweeping import slurm_queue
 
 CLAIMS = ".claims"
 
@@ -61,7 +61,7 @@ def queued(sweep_dir: Path) -> set[str]:
     # Read again: a launch may have handed its jobs to Slurm, and let go of its lock, since the first reading.
     submitted = slurm_ids(sweep_dir)
     unfinished = {name: job for name, job in submitted.items() if not (sweep_dir / name / run_folder.DONE).exists()}
-    in_queue = slurm.queue() if unfinished else set()
+    in_queue = slurm_queue.queue() if unfinished else set()
     if in_queue is None:
         warn(f"squeue does not answer, so submitted jobs count as queued. If none is, delete {CLAIMS} in the sweep.")
     return found | {name for name, job in unfinished.items() if in_queue is None or job in in_queue}

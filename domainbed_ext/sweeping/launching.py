@@ -17,10 +17,10 @@ from domainbed_ext.runs.states import State
 from domainbed_ext.sweeping import claims, plans, states, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
-from domainbed_ext.sweeping.locating import Locator
-from domainbed_ext.sweeping.planning import make_plans
+from domainbed_ext.sweeping.match_runs import Locator
+from domainbed_ext.sweeping.planner import make_plans
 from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import prefixing, setup
+from domainbed_ext.training import feature_cache, setup
 
 # Asked before anything is written or deleted.
 Confirm = Callable[[], bool]
@@ -80,7 +80,7 @@ class Survey:
                 decoded.add(id(dataset))
                 batches.cached_images(dataset, hparams["image_size"])
             with suppress(NeedsGpu):  # a login node has none
-                prefixing.is_cached(setup.build_algorithm(job.args, hparams, dataset), dataset, hparams)
+                feature_cache.is_cached(setup.build_algorithm(job.args, hparams, dataset), dataset, hparams)
 
 
 def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confirm | None = None) -> SweepResult:

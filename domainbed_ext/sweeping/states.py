@@ -8,7 +8,7 @@ from pathlib import Path
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.states import State, reason, state_of
-from domainbed_ext.sweeping import claims, plans, slurm
+from domainbed_ext.sweeping import claims, plans, slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 
 TO_LAUNCH = (State.NOT_STARTED, State.INTERRUPTED, State.FAILED)
@@ -29,7 +29,9 @@ def known_jobs(sweep_dir: Path) -> dict[str, Job]:
 def states(folders: Iterable[str], sweep_dir: Path) -> dict[str, State]:
     claimed = claims.queued(sweep_dir)
     # A job that Slurm started and no longer has was killed, or crashed before it could say why.
-    started = {name for name, job in claims.slurm_ids(sweep_dir).items() if slurm.error_log(sweep_dir, job).exists()}
+    started = {
+        name for name, job in claims.slurm_ids(sweep_dir).items() if slurm_queue.error_log(sweep_dir, job).exists()
+    }
     return {name: state_of(sweep_dir / name, name in claimed, name in started) for name in folders}
 
 
@@ -37,6 +39,7 @@ def reasons(folders: Iterable[str], sweep_dir: Path) -> dict[str, str]:
     """Why each of these jobs failed or diverged."""
     slurm_ids = claims.slurm_ids(sweep_dir)
     return {
-        name: reason(sweep_dir / name) or (slurm.last_words(sweep_dir, slurm_ids[name]) if name in slurm_ids else "")
+        name: reason(sweep_dir / name)
+        or (slurm_queue.last_words(sweep_dir, slurm_ids[name]) if name in slurm_ids else "")
         for name in folders
     }

@@ -14,8 +14,8 @@ from domainbed_ext.progress import progress
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.metrics import Predictions
 from domainbed_ext.runs.records import IN, OUT, UNLABELED, Record, answers_key, pack_answers, score_key
-from domainbed_ext.training import tuning
 from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.speed import optimize
 
 _CACHED_BATCH_SIZE = 32
 
@@ -62,7 +62,7 @@ def passes(parts: Parts) -> list[Pass]:
 
 
 def batch_size(parts: Parts) -> int:
-    size = tuning.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
+    size = optimize.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
     if parts.info.cached_prefix:  # no image is held, and what is left of the network is small
         size = max(size, _CACHED_BATCH_SIZE)
     if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short

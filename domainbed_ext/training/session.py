@@ -20,11 +20,13 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
 from domainbed_ext.runs.records import IN, Record, score_key
-from domainbed_ext.training import checkpoints, choosing, devices, identifying, paths, resuming, setup
+from domainbed_ext.training import checkpoints, devices, fingerprints, resuming, setup
+from domainbed_ext.training.autotuning import chooser
+from domainbed_ext.training.autotuning.chooser import Choice
 from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
-from domainbed_ext.training.choosing import Choice
 from domainbed_ext.training.loggers import LOGGERS
-from domainbed_ext.training.paths import PathFailed
+from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed.configs import PathFailed
 from domainbed_ext.training.trainer import HOOKS, Trainer
 from domainbed_ext.version import __version__
 
@@ -63,9 +65,9 @@ def train(args: TrainArgs) -> TrainResult:
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
         if earlier := resuming.earlier_header(folder):
-            data = identifying.data_of(args, setup.load_dataset(args, hparams)[0])
-            identity = Identity.of(args, identifying.setting_of(args, hparams, steps), data)
-            resuming.check_same_run(folder, earlier, identity, identifying.plugin_source(args))
+            data = fingerprints.data_of(args, setup.load_dataset(args, hparams)[0])
+            identity = Identity.of(args, fingerprints.setting_of(args, hparams, steps), data)
+            resuming.check_same_run(folder, earlier, identity, fingerprints.plugin_source(args))
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
         half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
@@ -102,7 +104,7 @@ def _train_on_a_path_that_works(
         parts = setup.open_run(args, hparams, steps, device)
         if choice is None:
             log.info(_introduction(parts))
-            choice = choosing.choose(parts, earlier if (folder / run_folder.RESUME_STATE).exists() else None)
+            choice = chooser.choose(parts, earlier if (folder / run_folder.RESUME_STATE).exists() else None)
         log.info(str(choice))
         try:
             return _train_on(parts, choice, folder)
@@ -110,7 +112,7 @@ def _train_on_a_path_that_works(
             cause = (
                 str(error) if isinstance(error, PathFailed) else f"memory ran out on the path before ({choice.path})"
             )
-            choice = Choice(paths.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(), cause)
+            choice = Choice(configs.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(), cause)
         del parts
         stores.release_resident()
         gc.collect()

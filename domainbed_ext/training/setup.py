@@ -17,8 +17,9 @@ from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.training import devices, identifying, prefixing, state, tuning
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training import devices, feature_cache, fingerprints, state
+from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.version import __version__
 
 
@@ -34,12 +35,12 @@ class Parts:
     sources: list[int]
     checkpoint_freq: int
     path: SpeedPath = field(default_factory=SpeedPath)
-    missing_prefix: prefixing.Missing | None = None
+    missing_prefix: feature_cache.Missing | None = None
 
     def take(self, path: SpeedPath, reason: str) -> None:
         """Moves the algorithm to the device, and sets it up for the path."""
         self.path = path
-        tuning.apply(self.algorithm, path, self.data.device)
+        optimize.apply(self.algorithm, path, self.data.device)
         self.data.place(path.data_placement)
         self.info.precision, self.info.speed = path.precision, path.as_hparams() | {"reason": reason}
 
@@ -103,7 +104,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
     A frozen prefix is computed for all images now. `for_timing` it is for a few, which then stand in for the rest.
     """
     if device.type == "cpu":
-        tuning.keep_freed_memory()
+        optimize.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
     names = dataset.configured(hparams).domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
@@ -117,7 +118,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         raise devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time") from None
     data = RunData(dataset, splits, hparams, device)
     _check_splits(args, data.splits, sources, names)
-    setting, fingerprints = identifying.setting_of(args, hparams, steps), identifying.data_of(args, dataset)
+    setting, identity = fingerprints.setting_of(args, hparams, steps), fingerprints.data_of(args, dataset)
     frequency = setting.values["checkpoint_freq"]
     info = RunInfo(
         format_version=formats.RECORDS.version,
@@ -129,8 +130,8 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         validation_counts=[len(split.out) for split in data.splits],
         inner_counts=[len(split.inner) for split in data.splits],
         stand_in_holdout=max(split.stand_in_holdout for split in data.splits),
-        fingerprint=fingerprints.content,
-        size_fingerprint=fingerprints.sizes,
+        fingerprint=identity.content,
+        size_fingerprint=identity.sizes,
         backbone=backbones.describe(hparams),
         steps=steps,
         default_steps=hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
@@ -141,8 +142,8 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         device=devices.describe(device),
         chosen=sorted(setting.chosen),
         drawn=sorted(setting.drawn or ()),
-        plugin_source=identifying.plugin_source(args),
-        cached_prefix=prefixing.is_cached(algorithm, dataset, hparams),
+        plugin_source=fingerprints.plugin_source(args),
+        cached_prefix=feature_cache.is_cached(algorithm, dataset, hparams),
         restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
     if isinstance(dataset, datasets.ImageDataset):
@@ -155,7 +156,7 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
     _warn_of_stale_average(hparams, info.gradient_steps)
     parts = Parts(RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, frequency)
     if info.cached_prefix:
-        parts.missing_prefix = prefixing.serve(algorithm, data, sources, for_timing)
+        parts.missing_prefix = feature_cache.serve(algorithm, data, sources, for_timing)
     data.release_others()
     return parts
 

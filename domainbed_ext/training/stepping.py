@@ -8,11 +8,11 @@ from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.networks import draws
+from domainbed_ext.networks.styles import draws
 from domainbed_ext.pipeline.batches import Batch, RunData
-from domainbed_ext.training import tuning
-from domainbed_ext.training.graphs import GraphedStep, Step
-from domainbed_ext.training.paths import PathFailed, SpeedPath, steps_in_batches
+from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, steps_in_batches
+from domainbed_ext.training.speed.cuda_graphs import GraphedStep, Step
 
 
 class Stepper:
@@ -61,8 +61,8 @@ class Stepper:
 
     def _batched_step(self, stage: str, batch: Batch) -> dict[str, Tensor]:
         if self._path.compile and self._compiled is None:
-            self._compiled = [(f.runner, tuning.compiled(f.backbone)) for f in tuning.featurizers(self._algorithm)]
-            self._prepare = tuning.compiled(self._prepare) if self._augments else self._prepare
+            self._compiled = [(f.runner, optimize.compiled(f.backbone)) for f in optimize.featurizers(self._algorithm)]
+            self._prepare = optimize.compiled(self._prepare) if self._augments else self._prepare
         # For the step alone: evaluation's batches come in many sizes.
         for runner, network in self._compiled or []:
             runner.compiled = network

@@ -14,9 +14,10 @@ from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
-from domainbed_ext.training import devices, evaluation, state, tuning
-from domainbed_ext.training.attributes import Attributes
+from domainbed_ext.training import devices, evaluation, state
+from domainbed_ext.training.object_state import Attributes
 from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.stepping import Stepper
 
 
@@ -109,7 +110,7 @@ class Trainer:
         return selection.select_record(self.header, self.records, metrics.get_metric(self.header.args.metric))
 
     def state_dict(self) -> dict[str, Any]:
-        scaler = tuning.loss_scaler(self.algorithm)
+        scaler = optimize.loss_scaler(self.algorithm)
         return {
             "header": self.header.as_fields(),
             "records": self.records,
@@ -127,7 +128,7 @@ class Trainer:
         for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
             self._hook_attributes[name].restore(saved["hooks"][name], self.device)
         state.restore_random_state(saved["random"], self.device)
-        if (scaler := tuning.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
+        if (scaler := optimize.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
             scaler.load_state_dict(saved["loss_scale"])
         info, earlier = self.parts.info, saved["header"]["run"]["precision"]
         info.precision = earlier if info.precision in earlier else f"{earlier}, then {info.precision}"

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from domainbed_ext.sweeping import slurm
+from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
-from domainbed_ext.sweeping.launchers.cluster import Slurm  # noqa: F401  (importing registers it)
 from domainbed_ext.sweeping.launchers.local import Local, MultiGpu
+from domainbed_ext.sweeping.launchers.slurm import Slurm  # noqa: F401  (importing registers it)
 from domainbed_ext.sweeping.launchers.workers import Task
 
 
@@ -44,14 +44,14 @@ def multi_gpu_launcher(commands: Sequence[str], jobs_per_gpu: int = 1) -> None:
 
 def slurm_launcher(
     commands: Sequence[str],
-    options: slurm.SlurmOptions | None = None,
-    log_dir: Path = Path(slurm.LOGS),
+    options: slurm_queue.SlurmOptions | None = None,
+    log_dir: Path = Path(slurm_queue.LOGS),
     parallel_jobs: int | None = None,
     on_submitted: Callable[[dict[str, str]], None] = lambda job_ids: None,
 ) -> None:
     """Submits the commands as job arrays, and returns without waiting for them."""
-    slurm.check_available()
-    for ids in slurm.submit(_in_shells(commands), options or slurm.SlurmOptions(), log_dir, parallel_jobs):
+    slurm_queue.check_available()
+    for ids in slurm_queue.submit(_in_shells(commands), options or slurm_queue.SlurmOptions(), log_dir, parallel_jobs):
         on_submitted({commands[number]: job_id for number, job_id in ids.items()})
 
 

@@ -1,6 +1,6 @@
 """ERM with one part, at the defaults of that part's paper."""
 
-from domainbed_ext.algorithms import parts
+from domainbed_ext.algorithms import addons
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.hparam import Context, Space
 
@@ -10,7 +10,7 @@ class _WithPart(ERM):
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
-        return super().hparam_space(context) | parts.space(context, **cls.PART)
+        return super().hparam_space(context) | addons.space(context, **cls.PART)
 
 
 class MixStyle(_WithPart):

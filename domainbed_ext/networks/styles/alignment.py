@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks import restyling
 from domainbed_ext.networks.featurizer import Featurizer
-from domainbed_ext.networks.restyling import VARIANCE_FLOOR, style_statistics
+from domainbed_ext.networks.styles import restyling
+from domainbed_ext.networks.styles.restyling import VARIANCE_FLOOR, style_statistics
 
 __all__ = [
     "VARIANCE_FLOOR",

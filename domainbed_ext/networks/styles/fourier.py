@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext.networks import draws
+from domainbed_ext.networks.styles import draws
 
 
 def mix_amplitudes(images: Tensor, partners: Tensor, shares: Tensor) -> Tensor:

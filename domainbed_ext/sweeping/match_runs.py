@@ -16,7 +16,7 @@ from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.sweeping import plans
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.plans import Plan
-from domainbed_ext.training import identifying, setup
+from domainbed_ext.training import fingerprints, setup
 
 
 class Locator:
@@ -106,8 +106,8 @@ class Locator:
         key = (*shared, args.hparams_seed, args.hparams_seed and args.trial_seed)
         if key not in self._resolved:
             hparams, steps = setup.hparams_and_steps(args)
-            setting = identifying.setting_of(args, hparams, steps)
-            self._resolved[key] = setting, self._load(args, hparams)[1], identifying.plugin_source(args)
+            setting = fingerprints.setting_of(args, hparams, steps)
+            self._resolved[key] = setting, self._load(args, hparams)[1], fingerprints.plugin_source(args)
         return self._resolved[key]
 
     def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[datasets.MultipleDomainDataset | None, Data]:
@@ -116,7 +116,7 @@ class Locator:
         if key not in self._datasets:
             try:
                 dataset = setup.load_dataset(args, hparams)[0]
-                self._datasets[key] = dataset, identifying.data_of(args, dataset)
+                self._datasets[key] = dataset, fingerprints.data_of(args, dataset)
             except UserError:
                 if self._needs_data:
                     raise

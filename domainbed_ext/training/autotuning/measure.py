@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.networks import frozen
-from domainbed_ext.training import devices, setup, state, tuning
-from domainbed_ext.training.graphs import STEPS_BEFORE_CAPTURE
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training import devices, setup, state
+from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.cuda_graphs import STEPS_BEFORE_CAPTURE
 from domainbed_ext.training.stepping import Stepper
 
 _STEPS_SEARCHED_FOR_STAGES = 2000
@@ -40,7 +41,7 @@ class Probe:
         args, hparams = parts.header.args, parts.header.hparams
         state.seed_everything(args.seed)
         self.algorithm = setup.build_algorithm(args, hparams, parts.dataset).train()
-        tuning.apply(self.algorithm, path, self._device)
+        optimize.apply(self.algorithm, path, self._device)
         self._stepper = Stepper(self.algorithm, parts.data, len(parts.sources), path)
         looked_at = min(parts.header.steps, _STEPS_SEARCHED_FOR_STAGES)
         self._stages = Counter(self._stepper.next_stage() for _ in range(looked_at))

@@ -10,10 +10,10 @@ import msgspec
 
 from domainbed_ext import log
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.sweeping import slurm
+from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher, Positive, option, register_launcher
-from domainbed_ext.sweeping.slurm import SlurmOptions
+from domainbed_ext.sweeping.slurm_queue import SlurmOptions
 
 
 @register_launcher("slurm")
@@ -29,15 +29,15 @@ class Slurm(Launcher):
     slurm_memory_gb: Positive | None = None
 
     def check(self, template: TrainArgs) -> None:
-        slurm.check_available()
+        slurm_queue.check_available()
 
     def launch(self, jobs: Sequence[Job]) -> Iterator[dict[str, str]]:
         options = SlurmOptions(**{name: getattr(self, f"slurm_{name}") for name in SlurmOptions.__dataclass_fields__})
         # A job that holds a GPU must not go on without it.
         device = jobs[0].args.device or ("cuda" if self.slurm_gpus else None)
         tasks = [partial(_run, msgspec.structs.replace(job, args=replace(job.args, device=device))) for job in jobs]
-        log_dir = Path(jobs[0].args.output_dir).parent / slurm.LOGS
-        for ids in slurm.submit(tasks, options, log_dir, self.parallel_jobs):
+        log_dir = Path(jobs[0].args.output_dir).parent / slurm_queue.LOGS
+        for ids in slurm_queue.submit(tasks, options, log_dir, self.parallel_jobs):
             yield {jobs[number].folder: job_id for number, job_id in ids.items()}
 
     def jobs_at_once(self) -> int:
@@ -51,5 +51,5 @@ def _run(job: Job) -> int:
     with log.on_console():
         code = job.run()
     if code:
-        job.note_failure(f"The job ended with exit code {code}; see {slurm.LOGS}.")
+        job.note_failure(f"The job ended with exit code {code}; see {slurm_queue.LOGS}.")
     return code

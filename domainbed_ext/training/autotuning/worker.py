@@ -16,9 +16,10 @@ from torch import Tensor
 
 from domainbed_ext import plugins
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.training import devices, setup, trial
-from domainbed_ext.training.paths import PathFailed, SpeedPath, first_line
-from domainbed_ext.training.probing import Probe, Trace
+from domainbed_ext.training import devices, setup
+from domainbed_ext.training.autotuning import autotune
+from domainbed_ext.training.autotuning.measure import Probe, Trace
+from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, first_line
 
 # A candidate may be this many times as far from the plain path as half precision itself is from full, within these
 # bounds on the relative error. Adam's first steps follow the gradients' signs, so updates differ far more than losses.
@@ -46,11 +47,11 @@ def disagreement(errors: dict[str, float], rounding: dict[str, float]) -> str | 
     return None
 
 
-def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, reference: Path) -> trial.Outcome:
+def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, reference: Path) -> autotune.Outcome:
     probe = Probe(parts, path, _clock(parts))
     trace = probe.trace()
     if not trace.losses.isfinite().all():
-        return trial.Outcome(path, problem="its loss is not finite")
+        return autotune.Outcome(path, problem="its loss is not finite")
     seconds, varies = probe.seconds_per_step(), checks_draws and probe.draws_vary()
     del probe
     _release_memory()
@@ -60,10 +61,10 @@ def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, referenc
         full = replace(path, precision="fp32", activation_checkpointing=True)
         rounding = relative_errors(Probe(parts, full).trace(), trace)
     torch.save({"trace": vars(trace), "rounding": rounding, "varies": varies}, reference)
-    return trial.Outcome(path, seconds)
+    return autotune.Outcome(path, seconds)
 
 
-def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> trial.Outcome:
+def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> autotune.Outcome:
     plain = torch.load(reference, weights_only=True)
     probe = Probe(parts, path, _clock(parts))
     errors = relative_errors(probe.trace(), Trace(**plain["trace"]))
@@ -72,7 +73,7 @@ def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> tria
     seconds = None if problem else probe.seconds_per_step()
     if not problem and plain["varies"] and not probe.draws_vary():
         problem = "its random draws are the same in every step"
-    return trial.Outcome(path, seconds, problem, loss_error, update_error)
+    return autotune.Outcome(path, seconds, problem, loss_error, update_error)
 
 
 def _clock(parts: setup.Parts) -> Callable[[], float]:
@@ -94,7 +95,7 @@ def _end_with_the_parent() -> None:
 
 def main(folder: Path, first: int) -> None:
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
-    request: trial.Request = pickle.loads((folder / trial.REQUEST).read_bytes())
+    request: autotune.Request = pickle.loads((folder / autotune.REQUEST).read_bytes())
     plugins.load(request.args.plugins)
     plugins.unpack(request.definitions)
     torch.set_num_threads(request.threads)
@@ -111,9 +112,9 @@ def main(folder: Path, first: int) -> None:
             cause = str(error) if isinstance(error, PathFailed) else first_line(error)
             problem = "it ran out of memory" if is_out_of_memory(error) else cause
             # The device may be in any state, so the next candidate gets a new process.
-            trial.answer(folder, number, trial.Outcome(path, problem=problem, crashed=True))
+            autotune.answer(folder, number, autotune.Outcome(path, problem=problem, crashed=True))
             return
-        trial.answer(folder, number, outcome)
+        autotune.answer(folder, number, outcome)
         _release_memory()
 
 

@@ -12,7 +12,7 @@ from domainbed_ext.sweeping.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.recipes import Recipe, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.sweeping.table_settings import TableSettings
-from domainbed_ext.training import identifying, setup
+from domainbed_ext.training import fingerprints, setup
 
 
 def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
@@ -90,7 +90,7 @@ class Planner:
             for label, varied in row.variants():
                 template, first = settings.row_args(row, varied), len(plan.jobs)
                 plan.jobs += self._jobs(label, template, search) if wanted else []
-                setting = identifying.setting_of(template, *setup.hparams_and_steps(template))
+                setting = fingerprints.setting_of(template, *setup.hparams_and_steps(template))
                 rows.append(PlannedRow(label, [*range(first, len(plan.jobs))], setting, row.quoted_as or label, varied))
         if table.quoted:
             quoted = counted(len(recipes.quoted_path(table.quoted).read_text(encoding="utf-8").splitlines()) - 1, "row")

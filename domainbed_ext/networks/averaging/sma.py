@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from domainbed_ext.networks.averaging import WeightAverage
+from domainbed_ext.networks.averaging.ema import WeightAverage
 
 
 class UniformAverage(WeightAverage):

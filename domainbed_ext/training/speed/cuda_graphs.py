@@ -8,7 +8,7 @@ from torch import Tensor
 
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.training.paths import PathFailed
+from domainbed_ext.training.speed.configs import PathFailed
 
 Step = Callable[[str, Batch], dict[str, Tensor]]
 # Real steps, which create the optimisers' state and let cuDNN and the compiler settle before capture.

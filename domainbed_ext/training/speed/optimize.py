@@ -14,10 +14,10 @@ from torch import Tensor
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
-from domainbed_ext.training import paths
-from domainbed_ext.training.folding import fold_batch_norm
-from domainbed_ext.training.paths import SpeedPath
-from domainbed_ext.training.recomputing import recompute_activations
+from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed.activation_checkpointing import recompute_activations
+from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.fold_bn import fold_batch_norm
 
 KEEP_MEMORY_VARIABLE = "DOMAINBED_EXT_KEEP_FREED_MEMORY"
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,7 +50,7 @@ class BackboneRunner:
 
 def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
     """For the path that these hyperparameters give without a trial."""
-    apply(algorithm, paths.untried(algorithm, hparams, device), device)
+    apply(algorithm, configs.untried(algorithm, hparams, device), device)
 
 
 def apply(algorithm: Algorithm, path: SpeedPath, device: torch.device) -> None:

@@ -14,14 +14,14 @@ from domainbed_ext.hparam import Context, Hparam, Hparams, Space, one_of
 from domainbed_ext.log import warn
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import WeightAverage
-from domainbed_ext.networks.dsu import DSU
-from domainbed_ext.networks.efdmix import EFDMix
-from domainbed_ext.networks.fourier import FourierMix
-from domainbed_ext.networks.mixstyle import MixStyle
-from domainbed_ext.networks.restyling import Restyling, add_restyling
-from domainbed_ext.networks.sma import UniformAverage
-from domainbed_ext.networks.style import VisualAlignment
-from domainbed_ext.networks.swad import DenseAverage
+from domainbed_ext.networks.averaging.sma import UniformAverage
+from domainbed_ext.networks.averaging.swad import DenseAverage
+from domainbed_ext.networks.styles.alignment import VisualAlignment
+from domainbed_ext.networks.styles.dsu import DSU
+from domainbed_ext.networks.styles.efdmix import EFDMix
+from domainbed_ext.networks.styles.fourier import FourierMix
+from domainbed_ext.networks.styles.mixstyle import MixStyle
+from domainbed_ext.networks.styles.restyling import Restyling, add_restyling
 
 _EMA_RATE = 0.001
 _STYLES: dict[str, type[Restyling]] = {"vaue": VisualAlignment, "mixstyle": MixStyle, "dsu": DSU, "efdmix": EFDMix}

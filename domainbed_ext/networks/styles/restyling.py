@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.networks import draws
 from domainbed_ext.networks.featurizer import Featurizer
+from domainbed_ext.networks.styles import draws
 
 # ReLU leaves constant channels, whose deviation of 0 has no gradient and cannot divide.
 VARIANCE_FLOOR = 1e-6

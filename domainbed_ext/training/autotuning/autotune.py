@@ -17,7 +17,7 @@ import msgspec
 from domainbed_ext import files
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training.speed.configs import SpeedPath
 
 REQUEST = "request.pickle"
 PLAIN_SECONDS = 1800.0
@@ -80,7 +80,7 @@ def run(request: Request, seconds: float = float("inf")) -> list[Outcome]:
 @contextmanager
 def _process(folder: Path, first: int) -> Iterator[subprocess.Popen[bytes]]:
     """In a group of its own, which the compiler's workers end with. It ends itself when its input closes."""
-    command = [sys.executable, "-m", f"{__package__}.trial_process", str(folder), str(first)]
+    command = [sys.executable, "-m", f"{__package__}.worker", str(folder), str(first)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         (folder / "log").open("wb") as log,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.networks import frozen
-from domainbed_ext.networks.averaging import WeightAverage, float_tensors, move_towards
+from domainbed_ext.networks.averaging.ema import WeightAverage, float_tensors, move_towards
 
 
 def valley(losses: Sequence[float], n_start: int, n_end: int, tolerance: float) -> tuple[int | None, int | None]:

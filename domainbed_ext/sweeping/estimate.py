@@ -27,8 +27,10 @@ from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.launching import Survey
 from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import checkpoints, choosing, devices, evaluation, paths, prefixing, setup
-from domainbed_ext.training.probing import Probe
+from domainbed_ext.training import checkpoints, devices, evaluation, feature_cache, setup
+from domainbed_ext.training.autotuning import chooser
+from domainbed_ext.training.autotuning.measure import Probe
+from domainbed_ext.training.speed import configs
 from domainbed_ext.training.trainer import Trainer
 
 _SCORING_SECONDS = 1.0
@@ -46,7 +48,7 @@ class Cost:
     gpu_bytes: int = 0
     passing_bytes: int = 0
     # By description, what the cache lacks of each frozen prefix.
-    prefixes: dict[str, prefixing.Missing] = field(default_factory=dict)
+    prefixes: dict[str, feature_cache.Missing] = field(default_factory=dict)
     warm: bool = False
 
 
@@ -145,7 +147,7 @@ def _measure(job: Job, hparams: Hparams, device: torch.device, cost: Cost) -> tu
     if not cost.warm:  # a worker imports the libraries, and reads the weights, once
         cost.warm, cost.seconds = True, cost.seconds + start_seconds
         return _measure(job, hparams, device, cost)
-    choice = choosing.choose(parts)
+    choice = chooser.choose(parts)
     parts.path, parts.info.speed = choice.path, choice.path.as_hparams() | {"reason": choice.reason}
     step_seconds = _time_steps(parts)
     image_seconds, scores = _time_scoring(parts)
@@ -184,7 +186,7 @@ def _time_steps(parts: setup.Parts) -> float:
             seconds, parts.algorithm = probe.seconds_per_step(), probe.algorithm
             return seconds
         except Exception as error:
-            parts.path = paths.after(error, parts.path, data_on_device=False) or parts.give_up()
+            parts.path = configs.after(error, parts.path, data_on_device=False) or parts.give_up()
         probe = None  # type: ignore[assignment]
         gc.collect()
 

@@ -20,7 +20,7 @@ from domainbed_ext.networks import Featurizer, backbones, frozen
 from domainbed_ext.pipeline import augment
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.pipeline.prefixes import Prefix, PrefixCache
-from domainbed_ext.training import paths, tuning
+from domainbed_ext.training.speed import configs, optimize
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,7 +44,7 @@ def is_cached(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
 
 
 def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hparams) -> str | None:
-    featurizers = tuning.featurizers(algorithm)
+    featurizers = optimize.featurizers(algorithm)
     cut = featurizers[0].cut if featurizers else None
     if cut is None or not cut.frozen_stages:
         return '"train_last_blocks" leaves no block frozen'
@@ -67,7 +67,7 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
 
 def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
     """Makes the data give the prefix's output. Returns what is left to compute, which is nothing but `for_timing`."""
-    precision = paths.untried(algorithm, data.hparams, data.device).precision
+    precision = configs.untried(algorithm, data.hparams, data.device).precision
     prefix = _describe(algorithm, data, backbones.describe(data.hparams), precision)
     wanted, missing = data.wanted_prefixes(sources), None
     try:
@@ -94,7 +94,7 @@ def serve_if_kept(algorithm: Algorithm, data: RunData, backbone: str, precision:
 
 
 def _describe(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> Prefix:
-    featurizer, hparams, device = tuning.featurizers(algorithm)[0], data.hparams, data.device
+    featurizer, hparams, device = optimize.featurizers(algorithm)[0], data.hparams, data.device
     cut = featurizer.cut
     assert cut is not None and cut.shape is not None
     modules = [featurizer.network.get_submodule(name) for name in cut.prefix_modules]
@@ -106,7 +106,8 @@ def _describe(algorithm: Algorithm, data: RunData, backbone: str, precision: str
         [architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
         cut.shape,
         _DTYPES[precision],
-        tuning.evaluation_batch_size(algorithm, featurizer.input_shape, device) // (4 if device.type == "cuda" else 1),
+        optimize.evaluation_batch_size(algorithm, featurizer.input_shape, device)
+        // (4 if device.type == "cuda" else 1),
         _Computer(featurizer, hparams, precision, device),
     )
 
@@ -115,7 +116,7 @@ class _Computer:
     """It puts a copy of the network on the device when the first image is missing."""
 
     def __init__(self, featurizer: Featurizer, hparams: Hparams, precision: str, device: torch.device) -> None:
-        self._featurizer, self._device, self._runner = featurizer, device, tuning.BackboneRunner(precision)
+        self._featurizer, self._device, self._runner = featurizer, device, optimize.BackboneRunner(precision)
         self._prepare = augment.Preprocessor(hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"])
 
     @functools.cached_property

@@ -16,9 +16,11 @@ from domainbed_ext import files, log, plugins
 from domainbed_ext.cache_dir import verdicts_dir
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.training import devices, paths, trial
-from domainbed_ext.training.paths import SpeedPath
+from domainbed_ext.training import devices
+from domainbed_ext.training.autotuning import autotune
 from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.version import __version__
 
 # A trial costs a GPU a few minutes of compiling, and a CPU some tens of steps.
@@ -39,11 +41,11 @@ def choose(parts: Parts, earlier: RunHeader | None = None) -> Choice:
     hparams, device = parts.header.hparams, parts.data.device
     if earlier and (kept := _kept(parts, earlier)):
         return kept
-    options = paths.candidates(parts.algorithm, hparams, device)
+    options = configs.candidates(parts.algorithm, hparams, device)
     if len(options) == 1:
-        typed = any(hparams[name] != "auto" for name in paths.SWITCHES)
+        typed = any(hparams[name] != "auto" for name in configs.SWITCHES)
         return Choice(options[0], "as the hyperparameters ask" if typed else "there is no other for this network here")
-    untried = paths.untried(parts.algorithm, hparams, device)
+    untried = configs.untried(parts.algorithm, hparams, device)
     if parts.header.steps < STEPS_THAT_REPAY[device.type]:
         return Choice(untried, f"a run of under {STEPS_THAT_REPAY[device.type]:,} steps would not repay a trial")
     try:
@@ -52,13 +54,13 @@ def choose(parts: Parts, earlier: RunHeader | None = None) -> Choice:
         return Choice(options[0], f"the trial could not run ({error})")
 
 
-def trial_request(parts: Parts, options: Sequence[SpeedPath]) -> trial.Request:
+def trial_request(parts: Parts, options: Sequence[SpeedPath]) -> autotune.Request:
     args = parts.header.args
     args = replace(args, plugins=[*args.plugins, *plugins.modules_for(args.algorithm, args.dataset)])
     definitions = plugins.pack(args.algorithm, args.dataset)
     tried = list(dict.fromkeys([options[0].plain, *options]))
     device, threads = str(parts.data.device), torch.get_num_threads()
-    return trial.Request(args, parts.header.hparams, parts.header.steps, device, threads, tried, definitions)
+    return autotune.Request(args, parts.header.hparams, parts.header.steps, device, threads, tried, definitions)
 
 
 def _kept(parts: Parts, earlier: RunHeader) -> Choice | None:
@@ -74,12 +76,12 @@ def _kept(parts: Parts, earlier: RunHeader) -> Choice | None:
     inherited = {name: before[name] for name in SpeedPath().as_hparams() if hparams[name] == "auto"}
     if before.get("activation_checkpointing"):
         inherited["activation_checkpointing"] = True
-    path = paths.untried(parts.algorithm, hparams | inherited, device)
+    path = configs.untried(parts.algorithm, hparams | inherited, device)
     same = info.speed is None or path.as_hparams().items() <= before.items()
     return Choice(path, before["reason"] if same else "as the hyperparameters ask")
 
 
-def _fastest(options: Sequence[SpeedPath], outcomes: Sequence[trial.Outcome]) -> Choice:
+def _fastest(options: Sequence[SpeedPath], outcomes: Sequence[autotune.Outcome]) -> Choice:
     plain = outcomes[0]
     if plain.problem:
         return Choice(options[0], f"the trial's plain path failed: {plain.problem}")
@@ -92,16 +94,16 @@ def _fastest(options: Sequence[SpeedPath], outcomes: Sequence[trial.Outcome]) ->
     return Choice(best, f"the fastest of {len(passed)} that passed a trial, at {times}{failures}")
 
 
-def _outcomes(parts: Parts, options: Sequence[SpeedPath]) -> list[trial.Outcome]:
+def _outcomes(parts: Parts, options: Sequence[SpeedPath]) -> list[autotune.Outcome]:
     file = verdicts_dir() / f"{_verdict_key(parts, options)}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     # Jobs that start together wait for one trial, and so all take the same path.
     with FileLock(file.with_suffix(".lock")):
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode(file.read_bytes(), type=list[trial.Outcome])
+            return msgspec.json.decode(file.read_bytes(), type=list[autotune.Outcome])
         log.info(f"Trying {len(options)} paths on this device. The verdict is cached.")
         torch.cuda.empty_cache()  # what a worker's last job left would be missing in the trial
-        outcomes = trial.run(trial_request(parts, options))
+        outcomes = autotune.run(trial_request(parts, options))
         # Without the plain path there is no verdict, and the cause may pass.
         if not outcomes[0].problem:
             files.write_text(file, msgspec.json.encode(outcomes).decode())

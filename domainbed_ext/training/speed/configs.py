@@ -9,7 +9,8 @@ from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
-from domainbed_ext.training import devices, folding
+from domainbed_ext.training import devices
+from domainbed_ext.training.speed import fold_bn
 
 SWITCHES = ("fold_bn", "compile", "cuda_graphs")
 _WORDS = {
@@ -66,7 +67,7 @@ def candidates(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> 
     """Each way to set the switches that are `auto` and apply here. In the first they are all off."""
     on_gpu, batched = device.type == "cuda", steps_in_batches(algorithm)
     checkpointing = hparams.get("activation_checkpointing", False)
-    possible = {"fold_bn": folding.can_fold(algorithm), "compile": batched, "cuda_graphs": batched and on_gpu}
+    possible = {"fold_bn": fold_bn.can_fold(algorithm), "compile": batched, "cuda_graphs": batched and on_gpu}
     # On a CPU the time is in the convolutions, and compiling takes minutes to leave them as they are.
     promising = {"fold_bn": hparams["freeze_bn"], "compile": on_gpu, "cuda_graphs": True}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks import draws, restyling
+from domainbed_ext.networks.styles import draws, restyling
 
 
 def mix_styles(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | bool = True) -> Tensor:

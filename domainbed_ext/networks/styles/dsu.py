@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks import restyling
+from domainbed_ext.networks.styles import restyling
 
 
 def perturb_styles(maps: Tensor, noise: Tensor, fires: Tensor | bool = True) -> Tensor:

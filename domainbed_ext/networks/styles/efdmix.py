@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks.mixstyle import MixStyle
+from domainbed_ext.networks.styles.mixstyle import MixStyle
 
 
 def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | bool = True) -> Tensor:

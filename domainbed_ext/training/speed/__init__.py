@@ -1,0 +1,1 @@
+"""The settings for speed, and what each does to an algorithm."""
