@@ -24,7 +24,7 @@ def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
 def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Space:
     """Overrides matter because the defaults that train a small network differ from a pretrained one's."""
     context, data_space = _context(dataset, overrides or {})
-    own = hparam.expanded(algorithms.get_algorithm_class(algorithm).hparam_space(context), overrides or {})
+    own = hparam.expanded(algorithms.get_algorithm_class(algorithm).whole_space(context), overrides or {})
     # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
     from_files = Needs("a dataset of image files", lambda hparams: "image_size" in hparams or _is_plugin(dataset))
     # Nor are those of a frozen prefix, which could then not be cached, unless views are asked for.

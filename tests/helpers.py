@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tarfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ from domainbed_ext.command_launchers import Launcher, register_launcher
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
+from domainbed_ext.training.stepping import Stepper
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -32,7 +35,7 @@ TINY = {"backbone": "convnet", "image_size": 16, "batch_size": 4}
 SMALL_RESNET = {"backbone": "test_resnet", "weights": "random", "image_size": 32}
 # Taken before any test's plugin registers its own.
 METHODS = algorithms.swept_by_default()
-RIVALS = [name for name in algorithms.ALGORITHMS if name not in METHODS]
+BASELINES = ["MixStyle", "DSU", "EFDMix", "SWAD"]
 TIMINGS = ("step_time", "eval_time", "elapsed", "host_gb", "args")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
@@ -141,6 +144,30 @@ def weights(folder, name="model.pkl"):
 def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+@contextmanager
+def interrupted_after(steps):
+    """A run inside ends as on a full disk, once it has taken this many steps."""
+    real, calls = Stepper.__call__, iter(range(10**6))
+
+    def step(*arguments):
+        if next(calls) >= steps:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(*arguments)
+
+    with mock.patch.object(Stepper, "__call__", step):
+        yield
+
+
+def assert_resumes_exactly(data, folder, **flags):
+    flags = {"steps": 8, "checkpoint_freq": 3} | flags
+    assert train(data, folder / "whole", **flags) == 0
+    with interrupted_after(5):
+        assert train(data, folder / "run", **flags) == 1
+    assert train(data, folder / "run", **flags) == 0 and "Resuming after step 3" in (folder / "run/out.txt").read_text()
+    assert untimed(folder / "run") == untimed(folder / "whole")
+    assert_same_weights(weights(folder / "run"), weights(folder / "whole"))
 
 
 def run_folders(sweep_dir):

@@ -107,7 +107,7 @@ def test_a_forks_unlisted_class_runs_and_its_choice_of_backbone_is_not_dropped_u
     process = spawn("train", **train_flags(data, tmp_path / "run", algorithm="Unlisted", hparams={"gain": 3}))
     output = process.communicate()[0]
     assert process.returncode == 0 and records(tmp_path / "run")[0]["loss"] == 3, output
-    assert "would read arch, so that has no effect on Unlisted here. The backbone is convnet" in output
+    assert "so arch has no effect on Unlisted here. The backbone is convnet" in output
 
 
 def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):

@@ -4,11 +4,13 @@ from typing import TypeVar
 
 from domainbed_ext import plugins
 from domainbed_ext.algorithms import from_domainbed
-from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm, descend
 from domainbed_ext.algorithms.baselines import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
 from domainbed_ext.algorithms.erm import ERM
+from domainbed_ext.algorithms.fact import FACT
+from domainbed_ext.algorithms.sagm import SAGM
 from domainbed_ext.algorithms.vaue import VAUE
 
 __all__ = [
@@ -17,12 +19,15 @@ __all__ = [
     "CORAL",
     "DSU",
     "ERM",
+    "FACT",
+    "SAGM",
     "SWAD",
     "VAUE",
     "Algorithm",
     "BatchedAlgorithm",
     "EFDMix",
     "MixStyle",
+    "descend",
     "get_algorithm_class",
     "register_algorithm",
     "swept_by_default",
@@ -30,14 +35,28 @@ __all__ = [
 
 _CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
 # A plugin or a fork may well have its own under one of these names, and keeps it.
-_RIVALS: dict[str, type[Algorithm]] = {"MixStyle": MixStyle, "DSU": DSU, "EFDMix": EFDMix, "SWAD": SWAD}
+_RIVALS: dict[str, type[Algorithm]] = {rival.__name__: rival for rival in (MixStyle, DSU, EFDMix, SWAD, FACT, SAGM)}
 ALGORITHMS = [*_CLASSES, *_RIVALS]
 
 _Class = TypeVar("_Class", bound=type[Algorithm])
 
 
 def register_algorithm(algorithm_class: _Class) -> _Class:
-    """A class decorator that makes an algorithm available under its class name."""
+    """A class decorator that makes an algorithm available to every command, under its class name.
+
+    Args:
+        algorithm_class: A subclass of `Algorithm`.
+
+    Returns:
+        The same class.
+
+    Example:
+        >>> @register_algorithm
+        ... class TwoSourceERM(ERM):
+        ...     MIN_SOURCES = 2
+        >>> get_algorithm_class("TwoSourceERM") is TwoSourceERM
+        True
+    """
     name = algorithm_class.__name__
     plugins.admit("algorithm", name, algorithm_class, _CLASSES.get(name), register_algorithm, Algorithm)
     if name not in ALGORITHMS:

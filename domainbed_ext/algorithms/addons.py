@@ -1,4 +1,4 @@
-"""The parts that any `BatchedAlgorithm` takes by hyperparameter: style, Fourier mixing, averaging and a schedule."""
+"""The add-ons that algorithms take by hyperparameter: weight averaging, a schedule, a style and Fourier mixing."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from domainbed_ext import limits
-from domainbed_ext.algorithms.schedule import Schedule
+from domainbed_ext import hparam, limits
+from domainbed_ext.algorithms.bookkeeping import online_model, refuse
+from domainbed_ext.algorithms.reachable import reachable
+from domainbed_ext.algorithms.schedule import Schedule, full_rate
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, one_of
 from domainbed_ext.log import warn
 from domainbed_ext.networks import Featurizer
-from domainbed_ext.networks.averaging import WeightAverage
+from domainbed_ext.networks.averaging import WeightAverage, float_tensors
 from domainbed_ext.networks.averaging.sma import UniformAverage
 from domainbed_ext.networks.averaging.swad import DenseAverage
 from domainbed_ext.networks.styles.alignment import VisualAlignment
+from domainbed_ext.networks.styles.draws import ImageDomains
 from domainbed_ext.networks.styles.dsu import DSU
 from domainbed_ext.networks.styles.efdmix import EFDMix
 from domainbed_ext.networks.styles.fourier import FourierMix
@@ -32,7 +35,7 @@ _SCHEDULES = ("constant", "cosine", "step")
 
 @cache
 def space(context: Context, style: str = "none", averaging: str = "auto") -> Space:
-    """With these defaults. A part's own hyperparameters, at its paper's values, exist once it is chosen."""
+    """With these defaults. An add-on's own hyperparameters, at its paper's values, exist once it is chosen."""
 
     def placed(tau: float, positions: list[int], min_side: int = 8) -> Space:
         return {
@@ -65,11 +68,23 @@ def space(context: Context, style: str = "none", averaging: str = "auto") -> Spa
 
 
 _USUAL = space(Context())
+EMA_SPACE: Space = {"ema_rate": Hparam(0.0, low=0, high=1), "ema_warmup": Hparam(True)}
+
+
+def completed(own_space: Space, context: Context) -> Space:
+    """With averaging and a schedule. An algorithm that has its own use for one of their names goes without that one."""
+    usual = space(context) | EMA_SPACE
+    added: Space = {}
+    for names in (("averaging", *EMA_SPACE), ("lr_schedule", "lr_warmup")):
+        if has(own_space, names[0]) or own_space.keys().isdisjoint(names):
+            added |= {name: usual[name] for name in names if name not in own_space}
+    return own_space | added
 
 
 def chosen(hparams: Hparams, own_space: Space) -> Hparams:
-    """The parts' hyperparameters. A plugin that gives one of their names a meaning of its own keeps it."""
-    return hparams | {name: ours.default for name, ours in _USUAL.items() if not has(own_space, name)}
+    """The add-ons' hyperparameters. A plugin that gives one of their names a meaning of its own keeps it."""
+    not_ours = {name: ours.default for name, ours in _USUAL.items() if not has(own_space, name)}
+    return hparam.defaults(_USUAL | EMA_SPACE) | hparams | not_ours
 
 
 def has(own_space: Space, name: str) -> bool:
@@ -95,17 +110,61 @@ def make_average(network: nn.Module, hparams: Hparams) -> WeightAverage | None:
 
 
 def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
-    """To an algorithm that its constructor has finished."""
+    """To an algorithm that its constructor has finished. The average is copied before any hook is added."""
+    _attach_average(algorithm, hparams)
+    featurizers = trained_featurizers(algorithm)
+    _attach_styles(algorithm, featurizers, hparams, num_domains)
+    if hparams["lr_schedule"] != "constant" or hparams["lr_warmup"]:
+        _attach_schedule(algorithm, hparams)
+    if algorithm.has_other_steps():
+        features = {p for module in featurizers for p in module.parameters() if p.requires_grad}
+        algorithm._books.features = features or set(_trained(algorithm).parameters())
+
+
+def trained_featurizers(algorithm: Any) -> list[Featurizer]:
+    """Those of the declared network alone, and not a teacher's."""
+    return [module for module in _trained(algorithm).modules() if isinstance(module, Featurizer)]
+
+
+def _trained(algorithm: Any) -> nn.Module:
+    return algorithm._modules.get("network", algorithm._modules.get("featurizer", algorithm))
+
+
+def _attach_average(algorithm: Any, hparams: Hparams) -> None:
+    books, wanted = algorithm._books, settled_averaging(hparams)["averaging"] != "none"
+    refuse(algorithm, "averaging", algorithm.CANNOT_TAKE.get("averaging") if wanted else None)
+    if algorithm.declares_network():
+        books.has_average = algorithm.average is not None  # its first use makes it
+    elif wanted:
+        taken = getattr(algorithm, "average", None) is not None
+        refuse(algorithm, "averaging", "it has an attribute `average` of its own" if taken else None)
+        # By every name, so that a module which is registered twice is found under both.
+        held = (*algorithm._modules.items(), *algorithm._parameters.items())
+        books.averaged_names = [name for name, value in held if value is not None]
+        online = online_model(algorithm)
+        refuse(algorithm, "averaging", None if float_tensors(online) else "its constructor makes no parameter")
+        algorithm.average, books.has_average = make_average(online, hparams | settled_averaging(hparams)), True
+
+
+def _attach_schedule(algorithm: Any, hparams: Hparams) -> None:
+    optimizers = [value for value in reachable(algorithm) if isinstance(value, torch.optim.Optimizer)]
+    absent = None if optimizers else "its constructor makes no torch optimiser"
+    refuse(algorithm, "lr_schedule", algorithm.CANNOT_TAKE.get("lr_schedule") or absent)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            full_rate(group)
+    algorithm.rate_schedule = Schedule(hparams, length=algorithm.run_length)
+    algorithm._books.has_schedule = True
+
+
+def _attach_styles(algorithm: Any, featurizers: list[Featurizer], hparams: Hparams, num_domains: int) -> None:
     name = type(algorithm).__name__
-    averaged = set(algorithm.average.modules()) if getattr(algorithm, "average", None) else set()
-    featurizers = [part for part in algorithm.modules() if isinstance(part, Featurizer) and part not in averaged]
     style = "none" if hparams["style"] == "vaue" and not hparams.get("visual_alignment", True) else hparams["style"]
     if (style != "none" or hparams["fourier_mix"]) and not featurizers:
-        raise UserError(f'"style" and "fourier_mix" act on a networks.Featurizer, and {name} has none.')
-    if hparams["averaging"] not in ("auto", "none") and not averaged:
-        raise UserError(f'"averaging" needs an algorithm that calls start_averaging, and {name} does not.')
+        raise UserError(f'"style" and "fourier_mix" act on a networks.Featurizer in `network`, and {name} has none.')
     if style != "none":
-        make, positions, side = _style(style, hparams, num_domains), hparams["align_after"], hparams["align_min_side"]
+        make = _style(style, hparams, num_domains, algorithm._books.domains)
+        positions, side = hparams["align_after"], hparams["align_min_side"]
         algorithm.aligned_stages = [stage for own in featurizers for stage in add_restyling(own, positions, side, make)]
         if not algorithm.aligned_stages:
             cause = f"no feature map after stages {positions} is {side} px or more"
@@ -116,22 +175,14 @@ def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
         )
         for featurizer in featurizers:
             featurizer.register_forward_pre_hook(algorithm.fourier_mixing.before)
-    if hparams["lr_schedule"] != "constant" or hparams["lr_warmup"]:
-        optimizers = [value for value in vars(algorithm).values() if isinstance(value, torch.optim.Optimizer)]
-        features = {id(parameter) for parameter in (featurizers or [algorithm])[0].parameters()}
-        moving = [o for o in optimizers if any(id(p) in features for group in o.param_groups for p in group["params"])]
-        if not moving:
-            raise UserError(f'"lr_schedule" needs an optimiser of the features among the attributes of {name}.')
-        # Until `set_length` gives the run's own.
-        length = algorithm.gradient_steps(algorithm.default_steps(Context(), hparams), hparams)
-        algorithm.rate_schedule = Schedule(hparams, optimizers, moving[0], length)
 
 
-def _style(style: str, hparams: Hparams, num_domains: int) -> Callable[[bool], Restyling]:
+def _style(style: str, hparams: Hparams, num_domains: int, domains: ImageDomains) -> Callable[[bool], Restyling]:
     make = partial(_STYLES[style], hparams["tau"])
     if not issubclass(_STYLES[style], MixStyle):
         return make
-    across = hparams["mix_partners"] == "cross_domain"
-    if across and num_domains < 2:
+    if hparams["mix_partners"] != "cross_domain":
+        return partial(make, alpha=hparams["mix_alpha"])
+    if num_domains < 2:
         raise UserError('"mix_partners": "cross_domain" needs two source domains.')
-    return partial(make, alpha=hparams["mix_alpha"], domains=num_domains if across else 1)
+    return partial(make, alpha=hparams["mix_alpha"], domains=num_domains, image_domains=domains)

@@ -1,7 +1,6 @@
 """DomainBed's algorithm contract, and the variant of it that never waits for the device."""
 
 import difflib
-from abc import ABCMeta
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ from torch import Tensor, nn
 
 from domainbed_ext import datasets, hparam, limits, networks
 from domainbed_ext.algorithms import addons
-from domainbed_ext.algorithms.schedule import Schedule
-from domainbed_ext.errors import UserError
+from domainbed_ext.algorithms.traits import AlgorithmTraits, pretrained_rate
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
 from domainbed_ext.log import warn_once
 from domainbed_ext.networks.averaging import WeightAverage
@@ -20,124 +18,96 @@ from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
 
-class AlgorithmTraits:
-    """What sweeps and the loop ask of an algorithm besides `update` and `predict`."""
-
-    MIN_SOURCES = 1
-    # A penalty on covariances needs two images of each domain.
-    MIN_BATCH_SIZE = 1
-    # Attributes that hold no state of the run, and are not saved for resuming.
-    TRANSIENT: tuple[str, ...] = ()
-
-    @classmethod
-    def hparam_space(cls, context: Context) -> Space:
-        """DomainBed's defaults and search ranges. Subclasses add their own to these."""
-        low = cls.MIN_BATCH_SIZE
-        if context.small:
-            return {
-                "lr": Hparam(1e-3, log_uniform(-4.5, -2.5), low=0),
-                "weight_decay": Hparam(0.0, low=0),
-                "batch_size": Hparam(64, log2_uniform_int(3, 9), low=low, high=limits.BATCH_SIZE),
-            }
-        return {
-            "lr": pretrained_rate(context, 5e-5),
-            "weight_decay": Hparam(0.0, log_uniform(-6, -2), low=0),
-            "batch_size": Hparam(
-                32, log2_uniform_int(3, 5 if context.dataset == "DomainNet" else 5.5), low=low, high=limits.BATCH_SIZE
-            ),
-        }
-
-    @classmethod
-    def joint_draw(cls, context: Context, seed: int) -> Hparams:
-        """Random-search values that are not drawn one name at a time."""
-        return {}
-
-    @classmethod
-    def default_steps(cls, context: Context, hparams: Hparams) -> int:
-        return context.n_steps
-
-    @classmethod
-    def gradient_steps(cls, steps: int, hparams: Hparams) -> int:
-        """How many of `steps` move the features: the length of the matched ERM control."""
-        return steps
-
-    @classmethod
-    def check_sources(cls, num_domains: int) -> None:
-        if num_domains < cls.MIN_SOURCES:
-            raise UserError(
-                f"{cls.__name__} needs at least {cls.MIN_SOURCES} source domains, and has {num_domains}. "
-                "Hold out fewer domains."
-            )
-
-    @classmethod
-    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
-        """The values that follow from others, so that two ways to say the same give the same run."""
-        return {}
-
-    def set_length(self, gradient_steps: int) -> None:
-        """Called before the first step."""
-
-    def wants_validation(self, step: int, steps: int) -> bool:
-        """Whether `observe_validation` is to be called after this step."""
-        return False
-
-    def observe_validation(self, loss: float) -> None:
-        """The mean cross-entropy of `network` on the source domains' validation images."""
-
-    def scales_loss(self) -> bool:
-        """Whether every gradient step goes through `descend`, which scales the loss for fp16."""
-        return getattr(type(self), "step", int).__module__.startswith("domainbed_ext.")
-
-    def takes_cached_prefix(self) -> bool:
-        """Whether `x` goes straight into a `Featurizer`, so that it may be the output of that one's frozen prefix."""
-        return False
-
-    def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
-        """The method's own uncertainty for the scores that `predict` gave, if it has one."""
-        return None
-
-
 class Algorithm(nn.Module, AlgorithmTraits):
-    """A domain generalization method. It owns its optimisers."""
+    """A domain generalization method, as in DomainBed: it owns its optimisers, and has `update` and `predict`.
+
+    Args:
+        input_shape: Of one image: channels, height and width.
+        num_classes: The number of classes. `self.class_names` has their names.
+        num_domains: The number of source domains.
+        hparams: The hyperparameters. `self.hparams` has them, with the defaults of those that are left out.
+
+    Example:
+        >>> import torch
+        >>> from domainbed_ext import algorithms, networks
+        >>> class Plain(algorithms.Algorithm):
+        ...     def __init__(self, input_shape, num_classes, num_domains, hparams):
+        ...         super().__init__(input_shape, num_classes, num_domains, hparams)
+        ...         self.featurizer = networks.Featurizer(input_shape, self.hparams)
+        ...         self.classifier = networks.Classifier(self.featurizer.n_outputs, num_classes)
+        ...         self.optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"])
+        ...
+        ...     def update(self, minibatches, unlabeled=None):
+        ...         x, y = map(torch.cat, zip(*minibatches))
+        ...         loss = torch.nn.functional.cross_entropy(self.predict(x), y)
+        ...         algorithms.descend(loss, self.optimizer)
+        ...         return {"loss": loss.item()}
+        ...
+        ...     def predict(self, x):
+        ...         return self.classifier(self.featurizer(x))
+        >>> algorithm = Plain((3, 32, 32), 10, 2, {"averaging": "sma"})
+        >>> list(algorithm.update([(torch.rand(4, 3, 32, 32), torch.arange(4))] * 2))
+        ['loss']
+    """
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__()
         self.check_sources(num_domains)
         context = networks.context(hparams, input_shape[-1])
-        space = networks.SPACE | hparam.expanded(self.hparam_space(context), hparams)
+        space = networks.SPACE | hparam.expanded(self.whole_space(context), hparams)
         _warn_of_unknown_names(type(self).__name__, hparams, space)
         self.hparams = hparam.defaults(space) | hparams
         self.hparams |= self.settled(self.hparams, space)
-        self._num_sources = num_domains
         self._has_frozen_part = context.trains != "all"
+        self._begin(num_classes, num_domains)
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
-        """One step on one (x, y) per source domain. Returns the same keys on every call."""
+        """Takes one training step.
+
+        Args:
+            minibatches: One `(x, y)` per source domain. `x` is augmented and normalised.
+            unlabeled: Under `--task domain_adaptation`, one batch of images per target.
+
+        Returns:
+            Numbers for the records, under the same keys on every call.
+        """
         raise NotImplementedError
 
     def predict(self, x: Tensor) -> Tensor:
-        """One row of class scores per image."""
+        """One row of class scores per normalised image. Outside a step it sees the averaged weights, if any."""
         raise NotImplementedError
 
 
-class _TakesParts(ABCMeta):
-    """Attaches the parts once the last constructor has returned, so that no algorithm has to."""
+class BatchedAlgorithm(Algorithm):
+    """An algorithm whose step is tensor work alone, so that it can run ahead of a GPU or inside a CUDA graph.
 
-    def __call__(cls, *arguments: Any, **options: Any) -> Any:
-        algorithm = super().__call__(*arguments, **options)
-        addons.attach(algorithm, algorithm._part_hparams(), algorithm._num_sources)
-        return algorithm
+    The constructor, which takes `Algorithm`'s arguments, sets `network` (images to class scores) and the optimisers.
+    Styles and averaging act on that network.
 
-
-class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
-    """An algorithm whose step is tensor work alone, so that it can run ahead of a GPU or inside a graph.
-
-    Subclasses set `network` (images to scores), call `start_averaging`, and write `step`.
+    Example:
+        >>> import torch
+        >>> from domainbed_ext import algorithms, networks
+        >>> class Brier(algorithms.BatchedAlgorithm):
+        ...     def __init__(self, input_shape, num_classes, num_domains, hparams):
+        ...         super().__init__(input_shape, num_classes, num_domains, hparams)
+        ...         self.featurizer = networks.Featurizer(input_shape, self.hparams)
+        ...         self.classifier = networks.Classifier(self.featurizer.n_outputs, num_classes)
+        ...         self.network = torch.nn.Sequential(self.featurizer, self.classifier)
+        ...         self.optimizer = self.make_optimizer(self.network.parameters())
+        ...
+        ...     def step(self, stage, x, y, sizes):
+        ...         p = self.network(x).softmax(1)
+        ...         loss = (p.square().sum(1) - 2 * p.gather(1, y[:, None])[:, 0]).mean()
+        ...         algorithms.descend(loss, self.optimizer)
+        ...         return {"loss": loss.detach()}
+        >>> algorithm = Brier((3, 32, 32), 10, 2, {"style": "mixstyle", "lr_schedule": "cosine"})
+        >>> list(algorithm.update([(torch.rand(4, 3, 32, 32), torch.arange(4))] * 2))
+        ['loss']
     """
 
     network: nn.Module
     average: WeightAverage | None
-    # The backbone's stages after which a style part acts.
+    # The backbone's stages after which a style acts.
     aligned_stages: list[str] = []
 
     @classmethod
@@ -147,22 +117,51 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
             "momentum": Hparam(
                 0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', lambda h: h["optimizer"] == "sgd")
             ),
-            "ema_rate": Hparam(0.0, low=0, high=1),
-            "ema_warmup": Hparam(True),
+            **addons.EMA_SPACE,
             **addons.space(context),
         }
 
-    @classmethod
-    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
-        ours = "ema_rate" in hparams and addons.has(space, "averaging")
-        return addons.settled_averaging(hparams) if ours else {}
+    def __getattr__(self, name: str) -> Any:
+        # Made when the constructor has finished, unless that asks for it sooner.
+        if name == "average" and name not in self._modules:
+            if not self.declares_network():
+                return None
+            self.start_averaging()
+            return self.average
+        return super().__getattr__(name)
+
+    def declares_network(self) -> bool:
+        return "network" in self._modules
+
+    @property
+    def image_domains(self) -> Tensor:
+        """During a step, the source domain of each image of `x`, from 0.
+
+        Copies of the batch that follow one another are understood. A step that arranges images otherwise sets this,
+        so that `"mix_partners": "cross_domain"` stays right.
+        """
+        return self._books.domains.of_batch()
+
+    @image_domains.setter
+    def image_domains(self, domains: Tensor) -> None:
+        self._books.domains.declared = domains
 
     def next_stage(self) -> str:
-        """Called once before each step. Steps of one stage must all run the same operations."""
+        """Names the kind of the next step. Steps of one stage must all run the same operations."""
         return "train"
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
-        """One step on the domains' images, concatenated in runs of `sizes`. It must read no tensor back."""
+        """Takes one training step, without reading any tensor back.
+
+        Args:
+            stage: What `next_stage` returned.
+            x: The source domains' images, concatenated, augmented and normalised.
+            y: Their labels.
+            sizes: The number of images of each domain, in their order.
+
+        Returns:
+            Detached scalar tensors for the records, under the same keys on every call.
+        """
         raise NotImplementedError
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
@@ -171,12 +170,17 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
         return {name: value.item() for name, value in values.items()}
 
     def predict(self, x: Tensor) -> Tensor:
-        return self.network(x) if self.average is None else self.average(x)
+        # An `update` in DomainBed's style takes its loss from `predict`.
+        trains = self._books.depth and type(self).update is not BatchedAlgorithm.update and torch.is_grad_enabled()
+        return self.network(x) if self.average is None or trains else self.average(x)
 
-    def takes_cached_prefix(self) -> bool:
-        return type(self).__module__.startswith("domainbed_ext.")  # a plugin's subclass may mix or mask the pixels
+    predict.reads_average = True  # type: ignore[attr-defined]
+
+    def predict_online(self, x: Tensor) -> Tensor:
+        return self.network(x) if self.declares_network() else super().predict_online(x)
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """The optimiser that the hyperparameters ask for, over those of the parameters that are not frozen."""
         parameters = [parameter for parameter in parameters if parameter.requires_grad or not self._has_frozen_part]
         lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
         if self.hparams["optimizer"] == "sgd":
@@ -185,26 +189,13 @@ class BatchedAlgorithm(Algorithm, metaclass=_TakesParts):
         return adam(parameters, lr, weight_decay=decay)
 
     def start_averaging(self) -> None:
-        self.average = addons.make_average(self.network, self._part_hparams())
+        """Starts the average from the present weights. Without this call, it starts when the constructor returns."""
+        self.average = addons.make_average(self.network, self._addon_hparams())
 
     def update_average(self) -> None:
+        """Never needed. From its first call, a `step` that calls this decides itself when the average moves."""
         if self.average is not None:
             self.average.follow(self.network)
-
-    def set_length(self, gradient_steps: int) -> None:
-        for module in self.children():
-            if isinstance(module, Schedule):
-                module.length = gradient_steps
-
-    def wants_validation(self, step: int, steps: int) -> bool:
-        return isinstance(self.average, WeightAverage) and self.average.wants_loss(step, steps)
-
-    def observe_validation(self, loss: float) -> None:
-        assert self.average is not None
-        self.average.observe(loss)
-
-    def _part_hparams(self) -> Hparams:
-        return addons.chosen(self.hparams, self.hparam_space(Context()))
 
 
 def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> None:
@@ -217,7 +208,19 @@ def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> No
 
 
 def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
-    """One gradient step of these optimisers. No other parameter gets a gradient, decay or momentum."""
+    """Takes one step of these optimisers. No other parameter gets a gradient, decay or momentum.
+
+    Args:
+        loss: A scalar. Under fp16 it is scaled here.
+        *optimizers: Their gradients are zeroed first.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.nn.Parameter(torch.ones(()))
+        >>> descend(weight**2, torch.optim.SGD([weight], lr=0.25))
+        >>> weight.item()
+        0.5
+    """
     for optimizer in optimizers:
         optimizer.zero_grad()
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -231,14 +234,6 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
             scaler.step(optimizer)
     if scaler is not None:
         scaler.update()
-
-
-def pretrained_rate(context: Context, usual: float) -> Hparam:
-    """The less of a backbone trains, the higher the rate. docs/backbones.md says where these come from."""
-    if context.as_in_papers:
-        return Hparam(usual, log_uniform(-5, -3.5), low=0)
-    exponent = {"all": -5, "blocks": -4, "adapters": -3, "heads": -3}[context.trains]
-    return Hparam(10.0**exponent, log_uniform(exponent - 0.75, exponent + 0.75), low=0)
 
 
 def papers_space(context: Context, lr: float) -> Space:

@@ -1,11 +1,11 @@
-"""ERM with one part, at the defaults of that part's paper."""
+"""ERM with one add-on, at the defaults of its paper."""
 
 from domainbed_ext.algorithms import addons
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.hparam import Context, Space
 
 
-class _WithPart(ERM):
+class _WithAddon(ERM):
     PART: dict[str, str]
 
     @classmethod
@@ -13,17 +13,19 @@ class _WithPart(ERM):
         return super().hparam_space(context) | addons.space(context, **cls.PART)
 
 
-class MixStyle(_WithPart):
+class MixStyle(_WithAddon):
     PART = {"style": "mixstyle"}
 
 
-class DSU(_WithPart):
+class DSU(_WithAddon):
     PART = {"style": "dsu"}
 
 
-class EFDMix(_WithPart):
+class EFDMix(_WithAddon):
     PART = {"style": "efdmix"}
 
 
-class SWAD(_WithPart):
+class SWAD(_WithAddon):
+    """With the paper's window, which is not quite that of its authors' code: see `networks.averaging.swad`."""
+
     PART = {"averaging": "swad"}

@@ -28,6 +28,7 @@ class CMCL(ERM):
     """Cycles through three stages, one minibatch per step. `classifier` is the global head."""
 
     MIN_SOURCES = 2
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -110,11 +111,9 @@ class CMCL(ERM):
                 self._set_global_head_to_mean()
         elif stage == "C":
             descend(loss, self.optimizer)
-            self.update_average()
         else:  # Eq. 16 and 19
             loss = loss + self.hparams["lambda_mean"] * mean_gap + self.hparams["lambda_cov"] * covariance_gap
             descend(loss, self.optimizer, self.head_optimizer)
-            self.update_average()
         return {"loss": loss.detach(), "mean_gap": mean_gap.detach(), "cov_gap": covariance_gap.detach()}
 
     def _likelihood_loss(self, stage: str, features: Tensor, y: Tensor, sizes: list[int]) -> Tensor:

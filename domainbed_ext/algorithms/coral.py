@@ -14,6 +14,7 @@ class CORAL(ERM):
     """ERM plus a penalty on the gaps between the domains' feature means and covariances."""
 
     MIN_BATCH_SIZE = 2
+    TAKES_CACHED_FEATURES = SCALES_LOSS = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -29,5 +30,4 @@ class CORAL(ERM):
         mean_gap, covariance_gap = moment_gaps(features)
         penalty = mean_gap + covariance_gap
         descend(loss + self.hparams["mmd_gamma"] * penalty, self.optimizer)
-        self.update_average()
         return {"loss": loss.detach(), "penalty": penalty.detach()}

@@ -11,7 +11,18 @@ from domainbed_ext.hparam import Hparams
 
 
 class ERM(BatchedAlgorithm):
-    """Cross-entropy on the pooled source domains."""
+    """Cross-entropy on the pooled source domains, and the usual base of a new method.
+
+    It takes `Algorithm`'s arguments, and has `featurizer`, `classifier`, `network` (the two in turn) and `optimizer`.
+
+    Example:
+        >>> import torch
+        >>> algorithm = ERM((3, 32, 32), 10, 3, {"backbone": "convnet"})
+        >>> algorithm.predict(torch.rand(5, 3, 32, 32)).shape
+        torch.Size([5, 10])
+    """
+
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -21,10 +32,8 @@ class ERM(BatchedAlgorithm):
         )
         self.network = nn.Sequential(self.featurizer, self.classifier)
         self.optimizer = self.make_optimizer(self.network.parameters())
-        self.start_averaging()
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         loss = F.cross_entropy(self.network(x), y)
         descend(loss, self.optimizer)
-        self.update_average()
         return {"loss": loss.detach()}

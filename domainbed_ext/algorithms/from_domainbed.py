@@ -3,8 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import inspect
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
@@ -19,7 +17,7 @@ from domainbed_ext.algorithms.base import Algorithm, AlgorithmTraits
 from domainbed_ext.errors import NeedsGpu, UnknownName, UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
 from domainbed_ext.log import warn_once
-from domainbed_ext.runs.settings import DOMAINBED_UNUSED
+from domainbed_ext.runs.header import NAMES_A_NETWORK
 
 HOW_TO_GET = (
     "To use DomainBed's algorithms, run `git clone https://github.com/facebookresearch/DomainBed` "
@@ -78,7 +76,7 @@ def module(name: str) -> ModuleType:
 def share_backbones() -> None:
     """DomainBed's algorithms get our featurizer when given our hyperparameters, and otherwise their own."""
     their_networks: Any = module("networks")
-    original = _their_featurizer()
+    original = their_networks.Featurizer
 
     def featurizer(input_shape: Sequence[int], hparams: Hparams) -> torch.nn.Module:
         return (networks.Featurizer if "backbone" in hparams else original)(input_shape, hparams)
@@ -110,28 +108,10 @@ def _per_image_gradients(fishr: Any, logits: Tensor, y: Tensor) -> dict[str, Ten
     return {name: gradient.flatten(1) for name, gradient in zip(names, gradients, strict=True)}
 
 
-def _without_effect(their_class: type, hparams: Hparams) -> list[str]:
-    """Of a fork's own hyperparameters, those that it reads in the parts that ours replace: its networks and loop."""
-    their_networks = module("networks")
-    files = {
-        inspect.getmodule(base) for base in their_class.__mro__ if not base.__module__.startswith(("torch", "builtins"))
-    }
-    kept = "".join(map(inspect.getsource, [*filter(None, files), getattr(their_networks, "MLP", _without_effect)]))
-    replaced = "".join(
-        inspect.getsource(part) for part in (_their_featurizer(), getattr(their_networks, "ResNet", None)) if part
-    )
-
-    def is_read(name: str, source: str) -> bool:
-        return re.search(f"[\"']{re.escape(name)}[\"']", source) is not None
-
-    own = sorted(hparams.keys() - NOT_THEIRS - {"batch_size", "lr", "weight_decay"})
-    chooses_backbone = [name for name in ("backbone", "weights", "vit", "dinov2") if hparams.get(name)]
-    return [name for name in own if is_read(name, replaced) or not is_read(name, kept)] + chooses_backbone
-
-
-@functools.cache
-def _their_featurizer() -> Any:
-    return module("networks").Featurizer
+def _foreign_backbone(their_defaults: Hparams) -> list[str]:
+    """The hyperparameters with which a fork chooses a network of its own."""
+    choosing = [name for name in their_defaults if NAMES_A_NETWORK.search(name) or name in ("weights", "vit", "dinov2")]
+    return [name for name in choosing if their_defaults[name]]
 
 
 @functools.cache
@@ -153,6 +133,7 @@ def _adapted(name: str) -> type[Algorithm]:
         MIN_SOURCES = 2 if name in _NEED_TWO_SOURCES else 1
         # Fish makes these anew in each step.
         TRANSIENT = ("network_inner", "optimizer_inner")
+        CANNOT_TAKE = {"averaging": "it predicts with a moving average of its own"} if name == "ERMPlusPlus" else {}
 
         def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
             if name in _CALL_CUDA and not torch.cuda.is_available():
@@ -162,13 +143,12 @@ def _adapted(name: str) -> type[Algorithm]:
                     f"DomainBed's MLDG would learn nothing: n_meta_test takes all {num_domains} source domains. "
                     'Set "n_meta_test": 1.'
                 )
-            recorded = all_their_hparams(Context("PACS"))
-            unused = {key for key, value in DOMAINBED_UNUSED.items() if hparams.get(key, recorded.get(key)) == value}
-            if dropped := [key for key in _without_effect(their_class, recorded) if key not in unused]:
+            if dropped := _foreign_backbone(all_their_hparams(Context("PACS"))):
                 warn_once(
-                    f"Only the checkout's own networks or loop would read {', '.join(dropped)}, so that has no effect "
-                    f'on {name} here. The backbone is {hparams.get("backbone")}; "backbone" chooses it.'
+                    f"The checkout's own networks are not used, so {', '.join(dropped)} has no effect on {name} here. "
+                    f'The backbone is {hparams.get("backbone")}; "backbone" chooses it.'
                 )
+            self._begin(num_classes, num_domains)
             # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
             with (
                 _replaced(module("networks"), ResNet=networks.Featurizer),

@@ -1,6 +1,5 @@
 """Gaps between the domains' feature moments: CORAL's penalty, and CMCL's Eq. 12 to 15."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,14 +13,18 @@ def moment_gaps(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     The squared gaps of the means and of the covariances, each averaged over its entries and over the
     unordered pairs of domains. Both are 0 for one domain.
     """
-    pairs = list(itertools.combinations(range(len(features)), 2))
-    if not pairs:
+    count, width = len(features), features[0].shape[1]
+    if count == 1:
         return features[0].new_zeros(()), features[0].new_zeros(())
+    # The mean squared gap over all pairs is twice the variance over the domains, so no pair is formed.
     means = [z.mean(0) for z in features]
-    mean_gap = torch.stack([(means[i] - means[j]).square().mean() for i, j in pairs]).mean()
+    mean_gap = 2 * torch.stack(means).var(0).mean()
 
-    # A covariance is root.T @ root, so <C_i, C_j> = |root_i @ root_j.T|^2: B x B in place of d x d.
     roots = [(z - mean) / math.sqrt(len(z) - 1) for z, mean in zip(features, means, strict=True)]
-    norms = [(root @ root.T).square().sum() for root in roots]
-    gaps = [norms[i] + norms[j] - 2 * (roots[i] @ roots[j].T).square().sum() for i, j in pairs]
-    return mean_gap, torch.stack(gaps).mean() / features[0].shape[1] ** 2
+    spread = torch.stack([_squared_norm(root) for root in roots]).sum() - _squared_norm(torch.cat(roots)) / count
+    return mean_gap, 2 * spread / ((count - 1) * width**2)
+
+
+def _squared_norm(root: Tensor) -> Tensor:
+    """Of the covariance root.T @ root, which root @ root.T shares, so the smaller of the two is computed."""
+    return (root @ root.T if len(root) < root.shape[1] else root.T @ root).square().sum()

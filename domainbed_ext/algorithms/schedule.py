@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_ext.hparam import Hparams
+
+FULL_RATE, _LAST_RATE = "unscheduled_lr", "scheduled_lr"
 
 
 def factor(taken: Tensor, length: int, hparams: Hparams) -> Tensor:
@@ -24,30 +25,41 @@ def factor(taken: Tensor, length: int, hparams: Hparams) -> Tensor:
 
 
 class Schedule(nn.Module):
-    """Scales the rate of every optimiser. A step of `counted`, which moves the features, is a gradient step."""
+    """Scales the rates of the optimisers that it is shown. Those given here are shown whenever they step."""
 
     taken: Tensor
-    full_rates: Tensor
-    rates: Tensor
 
     def __init__(
-        self, hparams: Hparams, optimizers: Sequence[torch.optim.Optimizer], counted: Any, length: int
+        self, hparams: Hparams, optimizers: Sequence[torch.optim.Optimizer] = (), counted: Any = None, length: int = 1
     ) -> None:
         super().__init__()
         self.hparams, self.length = hparams, length
-        full = torch.tensor([float(group["lr"]) for optimizer in optimizers for group in optimizer.param_groups])
         self.register_buffer("taken", torch.zeros((), dtype=torch.long))
-        self.register_buffer("full_rates", full, persistent=False)
-        self.register_buffer("rates", full.clone())
-        first = 0
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(self._before_step, first, optimizer is counted))
-            first += len(optimizer.param_groups)
+            if optimizer is counted:
+                optimizer.register_step_pre_hook(lambda *_: self.advance())
+            optimizer.register_step_pre_hook(lambda stepping, *_: self.scale(stepping))
 
-    def _before_step(self, first: int, counts: bool, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if counts:
-            self.rates.copy_(self.full_rates * factor(self.taken, self.length, self.hparams))
-            self.taken += 1
-        # Views, made anew since moving the module or loading the optimiser's state would leave old ones behind.
-        for place, group in enumerate(optimizer.param_groups, first):
-            group["lr"] = self.rates[place]
+    def advance(self) -> None:
+        """At the start of each gradient step."""
+        self.taken += 1
+
+    def scale(self, optimizer: torch.optim.Optimizer, as_tensor: bool = True) -> None:
+        """A tensor makes no GPU wait, and a number suits any optimiser."""
+        share = factor((self.taken - 1).clamp_min(0), self.length, self.hparams)
+        for group in optimizer.param_groups:
+            rate = full_rate(group) * share
+            group["lr"] = group[_LAST_RATE] = rate if as_tensor else float(rate)
+
+
+def full_rate(group: dict[str, Any]) -> float:
+    """The rate that the group was made with. It is kept in the group, so that it resumes with the optimiser."""
+    if FULL_RATE not in group:
+        group[FULL_RATE] = float(group["lr"])
+    return group[FULL_RATE]
+
+
+def was_changed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether other code has set a rate since `scale` did."""
+    rates = [(group["lr"], group.get(_LAST_RATE, group["lr"])) for group in optimizer.param_groups]
+    return any(now is not last and (isinstance(now, Tensor) or now != last) for now, last in rates)

@@ -53,6 +53,7 @@ class VAUE(BatchedAlgorithm):
     """Resamples the styles of feature maps in training, and combines the domains' heads by Dempster's rule."""
 
     MIN_SOURCES = 2
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -89,7 +90,6 @@ class VAUE(BatchedAlgorithm):
         self.classifier = BeliefEnsemble(heads, hparams["combination"]) if hparams["ensemble"] else heads[0]
         self.network = nn.Sequential(self.featurizer, self.classifier)
         self.optimizer = self.make_optimizer(self.network.parameters())
-        self.start_averaging()
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         features = self.featurizer(x)
@@ -100,7 +100,6 @@ class VAUE(BatchedAlgorithm):
             fit, decorrelation = F.cross_entropy(self.classifier(features), y), features.new_zeros(())
         loss = fit + decorrelation  # Eq. 12
         descend(loss, self.optimizer)
-        self.update_average()
         return {"loss": loss.detach(), "decorrelation": decorrelation.detach()}
 
     def uncertainty_mass(self, scores: Tensor) -> Tensor | None:

@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -62,3 +63,15 @@ def digest(content: Iterable[Tensor]) -> str:
         found.update(str(tuple(tensor.shape)).encode())
         found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()[:24]
+
+
+@contextmanager
+def statistics_kept(model: nn.Module) -> Iterator[None]:
+    """For a second pass over a batch, which live batch norm would count again."""
+    live = [buffer for part in model.modules() if part.training for buffer in part.buffers(recurse=False)]
+    before = [buffer.clone() for buffer in live]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(live, before, strict=True):
+            buffer.data.copy_(value)

@@ -22,9 +22,7 @@ _DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
 # What DomainBed's train does, and has no hyperparameter for.
 _DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
 _DOMAINBED_SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
-_NAMES_A_NETWORK = re.compile(
-    r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$"
-)
+NAMES_A_NETWORK = re.compile(r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$")
 
 
 class RunInfo(msgspec.Struct):
@@ -166,7 +164,7 @@ class RunHeader:
             return f"{hparams['backbone']} from {PurePath(str(hparams['weights'])).name}"
         if hparams.get("backbone", "auto") != "auto":
             return str(hparams["backbone"])
-        naming = {name: v for name, v in (hparams | self.extra_args).items() if _NAMES_A_NETWORK.search(name)}
+        naming = {name: v for name, v in (hparams | self.extra_args).items() if NAMES_A_NETWORK.search(name)}
         if naming := {name: value for name, value in naming.items() if isinstance(value, str) and name != "backbone"}:
             return f"{UNKNOWN} ({', '.join(f'{name}={value}' for name, value in naming.items())})"
         # DomainBed records this switch in every run.

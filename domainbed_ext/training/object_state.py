@@ -20,12 +20,13 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
+from domainbed_ext.algorithms.schedule import FULL_RATE
 from domainbed_ext.errors import UserError
 
 # A (kind, content) pair.
 Node = tuple[str, Any]
 
-_MODULE_INTERNALS = {*vars(nn.Module()), "hparams"}
+_MODULE_INTERNALS = {*vars(nn.Module()), "hparams", "class_names", "run_length"}
 # The constructor or the state dict gives these.
 _GIVEN = (nn.Module, nn.Parameter, type, types.ModuleType, logging.Logger, io.IOBase)
 _KEPT: Node = ("kept", None)
@@ -105,7 +106,9 @@ class _Walk:
             return "array", torch.tensor(value)
         if isinstance(value, torch.optim.Optimizer):
             self.built.add(path)
-            return "optimizer", value.state_dict()
+            # A wrapper, such as SAM, leaves its inner optimiser's moments out of its own state.
+            inner = {n: self._node(v, path) for n, v in vars(value).items() if isinstance(v, torch.optim.Optimizer)}
+            return "optimizer", value.state_dict() | ({"inner": inner} if inner else {})
         if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
             self.built.add(path)
             return "generator", self._node(_generator_state(value), path)
@@ -204,8 +207,14 @@ def _restore(current: Any, saved: Node, device: torch.device) -> Any:
     elif kind == "optimizer":
         # How an optimiser runs is this process's choice, and may differ from the killed one's.
         for saved_group, group in zip(content["param_groups"], current.param_groups, strict=True):
-            saved_group.update({name: group[name] for name in ("fused", "capturable") if name in group})
-        current.load_state_dict(content)
+            saved_group.update({name: group[name] for name in ("fused", "capturable", FULL_RATE) if name in group})
+        inner = {name: getattr(current, name) for name in content.get("inner", ())}
+        sharing = [optimizer for optimizer in inner.values() if optimizer.param_groups is current.param_groups]
+        current.load_state_dict({key: value for key, value in content.items() if key != "inner"})
+        for name, optimizer in inner.items():
+            _restore(optimizer, content["inner"][name], device)
+        for optimizer in sharing:
+            optimizer.param_groups = current.param_groups
     else:
         for name, item in content.items():
             before = getattr(current, name, None)

@@ -1,4 +1,4 @@
-"""The amplitude mixing of FACT (Xu, Zhang, Zhang, Wang and Tian 2021), without its teacher and consistency loss."""
+"""The amplitude mixing of FACT (Xu, Zhang, Zhang, Wang and Tian 2021)."""
 
 from collections.abc import Sequence
 
@@ -29,9 +29,9 @@ class FourierMix(nn.Module):
         self.register_buffer("std", torch.tensor(std or [1]).float().view(-1, 1, 1), persistent=False)
 
     def before(self, featurizer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        (x,) = inputs
-        if not featurizer.training:
-            return x
+        return self(*inputs) if featurizer.training else inputs[0]
+
+    def forward(self, x: Tensor) -> Tensor:
         shares = self.strength * torch.rand(len(x), device=x.device, dtype=x.dtype)
         pixels = mix_amplitudes(x * self.std + self.mean, draws.partners(len(x), x.device), shares)
         return ((pixels.clamp(0, 1) if self.has_range else pixels) - self.mean) / self.std

@@ -23,6 +23,7 @@ class MixStyle(restyling.Restyling):
     alpha: float = 0.1
     # With two or more, each partner is of another domain.
     domains: int = 1
+    image_domains: draws.ImageDomains | None = None
 
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
         return mix_styles(maps, *self.draw(maps), fires)
@@ -31,4 +32,5 @@ class MixStyle(restyling.Restyling):
         """The partners, and shares from Beta(alpha, alpha)."""
         concentration = torch.full((len(maps), 2), self.alpha, dtype=restyling.full_precision(maps), device=maps.device)
         shares = torch.distributions.Dirichlet(concentration, validate_args=False).sample()[:, 0]
-        return draws.partners(len(maps), maps.device, self.domains), shares
+        of_images = self.image_domains.of_copies(len(maps)) if self.image_domains else None
+        return draws.partners(len(maps), maps.device, self.domains, of_images), shares

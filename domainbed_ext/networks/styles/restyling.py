@@ -1,4 +1,4 @@
-"""What the style parts share: where they act, and when. Shapes: B images, K channels, H x W positions."""
+"""What the styles share: where they act, and when. Shapes: B images, K channels, H x W positions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ class Restyling:
             return self.restyle(maps, fires)
 
     def before(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """As a hook on the input of the first block that trains, since a cached prefix never runs."""
+        """As a hook on the input of the first block that trains, since cached frozen blocks never run."""
         return self(block, None, inputs[0]), *inputs[1:]
 
 
@@ -72,7 +72,7 @@ def add_restyling(
 ) -> list[str]:
     """After the given stages (from 1), except on maps under `min_side`. Returns the stages' names.
 
-    A position inside a frozen prefix moves to that prefix's end.
+    A position among the frozen blocks moves to their end.
     """
     network, stages, cut = featurizer.network, featurizer.stage_names(), featurizer.cut
     shapes, prefix_tokens = _output_shapes(featurizer, stages), getattr(network, "num_prefix_tokens", None)

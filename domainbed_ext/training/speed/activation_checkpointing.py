@@ -1,8 +1,8 @@
 """Activation checkpointing, block by block, so that hooks on the stages still fire, and only once."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from domainbed_ext.networks.featurizer import Featurizer
+from domainbed_ext.networks.frozen import statistics_kept
 
 
 def recompute_activations(featurizer: Featurizer) -> None:
@@ -26,17 +27,5 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **o
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(
-        forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _buffers_kept(block)), **options
+        forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), statistics_kept(block)), **options
     )
-
-
-@contextmanager
-def _buffers_kept(block: nn.Module) -> Iterator[None]:
-    """Or live batch norm would count each batch twice."""
-    live = [buffer for part in block.modules() if part.training for buffer in part.buffers(recurse=False)]
-    before = [buffer.clone() for buffer in live]
-    try:
-        yield
-    finally:
-        for buffer, value in zip(live, before, strict=True):
-            buffer.data.copy_(value)

@@ -14,8 +14,8 @@ from domainbed_ext.networks.styles import draws, dsu, efdmix, fourier, mixstyle
 from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.stepping import Stepper
 from tests.helpers import (
+    BASELINES,
     METHODS,
-    RIVALS,
     assert_same_weights,
     fill_the_disk_at_write,
     make_algorithm,
@@ -251,7 +251,7 @@ def test_each_part_is_the_same_under_graph_replay_and_never_waits(part, gpu, dat
     assert_same_weights(*found)
 
 
-@pytest.mark.parametrize("name", RIVALS)
+@pytest.mark.parametrize("name", BASELINES)
 @pytest.mark.parametrize(("steps", "draw"), [(1, 0), (3, 1)])
 def test_a_rival_is_erm_with_its_part_at_any_length(name, steps, draw, data, tmp_path):
     part = algorithms.get_algorithm_class(name).PART

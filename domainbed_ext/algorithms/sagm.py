@@ -1,0 +1,48 @@
+"""Sharpness-aware gradient matching (Wang, Zhang, Lei and Zhang 2023)."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from domainbed_ext.algorithms.erm import ERM
+from domainbed_ext.hparam import Context, Hparam, Space, one_of
+from domainbed_ext.networks.frozen import statistics_kept
+
+
+class SAGM(ERM):
+    """Steps along the mean of the gradient g, and of the gradient at the weights moved by (rho / |g| - alpha) g.
+
+    It takes its gradients without `descend`, so it does not run in fp16.
+    """
+
+    TAKES_CACHED_FEATURES = True
+
+    @classmethod
+    def hparam_space(cls, context: Context) -> Space:
+        return super().hparam_space(context) | {
+            "sagm_rho": Hparam(0.05, one_of(0.01, 0.02, 0.05, 0.1), low=0),
+            "sagm_alpha": Hparam(0.001, one_of(0.0005, 0.001), low=0),
+        }
+
+    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        weights = [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+        loss, gradients = self._loss_and_gradients(x, y, weights)
+        with torch.no_grad():
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            scale = self.hparams["sagm_rho"] / (norm + 1e-12) - self.hparams["sagm_alpha"]
+            unperturbed = [weight.clone() for weight in weights]
+            torch._foreach_add_(weights, torch._foreach_mul(gradients, scale))
+        with statistics_kept(self.network):
+            perturbed_loss, perturbed_gradients = self._loss_and_gradients(x, y, weights)
+        with torch.no_grad():
+            torch._foreach_copy_(weights, unperturbed)
+            torch._foreach_lerp_(perturbed_gradients, gradients, 0.5)
+        self.optimizer.step()
+        return {"loss": loss, "perturbed_loss": perturbed_loss}
+
+    def _loss_and_gradients(self, x: Tensor, y: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The gradients are also left in the weights, for the optimiser."""
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.network(x), y)
+        loss.backward()
+        return loss.detach(), [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
