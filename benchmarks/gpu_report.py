@@ -22,6 +22,7 @@ from benchmarks.scale import make_images
 from domainbed_ext import datasets, files, log
 from domainbed_ext.cache_dir import VARIABLE
 from domainbed_ext.errors import UserError
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import devices, setup
 from domainbed_ext.training.autotuning import autotune, chooser
@@ -109,7 +110,7 @@ class Report:
         if self._options.pretend:
             sizes = {"backbone": "convnet", "image_size": 16, "cache_size": 16, "batch_size": 2}
         args = TrainArgs(self._data_dir, "PACS", algorithm, hparams=json.dumps(sizes | {"weights": "random"}))
-        parts = setup.open_run(args, *setup.resolve(args), self._device)
+        parts = setup.prepare(RunConfig.checked(args), self._device)
         options = configs.candidates(parts.algorithm, parts.header.hparams, self._device)
         outcomes = autotune.run(chooser.trial_request(parts, options), seconds)
         passed = [outcome for outcome in outcomes if not outcome.problem]

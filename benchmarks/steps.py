@@ -12,6 +12,7 @@ from tabulate import tabulate
 from domainbed_ext import hparam
 from domainbed_ext.algorithms import CMCL
 from domainbed_ext.pipeline.batches import Batch
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import devices, setup
 from domainbed_ext.training.speed import configs
@@ -23,9 +24,8 @@ _MATCHED = {"optimizer": "adamw", "ema_rate": 0.001, "ema_warmup": False}
 
 def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Callable[[int], float]:
     """A function that takes some steps, and returns the seconds per step."""
-    hparams, steps = setup.resolve(args)
-    run = setup.open_run(args, hparams, steps, devices.choose())
-    run.take(configs.untried(run.algorithm, hparams, run.data.device), "")
+    run = setup.prepare(RunConfig.checked(args), devices.choose()).open()
+    run.take(configs.untried(run.algorithm, run.header.hparams, run.data.device), "")
     if isinstance(run.algorithm, CMCL) and stage:
         run.algorithm.cycle = stage
     batches = run.data.training_batches(run.sources, 0, range(2**31))

@@ -42,7 +42,12 @@ MODULES = {
     "training.tuning": "training.speed.optimize",
 }
 # By today's module: the names that it no longer defines, and where they are.
-NAMES: dict[str, dict[str, str]] = {}
+NAMES = {
+    "plugins": {"source_digest": "plugin_code.source_digest"},
+    "training.setup": {"Parts": "training.setup.RunContext"}
+    | {name: f"legacy.{name}" for name in ("resolve", "hparams_and_steps", "build_algorithm", "open_run")},
+    "training.fingerprints": {"setting_of": "legacy.setting_of"},
+}
 
 
 class _MovedModules:

@@ -88,7 +88,9 @@ def sweep_request(flags: dict[str, Any]) -> tuple[Request, Launcher]:
 
     _normalized({"plugins": flags.get("plugins")}, ["plugins"])  # they may bring a launcher
     options = launchers.options()
-    given = _normalized(flags, [*request.FLAGS, *options, "command_launcher", "seed", "skip_confirmation"])
+    given = _normalized(
+        flags, [*request.FLAGS, *request.ACTIONS, *options, "command_launcher", "seed", "skip_confirmation"]
+    )
     if given.get("seed"):
         log.warn("--seed changes nothing, as in DomainBed. For repeats, use --n_trials.")
     made = request.Request.of(given)

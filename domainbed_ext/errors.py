@@ -25,6 +25,10 @@ class JobsFailed(Exception):
     """Some jobs of a sweep failed. The rest have run."""
 
 
+class NeedsNewProcess(BaseException):
+    """The run can go on, but not in this process. It is no failure, so it passes the handlers of those."""
+
+
 class NeedsGpu(UserError):
     """The work is valid, but not on this machine."""
 
@@ -45,7 +49,11 @@ class UnknownName(UserError, NotImplementedError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's own GPU allocator has an error type for it."""
-    phrases = ("can't allocate memory", "Cannot allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
+    phrases = (
+        *("can't allocate memory", "Cannot allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc"),
+        # cuDNN 9, and torch when no algorithm of cuDNN's has room for its workspace.
+        *("ALLOCATION_FAILED", "unable to find an engine", "Unable to find a valid cuDNN algorithm"),
+    )
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError)
         and (type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases))

@@ -27,7 +27,7 @@ def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Spa
     own = hparam.expanded(algorithms.get_algorithm_class(algorithm).whole_space(context), overrides or {})
     # As in DomainBed, small images are not augmented: most are digits, which a flip would change.
     from_files = Needs("a dataset of image files", lambda hparams: "image_size" in hparams or _is_plugin(dataset))
-    # Nor are those of a frozen prefix, which could then not be cached, unless views are asked for.
+    # Nor are those of frozen blocks, whose output could then not be cached, unless views are asked for.
     given = overrides or {}
     augments = bool(given.get("cached_views")) or not (context.small or given.get("train_last_blocks") is not None)
     augmentation = {"data_augmentation": Hparam(augments, needs=from_files)}
@@ -39,9 +39,11 @@ def accepted_names(algorithm: str, dataset: str, overrides: Hparams) -> set[str]
     return {*space(algorithm, dataset, overrides), *DOMAINBED_UNUSED}
 
 
-def resolve(algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, overrides: Hparams) -> Hparams:
+def resolve(
+    algorithm: str, dataset: str, hparams_seed: int, trial_seed: int, overrides: Hparams, valid: Space | None = None
+) -> Hparams:
     """A run's hyperparameters, checked, with the backbone's full name in place of "auto"."""
-    valid = space(algorithm, dataset, overrides)
+    valid = valid or space(algorithm, dataset, overrides)
     for name in sorted(DOMAINBED_UNUSED.keys() & overrides.keys() - valid.keys()):
         _check_unused(name, overrides[name])
     overrides = {name: value for name, value in overrides.items() if name in valid or name not in DOMAINBED_UNUSED}

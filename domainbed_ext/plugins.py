@@ -1,24 +1,22 @@
 """Users' algorithms, datasets, metrics and hooks: importing them, and getting them into another process."""
 
 import functools
-import hashlib
 import importlib
 import importlib.metadata
-import inspect
 import pickle
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from types import CodeType
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from domainbed_ext import aliases, plugin_code
 from domainbed_ext.errors import UserError
+from domainbed_ext.plugin_code import is_importable
 
 ENTRY_POINT_GROUP = "domainbed_ext.plugins"
 
 # By kind and name: each registered object of a user's, and the call that registers it again.
 _registered: dict[tuple[str, str], tuple[Any, Callable[[Any], Any]]] = {}
 _FOR_EVERY_RUN = ("metric", "hook")
+__getattr__ = aliases.moved_names(__name__)
 
 
 def load(modules: Iterable[str]) -> None:
@@ -47,15 +45,17 @@ def admit(
         raise UserError(f"The {kind} {name} is already registered, by {holder.__module__}.")
     if _is_users(new):
         _registered[kind, name] = new, register
+        if isinstance(new, type):
+            plugin_code.read(new)  # here, where a notebook's source can still be read
 
 
 def modules_for(algorithm: str, dataset: str) -> list[str]:
     """What another process must import for a run of this algorithm on this dataset."""
-    return sorted({own.__module__ for own, _ in _needed(algorithm, dataset) if _is_importable(own)})
+    return sorted({own.__module__ for own, _ in _needed(algorithm, dataset) if is_importable(own)})
 
 
 def unimportable(algorithm: str, dataset: str) -> list[str]:
-    return [own.__name__ for own, _ in _needed(algorithm, dataset) if not _is_importable(own)]
+    return [own.__name__ for own, _ in _needed(algorithm, dataset) if not is_importable(own)]
 
 
 def pack(algorithm: str, dataset: str) -> bytes:
@@ -63,7 +63,7 @@ def pack(algorithm: str, dataset: str) -> bytes:
     import cloudpickle
 
     try:
-        return cloudpickle.dumps([entry for entry in _needed(algorithm, dataset) if not _is_importable(entry[0])])
+        return cloudpickle.dumps([entry for entry in _needed(algorithm, dataset) if not is_importable(entry[0])])
     except (TypeError, pickle.PicklingError) as error:
         names = ", ".join(unimportable(algorithm, dataset))
         raise UserError(f"{names} cannot be sent to another process ({error}). Move it into a module.") from None
@@ -75,29 +75,6 @@ def unpack(packed: bytes) -> None:
         register(definition)
 
 
-def source_digest(*classes: type) -> str | None:
-    """Changes when the users' code behind these classes is edited. None where there is none."""
-    own = [base for defined in classes for base in defined.__mro__ if _is_users(base) and not _is_library(base)]
-    digest = hashlib.sha256()
-    for defined in own:
-        file = getattr(sys.modules.get(defined.__module__), "__file__", None)
-        if _is_importable(defined) and file and Path(file).is_file():
-            digest.update(Path(file).read_bytes().replace(b"\r\n", b"\n"))
-        else:
-            members = (getattr(member, "__func__", member) for _, member in sorted(vars(defined).items()))
-            digest.update(repr([list(_bytecode(m.__code__)) for m in members if inspect.isfunction(m)]).encode())
-    return digest.hexdigest()[:12] if own else None
-
-
-def _bytecode(code: CodeType) -> Iterator[object]:
-    yield code.co_code, code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _bytecode(constant)
-        else:
-            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
-
-
 def _needed(algorithm: str, dataset: str) -> list[tuple[Any, Callable[[Any], Any]]]:
     wanted = (("algorithm", algorithm), ("dataset", dataset))
     return [entry for key, entry in _registered.items() if key in wanted or key[0] in _FOR_EVERY_RUN]
@@ -105,12 +82,3 @@ def _needed(algorithm: str, dataset: str) -> list[tuple[Any, Callable[[Any], Any
 
 def _is_users(definition: Any) -> bool:
     return definition.__module__.partition(".")[0] != "domainbed_ext"
-
-
-def _is_library(defined: type) -> bool:
-    return defined.__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
-
-
-def _is_importable(definition: Any) -> bool:
-    found = getattr(sys.modules.get(definition.__module__), definition.__qualname__, None)
-    return definition.__module__ != "__main__" and found is definition

@@ -1,10 +1,13 @@
 import functools
 import os
+from unittest import mock
 
 import pytest
 import torch
 
-from domainbed_ext import log
+from domainbed_ext import algorithms, log, metrics, plugins
+from domainbed_ext.sweeping import launchers
+from domainbed_ext.training import trainer
 from tests import helpers, hub_models
 from tests.pretend_cuda import pretend_cuda
 
@@ -31,6 +34,20 @@ def _cpu_outside_the_gpu_tests(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _each_test_gets_its_warnings():
     log.warn_once.cache_clear()
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    """What the test registers is gone afterwards, or later tests would sweep it."""
+    monkeypatch.setattr(algorithms, "ALGORITHMS", algorithms.ALGORITHMS.copy())
+    with (
+        mock.patch.dict(algorithms._CLASSES),
+        mock.patch.dict(plugins._registered),
+        mock.patch.dict(trainer.HOOKS),
+        mock.patch.dict(metrics.METRICS),
+        mock.patch.dict(launchers.LAUNCHERS),
+    ):
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import torch
 from domainbed_ext import algorithms
 from domainbed_ext.algorithms.base import descend
 from domainbed_ext.hparam import Hparam
+from domainbed_ext.training.speed import cuda_graphs
 
 
 @algorithms.register_algorithm
@@ -23,12 +24,17 @@ class Faulty(algorithms.ERM):
         fault = self.hparams["fault"] if capturing else ""
         if self.hparams["fault"] == "none" and not capturing:
             time.sleep(0.05)  # what a replay spares
+        assert not cuda_graphs.capture_has_failed
         if fault == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         if fault == "hang":
             time.sleep(600)
         if fault == "memory":
             raise torch.OutOfMemoryError
+        if fault == "capture":
+            x.sum().item()
+        if self.hparams["fault"] == "counter":
+            self.calls = getattr(self, "calls", 0) + 1
         loss = torch.nn.functional.cross_entropy(self.network(x), y)
         if self.hparams["fault"] == "draws":  # on the host, and too slight to show in one loss
             loss = loss * (1 + 1e-3 * random.random())

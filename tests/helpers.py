@@ -4,6 +4,7 @@ import errno
 import hashlib
 import importlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -19,12 +20,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.command_launchers import Launcher, register_launcher
 from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import setup
+from domainbed_ext.training import setup, state
 from domainbed_ext.training.stepping import Stepper
 
 ROOT = Path(__file__).parents[1]
@@ -170,6 +173,36 @@ def assert_resumes_exactly(data, folder, **flags):
     assert_same_weights(weights(folder / "run"), weights(folder / "whole"))
 
 
+def assert_takes_averaging_and_a_schedule(name, domains=3, **hparams):
+    """Against the mean of the states, and the cosine, as they are written down. Averaging must leave training alone."""
+
+    def run(**addons):
+        algorithm, states, rates = make_algorithm(name, domains=domains, **hparams | addons).train(), [], []
+        algorithm.set_length(4)
+        own = list(algorithm.named_parameters())
+
+        def note_rate(optimizer, *_):
+            rates[-1].append(float(optimizer.param_groups[0]["lr"]))
+
+        with register_optimizer_step_post_hook(note_rate):
+            for step in range(4):
+                state.seed_everything(step)
+                rates.append([])
+                algorithm.update(minibatches(step, [8] * domains))
+                states.append({key: value.detach().clone() for key, value in own})
+        return algorithm.eval(), states, rates
+
+    (plain, states, rates), x = run(), minibatches(9, [8])[0][0]
+    averaged = run(averaging="sma", sma_start=1)[0]
+    with torch.no_grad():
+        assert torch.equal(averaged.predict_online(x), plain.predict(x))
+        for key in states[0]:
+            plain.get_parameter(key).copy_(sum(each[key] for each in states) / 4)
+        torch.testing.assert_close(averaged.predict(x), plain.predict(x), rtol=1e-4, atol=1e-5)
+    expected = [[rate * (1 + math.cos(math.pi * step / 4)) / 2 for rate in own] for step, own in enumerate(rates)]
+    assert all(rates) and run(lr_schedule="cosine")[2] == [pytest.approx(own, rel=1e-5) for own in expected]
+
+
 def run_folders(sweep_dir):
     return sorted(path.parent for path in Path(sweep_dir).glob("*/results.jsonl"))
 
@@ -196,7 +229,7 @@ def short_cycle(name):
 
 def open_run(data, algorithm, device="cpu", **overrides):
     args = TrainArgs(str(data), "ImageFolder", algorithm, hparams=json.dumps(TINY | overrides))
-    return setup.open_run(args, *setup.resolve(args), torch.device(device))
+    return setup.prepare(RunConfig.checked(args), torch.device(device)).open()
 
 
 def minibatches(seed, sizes=(4, 4, 4), side=16, classes=5, dtype=torch.float32):

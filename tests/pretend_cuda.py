@@ -8,21 +8,27 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch._dynamo  # the optimisers import it, and it must not meet the stand-ins then
+from filelock import FileLock, Timeout
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from domainbed_ext.pipeline import batches
+from domainbed_ext.training import new_process
 from domainbed_ext.training.autotuning import autotune
+from domainbed_ext.training.speed import cuda_graphs
 
 NAME = "pretended GPU"
 CAPABILITY_VARIABLE = "PRETENDED_CAPABILITY"
+# Names a lock file, and puts the GPU in exclusive-process mode.
+EXCLUSIVE_VARIABLE = "PRETENDED_EXCLUSIVE"
 aten = torch.ops.aten
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_}
@@ -72,6 +78,7 @@ def _tag(result, on_gpu=True):
         if not on_gpu:
             _tagged.pop(storage._cdata, None)
         elif storage._cdata not in _tagged:
+            _open_device()
             _tagged[storage._cdata] = StorageWeakRef(storage)
     return result
 
@@ -229,12 +236,25 @@ class _Pool(ThreadPoolExecutor):
         return super().submit(call)
 
 
+def _open_device(device=None):
+    if EXCLUSIVE_VARIABLE in os.environ and gpu.lock is None:
+        try:
+            gpu.lock = FileLock(os.environ[EXCLUSIVE_VARIABLE], thread_local=False).acquire(timeout=0).lock
+        except Timeout:
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable\nCompile with") from None
+
+
+def _pretending(task):
+    with pretend_cuda():
+        task()
+
+
 @contextmanager
 def pretend_cuda(capability=(8, 0)):
     """Yields the GPU's state. Capability 8 has bf16, 7 has fp16 alone, and 6 neither."""
     for address in [address for address, storage in _tagged.items() if storage.expired()]:
         del _tagged[address]
-    vars(gpu).update(waits_raise=False, replays=0, stream=Stream(), generator=Generator(), free_bytes=2**34)
+    vars(gpu).update(waits_raise=False, replays=0, stream=Stream(), generator=Generator(), free_bytes=2**34, lock=None)
     stand_ins = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -258,8 +278,8 @@ def pretend_cuda(capability=(8, 0)):
         "graph_pool_handle": tuple,
     }
     stand_ins |= dict.fromkeys(["max_memory_allocated", "max_memory_reserved", "memory_reserved"], lambda *_: 0)
-    stand_ins |= dict.fromkeys(["set_device", "set_rng_state", "reset_peak_memory_stats"], lambda *_: None)
-    autocast, run_trial = torch.autocast, autotune.run
+    stand_ins |= dict.fromkeys(["set_device", "set_rng_state", "reset_peak_memory_stats"], lambda *_: _open_device())
+    autocast, run_trial, call = torch.autocast, autotune.run, new_process.call
 
     group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
@@ -283,6 +303,8 @@ def pretend_cuda(capability=(8, 0)):
             mock.patch.object(torch, "compile", lambda function, **options: function),
             mock.patch.object(batches, "ThreadPoolExecutor", _Pool),
             mock.patch.object(autotune, "run", pretended_trial),
+            mock.patch.object(new_process, "call", lambda task: call(partial(_pretending, task))),
+            mock.patch.object(cuda_graphs, "capture_has_failed", False),
             mock.patch.dict(os.environ, {CAPABILITY_VARIABLE: str(capability[0])}),
             _Functions(),
             _Operations(),

@@ -2,6 +2,7 @@
 
 import math
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 import domainbed_ext
 from domainbed_ext import algorithms
+from domainbed_ext.networks import cut
 from domainbed_ext.networks.styles import alignment
 from domainbed_ext.pipeline import stores
-from domainbed_ext.sweeping import slurm_queue
+from domainbed_ext.sweeping import estimate, slurm_queue
 from domainbed_ext.training import devices
-from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed import configs, optimize
 from domainbed_ext.training.speed.configs import SpeedPath
 from tests import layouts
 from tests.helpers import (
@@ -24,6 +26,7 @@ from tests.helpers import (
     fill_the_disk_at_write,
     launch,
     make_algorithm,
+    make_folder,
     minibatches,
     open_run,
     records,
@@ -241,3 +244,36 @@ def test_keep_models(kept, files, data, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("*/*.pkl")) == files
     (run,) = tmp_path.glob("*/done")
     assert command("evaluate", model=run.parent) == (0 if files else 2)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "FIND was unable to find an engine to execute this computation after trying 0 plans.",
+    ],
+)
+def test_cudnns_words_for_a_lack_of_memory_lead_to_a_leaner_path(message):
+    assert configs.after(RuntimeError(message), SpeedPath(), data_on_device=False).activation_checkpointing
+
+
+def test_sweep_check_times_scoring_once_cudnn_has_chosen_its_kernels(gpu, data, monkeypatch):
+    run, clock, shapes = open_run(data, "ERM", "cuda"), SimpleNamespace(now=0.0), set()
+    run.take(SpeedPath(), "")
+
+    def tick(module, inputs):
+        clock.now += 0.001 * len(inputs[0]) + 100 * (len(inputs[0]) not in shapes)
+        shapes.add(len(inputs[0]))
+
+    run.algorithm.network.register_forward_pre_hook(tick)
+    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert estimate._time_scoring(run)[0] == pytest.approx(0.001)
+
+
+def test_features_that_are_cached_as_fp32_are_computed_without_tf32(gpu, hub_model, tmp_path, monkeypatch):
+    seen, real = [], cut.Cut.prefix
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True, raising=False)
+    monkeypatch.setattr(cut.Cut, "prefix", lambda *a: seen.append(torch.backends.cudnn.allow_tf32) or real(*a))
+    hparams = {"backbone": hub_model("dinov2"), "train_last_blocks": 1, "precision": "fp32", "image_size": 18}
+    open_run(make_folder(tmp_path, domains="ab"), "ERM", "cuda", **hparams)
+    assert set(seen) == {False} and torch.backends.cudnn.allow_tf32

@@ -1,12 +1,31 @@
 """The graph path on the pretended GPU, where it can be compared bit for bit."""
 
+import json
+import weakref
+
 import pytest
 import torch
 
-from domainbed_ext import algorithms
+from domainbed_ext.garbage import collector_paused
 from domainbed_ext.pipeline.batches import Batch
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.launchers.local import Local
+from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep
-from tests.helpers import METHODS, assert_same_weights, records, short_cycle, train, weights
+from domainbed_ext.training.stepping import Stepper
+from tests.helpers import (
+    METHODS,
+    TINY,
+    assert_same_weights,
+    open_run,
+    records,
+    short_cycle,
+    train,
+    train_flags,
+    weights,
+)
+from tests.pretend_cuda import EXCLUSIVE_VARIABLE
 
 
 def train_both_ways(data, tmp_path, name, own):
@@ -46,15 +65,45 @@ def test_no_plain_step_runs_beside_a_graph(stages, replayed, gpu):
     assert seen == replayed
 
 
-def test_a_failing_capture_leaves_nothing_behind(gpu, data, tmp_path, monkeypatch, said):
-    real, stream = algorithms.CMCL.step, gpu.stream
+FAULTY = {"algorithm": "Faulty", "plugins": "tests.faulty_plugin", "steps": 6, "checkpoint_freq": 2}
 
-    def reading_back(self, stage, *batch):
-        values = real(self, stage, *batch)
-        return values if stage != "C" else values | {"loss": values["loss"] + 0 * values["loss"].item()}
 
-    monkeypatch.setattr(algorithms.CMCL, "step", reading_back)
-    train_both_ways(data, tmp_path, "CMCL", short_cycle("CMCL"))
+def test_after_a_failed_capture_the_run_goes_on_in_another_process(gpu, data, tmp_path, said):
+    """The plugin's step asserts that no capture has failed in its process."""
+    stream = gpu.stream
+    for graphs in (False, True):
+        hparams = {"fault": "capture", "cuda_graphs": graphs, "precision": "fp32"}
+        assert train(data, tmp_path / str(graphs), **FAULTY, hparams=hparams) == 0
+    assert_same_weights(weights(tmp_path / "True"), weights(tmp_path / "False"))
     assert said().count("Warning: Capturing a CUDA graph failed") == 1
     assert gpu.stream is stream and not gpu.generator.capturing
     assert records(tmp_path / "True")[-1]["run"]["speed"]["cuda_graphs"] is False
+    assert "Resuming after step 2" in (tmp_path / "True/out.txt").read_text()
+
+
+def test_a_worker_whose_capture_failed_is_replaced_so_that_an_exclusive_gpu_is_free(data, tmp_path, monkeypatch):
+    monkeypatch.setenv(EXCLUSIVE_VARIABLE, str(tmp_path / "gpu.lock"))
+    hparams = TINY | {"fault": "capture", "cuda_graphs": True, "precision": "fp32"}
+    flags = FAULTY | {"plugins": ["tests.pretend_from_now_on", "tests.faulty_plugin"], "hparams": hparams}
+    args = TrainArgs.from_dict(
+        train_flags(str(data), str(tmp_path / "run"), **flags) | {"hparams": json.dumps(hparams)}
+    )
+    Local().launch([Job(args, "run", "", 6)])
+    assert (tmp_path / "run/done").exists() and not records(tmp_path / "run")[-1]["run"]["speed"]["cuda_graphs"]
+
+
+def test_a_python_counter_is_not_frozen_by_a_graph(gpu, data, tmp_path, said):
+    assert train(data, tmp_path, **FAULTY, hparams={"fault": "counter", "cuda_graphs": True}) == 0
+    assert "Faulty.calls changes in Python" in said() and not gpu.replays
+
+
+def test_a_steppers_graphs_are_free_as_soon_as_it_is_dropped(gpu, data):
+    run, path = open_run(data, "ERM", "cuda", averaging="ema"), SpeedPath(cuda_graphs=True)
+    run.take(path, "")
+    stepper = Stepper(run.algorithm, run.data, 2, path)
+    for batch in run.data.training_batches(run.sources, 0, range(4)):
+        stepper(batch)
+    graph = weakref.ref(stepper._step._graphs["train"][0])
+    with collector_paused():
+        del stepper
+        assert graph() is None

@@ -12,6 +12,7 @@ import torch
 from benchmarks.run_domainbed import stand_in_for_wilds
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.algorithms import from_domainbed
+from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.training.speed import optimize
 from tests import layouts
@@ -19,6 +20,7 @@ from tests.helpers import (
     ROOT,
     TINY,
     assert_same_weights,
+    assert_takes_averaging_and_a_schedule,
     command,
     fill_the_disk_at_write,
     launch,
@@ -34,6 +36,7 @@ from tests.helpers import (
 )
 
 needs_checkout = pytest.mark.skipif(not from_domainbed.is_available(), reason="DomainBed is not on PYTHONPATH")
+ADDONS = {"averaging": "swad", "swad_evaluations": 4, "swad_n_start": 1, "lr_schedule": "cosine"}
 THEIRS = importlib.import_module("domainbed.algorithms").ALGORITHMS if from_domainbed.is_available() else []
 
 
@@ -113,7 +116,7 @@ def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four
         "hparams_seed": draw,
         "steps": 8,
         "checkpoint_freq": 3,
-        "hparams": early | {"batch_size": 8},
+        "hparams": early | {"batch_size": 8} | (ADDONS if draw and name != "ERMPlusPlus" else {}),
     }
     if name in ("RDM", "TRM"):
         assert train(four_domains, tmp_path, **flags) == 2 and "needs a GPU" in said()
@@ -126,6 +129,17 @@ def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four
     assert untimed(tmp_path / "broken") == untimed(tmp_path / "whole")
     assert_same_weights(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
     assert command("evaluate", model=tmp_path / "whole") == 0
+
+
+@needs_checkout
+@pytest.mark.parametrize("name", [name for name in THEIRS if name not in ("ERM", "CORAL", "RDM", "TRM")])
+def test_each_of_domainbeds_algorithms_takes_averaging_and_a_schedule_or_is_refused_by_name(name):
+    if name == "ERMPlusPlus":
+        with pytest.raises(UserError, match=r'ERMPlusPlus cannot take "averaging": it predicts with a moving average'):
+            make_algorithm(name, averaging="swad")
+        return
+    defaults = hparams_registry.default_hparams(name, "ImageFolder")
+    assert_takes_averaging_and_a_schedule(name, batch_size=8, **{key: 2 for key in defaults if key.endswith("iters")})
 
 
 @needs_checkout

@@ -42,8 +42,14 @@ class Batch(NamedTuple):
 
 class RunData:
     def __init__(
-        self, dataset: MultipleDomainDataset, splits: Sequence[Split], hparams: Hparams, device: torch.device
+        self,
+        dataset: MultipleDomainDataset,
+        splits: Sequence[Split],
+        hparams: Hparams,
+        device: torch.device,
+        opened: bool = True,
     ) -> None:
+        """Unless it is `opened`, nothing touches the device until `open` is called."""
         self.hparams, self.device, self.splits = hparams, device, list(splits)
         self.counts = [len(domain) for domain in dataset.datasets]
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
@@ -52,10 +58,17 @@ class RunData:
         # How many fixed views of each image stand in for the augmentation.
         self._views = 0
         self._placement = "stream"
+        self._dataset = dataset
         if isinstance(dataset, ImageDataset):
             self._open_images(dataset)
-        else:
-            self._plain = [stores.torch_store(domain, device) for domain in dataset.datasets]
+        if opened:
+            self.open()
+
+    def open(self) -> None:
+        if isinstance(self.prepare, augment.Preprocessor):
+            self.prepare.to(self.device)
+        elif not self._cached:
+            self._plain = [stores.torch_store(domain, self.device) for domain in self._dataset.datasets]
 
     def _open_images(self, dataset: ImageDataset) -> None:
         hparams, domains = self.hparams, dataset.index.domains
@@ -70,7 +83,7 @@ class RunData:
             cached += open_cache(dataset, hparams["cache_size"])
         self._domains, self._pixels = domains, cached
         self._stream(cached)
-        self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"]).to(self.device)
+        self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"])
 
     def _stream(self, cached: Sequence[stores.Cached]) -> None:
         """Each domain's plain inputs, and then, if they are others, those to augment."""
@@ -88,7 +101,7 @@ class RunData:
         return plain + [Wanted(large[e], digests[e], views) if e in sources else plain[e] for e in range(len(digests))]
 
     def read_prefixes(self, prefix: Prefix, rows: Sequence[Rows]) -> None:
-        """From here on, batches hold the output of the backbone's frozen prefix in place of images."""
+        """From here on, batches hold the output of the backbone's frozen blocks in place of images."""
         self._views = self.hparams["cached_views"] if self.augments else 0
         self.prepare = prefix.unpacker()
         self._stream(rows)

@@ -1,5 +1,6 @@
 """The warnings under a table: whatever in its runs could make its figures mislead."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -27,8 +28,14 @@ def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
         infos = [run.header.info for run in row.shown if run.header.info]
         if len({info.precision for info in infos}) > 1:
             mixed.append(row.label)
-        if len({info.plugin_source for info in infos} - {None}) > 1:
+        codes = [run.header.plugin_code for run in row.shown]
+        if any(code.edits_since(other) for code, other in itertools.pairwise(codes)):
             edited.append(row.label)
+        if edits := sorted({name for run in row.shown for name in run.edits}):
+            found.append(
+                f"{sum(bool(run.edits) for run in row.shown):,} of the {len(row.shown):,} runs of {row.label} are of "
+                f"code that has been edited since ({examples(edits)}). sweep launch --retrain_edited trains them anew."
+            )
 
     def named(rows: list[str]) -> str:
         return "each row" if len(rows) == len(shown_rows) > 1 else ", ".join(rows)

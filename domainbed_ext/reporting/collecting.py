@@ -25,6 +25,10 @@ def collect(
     measure = get_metric(metric)
     runs, left_out = load_runs(sweep_dir, metric)
     launched = plans.load_all(sweep_dir)
+    latest_code = {kind: code for plan in launched for kind, code in plan.code.items()}
+    for run in runs:
+        if code := latest_code.get(plans.kind_of(run.header.args)):
+            run.edits = code.edits_since(run.header.plugin_code)
     by_recipe = [plan for plan in launched if plan.recipe and not plain]
     if recipe is not None:
         names = [str(plan.recipe) for plan in by_recipe]

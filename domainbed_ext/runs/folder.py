@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,11 @@ RECORDS = "results.jsonl"
 LAST_MODEL = "model.pkl"
 SELECTED_MODEL = "model_best.pkl"
 RESUME_STATE = "resume.pkl"
+# While a run is unfinished: a second copy of its records, and the path to go on with after one has failed.
+RESUME_RECORDS = "resume_records.jsonl"
+NEXT_PATH = "next_path.json"
+# Left by a launcher that has handed the job on, until it starts.
+QUEUED = "queued"
 OUTPUT = "out.txt"
 ERRORS = "err.txt"
 DONE = "done"
@@ -30,10 +36,39 @@ LOCK = ".lock"
 _DECODER = msgspec.json.Decoder()
 
 
-def write_records(folder: Path, header: RunHeader, records: Sequence[Record]) -> None:
-    """The whole file each time, so that a kill never leaves half a line."""
+def write_records(folder: Path, header: RunHeader, records: Sequence[Record], name: str = RECORDS) -> None:
+    files.write_text(folder / name, _lines(header, records))
+
+
+def append_record(folder: Path, header: RunHeader, record: Record, name: str = RECORDS) -> None:
+    """In one write, which is taken back if it fails, so that no half line stays."""
+    with (folder / name).open("ab", buffering=0) as file:
+        length, line = file.tell(), files.encoded(_lines(header, [record]))
+        try:
+            while line:
+                line = line[file.write(line) :]
+            if name == RESUME_RECORDS:  # one copy that outlasts a power cut is enough
+                os.fsync(file.fileno())
+        except BaseException:
+            file.truncate(length)
+            raise
+
+
+def _lines(header: RunHeader, records: Sequence[Record]) -> str:
     fields = header.as_fields()
-    files.write_text(folder / RECORDS, "".join(json.dumps(r | fields, sort_keys=True) + "\n" for r in records))
+    return "".join(json.dumps(record | fields, sort_keys=True) + "\n" for record in records)
+
+
+def read_first_records(folder: Path, count: int) -> list[Record]:
+    """For resuming: from whichever of the two copies has that many."""
+    for name in (RESUME_RECORDS, RECORDS):
+        with suppress(Damaged, FileNotFoundError), (folder / name).open("rb") as file:
+            records = [_parse(line, folder, 0) for line in itertools.islice(file, count)]
+            if len(records) == count:
+                return [{key: r[key] for key in r if key not in ("args", "hparams", "run")} for r in records]
+    if count:
+        raise Damaged(f"{folder / RECORDS} and its copy, {RESUME_RECORDS}, are both cut off.")
+    return []
 
 
 def read_header(folder: Path) -> RunHeader | None:

@@ -10,6 +10,7 @@ import msgspec
 
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.plugin_code import PluginCode
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Identity, Setting
@@ -49,9 +50,11 @@ class RunInfo(msgspec.Struct):
     checkpoint_freq: int | None = None
     chosen: list[str] | None = None
     drawn: list[str] | None = None
+    # The fields of a `PluginCode`.
     plugin_source: str | None = None
+    plugin_modules: dict[str, str] | None = None
     trained_parameters: int | None = None
-    # Whether the frozen prefix came from the cache, and the stages after which a style part acted.
+    # Whether the frozen blocks' features came from the cache, and the stages after which a style acted.
     cached_prefix: bool | None = None
     restyled: list[str] | None = None
     # Images of the `in` split: those trained on, or for a target those tested on.
@@ -120,6 +123,10 @@ class RunHeader:
         return "official" if self.info and self.hparams.get("split") == "official" else "domainbed"
 
     @property
+    def plugin_code(self) -> PluginCode:
+        return PluginCode(self.info.plugin_source, self.info.plugin_modules or {}) if self.info else PluginCode()
+
+    @property
     def trained_part(self) -> str | None:
         """What of the backbone trained, and on which images. None where all of it did."""
         blocks, rank = self.hparams.get("train_last_blocks"), self.hparams.get("lora_rank")
@@ -129,7 +136,7 @@ class RunHeader:
         part = "the heads alone" if blocks == 0 else f"adapters of rank {rank} on {part}" if rank else part
         views = self.hparams.get("cached_views")
         images = f"{counted(views, 'cached view')} of each image" if views else "fresh augmentation"
-        prefix = "a cached prefix" if self.info.cached_prefix else "no cache"
+        prefix = "cached features" if self.info.cached_prefix else "no cache"
         return f"{part}, with {prefix} and {images if self.hparams.get('data_augmentation') else 'no augmentation'}"
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,8 @@ class Run:
     state: State = State.DONE
     # Why it is not done.
     detail: str = ""
+    # What of its plugin has been edited between the run and the sweep's latest launch.
+    edits: Sequence[str] = ()
 
     @property
     def finished(self) -> bool:

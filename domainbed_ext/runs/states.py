@@ -39,7 +39,7 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
         return State.RUNNING
     if run_folder.DIVERGED in present:
         return State.DIVERGED
-    if claimed:
+    if claimed or run_folder.QUEUED in present:
         return State.QUEUED
     if run_folder.FAILED in present or died:
         return State.FAILED

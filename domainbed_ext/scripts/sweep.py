@@ -39,6 +39,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--holdout_fraction", type=float, help="default: 0.2")
     add("--uda_holdout_fraction", type=float)
     add("--skip_model_save", action="store_true", default=None)
+    add("--retrain_edited", action="store_true", help="train anew the runs of a plugin that has been edited since")
+    add("--resubmit", action="store_true", help="launch again the jobs that your own launcher has queued")
     add("--seed", type=int, default=0, help="as in DomainBed it changes nothing: each job's seed comes from the job")
 
     add = parser.add_argument_group("where to run").add_argument

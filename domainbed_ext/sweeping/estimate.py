@@ -21,6 +21,7 @@ from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import cache
 from domainbed_ext.progress import duration
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
 from domainbed_ext.sweeping.jobs import Job
@@ -47,7 +48,7 @@ class Cost:
     host_bytes: int = 0
     gpu_bytes: int = 0
     passing_bytes: int = 0
-    # By description, what the cache lacks of each frozen prefix.
+    # By description, what the cache lacks of each backbone's frozen features.
     prefixes: dict[str, feature_cache.Missing] = field(default_factory=dict)
     warm: bool = False
 
@@ -66,8 +67,8 @@ class _Rates:
 def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
     """Raises UserError for whatever would stop the launch or its jobs."""
     launcher.check(request.template)
-    device = devices.choose(request.template.device)
-    survey = Survey(request, sweep_dir, needs_data=True)
+    device = devices.check(request.template.device)
+    survey = Survey(request, sweep_dir, True, launcher)
     survey.report()
     survey.check_data_and_weights()
     kinds = defaultdict(list)
@@ -85,10 +86,10 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
         count = len(missing.keys)
         cost.seconds += count * missing.seconds_each
         log.info(
-            f"The frozen prefix of {description}: {counted(count, 'image')} to compute once, in "
+            f"The cached features of {description}: {counted(count, 'image')} to compute once, in "
             f"{duration(count * missing.seconds_each / at_once)} and {_size(count * missing.bytes_each)} of the cache."
         )
-    cache.check_space(sum(len(m.keys) * m.bytes_each for m in cost.prefixes.values()), "The frozen prefix's cache")
+    cache.check_space(sum(len(m.keys) * m.bytes_each for m in cost.prefixes.values()), "The feature cache")
     cost.seconds /= at_once
     cost.host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = f", and {_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
@@ -110,18 +111,18 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
 
 
 def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
-    """Jobs that differ only in their targets, trial and draw. A step's time is taken to be linear in the batch."""
-    resolved = [(job, setup.hparams_and_steps(job.args)[0]) for job in jobs]
-    by_batch = {hparams["batch_size"]: (job, hparams) for job, hparams in resolved}
+    """Jobs that differ only in their targets, trial and sample. A step's time is taken to be linear in the batch."""
+    resolved = [RunConfig.of(job.args) for job in jobs]
+    by_batch = {config.hparams["batch_size"]: config for config in resolved}
     rates = []
     for size in sorted({min(by_batch), max(by_batch)}):
-        parts, measured = _measure(*by_batch[size], device, cost)
+        parts, measured = _measure(by_batch[size], device, cost)
         rates.append(measured)
     seconds, largest, steps = 0.0, rates[-1], jobs[0].steps
     looked_at = min(steps, _STEPS_LOOKED_AT)
     validations = sum(parts.algorithm.wants_validation(step, looked_at) for step in range(looked_at))
-    for job, hparams in resolved:
-        args = job.args
+    for job, config in zip(jobs, resolved, strict=True):
+        args, hparams = job.args, config.hparams
         step = np.interp(hparams["batch_size"], [r.batch_size for r in rates], [r.step_seconds for r in rates])
         stops = max(1, math.ceil((job.steps - 1) / parts.checkpoint_freq) + hparams["score_first_step"])
         scoring = _images_scored(parts, job, hparams) * largest.image_seconds
@@ -132,22 +133,23 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
     cost.seconds += seconds
     if parts.info.cached_prefix and parts.data.augments:  # each other target's views are wanted by the other jobs
         for job in {tuple(job.args.test_envs): job for job in jobs}.values():
-            _note_missing(cost, setup.open_run(job.args, parts.header.hparams, job.steps, device, for_timing=True))
+            _note_missing(cost, setup.prepare(RunConfig.of(job.args), device).open(for_timing=True))
     log.info(
         f"{jobs[0].args.algorithm} on {jobs[0].title} ({parts.path}): {1000 * largest.step_seconds:,.1f} ms a step of "
         f"{len(parts.sources)} x {largest.batch_size}; {counted(len(jobs), 'job')} in {duration(seconds)}"
     )
 
 
-def _measure(job: Job, hparams: Hparams, device: torch.device, cost: Cost) -> tuple[setup.Parts, _Rates]:
+def _measure(config: RunConfig, device: torch.device, cost: Cost) -> tuple[setup.RunContext, _Rates]:
     started = time.perf_counter()
-    parts = setup.open_run(job.args, hparams, job.steps, device, for_timing=True)
+    parts = setup.prepare(config, device)
     start_seconds = time.perf_counter() - started
-    start_seconds -= _note_missing(cost, parts)
     if not cost.warm:  # a worker imports the libraries, and reads the weights, once
         cost.warm, cost.seconds = True, cost.seconds + start_seconds
-        return _measure(job, hparams, device, cost)
-    choice = chooser.choose(parts)
+        return _measure(config, device, cost)
+    choice, started = chooser.choose(parts), time.perf_counter()
+    start_seconds -= _note_missing(cost, parts.open(for_timing=True))
+    start_seconds += time.perf_counter() - started
     parts.path, parts.info.speed = choice.path, choice.path.as_hparams() | {"reason": choice.reason}
     step_seconds = _time_steps(parts)
     image_seconds, scores = _time_scoring(parts)
@@ -165,11 +167,11 @@ def _measure(job: Job, hparams: Hparams, device: torch.device, cost: Cost) -> tu
     if device.type == "cuda":
         cost.gpu_bytes = torch.cuda.max_memory_reserved(device)
     times = start_seconds, step_seconds, image_seconds, saving_seconds
-    return parts, _Rates(hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS])
+    return parts, _Rates(config.hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS])
 
 
-def _note_missing(cost: Cost, parts: setup.Parts) -> float:
-    """Returns the seconds that it took to find what the frozen prefix costs."""
+def _note_missing(cost: Cost, parts: setup.RunContext) -> float:
+    """Returns the seconds that it took to find what the frozen blocks cost."""
     if not (missing := parts.missing_prefix):
         return 0.0
     before = cost.prefixes.get(missing.description, missing)
@@ -177,7 +179,7 @@ def _note_missing(cost: Cost, parts: setup.Parts) -> float:
     return missing.seconds_spent
 
 
-def _time_steps(parts: setup.Parts) -> float:
+def _time_steps(parts: setup.RunContext) -> float:
     """On the path that the run would end up on. It leaves the trained algorithm in `parts`."""
     while True:
         try:
@@ -191,13 +193,17 @@ def _time_steps(parts: setup.Parts) -> float:
         gc.collect()
 
 
-def _time_scoring(parts: setup.Parts) -> tuple[float, dict[str, float | None]]:
+def _time_scoring(parts: setup.RunContext) -> tuple[float, dict[str, float | None]]:
     """The seconds per image, and a record's scores."""
     passes, size = evaluation.passes(parts), evaluation.batch_size(parts)
     scores = evaluation.score(parts, [item._replace(positions=item.positions[:3]) for item in passes], 0)
     longest = max(passes, key=lambda item: len(item.positions))
     while True:
-        sample, started = longest._replace(positions=longest.positions[:size]), time.perf_counter()
+        sample = longest._replace(positions=longest.positions[:size])
+        # cuDNN searches for its kernels on the first batch of each shape, which a run pays for only once.
+        if parts.data.device.type == "cuda":
+            evaluation.score(parts, [sample], 0)
+        started = time.perf_counter()
         evaluation.score(parts, [sample], 0)
         seconds = time.perf_counter() - started
         if seconds > _SCORING_SECONDS or size >= len(longest.positions):
@@ -205,7 +211,7 @@ def _time_scoring(parts: setup.Parts) -> tuple[float, dict[str, float | None]]:
         size *= 3
 
 
-def _images_scored(parts: setup.Parts, job: Job, hparams: Hparams) -> int:
+def _images_scored(parts: setup.RunContext, job: Job, hparams: Hparams) -> int:
     data = copy.copy(parts.data)
     data.splits = setup.split_domains(job.args, hparams, parts.dataset)
     sources = [env for env in range(len(data.splits)) if env not in job.args.test_envs]

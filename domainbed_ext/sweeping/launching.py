@@ -1,6 +1,7 @@
 """`sweep launch` and `sweep delete_incomplete`."""
 
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from domainbed_ext import datasets, log, plugins
+from domainbed_ext import datasets, files, log, plugins
 from domainbed_ext.errors import NeedsGpu, UserError, counted
 from domainbed_ext.garbage import collector_paused
 from domainbed_ext.pipeline import batches
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.states import State
 from domainbed_ext.sweeping import claims, plans, states, status
@@ -24,6 +26,8 @@ from domainbed_ext.training import feature_cache, setup
 
 # Asked before anything is written or deleted.
 Confirm = Callable[[], bool]
+# In a sweep's folder: the runs that were trained anew.
+SUPERSEDED = "superseded"
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Survey:
     """A request's plans, set against what the sweep's folder holds. It writes nothing there."""
 
     @collector_paused()
-    def __init__(self, request: Request, sweep_dir: Path, needs_data: bool) -> None:
-        self.sweep_dir = sweep_dir
+    def __init__(self, request: Request, sweep_dir: Path, needs_data: bool, launcher: Launcher | None = None) -> None:
+        self.sweep_dir, self._request, self._launcher = sweep_dir, request, launcher
         self.plans, self._explanation = make_plans(request)
         for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
             datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
@@ -52,7 +56,24 @@ class Survey:
     def refresh(self) -> None:
         self.jobs = self._locator.locate()
         self.states = states.states(self.jobs, self.sweep_dir)
+        live = (State.RUNNING, State.QUEUED)
+        edited = self._locator.edited if self._request.retrain_edited else ()
+        self.outdated = [name for name in edited if self.states[name] not in live]
+        self._marked = [
+            name for name, state in self.states.items() if state is State.QUEUED and self._mark(name).exists()
+        ]
+        self.dropped = self._no_longer_queued(self._marked)
+        self.states |= dict.fromkeys([*self.outdated, *self.dropped], State.NOT_STARTED)
         self.missing = [self.jobs[name] for name, state in self.states.items() if state in states.TO_LAUNCH]
+
+    def _mark(self, name: str) -> Path:
+        return self.sweep_dir / name / run_folder.QUEUED
+
+    def _no_longer_queued(self, names: list[str]) -> list[str]:
+        if not names or self._request.resubmit or self._launcher is None:
+            return names if self._request.resubmit else []
+        kept = {job.folder for job in self._launcher.queued(_ready([self.jobs[n] for n in names], self.sweep_dir))}
+        return [name for name in names if name not in kept]
 
     def report(self) -> None:
         lines = [*self._explanation, *self._locator.changes]
@@ -61,8 +82,12 @@ class Survey:
         lines.append(status.tally(self.states))
         if State.ABANDONED in self.states.values():
             lines.append("DomainBed's unfinished runs cannot resume. Run delete_incomplete to have them trained anew.")
+        if len(self._marked) > len(self.dropped):
+            lines.append("Jobs that a launcher has queued are left alone. If it has lost them, add --resubmit.")
+        if self.outdated:
+            lines.append(f"{counted(len(self.outdated), 'run')} of an edited plugin will move to {SUPERSEDED}/.")
         log.info("\n".join(lines))
-        for warning in self._locator.warnings:
+        for warning in [] if self._request.retrain_edited else self._locator.warnings:
             log.warn(warning)
 
     def check_data_and_weights(self) -> None:
@@ -71,7 +96,8 @@ class Survey:
         # Of each setting, the job with the fewest sources and the first draw.
         ordered = sorted(self.missing, key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed))
         for job in {(j.args.dataset, j.args.algorithm, j.args.hparams): j for j in ordered}.values():
-            hparams, _ = setup.resolve(job.args)
+            config = RunConfig.checked(job.args)
+            hparams = config.hparams
             dataset = self._locator.dataset(job.args, hparams)
             targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
             never_sources = sorted(set.intersection(*targets))
@@ -80,13 +106,13 @@ class Survey:
                 decoded.add(id(dataset))
                 batches.cached_images(dataset, hparams["image_size"])
             with suppress(NeedsGpu):  # a login node has none
-                feature_cache.is_cached(setup.build_algorithm(job.args, hparams, dataset), dataset, hparams)
+                feature_cache.is_cached(config.build_algorithm(dataset), dataset, hparams)
 
 
 def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confirm | None = None) -> SweepResult:
     """Runs what is missing."""
     launcher.check(request.template)
-    survey = Survey(request, sweep_dir, needs_data=launcher.TRAINS)
+    survey = Survey(request, sweep_dir, launcher.TRAINS, launcher)
     survey.report()
     log.info(f"About to launch {counted(len(survey.missing), 'job')}.")
     if survey.missing and confirm and not confirm():
@@ -98,16 +124,19 @@ def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confi
 
     with claims.deciding(sweep_dir):
         survey.refresh()
+        for name in survey.outdated:
+            (sweep_dir / SUPERSEDED).mkdir(exist_ok=True)
+            (sweep_dir / name).rename(sweep_dir / SUPERSEDED / f"{name}-{time.time_ns()}")
         ready, names = _ready(survey.missing, sweep_dir), [job.folder for job in survey.missing]
         for plan in survey.plans:
             plans.save(plan, sweep_dir)
         for name in names:
-            (sweep_dir / name / run_folder.FAILED).unlink(missing_ok=True)
+            for note in (run_folder.FAILED, run_folder.QUEUED):
+                (sweep_dir / name / note).unlink(missing_ok=True)
         claims.forget_slurm_ids(sweep_dir, names)
         claim = claims.Claim(sweep_dir, names)
     try:
-        for slurm_ids in (launcher.launch(ready) if ready else None) or ():
-            claim.hand_to_slurm(slurm_ids)
+        _hand_over(ready, launcher, claim, sweep_dir)
     finally:
         claim.release()
     found = states.states(survey.jobs, sweep_dir)
@@ -116,6 +145,24 @@ def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confi
     # A job that could not even write why it failed, on a full disk say, is simply not done.
     unfinished = launcher.WAITS and any(found[name] in states.TO_LAUNCH for name in names)
     return SweepResult(sweep_dir, found, summary, unfinished or State.FAILED in found.values())
+
+
+def _hand_over(jobs: Sequence[Job], launcher: Launcher, claim: claims.Claim, sweep_dir: Path) -> None:
+    """A job removes its own mark when it starts, which may be before the launcher returns."""
+    marked = jobs if launcher.MARKS_JOBS and not launcher.WAITS else ()
+    marks = {job.folder: sweep_dir / job.folder / run_folder.QUEUED for job in marked}
+    for mark in marks.values():
+        files.write_text(mark, "")
+    try:
+        for slurm_ids in (launcher.launch(jobs) if jobs else None) or ():
+            claim.hand_to_slurm(slurm_ids)
+            for name in marks.keys() & slurm_ids.keys():
+                marks.pop(name).unlink(missing_ok=True)
+    except BaseException:
+        # It cannot be known which were submitted, and a job that runs twice does no harm.
+        for mark in marks.values():
+            mark.unlink(missing_ok=True)
+        raise
 
 
 def delete_incomplete(request: Request, sweep_dir: Path, confirm: Confirm | None = None) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from domainbed_ext import datasets
-from domainbed_ext.errors import Damaged, UserError, counted
+from domainbed_ext import algorithms, datasets, plugin_code
+from domainbed_ext.errors import Damaged, UserError, counted, examples
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
@@ -25,17 +26,28 @@ class Locator:
     def __init__(self, made: Sequence[Plan], sweep_dir: Path, needs_data: bool) -> None:
         self._made, self._sweep_dir, self._needs_data = made, sweep_dir, needs_data
         self._datasets: dict[str, tuple[datasets.MultipleDomainDataset | None, Data]] = {}
-        self._resolved: dict[tuple[object, ...], tuple[Setting, Data, str | None]] = {}
+        self._resolved: dict[tuple[object, ...], tuple[Setting, Data]] = {}
         self._headers: dict[str, RunHeader] = {}
         ordered = in_launch_order(job for plan in made for job in plan.jobs)
-        self._planned = [(job, job.folder, Identity.of(job.args, *self._resolve(job.args)[:2])) for job in ordered]
+        self._planned = [(job, job.folder, Identity.of(job.args, *self._resolve(job.args))) for job in ordered]
         for job, _, identity in self._planned:
             job.digest = identity.digest
+        kinds = {plans.kind_of(job.args): job.args for job in ordered}
+        self._code = {
+            kind: plugin_code.read(
+                algorithms.get_algorithm_class(args.algorithm), datasets.get_dataset_class(args.dataset)
+            )
+            for kind, args in kinds.items()
+        }
         for plan in made:
+            own = {plans.kind_of(job.args) for job in plan.jobs}
+            plan.code = {kind: code for kind, code in self._code.items() if kind in own and code.modules}
             for table in plan.tables:
                 table.data = self._resolve(plan.jobs[next(row.jobs[0] for row in table.rows if row.jobs)].args)[1]
         self.changes: list[str] = []
         self.warnings: list[str] = []
+        # By folder, for the runs of an earlier version of a plugin: what has been edited.
+        self.edited: dict[str, list[str]] = {}
 
     def locate(self) -> dict[str, Job]:
         """Points each job at its folder, as the sweep is now. Returns the distinct jobs by folder."""
@@ -46,14 +58,13 @@ class Locator:
         digests = {job.folder: job.digest for job in waiting if job.folder not in self._headers}
         folders = {digest: name for name, digest in digests.items()}
         changes: Counter[str] = Counter()
-        edited = set()
+        self.edited = {}
         for job, usual_name, identity in self._planned:
             near = {name: identity.differences(self._headers[name].identity) for name in by_place[identity.place]}
             if same := [name for name, differences in near.items() if not differences]:
                 job.folder = max(same, key=self._is_done) if len(same) > 1 else same[0]
-                info = self._headers[job.folder].info
-                if info and info.plugin_source not in (None, self._resolve(job.args)[2]):
-                    edited.add(job.folder)
+                if edits := self._code[plans.kind_of(job.args)].edits_since(self._headers[job.folder].plugin_code):
+                    self.edited[job.folder] = edits
                 continue
             if job.digest not in folders:
                 taken = usual_name in self._headers or usual_name in digests
@@ -65,10 +76,11 @@ class Locator:
         self.changes = [
             f"{counted(n, 'job')} ran here with these flags before, but now {c}." for c, n in changes.items()
         ]
+        edited = examples(sorted({name for names in self.edited.values() for name in names}))
         self.warnings = [
-            f"The source of a plugin has been edited since {counted(len(edited), 'run')} here began. They count as "
-            "they are: if the edit changes results, launch into a new folder."
-        ] * bool(edited)
+            f"The source of a plugin has been edited since {counted(len(self.edited), 'run')} here began ({edited}). "
+            "Tables mark them. If the edit changes results, --retrain_edited trains them anew."
+        ] * bool(self.edited)
         return {job.folder: job for job, _, _ in self._planned}
 
     def dataset(self, args: TrainArgs, hparams: Hparams) -> datasets.MultipleDomainDataset:
@@ -95,19 +107,18 @@ class Locator:
     def _change(self, job: Job, name: str, differences: list[str]) -> str:
         header = self._headers[name]
         if (info := header.info) and not header.identity.data.same(self._resolve(job.args)[1]):
-            dataset = self.dataset(job.args, setup.hparams_and_steps(job.args)[0])
+            dataset = self.dataset(job.args, RunConfig.of(job.args).hparams)
             now = len(dataset), sum(map(len, dataset.datasets))
             sizes = [f"{images:,} images in {n} domains" for n, images in (now, (len(info.counts), sum(info.counts)))]
             differences = [*differences, f"it has {sizes[0]}, and had {sizes[1]}"]
         return "; ".join(differences)
 
-    def _resolve(self, args: TrainArgs) -> tuple[Setting, Data, str | None]:
+    def _resolve(self, args: TrainArgs) -> tuple[Setting, Data]:
         shared = (args.algorithm, args.dataset, args.hparams, args.steps, args.checkpoint_freq, args.holdout_fraction)
         key = (*shared, args.hparams_seed, args.hparams_seed and args.trial_seed)
         if key not in self._resolved:
-            hparams, steps = setup.hparams_and_steps(args)
-            setting = fingerprints.setting_of(args, hparams, steps)
-            self._resolved[key] = setting, self._load(args, hparams)[1], fingerprints.plugin_source(args)
+            config = RunConfig.of(args)
+            self._resolved[key] = config.setting, self._load(args, config.hparams)[1]
         return self._resolved[key]
 
     def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[datasets.MultipleDomainDataset | None, Data]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from domainbed_ext import algorithms, datasets, hparam, limits, plugins
 from domainbed_ext.errors import UserError, counted
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping import jobs, recipes
 from domainbed_ext.sweeping.jobs import Job, Search
@@ -12,7 +13,6 @@ from domainbed_ext.sweeping.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.recipes import Recipe, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.sweeping.table_settings import TableSettings
-from domainbed_ext.training import fingerprints, setup
 
 
 def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
@@ -90,7 +90,7 @@ class Planner:
             for label, varied in row.variants():
                 template, first = settings.row_args(row, varied), len(plan.jobs)
                 plan.jobs += self._jobs(label, template, search) if wanted else []
-                setting = fingerprints.setting_of(template, *setup.hparams_and_steps(template))
+                setting = RunConfig.of(template).setting
                 rows.append(PlannedRow(label, [*range(first, len(plan.jobs))], setting, row.quoted_as or label, varied))
         if table.quoted:
             quoted = counted(len(recipes.quoted_path(table.quoted).read_text(encoding="utf-8").splitlines()) - 1, "row")
@@ -105,10 +105,10 @@ class Planner:
 
     def _jobs(self, label: str, template: TrainArgs, search: Search) -> list[Job]:
         template.check()
-        algorithm_class = algorithms.get_algorithm_class(template.algorithm)
-        title = datasets.get_dataset_class(template.dataset).title(template.data_dir)
+        config = RunConfig.of(template)
+        algorithm_class, hparams, steps = config.algorithm_class, config.hparams, config.steps
+        title = config.dataset_class.title(template.data_dir)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
-        hparams, steps = setup.hparams_and_steps(template)
         domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
         if search.test_envs is None:
             choices = jobs.held_out_choices(domains, search.single_test_envs)

@@ -11,7 +11,9 @@ from msgspec import Struct
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.log import warn
+from domainbed_ext.plugin_code import PluginCode
 from domainbed_ext.runs import formats
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Setting
 from domainbed_ext.sweeping.jobs import Job
 
@@ -52,6 +54,12 @@ class Plan(Struct):
     tables: list[PlannedTable] = []
     # Seconds since 1970.
     launched: float = 0.0
+    # By `kind_of` a job: the user's code at the time of the launch.
+    code: dict[str, PluginCode] = {}
+
+
+def kind_of(args: TrainArgs) -> str:
+    return f"{args.algorithm} on {args.dataset}"
 
 
 def save(plan: Plan, sweep_dir: Path) -> None:

@@ -17,6 +17,8 @@ _TRAIN = (
 )  # fmt: skip
 _SEARCH = tuple(Search.__dataclass_fields__)
 FLAGS = (*_CHOOSING, *_TRAIN, *_SEARCH)
+# They act on one launch, and are no part of the command that fills a table.
+ACTIONS = ("retrain_edited", "resubmit")
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Request:
     train: dict[str, Any] = field(default_factory=dict)  # fields of TrainArgs
     search: dict[str, Any] = field(default_factory=dict)  # fields of Search
     recipe: list[str] | None = None
+    retrain_edited: bool | None = None
+    resubmit: bool | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Request":
@@ -37,7 +41,7 @@ class Request:
             flags=[word for name in FLAGS if name in given for word in flag(name, given[name])],
             train={name: given[name] for name in _TRAIN if name in given},
             search={name: given[name] for name in _SEARCH if name in given},
-            **{name: given.get(name) for name in _CHOOSING},
+            **{name: given.get(name) for name in (*_CHOOSING, *ACTIONS)},
         )
 
     @property

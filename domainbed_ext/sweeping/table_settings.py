@@ -11,12 +11,12 @@ from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS, SMALL_NETWORKS
 from domainbed_ext.networks.hub_files import is_hub
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.sweeping.jobs import Search
 from domainbed_ext.sweeping.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
-from domainbed_ext.training import setup
 
 # Of a length that is fitted to the data. With fewer steps, the heads are still near their random start.
 _SHORTEST = 100
@@ -46,7 +46,7 @@ class TableSettings:
     def _fitted_length(self, epochs: float) -> int:
         """Passes over a domain of the mean size, so that all targets share one length."""
         overrides = hparam.format_overrides(known_to(self._shared, "ERM", self._dataset))
-        hparams, _ = setup.hparams_and_steps(replace(self._base, hparams=overrides))
+        hparams = RunConfig.of(replace(self._base, hparams=overrides)).hparams
         dataset_class, root = datasets.get_dataset_class(self._dataset), self._base.data_dir
         if issubclass(dataset_class, datasets.ImageDataset):
             sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
@@ -98,7 +98,8 @@ class TableSettings:
         """ERM with the method's gradient steps, and its value of all that the two share but a style."""
         if self._search.n_hparams > 1:
             raise UserError("A matched control copies one setting, so it cannot join a random search. Use n_hparams 1.")
-        hparams, steps = setup.hparams_and_steps(method)
+        config = RunConfig.of(method)
+        hparams = config.hparams
         # A style is what a method does, unless all rows have it.
         asked = {name: value for name, value in method.overrides.items() if name != "style" or name in self._shared}
         overrides = known_to(asked, "ERM", method.dataset)
@@ -109,8 +110,7 @@ class TableSettings:
             if not differing:
                 break
             overrides[differing[0]] = hparams[differing[0]]
-        steps = algorithms.get_algorithm_class(method.algorithm).gradient_steps(steps, hparams)
-        return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=steps)
+        return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=config.gradient_steps)
 
     def _resolved(self, algorithm: str, overrides: Hparams) -> Hparams:
         return hparams_registry.resolve(algorithm, self._dataset, 0, 0, overrides)

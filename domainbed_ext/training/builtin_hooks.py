@@ -22,7 +22,8 @@ class Checkpoints(Hook):
                 checkpoints.save_model(checkpoints.candidate_path(folder, step), trainer.parts, step, whole=False)
             if args.save_model_every_checkpoint:
                 checkpoints.save_model(folder / f"model_step{step}.pkl", trainer.parts, step)
-        checkpoints.save(folder / run_folder.RESUME_STATE, trainer.state_dict(), formats.RESUME_STATE)
+        last = {"records": trainer.records[-1:], "earlier_records": len(trainer.records) - 1}
+        checkpoints.save(folder / run_folder.RESUME_STATE, trainer.state_dict() | last, formats.RESUME_STATE)
         checkpoints.remove_candidates(folder, keep_step=selected_step)
 
     def on_end(self, trainer: Trainer) -> None:
@@ -35,12 +36,20 @@ class Checkpoints(Hook):
 
 
 class Records(Hook):
-    def on_checkpoint(self, trainer: Trainer) -> None:
-        run_folder.write_records(trainer.folder, trainer.header, trainer.records)
+    """Appends, so that a checkpoint's cost does not grow with those before it. A run resumes from either copy."""
 
     def on_start(self, trainer: Trainer) -> None:
-        if trainer.records:
-            self.on_checkpoint(trainer)
+        for name in (run_folder.RESUME_RECORDS, run_folder.RECORDS) if trainer.records else ():
+            run_folder.write_records(trainer.folder, trainer.header, trainer.records, name)
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        for name in (run_folder.RESUME_RECORDS, run_folder.RECORDS):
+            if len(trainer.records) == 1:  # an attempt that could not be resumed may have left its own
+                (trainer.folder / name).unlink(missing_ok=True)
+            run_folder.append_record(trainer.folder, trainer.header, trainer.records[-1], name)
+
+    def on_end(self, trainer: Trainer) -> None:
+        run_folder.write_records(trainer.folder, trainer.header, trainer.records)
 
 
 class Progress(Hook):

@@ -14,7 +14,7 @@ from domainbed_ext.networks.hub import HubNetwork
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.formats import Format
-from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.setup import RunContext
 
 
 def save(path: Path, content: dict[str, Any], kind: Format) -> None:
@@ -40,7 +40,7 @@ def load(path: Path, kind: Format) -> dict[str, Any]:
     return content
 
 
-def save_model(path: Path, parts: Parts, step: int, whole: bool = True) -> None:
+def save_model(path: Path, parts: RunContext, step: int, whole: bool = True) -> None:
     """DomainBed's keys, and what using the model takes. Unless it is `whole`, it lacks the frozen weights."""
     fields = parts.header.as_fields()
     content = {
@@ -60,7 +60,7 @@ def save_model(path: Path, parts: Parts, step: int, whole: bool = True) -> None:
     save(path, content, formats.MODEL)
 
 
-def complete_model(candidate: Path, path: Path, parts: Parts) -> None:
+def complete_model(candidate: Path, path: Path, parts: RunContext) -> None:
     """Adds the frozen weights. A run is never done with a model that does not load."""
     content, fixed = load(candidate, formats.MODEL), frozen.state_names(parts.algorithm)
     content["model_dict"].update({key: value for key, value in parts.algorithm.state_dict().items() if key in fixed})
@@ -80,5 +80,6 @@ def remove_candidates(folder: Path, keep_step: int | None = None) -> None:
 
 
 def remove_resume_state(folder: Path) -> None:
-    (folder / run_folder.RESUME_STATE).unlink(missing_ok=True)
+    for name in (run_folder.RESUME_STATE, run_folder.RESUME_RECORDS):
+        (folder / name).unlink(missing_ok=True)
     remove_candidates(folder)

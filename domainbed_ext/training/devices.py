@@ -1,11 +1,12 @@
 """Which device a run takes, and what its hardware can do."""
 
 import ctypes
+import gc
 import math
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -16,13 +17,45 @@ from domainbed_ext.log import warn_once
 _WHEELS = "Install the torch wheel that suits the GPU and its driver (docs/performance.md), or pass --device cpu."
 # A first layer's maps and their gradient alone are this many times the size of the input.
 _COPIES_OF_A_BATCH = 12
+_opened: set[int] = set()
 
 
 def choose(name: str | None = None) -> torch.device:
     device = check(name)
-    if device.type == "cuda":  # streams, graphs and generators belong to the current device
-        torch.cuda.set_device(device.index or 0)
+    open_device(device)
     return device
+
+
+def open_device(device: torch.device) -> None:
+    """Streams, graphs and generators belong to the current device. From here on this process holds the GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        _opened.add(device.index or 0)
+
+
+def release_cached_memory() -> None:
+    """What torch keeps for later would be missing to another process, or to a larger candidate."""
+    gc.collect()
+    if _opened:
+        torch.cuda.empty_cache()
+
+
+def is_taken(message: str) -> bool:
+    """Whether an error says that another process holds a GPU that is in exclusive-process mode."""
+    return "busy or unavailable" in message
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default a GPU's fp32 convolutions keep 10 bits of their inputs, and users may ask that of products too."""
+    before = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before[0]
+        torch.set_float32_matmul_precision(before[1])
 
 
 def check(name: str | None) -> torch.device:
@@ -68,7 +101,7 @@ def native_precisions(device: torch.device) -> list[str]:
         # The second call also heeds ONEDNN_MAX_CPU_ISA, but alone it counts AVX-512's emulation.
         native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         return ["bf16", "fp32"] if native else ["fp32"]
-    if torch.cuda.is_bf16_supported(including_emulation=False):
+    if torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0):
         return ["bf16", "fp16", "fp32"]
     # Before Volta's tensor cores, fp16 gains little or is far slower.
     return ["fp16", "fp32"] if torch.cuda.get_device_capability(device) >= (7, 0) else ["fp32"]

@@ -1,6 +1,7 @@
 """The one evaluator: from batches to predictions, which the metrics then read."""
 
-from collections.abc import Callable, Iterable
+import statistics
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from domainbed_ext.progress import progress
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.metrics import Predictions
 from domainbed_ext.runs.records import IN, OUT, UNLABELED, Record, answers_key, pack_answers, score_key
-from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.setup import RunContext
+from domainbed_ext.training.snapshot import Snapshot
 from domainbed_ext.training.speed import optimize
 
 _CACHED_BATCH_SIZE = 32
@@ -46,7 +48,7 @@ def gather(
     return torch.cat(scores).cpu().double(), torch.cat(labels).cpu()
 
 
-def passes(parts: Parts) -> list[Pass]:
+def passes(parts: RunContext) -> list[Pass]:
     """What a checkpoint scores."""
     algorithm, splits = parts.algorithm, parts.data.splits
     found = []
@@ -54,14 +56,14 @@ def passes(parts: Parts) -> list[Pass]:
         if parts.header.hparams["score_train_splits"] or env not in parts.sources:
             found.append(Pass(env, split.inner, IN, env))
         found.append(Pass(env, split.out, OUT, env))
-        if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None and env in parts.sources:
+        if algorithm.averages_weights and env in parts.sources:
             found.append(Pass(env, split.out, OUT, env, online=True))
     # DomainBed numbers these by their place among the targets.
     with_unlabeled = [env for env, split in enumerate(splits) if len(split.unlabeled)]
     return found + [Pass(env, splits[env].unlabeled, UNLABELED, place) for place, env in enumerate(with_unlabeled)]
 
 
-def batch_size(parts: Parts) -> int:
+def batch_size(parts: RunContext) -> int:
     size = optimize.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
     if parts.info.cached_prefix:  # no image is held, and what is left of the network is small
         size = max(size, _CACHED_BATCH_SIZE)
@@ -70,34 +72,36 @@ def batch_size(parts: Parts) -> int:
     return size
 
 
-def validation_loss(parts: Parts) -> float:
+def validation_loss(parts: RunContext) -> float:
     """The mean over the source domains of the online model's cross-entropy."""
-    sources = [env for env in parts.sources if len(parts.data.splits[env].out)]
-    losses = []
-    parts.algorithm.eval()
-    with progress("Validating", " images") as bar:
-        for env in sources:
-            batches = parts.data.evaluation_batches(env, parts.data.splits[env].out, batch_size(parts))
-            losses.append(float(cross_entropy(*gather(parts.algorithm.network, batches, bar))))  # type: ignore[arg-type]
-    parts.algorithm.train()
-    return sum(losses) / len(losses)
+    work = [Pass(env, out, OUT, env, online=True) for env in parts.sources if len(out := parts.data.splits[env].out)]
+    return statistics.fmean(float(cross_entropy(*found)) for _, found in _scores(parts, work, "Validating"))
 
 
-def score(parts: Parts, work: list[Pass], step: int) -> Record:
+def score(parts: RunContext, work: list[Pass], step: int) -> Record:
     """Every metric of every pass, under the record's keys."""
-    algorithm, header, size = parts.algorithm, parts.header, batch_size(parts)
     record: Record = {}
-    algorithm.eval()
-    with progress("Evaluating", " images", total=sum(len(item.positions) for item in work)) as bar:
-        for item in work:
-            augmented = header.hparams.get("augment_validation") and item.env in parts.sources
-            seed = (header.args.seed, step) if augmented else None
-            batches = parts.data.evaluation_batches(item.env, item.positions, size, seed)
-            scores, labels = gather(algorithm.network if item.online else algorithm.predict, batches, bar)  # type: ignore[arg-type]
-            predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
-            values = metrics.score(predictions)
-            if item.split == IN and item.env not in parts.sources and len(labels):
-                record[answers_key(item.env)] = pack_answers(predictions.correct)
-            record |= {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
-    algorithm.train()
+    seed = (parts.header.args.seed, step) if parts.header.hparams.get("augment_validation") else None
+    for item, (scores, labels) in _scores(parts, work, "Evaluating", seed):
+        predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
+        values = metrics.score(predictions)
+        record |= {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
+        if item.split == IN and item.env not in parts.sources and len(labels):
+            record[answers_key(item.env)] = pack_answers(predictions.correct)
     return record
+
+
+def _scores(
+    parts: RunContext, work: list[Pass], description: str, augment_seed: tuple[int, int] | None = None
+) -> Iterator[tuple[Pass, tuple[Tensor, Tensor]]]:
+    """Each pass starts from the trained state, so that the target's images reach neither training nor selection."""
+    algorithm, size = parts.algorithm.eval(), batch_size(parts)
+    snapshot = Snapshot(algorithm, parts.data.device)
+    with progress(description, " images", total=sum(len(item.positions) for item in work)) as bar:
+        for item in work:
+            seed = augment_seed if item.env in parts.sources else None
+            batches = parts.data.evaluation_batches(item.env, item.positions, size, seed)
+            found = gather(algorithm.predict_online if item.online else algorithm.predict, batches, bar)
+            snapshot.restore()
+            yield item, found
+    algorithm.train()

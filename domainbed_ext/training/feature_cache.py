@@ -1,4 +1,4 @@
-"""Whether a run reads its backbone's frozen prefix from the cache, and how that prefix is computed."""
+"""Whether a run reads the output of its backbone's frozen blocks from the cache, and how that output is computed."""
 
 import copy
 import functools
@@ -20,6 +20,7 @@ from domainbed_ext.networks import Featurizer, backbones, frozen
 from domainbed_ext.pipeline import augment
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.pipeline.prefixes import Prefix, PrefixCache
+from domainbed_ext.training import devices
 from domainbed_ext.training.speed import configs, optimize
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,9 +38,9 @@ def is_cached(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
     """Cached views change the result, so a run that cannot have them is refused."""
     obstacle = _obstacle(algorithm, dataset, hparams)
     if obstacle and hparams["cached_views"] and hparams["data_augmentation"]:
-        raise UserError(f'"cached_views" needs a cached prefix, but {obstacle}.')
+        raise UserError(f'"cached_views" needs the feature cache, but {obstacle}.')
     if obstacle and hparams["train_last_blocks"] is not None and hparams["cache_prefix"]:
-        log.warn_once(f"The frozen prefix is computed in every step, since {obstacle}.")
+        log.warn_once(f"The frozen blocks run in every step, since {obstacle}.")
     return obstacle is None
 
 
@@ -55,18 +56,18 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
     if not algorithm.takes_cached_prefix() or hparams.get("fourier_mix"):
         return f"{'Fourier mixing' if hparams.get('fourier_mix') else type(algorithm).__name__} may need the pixels"
     if cut.shape is None:
-        return f"the last blocks of {featurizers[0].name} need more than the prefix's output"
+        return f"the last blocks of {featurizers[0].name} need more than the output of those before"
     if hparams["weights"] == backbones.RANDOM_WEIGHTS or (
         hparams["weights"] is None and hparams["backbone"] in backbones.SMALL_NETWORKS
     ):
         return "its weights are random, and differ from run to run"
     if hparams["data_augmentation"] and not hparams["cached_views"]:
-        return 'every batch is augmented anew. "cached_views" would keep some views of each image'
+        return 'every batch is augmented anew. "cached_views" would keep some views of each'
     return None
 
 
 def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
-    """Makes the data give the prefix's output. Returns what is left to compute, which is nothing but `for_timing`."""
+    """Makes the data give the frozen blocks' output. Returns what is left to compute, which is nothing but `for_timing`."""
     precision = configs.untried(algorithm, data.hparams, data.device).precision
     prefix = _describe(algorithm, data, backbones.describe(data.hparams), precision)
     wanted, missing = data.wanted_prefixes(sources), None
@@ -129,4 +130,5 @@ class _Computer:
         assert self._featurizer.cut is not None
         prefix = functools.partial(self._featurizer.cut.prefix, self._network)
         moved = [None if array is None else torch.from_numpy(array).to(self._device) for array in (pixels, draws)]
-        return self._runner(prefix, self._prepare(*moved))
+        with devices.without_tf32():
+            return self._runner(prefix, self._prepare(*moved))

@@ -1,5 +1,6 @@
-"""The identity of a run that is still to be trained, from the registries and the data on the disk."""
+"""Fingerprints of what a run is trained from: its data, and the user's code."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 
@@ -7,43 +8,33 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from domainbed_ext import algorithms, datasets, hparams_registry, plugins
+from domainbed_ext import algorithms, aliases, datasets, hparams_registry, plugin_code
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, digests
-from domainbed_ext.hparam import Hparams
-from domainbed_ext.networks import backbones
 from domainbed_ext.pipeline import batches
+from domainbed_ext.plugin_code import PluginCode
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.header import backbone_identity
-from domainbed_ext.runs.identity import Data, Setting
+from domainbed_ext.runs.identity import Data
 from domainbed_ext.training import state
 
 _ITEMS_PER_DOMAIN = 256
 
 
-def setting_of(args: TrainArgs, hparams: Hparams, steps: int) -> Setting:
-    overrides = args.overrides
-    space = hparams_registry.space(args.algorithm, args.dataset, overrides)
-    searched = (
-        hparams_registry.searched_names(args.algorithm, args.dataset, overrides, space) if args.hparams_seed else set()
-    )
-    chosen = [
-        name for name in overrides.keys() & space.keys() if name in searched or hparams[name] != space[name].default
-    ]
-    usual_frequency = datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ
-    if args.checkpoint_freq not in (None, usual_frequency):
-        chosen.append("checkpoint_freq")
-    resolved = {
-        "backbone": backbone_identity(backbones.describe(hparams)),
-        "steps": steps,
-        "checkpoint_freq": args.checkpoint_freq or usual_frequency,
-    }
-    return Setting.of(args, hparams, resolved, chosen, searched - overrides.keys())
+__getattr__ = aliases.moved_names(__name__)
 
 
 def plugin_source(args: TrainArgs) -> str | None:
-    return plugins.source_digest(
+    return plugin_code.read(
         algorithms.get_algorithm_class(args.algorithm), datasets.get_dataset_class(args.dataset)
-    )
+    ).digest
+
+
+def imported_source(config: RunConfig) -> PluginCode:
+    """The user's code that this process runs. A worker goes on with that after the files have been edited."""
+    return _first_reading(config.algorithm_class, config.dataset_class)  # type: ignore[arg-type]
+
+
+_first_reading = functools.cache(plugin_code.read)
 
 
 def data_of(args: TrainArgs, dataset: MultipleDomainDataset) -> Data:

@@ -5,6 +5,7 @@ from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.log import warn
+from domainbed_ext.plugin_code import PluginCode
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats, metrics, selection, states
 from domainbed_ext.runs.header import RunHeader
@@ -29,7 +30,9 @@ def earlier_header(folder: Path) -> RunHeader | None:
         return None
 
 
-def check_same_run(folder: Path, earlier: RunHeader, identity: Identity, plugin_source: str | None) -> None:
+def check_same_run(
+    folder: Path, earlier: RunHeader, identity: Identity, plugin_source: PluginCode | str | None
+) -> None:
     if differences := identity.differences(earlier.identity):
         raise UserError(
             f"{folder} holds another run: now {'; '.join(differences)}. Restore that, or choose another --output_dir. "
@@ -37,8 +40,9 @@ def check_same_run(folder: Path, earlier: RunHeader, identity: Identity, plugin_
         )
     if not earlier.info and not (folder / run_folder.DONE).exists():
         raise UserError(f"{folder} holds an unfinished run of DomainBed's, which cannot resume. Choose another.")
-    if earlier.info and earlier.info.plugin_source not in (None, plugin_source):
-        warn(f"The source of a plugin has been edited since the run in {folder} began.")
+    code = plugin_source if isinstance(plugin_source, PluginCode) else PluginCode(plugin_source)
+    if edits := code.edits_since(earlier.plugin_code):
+        warn(f"The source of a plugin has been edited since the run in {folder} began: {', '.join(edits)}.")
 
 
 def saved_state(folder: Path, header: RunHeader, frozen_digest: str | None) -> dict[str, Any] | None:
@@ -49,6 +53,7 @@ def saved_state(folder: Path, header: RunHeader, frozen_digest: str | None) -> d
     try:
         saved = checkpoints.load(path, formats.RESUME_STATE)
         before = RunHeader.from_fields(saved["header"], path).args
+        saved["records"][:0] = run_folder.read_first_records(folder, saved.get("earlier_records", 0))
         if before.metric != args.metric:
             raise UserError(f"The run in {folder} has selected by {before.metric}, so it resumes with that --metric.")
         if saved.get("frozen") != frozen_digest:

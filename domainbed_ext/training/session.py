@@ -1,31 +1,32 @@
 """A run from start to end: who may use its folder, what is logged, and how it ended."""
 
-import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import msgspec
 import torch
 from filelock import FileLock, Timeout
 
-from domainbed_ext import datasets, files, log
-from domainbed_ext.errors import Damaged, Diverged, UserError, examples
-from domainbed_ext.hparam import Hparams
+from domainbed_ext import files, log, plugins
+from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProcess, UserError, examples
 from domainbed_ext.pipeline import stores
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, run, selection
+from domainbed_ext.runs import metrics, run, selection, states
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
 from domainbed_ext.runs.records import IN, Record, score_key
-from domainbed_ext.training import checkpoints, devices, fingerprints, resuming, setup
+from domainbed_ext.training import checkpoints, devices, fingerprints, new_process, resuming, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.chooser import Choice
 from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
 from domainbed_ext.training.loggers import LOGGERS
-from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed import configs, cuda_graphs
 from domainbed_ext.training.speed.configs import PathFailed
 from domainbed_ext.training.trainer import HOOKS, Trainer
 from domainbed_ext.version import __version__
@@ -59,22 +60,49 @@ class TrainResult:
 
 def train(args: TrainArgs) -> TrainResult:
     """Runs, resumes or, if it is finished, only reports the run."""
-    hparams, steps = setup.resolve(args)
-    folder, device = Path(args.output_dir), devices.choose(args.device)
-    datasets.get_dataset_class(args.dataset).check_output_dir(args.data_dir, folder)
+    try:
+        return _train_here(RunConfig.checked(args))
+    except NeedsNewProcess:
+        if new_process.is_replaceable:
+            raise
+    folder, names = Path(args.output_dir), (args.algorithm, args.dataset)
+    log.info("A CUDA graph's capture has failed in this process, so the run goes on in another.")
+    devices.release_cached_memory()
+    code = new_process.call(partial(_train_with, args, plugins.modules_for(*names), plugins.pack(*names)))
+    if code == EXIT_DIVERGED:
+        raise Diverged(states.reason(folder))
+    if code:
+        raise UserError(
+            f"The run's new process failed ({states.reason(folder) or f'exit code {code}'}). If the GPU is in "
+            "exclusive-process mode, end this process and start the run again: it resumes without CUDA graphs."
+        )
+    return _result(folder, *run_folder.read_records(folder))
+
+
+def _train_with(args: TrainArgs, modules: list[str], definitions: bytes) -> None:
+    plugins.load(modules)
+    plugins.unpack(definitions)
+    train(args)
+
+
+def _train_here(config: RunConfig) -> TrainResult:
+    args = config.args
+    folder, device = Path(args.output_dir), devices.check(args.device)
+    config.dataset_class.check_output_dir(args.data_dir, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
+        (folder / run_folder.QUEUED).unlink(missing_ok=True)
         if earlier := resuming.earlier_header(folder):
-            data = fingerprints.data_of(args, setup.load_dataset(args, hparams)[0])
-            identity = Identity.of(args, fingerprints.setting_of(args, hparams, steps), data)
-            resuming.check_same_run(folder, earlier, identity, fingerprints.plugin_source(args))
+            data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
+            identity = Identity.of(args, config.setting, data)
+            resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
         half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
         for leftover in (folder / run_folder.FAILED, folder / run_folder.DIVERGED, *half_written):
             leftover.unlink(missing_ok=True)
         with _logged(folder):
-            trainer = _train_on_a_path_that_works(args, hparams, steps, device, earlier)
+            trainer = _train_on_a_path_that_works(config, device, earlier)
             result = _result(folder, trainer.header, trainer.records)
             log.info(str(result))
         files.write_text(folder / run_folder.DONE, "done")
@@ -94,18 +122,22 @@ def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
     return result
 
 
-def _train_on_a_path_that_works(
-    args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, earlier: RunHeader | None
-) -> Trainer:
+def _train_on_a_path_that_works(config: RunConfig, device: torch.device, earlier: RunHeader | None) -> Trainer:
     """After a path fails, the run is built anew and goes on from its last checkpoint, so nothing is left of that."""
-    folder, choice = Path(args.output_dir), None
+    folder, choice = Path(config.args.output_dir), None
     while True:
-        devices.reset_peak_memory(device)
-        parts = setup.open_run(args, hparams, steps, device)
+        parts = setup.prepare(config, device)
         if choice is None:
             log.info(_introduction(parts))
-            choice = chooser.choose(parts, earlier if (folder / run_folder.RESUME_STATE).exists() else None)
+            resumed = earlier if (folder / run_folder.RESUME_STATE).exists() else None
+            choice = _handed_over(folder, device) or chooser.choose(parts, resumed)
+        if device.type == "cuda" and cuda_graphs.capture_has_failed:
+            handed = msgspec.json.encode([devices.describe(device), choice])
+            files.write_text(folder / run_folder.NEXT_PATH, handed.decode())
+            raise NeedsNewProcess
         log.info(str(choice))
+        parts.open()
+        (folder / run_folder.NEXT_PATH).unlink(missing_ok=True)
         try:
             return _train_on(parts, choice, folder)
         except Exception as error:
@@ -115,11 +147,20 @@ def _train_on_a_path_that_works(
             choice = Choice(configs.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(), cause)
         del parts
         stores.release_resident()
-        gc.collect()
-        torch.cuda.empty_cache()
+        devices.release_cached_memory()
 
 
-def _train_on(parts: setup.Parts, choice: Choice, folder: Path) -> Trainer:
+def _handed_over(folder: Path, device: torch.device) -> Choice | None:
+    """The path that an earlier process chose for this one."""
+    try:
+        name, choice = msgspec.json.decode((folder / run_folder.NEXT_PATH).read_bytes(), type=tuple[str, Choice])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+    return choice if name == devices.describe(device) else None
+
+
+def _train_on(parts: setup.RunContext, choice: Choice, folder: Path) -> Trainer:
+    devices.reset_peak_memory(parts.data.device)
     parts.take(choice.path, choice.reason)
     # Users' hooks come first, so that the checkpoint holds what they have just done.
     added = [*HOOKS.values(), *(LOGGERS[name] for name in dict.fromkeys(parts.header.args.log_to))]
@@ -142,7 +183,7 @@ def _result(folder: Path, header: RunHeader, records: list[Record]) -> TrainResu
     return TrainResult(folder, selected["step"], header.args.metric, validation, scores)
 
 
-def _introduction(parts: setup.Parts) -> str:
+def _introduction(parts: setup.RunContext) -> str:
     args, hparams, info = parts.header.args, parts.header.hparams, parts.info
     roles = ["target" if env in args.test_envs else "source" for env in range(len(info.domains))]
     domains = zip(info.domains, roles, info.counts, strict=True)

@@ -1,19 +1,20 @@
-"""From a run's arguments to its algorithm and data, with the quick checks first."""
+"""From a run's settings to its algorithm and data."""
 
 from dataclasses import dataclass, field
-from typing import NoReturn
+from functools import cached_property
+from typing import NoReturn, Self
 
 import torch
 
-from domainbed_ext import algorithms, datasets, hparams_registry, limits, plugins
+from domainbed_ext import aliases, datasets
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import MultipleDomainDataset, overlap
 from domainbed_ext.datasets.splits import Split, split_domain
 from domainbed_ext.errors import UserError, is_out_of_memory
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import warn, warn_once
-from domainbed_ext.networks import backbones
+from domainbed_ext.log import warn
 from domainbed_ext.pipeline.batches import RunData
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
@@ -22,10 +23,12 @@ from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.version import __version__
 
+__getattr__ = aliases.moved_names(__name__)
+
 
 @dataclass
-class Parts:
-    """What a run is trained with."""
+class RunContext:
+    """What a run is trained with. `prepare` makes it on the host, and `open` and `take` move it to the device."""
 
     header: RunHeader
     info: RunInfo
@@ -36,6 +39,19 @@ class Parts:
     checkpoint_freq: int
     path: SpeedPath = field(default_factory=SpeedPath)
     missing_prefix: feature_cache.Missing | None = None
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return RunConfig.of(self.header.args, self.header.hparams, self.header.steps)
+
+    def open(self, for_timing: bool = False) -> Self:
+        """The first use of the device. Frozen blocks' features are computed for all images, or `for_timing` a few."""
+        devices.open_device(self.data.device)
+        self.data.open()
+        if self.info.cached_prefix:
+            self.missing_prefix = feature_cache.serve(self.algorithm, self.data, self.sources, for_timing)
+        self.data.release_others()
+        return self
 
     def take(self, path: SpeedPath, reason: str) -> None:
         """Moves the algorithm to the device, and sets it up for the path."""
@@ -52,30 +68,6 @@ class Parts:
         ) from None
 
 
-def resolve(args: TrainArgs) -> tuple[Hparams, int]:
-    """The hyperparameters and the step count. Refuses bad arguments without reading any data."""
-    plugins.load(args.plugins)
-    args.check()
-    datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs, args.overrides)
-    sources = datasets.num_environments(args.dataset, args.data_dir, args.overrides) - len(args.test_envs)
-    algorithms.get_algorithm_class(args.algorithm).check_sources(sources)
-    return hparams_and_steps(args)
-
-
-def hparams_and_steps(args: TrainArgs) -> tuple[Hparams, int]:
-    overrides = datasets.with_implied(args.dataset, args.data_dir, args.overrides)
-    hparams = hparams_registry.resolve(args.algorithm, args.dataset, args.hparams_seed, args.trial_seed, overrides)
-    if overrides != args.overrides and args.holdout_fraction != TrainArgs.holdout_fraction:
-        raise UserError("--holdout_fraction has no meaning beside the data's own split. Add --split domainbed.")
-    steps = args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
-    limits.check("The number of steps", steps, limits.STEPS)
-    frequency = args.checkpoint_freq or datasets.get_dataset_class(args.dataset).CHECKPOINT_FREQ
-    limits.check("The number of checkpoints", steps // frequency, limits.CHECKPOINTS, "Raise --checkpoint_freq.")
-    if args.steps and "n_outer" in args.overrides:
-        warn_once('"n_outer" has no effect beside --steps.')
-    return hparams, steps
-
-
 def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
     state.seed_everything(args.seed)  # some datasets are drawn from it
     dataset = datasets.get_dataset_class(args.dataset)(args.data_dir, args.test_envs, hparams)
@@ -90,19 +82,9 @@ def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainData
     ]
 
 
-def build_algorithm(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> Algorithm:
-    algorithm_class = algorithms.get_algorithm_class(args.algorithm)
-    algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, len(dataset) - len(args.test_envs), hparams)
-    steps = args.steps or hparams_registry.default_steps(args.algorithm, args.dataset, hparams)
-    algorithm.set_length(algorithm.gradient_steps(steps, hparams))
-    return algorithm
-
-
-def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device, for_timing: bool = False) -> Parts:
-    """Nothing large is on the device until the run takes a path.
-
-    A frozen prefix is computed for all images now. `for_timing` it is for a few, which then stand in for the rest.
-    """
+def prepare(config: RunConfig, device: torch.device) -> RunContext:
+    """Leaves the device unopened, since a GPU in exclusive-process mode must still be free for autotuning."""
+    args, hparams = config.args, config.hparams
     if device.type == "cpu":
         optimize.keep_freed_memory()
     dataset, splits = load_dataset(args, hparams)
@@ -110,16 +92,19 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     devices.check_batch_fits(len(sources), hparams["batch_size"], dataset.input_shape, device)
     try:
-        algorithm = build_algorithm(args, hparams, dataset)
+        algorithm = config.build_algorithm(dataset)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         batch = len(sources), hparams["batch_size"], dataset.input_shape
         raise devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time") from None
-    data = RunData(dataset, splits, hparams, device)
+    data = RunData(dataset, splits, hparams, device, opened=False)
     _check_splits(args, data.splits, sources, names)
-    setting, identity = fingerprints.setting_of(args, hparams, steps), fingerprints.data_of(args, dataset)
-    frequency = setting.values["checkpoint_freq"]
+    setting, identity, source = (
+        config.setting,
+        fingerprints.data_of(args, dataset),
+        fingerprints.imported_source(config),
+    )
     info = RunInfo(
         format_version=formats.RECORDS.version,
         package_version=__version__,
@@ -132,17 +117,18 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
         stand_in_holdout=max(split.stand_in_holdout for split in data.splits),
         fingerprint=identity.content,
         size_fingerprint=identity.sizes,
-        backbone=backbones.describe(hparams),
-        steps=steps,
-        default_steps=hparams_registry.default_steps(args.algorithm, args.dataset, hparams),
-        gradient_steps=algorithm.gradient_steps(steps, hparams),
-        checkpoint_freq=frequency,
+        backbone=config.backbone,
+        steps=config.steps,
+        default_steps=config.default_steps,
+        gradient_steps=config.gradient_steps,
+        checkpoint_freq=config.checkpoint_freq,
         trained_parameters=sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad),
         min_sources=algorithm.MIN_SOURCES,
         device=devices.describe(device),
         chosen=sorted(setting.chosen),
         drawn=sorted(setting.drawn or ()),
-        plugin_source=fingerprints.plugin_source(args),
+        plugin_source=source.digest,
+        plugin_modules=source.modules or None,
         cached_prefix=feature_cache.is_cached(algorithm, dataset, hparams),
         restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
@@ -154,11 +140,11 @@ def open_run(args: TrainArgs, hparams: Hparams, steps: int, device: torch.device
             for message in overlap.describe(names[env], tested, info.copied_counts[env], info.unseen_classes[env]):
                 warn(message)
     _warn_of_stale_average(hparams, info.gradient_steps)
-    parts = Parts(RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, frequency)
-    if info.cached_prefix:
-        parts.missing_prefix = feature_cache.serve(algorithm, data, sources, for_timing)
-    data.release_others()
-    return parts
+    context = RunContext(
+        RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, config.checkpoint_freq
+    )
+    context.config = config
+    return context
 
 
 def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:

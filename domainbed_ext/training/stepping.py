@@ -1,15 +1,18 @@
 """Takes steps of any algorithm on a path, and sums what they report without waiting for the device."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.algorithms.bookkeeping import training_step
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.networks.styles import draws
 from domainbed_ext.pipeline.batches import Batch, RunData
+from domainbed_ext.training import object_state
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, steps_in_batches
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep, Step
@@ -19,10 +22,12 @@ class Stepper:
     def __init__(self, algorithm: Algorithm, data: RunData, num_sources: int, path: SpeedPath) -> None:
         self._algorithm: Any = algorithm
         self._batched, self._path = steps_in_batches(algorithm), path
-        self._prepare, self._augments = data.prepare, data.augments
+        self._prepare = data.prepare
         self._sizes = [data.hparams["batch_size"]] * num_sources
-        self._compiled: list[tuple[Any, Any]] | None = None
-        self._step: Step = GraphedStep(self._batched_step) if path.cuda_graphs else self._batched_step
+        # Neither refers back to this object, so that the graphs' memory is free as soon as it is dropped.
+        self._step: Step = _BatchedStep(algorithm, data, self._sizes, path.compile)
+        if path.cuda_graphs:
+            self._step = GraphedStep(self._step, partial(object_state.host_values, algorithm))
         # Compiled or captured code cannot branch on a draw.
         self.draws_on_device = path.compile or path.cuda_graphs
         self._sums: dict[str, Any] = {}
@@ -42,7 +47,10 @@ class Stepper:
         """One step. The next one may overwrite the values."""
         if not self._batched:
             images = self._prepare(batch.inputs, batch.draws).contiguous().split(self._sizes)
-            return self._algorithm.update(list(zip(images, batch.labels.split(self._sizes), strict=True)), unlabeled)
+            with training_step(self._algorithm):
+                return self._algorithm.update(
+                    list(zip(images, batch.labels.split(self._sizes), strict=True)), unlabeled
+                )
         try:
             with draws.on_device(self.draws_on_device):
                 return self._step(stage, batch)
@@ -59,15 +67,23 @@ class Stepper:
         self._counts.clear()
         return means
 
-    def _batched_step(self, stage: str, batch: Batch) -> dict[str, Tensor]:
-        if self._path.compile and self._compiled is None:
+
+class _BatchedStep:
+    def __init__(self, algorithm: Any, data: RunData, sizes: list[int], compiles: bool) -> None:
+        self._algorithm, self._sizes, self._compiles = algorithm, sizes, compiles
+        self._prepare, self._augments = data.prepare, data.augments
+        self._compiled: list[tuple[Any, Any]] | None = None
+
+    def __call__(self, stage: str, batch: Batch) -> dict[str, Tensor]:
+        if self._compiles and self._compiled is None:
             self._compiled = [(f.runner, optimize.compiled(f.backbone)) for f in optimize.featurizers(self._algorithm)]
             self._prepare = optimize.compiled(self._prepare) if self._augments else self._prepare
         # For the step alone: evaluation's batches come in many sizes.
         for runner, network in self._compiled or []:
             runner.compiled = network
         try:
-            return self._algorithm.step(stage, self._prepare(batch.inputs, batch.draws), batch.labels, self._sizes)
+            with training_step(self._algorithm):
+                return self._algorithm.step(stage, self._prepare(batch.inputs, batch.draws), batch.labels, self._sizes)
         finally:
             for runner, _ in self._compiled or []:
                 runner.compiled = None

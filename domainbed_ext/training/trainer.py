@@ -16,13 +16,26 @@ from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
 from domainbed_ext.training import devices, evaluation, state
 from domainbed_ext.training.object_state import Attributes
-from domainbed_ext.training.setup import Parts
+from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.stepping import Stepper
 
 
 class Hook:
-    """Override any of these. A run makes its own instance, whose attributes resume with it."""
+    """Code that runs inside the training loop. Each run makes its own instance, whose attributes resume with it.
+
+    Override any of the methods, and add the class with `register_hook`.
+
+    Example:
+        >>> class CountSteps(Hook):
+        ...     steps = 0
+        ...
+        ...     def on_step(self, trainer, values):
+        ...         self.steps += 1
+        ...
+        ...     def on_record(self, trainer, record):
+        ...         record["steps_seen"] = self.steps
+    """
 
     # Attributes that are not to be saved, such as an open log.
     TRANSIENT: tuple[str, ...] = ()
@@ -31,7 +44,7 @@ class Hook:
         """Before the first step, or the first after resuming."""
 
     def on_step(self, trainer: "Trainer", values: dict[str, Any]) -> None:
-        """`values` are on the device, and the next step may overwrite them. Reading one makes a GPU wait."""
+        """`values` are what the step returned: numbers, or tensors on the device that the next step may overwrite."""
 
     def on_record(self, trainer: "Trainer", record: Record) -> None:
         """After scoring. Keys that are added here are stored with the record."""
@@ -51,7 +64,20 @@ _Class = TypeVar("_Class", bound=type[Hook])
 
 
 def register_hook(hook_class: _Class) -> _Class:
-    """A class decorator that adds a hook to every run."""
+    """A class decorator that adds a hook to every run.
+
+    Args:
+        hook_class: A subclass of `Hook` whose constructor takes no argument.
+
+    Returns:
+        The same class.
+
+    Example:
+        >>> @register_hook
+        ... class Greeting(Hook):
+        ...     def on_start(self, trainer):
+        ...         print("Training into", trainer.folder)
+    """
     name = hook_class.__name__
     plugins.admit("hook", name, hook_class, HOOKS.get(name), register_hook, Hook)
     HOOKS[name] = hook_class
@@ -59,12 +85,25 @@ def register_hook(hook_class: _Class) -> _Class:
 
 
 class Trainer:
-    def __init__(self, parts: Parts, folder: Path, hooks: Sequence[Hook]) -> None:
+    """The training loop, as hooks see it.
+
+    Attributes:
+        algorithm: What is being trained.
+        header: The run's `args` and `hparams`.
+        folder: The run's folder.
+        device: Where it trains.
+        step: The step that was last taken, from 0.
+        records: One for each checkpoint so far.
+    """
+
+    def __init__(self, parts: RunContext, folder: Path, hooks: Sequence[Hook]) -> None:
         self.parts, self.folder, self.hooks = parts, folder, list(hooks)
         self.header, self.algorithm, self.device = parts.header, parts.algorithm, parts.data.device
         self.records: list[Record] = []
-        # The step that was last taken.
         self.step = -1
+        # The best of the first so many records, so that a checkpoint need not look at them all again.
+        self._best: list[Record] = []
+        self._compared = 0
         # The resume state holds this in place of the frozen weights.
         self.frozen_digest = frozen.digest_of(self.algorithm)
         self._attributes = Attributes(self.algorithm)
@@ -107,7 +146,10 @@ class Trainer:
 
     def selected(self) -> tuple[Record, float]:
         """The best record so far by source validation, and its score."""
-        return selection.select_record(self.header, self.records, metrics.get_metric(self.header.args.metric))
+        candidates = self._best + self.records[self._compared :]
+        best, score = selection.select_record(self.header, candidates, metrics.get_metric(self.header.args.metric))
+        self._best, self._compared = [best], len(self.records)
+        return best, score
 
     def state_dict(self) -> dict[str, Any]:
         scaler = optimize.loss_scaler(self.algorithm)
@@ -130,7 +172,10 @@ class Trainer:
         state.restore_random_state(saved["random"], self.device)
         if (scaler := optimize.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
             scaler.load_state_dict(saved["loss_scale"])
-        info, earlier = self.parts.info, saved["header"]["run"]["precision"]
+        info, began = self.parts.info, saved["header"]["run"]
+        # A run that was begun before an edit stays marked as one of the old code.
+        info.plugin_source, info.plugin_modules = began.get("plugin_source"), began.get("plugin_modules")
+        earlier = began["precision"]
         info.precision = earlier if info.precision in earlier else f"{earlier}, then {info.precision}"
 
     def _call(self, event: str, *arguments: Any) -> None:

@@ -14,11 +14,26 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 @dataclass
 class Launcher:
-    """A subclass's annotated attributes are its options. Each becomes a flag of `sweep`."""
+    """Where a sweep's jobs run. A subclass's annotated attributes are its options, and become flags of `sweep`.
 
-    # Whether its jobs are trained at all, and whether they have ended when `launch` returns.
+    Attributes:
+        TRAINS: Whether its jobs are trained at all.
+        WAITS: Whether they have ended when `launch` returns. If not, they count as queued until they start.
+
+    Example:
+        >>> @register_launcher("one_by_one")
+        ... class OneByOne(Launcher):
+        ...     limit: int = 100
+        ...
+        ...     def launch(self, jobs):
+        ...         for job in jobs[: self.limit]:
+        ...             job.run()
+    """
+
     TRAINS: ClassVar[bool] = True
     WAITS: ClassVar[bool] = True
+    # Whether jobs that it does not wait for are marked as queued in their folders.
+    MARKS_JOBS: ClassVar[bool] = True
 
     def launch(self, jobs: Sequence[Job]) -> Iterable[dict[str, str]] | None:
         """Call each job's `run`, here or in another process, or have a shell run its `command`.
@@ -26,6 +41,13 @@ class Launcher:
         A launcher that hands jobs to Slurm yields their ids by folder, so that they count as queued.
         """
         raise NotImplementedError
+
+    def queued(self, jobs: Sequence[Job]) -> Iterable[Job]:
+        """Of the jobs that it was given earlier and that have not started: those that it still has in its queue.
+
+        The others are launched again. Override this to ask your scheduler; by default it has them all.
+        """
+        return jobs
 
     def check(self, template: TrainArgs) -> None:
         """Raises UserError, before any work, if jobs like this cannot run here."""
@@ -44,7 +66,11 @@ _Class = TypeVar("_Class", bound=type[Launcher])
 
 
 def register_launcher(name: str) -> Callable[[_Class], _Class]:
-    """A class decorator that makes a launcher available to --command_launcher."""
+    """A class decorator that makes a launcher available to `--command_launcher`. `Launcher` has an example.
+
+    Args:
+        name: What the flag calls it.
+    """
 
     def register(launcher_class: _Class) -> _Class:
         LAUNCHERS[name] = dataclass(launcher_class)

@@ -18,6 +18,8 @@ class CommandLauncher(Launcher):
     """Stands for such a function, which may well return before its commands end."""
 
     WAITS: ClassVar[bool] = False
+    # It may also just print them.
+    MARKS_JOBS: ClassVar[bool] = False
 
     def __init__(self, function: Callable[[list[str]], None]) -> None:
         self._function = function

@@ -19,6 +19,8 @@ from domainbed_ext.sweeping.slurm_queue import SlurmOptions
 @register_launcher("slurm")
 class Slurm(Launcher):
     WAITS: ClassVar[bool] = False
+    # squeue says what is queued.
+    MARKS_JOBS: ClassVar[bool] = False
 
     parallel_jobs: Positive | None = option(None, "local: jobs at a time (default 1); slurm: a cap on them")
     slurm_partition: str | None = None

@@ -17,13 +17,17 @@ from types import ModuleType
 from typing import Any
 
 from domainbed_ext import log
+from domainbed_ext.errors import NeedsNewProcess
 from domainbed_ext.progress import duration
+from domainbed_ext.training import new_process
 
 # It must pickle, and returns an exit code.
 Task = Callable[[], int]
 # Of the task's number, and what happened.
 OnFailure = Callable[[int, str], None]
 _SECONDS_TO_STOP = 10
+# In place of an exit code: the task is to go on in a new worker.
+_AGAIN = 256
 
 
 class _Worker:
@@ -84,6 +88,11 @@ def run_in_workers(
             while workers:
                 for worker in [workers[pipe] for pipe in wait(list(workers))]:
                     if (code := worker.receive()) is None:
+                        continue
+                    if code == _AGAIN:
+                        pending.appendleft((worker.task, tasks[worker.task]))
+                        workers.pop(worker.pipe).stop()
+                        add_worker(worker.environment)
                         continue
                     finished += 1
                     # A worker's first task also fills the caches, which can take far longer than a job.
@@ -162,12 +171,16 @@ def _serve(pipe: Connection) -> None:
     log.LOGGER.addHandler(_Forwarding(pipe))
     log.LOGGER.setLevel(logging.INFO)
     log.LOGGER.propagate = False
+    new_process.is_replaceable = True
     while True:
         try:
             task = pipe.recv()
         except (EOFError, OSError):
             return
-        code = task()
+        try:
+            code = task()
+        except NeedsNewProcess:
+            code = _AGAIN
         with suppress(OSError):
             pipe.send(code)
         gc.collect()  # frees the last job's GPU memory

@@ -1,4 +1,4 @@
-"""A trial of the fast paths, in another process, so that a crash or a hang costs a candidate and never the run."""
+"""Tries the fast paths in another process, so that a crash or a hang costs a candidate and never the run."""
 
 import os
 import pickle
@@ -49,6 +49,8 @@ class Outcome:
     loss_error: float | None = None
     update_error: float | None = None
     crashed: bool = False
+    # How often in a row it has run out of memory or time, which other work on the machine may have caused.
+    shortages: int = 0
 
 
 def answer(folder: Path, number: int, outcome: Outcome) -> None:
@@ -56,10 +58,10 @@ def answer(folder: Path, number: int, outcome: Outcome) -> None:
 
 
 def run(request: Request, seconds: float = float("inf")) -> list[Outcome]:
-    """An outcome for each path, or for the plain one alone if that fails. `seconds` limits the whole trial."""
+    """An outcome for each path, or for the plain one alone if that fails. `seconds` limits them all together."""
     outcomes: list[Outcome] = []
     limit, end = PLAIN_SECONDS, time.monotonic() + seconds
-    with tempfile.TemporaryDirectory(prefix="domainbed_ext_trial_") as name:
+    with tempfile.TemporaryDirectory(prefix="domainbed_ext_autotuning_") as name:
         folder = Path(name)
         (folder / REQUEST).write_bytes(pickle.dumps(request))
         while len(outcomes) < len(request.paths):
@@ -104,7 +106,7 @@ def _await(process: subprocess.Popen[bytes], folder: Path, number: int, path: Sp
         if code is not None:
             last_words = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2][:200]
             cause = signal.Signals(-code).name if code < 0 else last_words or f"exit code {code}"
-            return Outcome(path, problem=f"it crashed ({cause})", crashed=True)
+            return Outcome(path, problem=f"it crashed ({cause})", crashed=True, shortages=int(code == -signal.SIGKILL))
         if time.monotonic() > deadline:
-            return Outcome(path, problem=f"it gave no answer in {max(seconds, 0):.0f} s", crashed=True)
+            return Outcome(path, problem=f"it gave no answer in {max(seconds, 0):.0f} s", crashed=True, shortages=1)
         time.sleep(0.05)

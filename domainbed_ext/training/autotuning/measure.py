@@ -20,7 +20,7 @@ _STEPS_SEARCHED_FOR_STAGES = 2000
 _SAMPLES = 3
 _SAMPLE_SECONDS = 0.1
 _MAX_SAMPLE_STEPS = 20
-# Enough for a part that fires in one step of ten.
+# Enough for a style that acts in one step of ten.
 _MAX_REPEATS = 24
 
 
@@ -29,18 +29,20 @@ class Trace:
     """What the steps computed."""
 
     losses: Tensor
-    # The change of each of the algorithm's parts, flattened.
+    # The change of each of the algorithm's modules, flattened.
     updates: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Probe:
     """A new algorithm from the run's seed, so that every probe starts from the same weights."""
 
-    def __init__(self, parts: setup.Parts, path: SpeedPath, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, parts: setup.RunContext, path: SpeedPath, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self._device, self._clock = parts.data.device, clock
-        args, hparams = parts.header.args, parts.header.hparams
+        args = parts.header.args
         state.seed_everything(args.seed)
-        self.algorithm = setup.build_algorithm(args, hparams, parts.dataset).train()
+        self.algorithm = parts.config.build_algorithm(parts.dataset).train()
         optimize.apply(self.algorithm, path, self._device)
         self._stepper = Stepper(self.algorithm, parts.data, len(parts.sources), path)
         looked_at = min(parts.header.steps, _STEPS_SEARCHED_FOR_STAGES)

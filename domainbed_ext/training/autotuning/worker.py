@@ -1,13 +1,13 @@
-"""The process in which a trial runs its candidates. It answers each with a file, and ends at the first error."""
+"""Runs the candidates of autotuning. As a process, it answers each with a file, and ends at the first error."""
 
-import gc
 import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from domainbed_ext import plugins
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.training import devices, setup
+from domainbed_ext.run_config import RunConfig
+from domainbed_ext.training import devices, setup, state
 from domainbed_ext.training.autotuning import autotune
 from domainbed_ext.training.autotuning.measure import Probe, Trace
 from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, first_line
@@ -29,7 +30,7 @@ _UPDATE_BOUNDS = (0.1, 0.8)
 
 
 def relative_errors(trace: Trace, plain: Trace) -> dict[str, float]:
-    """Of the losses, and of each part's update."""
+    """Of the losses, and of each module's update."""
 
     def error(ours: Tensor, theirs: Tensor) -> float:
         return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-12))
@@ -47,14 +48,14 @@ def disagreement(errors: dict[str, float], rounding: dict[str, float]) -> str | 
     return None
 
 
-def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, reference: Path) -> autotune.Outcome:
+def _run_plain(parts: setup.RunContext, path: SpeedPath, checks_draws: bool, reference: Path) -> autotune.Outcome:
     probe = Probe(parts, path, _clock(parts))
     trace = probe.trace()
     if not trace.losses.isfinite().all():
         return autotune.Outcome(path, problem="its loss is not finite")
     seconds, varies = probe.seconds_per_step(), checks_draws and probe.draws_vary()
     del probe
-    _release_memory()
+    devices.release_cached_memory()
     rounding = {}
     if path.precision != "fp32":
         # Recomputed, so that it fits wherever half precision does.
@@ -64,7 +65,7 @@ def _run_plain(parts: setup.Parts, path: SpeedPath, checks_draws: bool, referenc
     return autotune.Outcome(path, seconds)
 
 
-def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> autotune.Outcome:
+def _run_candidate(parts: setup.RunContext, path: SpeedPath, reference: Path) -> autotune.Outcome:
     plain = torch.load(reference, weights_only=True)
     probe = Probe(parts, path, _clock(parts))
     errors = relative_errors(probe.trace(), Trace(**plain["trace"]))
@@ -76,21 +77,46 @@ def _run_candidate(parts: setup.Parts, path: SpeedPath, reference: Path) -> auto
     return autotune.Outcome(path, seconds, problem, loss_error, update_error)
 
 
-def _clock(parts: setup.Parts) -> Callable[[], float]:
+def _clock(parts: setup.RunContext) -> Callable[[], float]:
     """On a CPU the time that the cores worked, which other processes do not change."""
     if parts.data.device.type == "cuda":
         return time.perf_counter
     return lambda: time.process_time() / torch.get_num_threads()
 
 
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def _end_with_the_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os.killpg(0, signal.SIGKILL)
+
+
+def _outcomes(request: autotune.Request, folder: Path, first: int) -> Iterator[autotune.Outcome]:
+    checks_draws, parts = any(path.compile or path.cuda_graphs for path in request.paths), None
+    for path in request.paths[first:]:
+        try:
+            if parts is None:
+                config = RunConfig.of(request.args, request.hparams | {"data_placement": "stream"}, request.steps)
+                parts = setup.prepare(config, torch.device(request.device)).open(for_timing=True)
+            if path is request.paths[0]:
+                outcome = _run_plain(parts, path, checks_draws, folder / "plain.pt")
+            else:
+                outcome = _run_candidate(parts, path, folder / "plain.pt")
+        except Exception as error:
+            cause, short = str(error) if isinstance(error, PathFailed) else first_line(error), is_out_of_memory(error)
+            problem = "it ran out of memory" if short else cause
+            outcome = autotune.Outcome(path, problem=problem, crashed=True, shortages=int(short))
+        devices.release_cached_memory()
+        yield outcome
+
+
+def run_here(request: autotune.Request) -> list[autotune.Outcome]:
+    """For a GPU that no other process may open. Nothing guards against a crash or a hang."""
+    device = devices.choose(request.device)
+    before = state.capture_random_state(device)
+    with tempfile.TemporaryDirectory() as name:
+        outcomes = _outcomes(request, Path(name), 0)
+        found = [plain := next(outcomes), *([] if plain.problem else outcomes)]
+    state.restore_random_state(before, device)
+    return found
 
 
 def main(folder: Path, first: int) -> None:
@@ -99,23 +125,10 @@ def main(folder: Path, first: int) -> None:
     plugins.load(request.args.plugins)
     plugins.unpack(request.definitions)
     torch.set_num_threads(request.threads)
-    hparams = request.hparams | {"data_placement": "stream"}
-    parts = setup.open_run(request.args, hparams, request.steps, devices.choose(request.device), for_timing=True)
-    checks_draws = any(path.compile or path.cuda_graphs for path in request.paths)
-    for number, path in list(enumerate(request.paths))[first:]:
-        try:
-            if number == 0:
-                outcome = _run_plain(parts, path, checks_draws, folder / "plain.pt")
-            else:
-                outcome = _run_candidate(parts, path, folder / "plain.pt")
-        except Exception as error:
-            cause = str(error) if isinstance(error, PathFailed) else first_line(error)
-            problem = "it ran out of memory" if is_out_of_memory(error) else cause
-            # The device may be in any state, so the next candidate gets a new process.
-            autotune.answer(folder, number, autotune.Outcome(path, problem=problem, crashed=True))
-            return
+    for number, outcome in enumerate(_outcomes(request, folder, first), first):
         autotune.answer(folder, number, outcome)
-        _release_memory()
+        if outcome.crashed:  # the device may be in any state, so the next candidate gets a new process
+            return
 
 
 if __name__ == "__main__":

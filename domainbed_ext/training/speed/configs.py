@@ -87,7 +87,7 @@ def candidates(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> 
 
 
 def untried(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> SpeedPath:
-    """The path without a trial: plain on a GPU, and folded on a CPU, where the tests prove that."""
+    """The path without autotuning: plain on a GPU, and folded on a CPU, where the tests prove that."""
     return candidates(algorithm, hparams, device)[0 if device.type == "cuda" else -1]
 
 

@@ -15,6 +15,8 @@ Step = Callable[[str, Batch], dict[str, Tensor]]
 STEPS_BEFORE_CAPTURE = 3
 # A stage that has not come for this many steps, such as one that only starts a run, is not waited for.
 _DORMANT_AFTER = 100
+# torch 2.7's allocator then stays in capture mode, and later allocations can fail, so this process must not train.
+capture_has_failed = False
 
 
 class GraphedStep:
@@ -24,8 +26,9 @@ class GraphedStep:
     every stage is warm, and a stage that turns up later drops the graphs until it is.
     """
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, host_state: Callable[[], dict[str, object]] = dict) -> None:
+        """`host_state` gives the step's Python values by name. A step that changes one cannot be replayed."""
+        self._step, self._host_state = step, host_state
         self._stream = torch.cuda.Stream()
         self._calls: Counter[str] = Counter()
         self._last_seen: dict[str, int] = {}
@@ -56,22 +59,27 @@ class GraphedStep:
         return values
 
     def _capture(self, stage: str, batch: Batch) -> None:
+        global capture_has_failed
         if not self._graphs:
             # Stages can share memory: nothing that one allocates is read after the next has started.
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         inputs = Batch(batch.inputs.clone(), batch.labels.clone(), None if batch.draws is None else batch.draws.clone())
         stream, generator = torch.cuda.current_stream(), torch.cuda.default_generators[torch.cuda.current_device()]
-        untouched = generator.clone_state()
+        untouched, before = generator.clone_state(), self._host_state()
         try:
             # thread_local lets the prefetch thread go on copying meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = self._step(stage, inputs)
         except Exception as error:
+            capture_has_failed = True
             # torch raises before it leaves the side stream, and before it takes the generator out of capture mode.
             torch.cuda.set_stream(stream)
             generator.graphsafe_set_state(untouched)
             if is_out_of_memory(error):
                 raise
             raise PathFailed("cuda_graphs", error) from error
+        if changed := [name for name, value in self._host_state().items() if before.get(name) != value]:
+            frozen = f"{changed[0]} changes in Python, and a replay would freeze it. Keep it in a buffer"
+            raise PathFailed("cuda_graphs", RuntimeError(frozen))
         self._graphs[stage] = (graph, inputs, outputs)

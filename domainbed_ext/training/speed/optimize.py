@@ -49,7 +49,7 @@ class BackboneRunner:
 
 
 def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
-    """For the path that these hyperparameters give without a trial."""
+    """For the path that these hyperparameters give without autotuning."""
     apply(algorithm, configs.untried(algorithm, hparams, device), device)
 
 

@@ -1,0 +1,89 @@
+"""A run's settings, resolved once from its arguments and the registries. No data is read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from domainbed_ext import algorithms, datasets, hparams_registry, limits, plugins
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams, Space
+from domainbed_ext.log import warn_once
+from domainbed_ext.networks import backbones
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.header import backbone_identity
+from domainbed_ext.runs.identity import Setting
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    args: TrainArgs
+    # What was typed, what may be, and what the run has.
+    overrides: Hparams
+    space: Space
+    hparams: Hparams
+    steps: int
+    default_steps: int
+    checkpoint_freq: int
+    algorithm_class: type[Algorithm]
+    dataset_class: type[MultipleDomainDataset]
+
+    @classmethod
+    def of(cls, args: TrainArgs, hparams: Hparams | None = None, steps: int | None = None) -> "RunConfig":
+        """`hparams` and `steps` are for a run that has been resolved before, such as in another process."""
+        overrides, dataset_class = args.overrides, datasets.get_dataset_class(args.dataset)
+        implied = datasets.with_implied(args.dataset, args.data_dir, overrides)
+        if implied.get("split") != overrides.get("split") and args.holdout_fraction != TrainArgs.holdout_fraction:
+            raise UserError("--holdout_fraction has no meaning beside the data's own split. Add --split domainbed.")
+        names = args.algorithm, args.dataset
+        space = hparams_registry.space(*names, implied)
+        hparams = hparams or hparams_registry.resolve(*names, args.hparams_seed, args.trial_seed, implied, space)
+        default_steps = hparams_registry.default_steps(*names, hparams)
+        steps, frequency = steps or args.steps or default_steps, args.checkpoint_freq or dataset_class.CHECKPOINT_FREQ
+        limits.check("The number of steps", steps, limits.STEPS)
+        limits.check("The number of checkpoints", steps // frequency, limits.CHECKPOINTS, "Raise --checkpoint_freq.")
+        if args.steps and "n_outer" in overrides:
+            warn_once('"n_outer" has no effect beside --steps.')
+        algorithm_class = algorithms.get_algorithm_class(args.algorithm)
+        return cls(args, overrides, space, hparams, steps, default_steps, frequency, algorithm_class, dataset_class)
+
+    @classmethod
+    def checked(cls, args: TrainArgs) -> "RunConfig":
+        """Also loads the plugins, and refuses bad arguments and targets."""
+        plugins.load(args.plugins)
+        args.check()
+        config = cls.of(args)
+        datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs, config.overrides)
+        domains = datasets.num_environments(args.dataset, args.data_dir, config.overrides)
+        config.algorithm_class.check_sources(domains - len(args.test_envs))
+        return config
+
+    @property
+    def gradient_steps(self) -> int:
+        return self.algorithm_class.gradient_steps(self.steps, self.hparams)
+
+    @cached_property
+    def backbone(self) -> str:
+        """With its weights, as results name it."""
+        return backbones.describe(self.hparams)
+
+    @cached_property
+    def searchable(self) -> set[str]:
+        """The hyperparameters that a random search samples, unless they are typed."""
+        return hparams_registry.searched_names(self.args.algorithm, self.args.dataset, self.overrides, self.space)
+
+    @cached_property
+    def setting(self) -> Setting:
+        searched = self.searchable if self.args.hparams_seed else set()
+        typed = self.overrides.keys() & self.space.keys()
+        chosen = [name for name in typed if name in searched or self.hparams[name] != self.space[name].default]
+        chosen += ["checkpoint_freq"] * (self.checkpoint_freq != self.dataset_class.CHECKPOINT_FREQ)
+        lengths = {"steps": self.steps, "checkpoint_freq": self.checkpoint_freq}
+        resolved = {"backbone": backbone_identity(self.backbone), **lengths}
+        return Setting.of(self.args, self.hparams, resolved, chosen, searched - typed)
+
+    def build_algorithm(self, dataset: MultipleDomainDataset) -> Algorithm:
+        sources = len(dataset) - len(self.args.test_envs)
+        algorithm = self.algorithm_class.for_classes(dataset.input_shape, dataset.class_names, sources, self.hparams)
+        algorithm.set_length(self.gradient_steps)
+        return algorithm

@@ -1,0 +1,143 @@
+"""Small algorithms in the shapes that people write: DomainBed's, and those of papers' forks."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from domainbed_ext import algorithms, networks
+from domainbed_ext.algorithms import descend
+
+
+def joined(minibatches):
+    return [torch.cat(parts) for parts in zip(*minibatches, strict=True)]
+
+
+class Plain(algorithms.Algorithm):
+    """Only `update` and `predict`, with the loss taken from `predict` and the gradient of all its parameters."""
+
+    def __init__(self, input_shape, num_classes, num_domains, hparams):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.featurizer = networks.Featurizer(input_shape, self.hparams)
+        self.classifier = networks.Classifier(self.featurizer.n_outputs, num_classes)
+        self.optimizer = self.new_optimizer()
+
+    def new_optimizer(self):
+        return torch.optim.Adam(self.parameters(), self.hparams["lr"])
+
+    def update(self, minibatches, unlabeled=None):
+        x, y = joined(minibatches)
+        loss, parameters = F.cross_entropy(self.predict(x), y), list(self.parameters())
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+        return {"loss": loss.item()}
+
+    def predict(self, x):
+        return self.classifier(self.featurizer(x))
+
+
+class Resetting(Plain):
+    """As IRM: a new optimiser on the way. As GroupDRO: a buffer that gets its size in the first step."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.register_buffer("q", torch.empty(0))
+
+    def update(self, minibatches, unlabeled=None):
+        self.q = self.q + 1 if len(self.q) else torch.ones(len(minibatches))
+        if self.q[0] == 3:
+            self.optimizer = self.new_optimizer()
+        return super().update(minibatches)
+
+
+class Alternating(Plain):
+    """As DANN: two optimisers that take turns."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.optimizers = [torch.optim.SGD(part.parameters(), self.hparams["lr"]) for part in self.children()]
+        self.turn = 0
+        del self.optimizer
+
+    def update(self, minibatches, unlabeled=None):
+        x, y = joined(minibatches)
+        loss, self.turn = F.cross_entropy(self.predict(x), y), 1 - self.turn
+        descend(loss, self.optimizers[self.turn])
+        return {"loss": loss.item()}
+
+
+class Cloning(Plain):
+    """As Fish: a copy trains with an optimiser made for the step, and the weights are moved by hand."""
+
+    def update(self, minibatches, unlabeled=None):
+        (x, y), own = joined(minibatches), nn.Sequential(self.featurizer, self.classifier)
+        inner = copy.deepcopy(own)
+        descend(loss := F.cross_entropy(inner(x), y), torch.optim.SGD(inner.parameters(), self.hparams["lr"]))
+        own.load_state_dict(inner.state_dict())
+        return {"loss": loss.item()}
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM's: it shares its inner optimiser's groups, and its own `step` is never called."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.inner = torch.optim.Adam(self.param_groups, lr)
+        self.param_groups = self.inner.param_groups
+
+
+class Wrapped(algorithms.ERM):
+    def make_optimizer(self, parameters):
+        return Wrapper(parameters, self.hparams["lr"])
+
+    def step(self, stage, x, y, sizes):
+        self.optimizer.zero_grad()
+        (loss := F.cross_entropy(self.network(x), y)).backward()
+        self.optimizer.inner.step()
+        return {"loss": loss.detach()}
+
+
+class Twice(algorithms.ERM):
+    def step(self, stage, x, y, sizes):
+        super().step(stage, x, y, sizes)
+        return super().step(stage, x, y, sizes)
+
+
+class OwnUpdate(algorithms.ERM):
+    def update(self, minibatches, unlabeled=None):
+        x, y = joined(minibatches)
+        descend(loss := F.cross_entropy(self.predict(x), y), self.optimizer)
+        return {"loss": loss.item()}
+
+
+class OwnPredict(algorithms.ERM):
+    def predict(self, x):
+        return self.network(x)
+
+
+class Tower(nn.Module):
+    def __init__(self, input_shape, num_classes, hparams):
+        super().__init__()
+        self.body = networks.Featurizer(input_shape, hparams)
+        self.head = nn.Linear(self.body.n_outputs, num_classes)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+class Bare(algorithms.BatchedAlgorithm):
+    """Its network is no `Sequential`, and it names no featurizer."""
+
+    def __init__(self, input_shape, num_classes, num_domains, hparams):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.network = Tower(input_shape, num_classes, self.hparams)
+        self.optimizer = self.make_optimizer(self.network.parameters())
+
+    def step(self, stage, x, y, sizes):
+        descend(loss := F.cross_entropy(self.network(x), y), self.optimizer)
+        return {"loss": loss.detach()}
+
+
+SHAPES = [Plain, Resetting, Alternating, Cloning, Wrapped, Twice, OwnUpdate, OwnPredict, Bare]
