@@ -17,13 +17,13 @@ from domainbed_ext.hparam import Hparam
 
 PAGE = Path(__file__).with_name("reference.md")
 _ROW = re.compile(r"^\| `(\w+)` \|(?:[^|]*\|){3} ([^|]*) \|$", re.M)
-_BUILT_IN = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD")
+_BUILT_IN = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM")
 _KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", list: "list"}
 _DRAWS, _LISTED_DRAWS = 2000, 4
 
 
 def definitions() -> dict[str, dict[str, Hparam]]:
-    """By name, and by algorithm. One that a part brings is under the algorithms that have the part by default."""
+    """By name, and by algorithm. One that an add-on brings is under the algorithms that have it by default."""
     found: dict[str, dict[str, Hparam]] = defaultdict(dict)
     spaces = {algorithm: hparams_registry.space(algorithm, "Manifest") for algorithm in _BUILT_IN}
     for algorithm, space in spaces.items():

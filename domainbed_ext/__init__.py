@@ -29,15 +29,39 @@ def __getattr__(name: str) -> object:
     return getattr(api, name)
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def register() -> None:
-    """Add CMCL, VAUE, DigitsDG and miniDomainNet to an importable DomainBed checkout."""
+    """Adds CMCL, VAUE, DigitsDG and miniDomainNet to an importable DomainBed checkout, in this process.
+
+    Raises:
+        UserError: If DomainBed is not on `PYTHONPATH`.
+    """
     from domainbed_ext import upstream
 
     upstream.register()
 
 
 def load_model(run: str | PathLike[str], device: str = "cpu") -> TrainedModel:
-    """The weights that training-domain validation selected in a run's folder, as an `nn.Module`."""
+    """Loads the weights that training-domain validation selected, with their calibration if there is one.
+
+    Args:
+        run: A run's folder, or a model file.
+        device: Where the model is put.
+
+    Returns:
+        An `nn.Module` from images, as uint8 or in [0, 1], to class scores.
+
+    Example:
+        >>> import torch
+        >>> import domainbed_ext
+        >>> model = domainbed_ext.load_model("runs/erm")
+        >>> probabilities, uncertainty = model.predict(torch.rand(2, *model.input_shape))
+        >>> probabilities.shape
+        torch.Size([2, 10])
+    """
     from domainbed_ext.inference import model
 
     return model.load(run, device)

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from domainbed_ext import datasets, hparam, log, plugins
+from domainbed_ext.datasets import resolve_test_envs
 from domainbed_ext.errors import JobsFailed, UnknownName, UserError
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.states import State
@@ -24,28 +26,163 @@ if TYPE_CHECKING:
     from domainbed_ext.sweeping.request import Request
     from domainbed_ext.training.session import TrainResult
 
+PathLike = str | os.PathLike[str]
+Names = str | Sequence[str]
+Domains = int | str | Sequence[int | str]
+
 _LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to")
 
 
-def train(**flags: Any) -> TrainResult:
-    """Trains, resumes or, if it is finished, only reads one run. Raises UserError or Diverged.
+def train(
+    *,
+    dataset: str | type | None = None,
+    data_dir: PathLike | None = None,
+    algorithm: str | type | None = None,
+    test_envs: Domains | None = None,
+    output_dir: PathLike | None = None,
+    hparams: Hparams | str | None = None,
+    split: str | None = None,
+    steps: int | None = None,
+    checkpoint_freq: int | None = None,
+    hparams_seed: int | None = None,
+    trial_seed: int | None = None,
+    seed: int | None = None,
+    holdout_fraction: float | None = None,
+    task: str | None = None,
+    uda_holdout_fraction: float | None = None,
+    keep_models: str | None = None,
+    skip_model_save: bool | None = None,
+    save_model_every_checkpoint: bool | None = None,
+    metric: str | None = None,
+    device: str | None = None,
+    log_to: Names | None = None,
+    plugins: Names | None = None,
+    **other: Any,
+) -> TrainResult:
+    """Trains one run, resumes it or, if it is finished, only reads it. A keyword that is None takes its default.
 
-    `hparams` is a dict; `algorithm` and `dataset` may be classes; `test_envs` takes numbers or names.
+    Args:
+        dataset: A name or a class. By default `RotatedMNIST`, as in DomainBed.
+        data_dir: The folder of the data, or a manifest.
+        algorithm: A name or a class. By default `ERM`.
+        test_envs: The held-out domains, by number or name. By default the first; `[]` trains on all.
+        output_dir: The run's folder. By default `train_output`.
+        hparams: Hyperparameters that override the defaults.
+        split: `"domainbed"` or `"official"`; short for that hyperparameter.
+        steps: By default the algorithm's on this dataset.
+        checkpoint_freq: The steps between evaluations. By default the dataset's.
+        hparams_seed: 0 for the default hyperparameters, or the number of a random-search sample.
+        trial_seed: Seeds the split and the sample.
+        seed: Seeds everything else.
+        holdout_fraction: Each domain's share for validation. By default 0.2.
+        task: `"domain_generalization"` or `"domain_adaptation"`.
+        uda_holdout_fraction: The share of the target that domain adaptation sees without labels.
+        keep_models: `"all"` (the last and the selected model), `"best"` or `"none"`.
+        skip_model_save: The same as `keep_models="none"`.
+        save_model_every_checkpoint: Also keep each checkpoint's model.
+        metric: What selects the step, on the source domains. By default `"accuracy"`.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default a GPU if there is one.
+        log_to: `"tensorboard"`, `"wandb"` or both.
+        plugins: Modules to import first.
+        **other: `test_env` stands for `test_envs`. Any other is refused.
+
+    Returns:
+        The selected step, its source validation score, and the targets' scores.
+
+    Raises:
+        UserError: For bad input.
+        Diverged: If a loss or a source domain's score is not finite.
+
+    Example:
+        >>> import domainbed_ext
+        >>> result = domainbed_ext.train(
+        ...     dataset="DemoDigits", algorithm="VAUE", test_envs="photo", steps=3, output_dir="runs/vaue",
+        ...     hparams={"batch_size": 8, "image_size": 16, "backbone": "convnet"},
+        ... )
+        >>> 0 <= result.scores["photo"]["accuracy"] <= 1
+        True
     """
+    flags = _keywords(locals())
     if "test_env" in flags:
         flags["test_envs"] = flags.pop("test_env")
     given = _normalized(flags, TrainArgs.__dataclass_fields__)
     targets = given.pop("test_envs", [0])
     args = _typed(TrainArgs.from_dict, given)
-    args.test_envs = datasets.resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
+    args.test_envs = resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
     args.check()
     from domainbed_ext.training import session  # imports torch
 
     return session.train(args)
 
 
-def sweep(output_dir: str | os.PathLike[str], **flags: Any) -> SweepResult:
-    """Launches what is missing of a sweep, without asking. Raises UserError, or after the last job JobsFailed."""
+def sweep(
+    output_dir: PathLike,
+    *,
+    recipe: PathLike | Sequence[PathLike] | None = None,
+    datasets: str | type | Sequence[str | type] | None = None,
+    data_dir: PathLike | None = None,
+    algorithms: str | type | Sequence[str | type] | None = None,
+    hparams: Hparams | str | None = None,
+    split: str | None = None,
+    weights_tag: str | None = None,
+    n_trials: int | None = None,
+    n_hparams: int | None = None,
+    n_hparams_from: int | None = None,
+    single_test_envs: bool | None = None,
+    test_envs: Domains | None = None,
+    steps: int | None = None,
+    checkpoint_freq: int | None = None,
+    holdout_fraction: float | None = None,
+    task: str | None = None,
+    uda_holdout_fraction: float | None = None,
+    keep_models: str | None = None,
+    skip_model_save: bool | None = None,
+    metric: str | None = None,
+    device: str | None = None,
+    log_to: Names | None = None,
+    plugins: Names | None = None,
+    retrain_edited: bool | None = None,
+    resubmit: bool | None = None,
+    command_launcher: str | None = None,
+    parallel_jobs: int | None = None,
+    **other: Any,
+) -> SweepResult:
+    """Launches what is missing of a sweep, without asking. The keywords that it shares with `train` mean the same.
+
+    Args:
+        output_dir: The sweep's folder.
+        recipe: Built-in recipes, TOML files, or `"all"`. The other keywords override them.
+        datasets: Names or classes. By default the image benchmarks; with a recipe, it picks the tables.
+        algorithms: Names or classes. By default ERM, CORAL, CMCL and VAUE; with a recipe, it picks the rows.
+        weights_tag: With a recipe: other timm weights for its backbones, such as `"a1_in1k"`.
+        n_trials: Repeats, each with its own split and seeds. By default 3.
+        n_hparams: One past the last hyperparameter sample. By default 20; 1 runs the defaults alone.
+        n_hparams_from: The first sample.
+        single_test_envs: Do not hold out pairs of domains.
+        test_envs: Hold out just these domains, in place of each in turn.
+        retrain_edited: Train anew the runs of a plugin that has been edited since.
+        resubmit: Launch again the jobs that a launcher of your own has queued.
+        command_launcher: `"local"`, `"multi_gpu"`, `"slurm"`, `"dummy"` or a registered one.
+        parallel_jobs: The jobs at a time.
+        **other: The launcher's further options, such as `jobs_per_gpu` or `slurm_partition`.
+
+    Returns:
+        The state of each job.
+
+    Raises:
+        UserError: For bad input, before any job starts.
+        JobsFailed: Once all jobs have ended, if some failed.
+
+    Example:
+        >>> import domainbed_ext
+        >>> result = domainbed_ext.sweep(
+        ...     "runs/sweep", datasets="DemoDigits", algorithms=["ERM", "CORAL"], n_trials=1, n_hparams=1,
+        ...     test_envs="photo", steps=1, hparams={"batch_size": 8, "image_size": 16, "backbone": "convnet"},
+        ... )
+        >>> [str(state) for state in result.states.values()]
+        ['done', 'done']
+    """
+    flags = _keywords(locals(), "output_dir")
     from domainbed_ext.sweeping import launching
 
     request, launcher = sweep_request(flags)
@@ -58,7 +195,7 @@ def sweep(output_dir: str | os.PathLike[str], **flags: Any) -> SweepResult:
 
 
 def collect(
-    input_dir: str | os.PathLike[str],
+    input_dir: PathLike,
     *,
     metric: str = ACCURACY,
     recipe: str | None = None,
@@ -69,7 +206,28 @@ def collect(
     rename: Mapping[str, str] | None = None,
     columns: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """A line for each cell of a sweep's tables, with its figure in the column named after the metric."""
+    """Reads a sweep's tables. It writes nothing.
+
+    Args:
+        input_dir: A sweep's folder, ours or DomainBed's, or one run's.
+        metric: What selects and is tabulated.
+        recipe: Only this recipe's tables.
+        plain: DomainBed's tables, under all three selection rules, also for a recipe's runs.
+        plugins: Modules to import first, for their metrics.
+        baseline: The label of the row that all others are compared with.
+        rows: Only the rows with these labels, in this order.
+        rename: New labels, by the old ones.
+        columns: Costs to add: `"time"`, `"memory"` and `"parameters"`.
+
+    Returns:
+        A line for each cell, with its figure in the column named after the metric. Shares are in percent.
+
+    Example:
+        >>> import domainbed_ext
+        >>> cells = domainbed_ext.collect("runs/erm")
+        >>> cells.dropna(subset="accuracy")[["row", "column"]].values[0].tolist()
+        ['ERM', 'photo']
+    """
     from domainbed_ext.reporting import collecting, formats
     from domainbed_ext.reporting.presenting import Presentation
 
@@ -98,6 +256,10 @@ def sweep_request(flags: dict[str, Any]) -> tuple[Request, Launcher]:
     _typed(lambda values: msgspec.convert(values, Search), made.search)
     chosen = {name: value for name, value in given.items() if name in options}
     return made, launchers.make(given.get("command_launcher", "local"), chosen)
+
+
+def _keywords(arguments: dict[str, Any], *left_out: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("other", *left_out)} | arguments["other"]
 
 
 def _normalized(flags: dict[str, Any], known: Collection[str]) -> dict[str, Any]:

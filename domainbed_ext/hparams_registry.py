@@ -18,7 +18,7 @@ def default_hparams(algorithm: str, dataset: str) -> Hparams:
 
 
 def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
-    return _drawn(algorithm, dataset, seed, {}, space(algorithm, dataset))
+    return sample(algorithm, dataset, seed, {}, space(algorithm, dataset))
 
 
 def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Space:
@@ -54,7 +54,7 @@ def resolve(
     if hparams_seed == 0:
         hparams = hparam.defaults(valid)
     else:
-        hparams = _drawn(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
+        hparams = sample(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
     hparams.update(overrides)
     backbone = backbones.full_name(hparams, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
@@ -103,7 +103,7 @@ def _jointly_drawn(algorithm_class: type[algorithms.Algorithm], context: Context
     return frozenset(name for draw in draws for name, value in draw.items() if value != defaults.get(name))
 
 
-def _drawn(algorithm: str, dataset: str, seed: int, overrides: Hparams, valid: Space) -> Hparams:
+def sample(algorithm: str, dataset: str, seed: int, overrides: Hparams, valid: Space) -> Hparams:
     hparams = hparam.defaults(valid)
     for name, definition in valid.items():
         if definition.draw is not None:

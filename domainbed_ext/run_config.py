@@ -1,5 +1,6 @@
 """A run's settings, resolved once from its arguments and the registries. No data is read."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from domainbed_ext.networks import backbones
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import backbone_identity
 from domainbed_ext.runs.identity import Setting
+
+_SAMPLES_IN_A_DIGEST = 32
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,15 @@ class RunConfig:
     def searchable(self) -> set[str]:
         """The hyperparameters that a random search samples, unless they are typed."""
         return hparams_registry.searched_names(self.args.algorithm, self.args.dataset, self.overrides, self.space)
+
+    @cached_property
+    def search_digest(self) -> str:
+        """Changes with a search's ranges: it covers the values of some fixed samples."""
+        names, sampled = sorted(self.searchable - self.overrides.keys()), []
+        for seed in range(_SAMPLES_IN_A_DIGEST):
+            hparams = hparams_registry.sample(self.args.algorithm, self.args.dataset, seed, self.overrides, self.space)
+            sampled.append([f"{v:.6g}" if isinstance(v := hparams[name], float) else v for name in names])
+        return hashlib.sha256(repr([names, sampled]).encode()).hexdigest()[:6]
 
     @cached_property
     def setting(self) -> Setting:

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from domainbed_ext import algorithms, log, metrics, plugins
+from domainbed_ext import algorithms, datasets, log, metrics, plugins
 from domainbed_ext.sweeping import launchers
 from domainbed_ext.training import trainer
 from tests import helpers, hub_models
@@ -40,7 +40,9 @@ def _each_test_gets_its_warnings():
 def own_registries(monkeypatch):
     """What the test registers is gone afterwards, or later tests would sweep it."""
     monkeypatch.setattr(algorithms, "ALGORITHMS", algorithms.ALGORITHMS.copy())
+    monkeypatch.setattr(datasets, "DATASETS", datasets.DATASETS.copy())
     with (
+        mock.patch.dict(datasets._CLASSES),
         mock.patch.dict(algorithms._CLASSES),
         mock.patch.dict(plugins._registered),
         mock.patch.dict(trainer.HOOKS),

@@ -36,7 +36,7 @@ def rivals(data, tmp_path_factory):
 
 def test_rivals_have_equal_gradient_steps_and_the_control_shares_schedule_and_averaging(rivals):
     (table,) = main_tables(rivals)
-    assert len(table.rows) == 9 and {row.runs[0].header.info.gradient_steps for row in table.rows} == {9}
+    assert len(table.rows) == 11 and {row.runs[0].header.info.gradient_steps for row in table.rows} == {9}
     matched = [row.label for row in table.rows if row.against_control]
     assert matched == ["CMCL", "VAUE", "CMCL with VAUE's alignment"]
     assert any("batch_size 4, averaging ema, lr_schedule cosine" in note for note in table.notes)
@@ -60,7 +60,7 @@ def test_rows_are_chosen_ordered_and_renamed_in_the_notes_too_and_have_their_cos
         ["VAUE", "SWAD"], {"VAUE": "Ours", "ERM with averaging": "ERM"}, None, ["time", "memory", "parameters"]
     )
     (table,) = main_tables(rivals, look=look)
-    assert [row.label for row in table.rows] == ["Ours", "SWAD"] and "Not shown: 7 further rows." in table.notes
+    assert [row.label for row in table.rows] == ["Ours", "SWAD"] and "Not shown: 9 further rows." in table.notes
     assert any('"ERM" for Ours' in note for note in table.notes) and not any("VAUE" in note for note in table.notes)
     first, last = records(table.rows[1].runs[0].folder)
     assert table.rows[1].costs == {

@@ -6,8 +6,10 @@ import shutil
 
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy import stats
 
+from domainbed_ext.reporting import figures
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.folder import read_records
@@ -176,7 +178,8 @@ def test_a_run_that_learnt_nothing_counts_and_is_named_on_its_sources_alone(tmp_
     warnings = [note for note in table.notes if note.startswith("Warning")]
     assert len(warnings) == warns == ("the table of PACS hold here too" in averages.notes[-1])
     assert all(
-        "1 run that" in note and "\nERM [1 draw] (target C, trial 0: 14.0% against 50.0%)" in note for note in warnings
+        "1 run that" in note and "\nERM [1 sample] (target C, trial 0: 14.0% against 50.0%)" in note
+        for note in warnings
     )
 
 
@@ -254,7 +257,14 @@ def test_awkward_names_stay_text_in_every_format(tmp_path, said):
     assert list(cells["column"][:3]) == [f"'{domains[0]}", *domains[1:]] and cells["accuracy"].dtype == float
     vaue = [folder for folder in run_folders(sweep) if records(folder)[0]["args"]["algorithm"] == "VAUE"]
     assert command("plot", "curves", runs=vaue, output=tmp_path / "curves.png") == 0
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG") and (tmp_path / "curves.pdf").exists()
+    assert Image.open(tmp_path / "curves.png").format == "PNG" and (tmp_path / "curves.pdf").exists()
+    header, scored = read_records(vaue[0])
+    curves = [line.get_ydata().tolist() for line in figures.averaging_curves(vaue[:1]).axes[0].lines]
+    sources = [env for env in range(3) if env not in header.args.test_envs]
+    assert curves == [
+        pytest.approx([50 * sum(record[f"{model}env{env}_out_acc"] for env in sources) for record in scored])
+        for model in ("online_", "")
+    ]
     assert "Missing character" not in compile_latex(sweep / "results.tex")
 
 

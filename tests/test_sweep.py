@@ -37,7 +37,7 @@ def test_a_users_folder_is_swept_and_tabulated_and_a_second_launch_runs_nothing(
     flags = {"algorithms": ["ERM", "CMCL"], "single_test_envs": None}
     assert launch(data, tmp_path, **flags) == 0
     output = said()
-    assert "ERM: 1 trial x 1 draw x 6 choices of held-out domains = 6 jobs" in output
+    assert "ERM: 1 trial x 1 sample x 6 choices of held-out domains = 6 jobs" in output
     assert "(3 choices left out: CMCL needs 2 source domains)" in output and "9 jobs: 9 done." in output
 
     respelled = json.dumps(dict(reversed(TINY.items())), indent=1)
@@ -59,7 +59,7 @@ def test_planning_writes_nothing(data, tmp_path, said, monkeypatch):
     assert launch(data, tmp_path / "sweep", command_launcher="dummy", n_trials=2, n_hparams=3) == 0
     output = said()
     assert (
-        "2 trials x 3 draws x 3 choices of held-out domains = 18 jobs" in output
+        "2 trials x 3 samples x 3 choices of held-out domains = 18 jobs" in output
         and output.count("Dummy launcher") == 18
     )
     monkeypatch.setattr("builtins.input", lambda prompt: "n")

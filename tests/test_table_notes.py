@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+import domainbed_ext
 from domainbed_ext.reporting import formats, latex
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.reporting.table import Report
@@ -73,7 +74,8 @@ def test_in_any_mixture_of_launches_each_table_is_that_of_its_launch_alone(seed,
 def test_rows_say_their_draws_and_gradient_steps_where_those_differ(data, tmp_path):
     assert launch(data, tmp_path, steps=30, test_envs=0) == 0
     assert launch(data, tmp_path, steps=30, test_envs=0, algorithms="CMCL", n_hparams=2) == 0
-    assert [row.label for row in main_tables(tmp_path)[0].rows] == ["ERM [1 draw]", "CMCL [2 draws]"]
+    assert [row.label for row in main_tables(tmp_path)[0].rows] == ["ERM [1 sample]", "CMCL [2 samples]"]
+    assert set(domainbed_ext.collect(tmp_path, rows=["CMCL [2 draws]"]).row) == {"CMCL [2 samples]"}
     assert re.search(r"Steps: 30 \(the default[^;]*; 30 \(14 gradient steps;", notes(tmp_path))
 
 
@@ -130,7 +132,7 @@ def test_a_forks_setting_that_changed_within_a_search_is_not_taken_for_a_draw(tm
         "ERM (width=1)": [True, True, False, False, False],
         "ERM (width=2)": [False, False, True, True, False],
     }
-    assert "The draws differ in lr." in notes(tmp_path)
+    assert "The samples differ in lr." in notes(tmp_path)
 
 
 def test_precisions_that_share_a_row_are_noted(data, tmp_path):

@@ -85,7 +85,14 @@ class AlgorithmTraits(metaclass=_Completing):
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
-        """DomainBed's defaults and search ranges. Subclasses add their own to these."""
+        """The hyperparameters, with DomainBed's defaults and search ranges. A subclass adds its own to these.
+
+        Args:
+            context: What the defaults may depend on, such as the `dataset` and whether the network is `small`.
+
+        Returns:
+            A `Hparam` for each name.
+        """
         low = cls.MIN_BATCH_SIZE
         if context.small:
             return {

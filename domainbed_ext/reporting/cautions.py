@@ -44,8 +44,16 @@ def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
         found.append(f"the runs of {named(mixed)} were not all in the same precision.")
     if edited:
         found.append(f"the source of a plugin was edited between the runs of {named(edited)}.")
-    found += _of_the_data(runs) + _of_the_targets(runs) + _of_the_training(table, shown_rows)
+    found += _of_the_data(runs) + _of_the_targets(runs) + _of_small_domains(runs) + _of_the_training(table, shown_rows)
     return [f"{WARNING} {text}" for text in found]
+
+
+def take_notes_away(table: Table) -> list[str]:
+    """Leaves the table alone, and returns what its reader must still be told."""
+    told = [note.removeprefix(WARNING).strip() for note in table.notes if note.startswith(WARNING)]
+    told += [" ".join([text, *commands]) for text, commands in table.closings]
+    table.notes, table.bare = [], True
+    return [f"{table.title}: {text}" for text in told]
 
 
 def has_warning(table: Table) -> bool:
@@ -83,6 +91,17 @@ def _of_the_targets(runs: Sequence[Run]) -> list[str]:
                 unseen[name].update(info.unseen_classes[env])
     found = [overlap.describe(name, tested, copied, sorted(unseen[name])) for name, (copied, tested) in copies.items()]
     return [text[0].lower() + text[1:] for texts in found for text in texts]
+
+
+def _of_small_domains(runs: Sequence[Run]) -> list[str]:
+    tested: dict[str, int] = {}
+    for run in runs:
+        if (info := run.header.info) and info.inner_counts:
+            tested |= {info.domains[env]: info.inner_counts[env] for env in run.header.args.test_envs}
+    small = selection.outweighed(tested)
+    found = [f"in the average the few test images of {examples(small)} count as a whole domain."] * bool(small)
+    selecting = max(filter(None, (selection.few_validation_images(run.header) for run in runs)), key=len, default="")
+    return found + [selecting[:1].lower() + selecting[1:]] * bool(selecting)
 
 
 def _of_the_training(table: Table, shown_rows: Sequence[Row]) -> list[str]:

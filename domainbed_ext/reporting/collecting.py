@@ -5,7 +5,7 @@ from pathlib import Path
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.garbage import collector_paused
 from domainbed_ext.reporting import plain_tables, recipe_tables
-from domainbed_ext.reporting.loading import load_runs
+from domainbed_ext.reporting.loading import add_launches, load_runs
 from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.reporting.table import Report
 from domainbed_ext.runs.metrics import ACCURACY, get_metric
@@ -25,10 +25,7 @@ def collect(
     measure = get_metric(metric)
     runs, left_out = load_runs(sweep_dir, metric)
     launched = plans.load_all(sweep_dir)
-    latest_code = {kind: code for plan in launched for kind, code in plan.code.items()}
-    for run in runs:
-        if code := latest_code.get(plans.kind_of(run.header.args)):
-            run.edits = code.edits_since(run.header.plugin_code)
+    add_launches(runs, launched)
     by_recipe = [plan for plan in launched if plan.recipe and not plain]
     if recipe is not None:
         names = [str(plan.recipe) for plan in by_recipe]

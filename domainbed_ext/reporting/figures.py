@@ -50,24 +50,29 @@ def sensitivity(sweep_dir: Path) -> Figure:
     if not studies:
         raise UserError(f"{sweep_dir} has no finished run of a recipe with `vary`. Launch --recipe cmcl_figure5 first.")
     figure, axes = new_figure(1, len(studies), width=4.8, height=3.8, sharey=True)
+    drawn = {}
+    colours: dict[str, str] = defaultdict(lambda: f"C{len(colours) % 10}")
     for panel, ((_, name), points) in zip(axes[0], studies.items(), strict=True):
         points.sort(key=lambda point: point[0])
         values, table = [value for value, _, _ in points], points[0][2]
         for column, target in enumerate(table.columns):
             cells = [row.cells[column] for _, row, _ in points]
+            if not any(cells):
+                continue
             means = [cell.mean if cell else float("nan") for cell in cells]
-            look: dict[str, Any] = (
-                {"color": "black", "linewidth": 2} if column == len(table.columns) - 1 else {"linewidth": 1}
-            )
+            is_average = column == len(table.columns) - 1
+            look = {"color": "black" if is_average else colours[target], "linewidth": 1 + is_average}
             errors = [cell.error or 0 if cell else 0 for cell in cells]
-            panel.errorbar(values, means, errors, marker="o", markersize=4, label=literal(target), **look)
+            drawn[literal(target)] = panel.errorbar(values, means, errors, marker="o", markersize=4, **look)
         run = points[0][1].runs[0]
         panel.set(xscale="log" if min(values) > 0 else "linear", xlabel=name)
         panel.set_title(
             literal(f"{run.header.title}, {labels.backbone_of(run)}, {run.header.steps:,} steps"), fontsize=10
         )
     axes[0, 0].set_ylabel("Target accuracy (%)")
-    axes[0, -1].legend(title="Target", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    axes[0, -1].legend(
+        drawn.values(), drawn.keys(), title="Target", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
+    )
     return figure
 
 

@@ -66,6 +66,8 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
             for row in table.rows
         ],
     }
+    if table.baseline_is_control:
+        del differences["vs. control"]
     headings = dict.fromkeys(heading for row in table.rows for heading in row.costs)
     differences |= {heading: [row.costs.get(heading, "") for row in table.rows] for heading in headings}
     for name, column in differences.items():
@@ -100,7 +102,7 @@ def _difference(difference: Difference | None, digits: int) -> str:
 
 def marked_notes(table: Table) -> list[str]:
     """The notes, for a format that marks the best figures."""
-    marks = table.ranked and sum(not row.quoted for row in table.rows) > 1
+    marks = not table.bare and table.ranked and sum(not row.quoted for row in table.rows) > 1
     return table.notes + (["Of the measured rows the best is bold, and the second underlined."] if marks else [])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from domainbed_ext.errors import counted
+from domainbed_ext.reporting import searches
 from domainbed_ext.reporting.table import Row
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import ARGUMENTS, shown
@@ -41,7 +42,16 @@ def details_of(runs: Sequence[Run], groups: Sequence[Sequence[Run]]) -> list[str
     names |= {name for name in ARGUMENTS if getattr(args, name) != getattr(TrainArgs, name)}
     backbones_differ = any(backbone_of(other[0]) != backbone_of(first) for other in groups)
     left_out = _SAID_ELSEWHERE - ({"freeze_bn"} & differing if not backbones_differ else set())
-    details = [f"{name}={shown(setting.values[name])}" for name in sorted(names - left_out) if name in setting.values]
+    sampled = set().union(*(run.setting.drawn or () for run in runs))
+    fixed_elsewhere = {
+        name for other in groups if other[0].setting.algorithm == setting.algorithm for name in other[-1].setting.chosen
+    }
+    details = [
+        f"{name} searched" if name in sampled else f"{name}={shown(setting.values[name])}"
+        for name in sorted((names | (sampled & fixed_elsewhere)) - left_out)
+        if name in setting.values
+    ]
+    details += filter(None, [searches.name_of(runs, groups)])
     # Each algorithm has its own usual length, which the notes give.
     if "steps" in differing and first.steps:
         details.append(counted(first.steps, "step"))
@@ -49,7 +59,7 @@ def details_of(runs: Sequence[Run], groups: Sequence[Sequence[Run]]) -> list[str
 
 
 def add_draws(rows: Sequence[Row]) -> None:
-    """The best of more draws tends to be better, whatever the method."""
+    """The best of more samples tends to be better, whatever the method."""
     if len({row.draws for row in rows if row.runs}) > 1:
         for row in rows:
-            row.label += f" [{counted(row.draws, 'draw')}]" if row.runs else ""
+            row.label += f" [{counted(row.draws, 'sample')}]" if row.runs else ""

@@ -23,13 +23,19 @@ def as_fragment(report: Report) -> str:
             rf"\caption{{{escaping.latex(table.title)}}}",
             rf"\label{{tab:{label}{f'-{labels[label]}' * (labels[label] > 1)}}}",
             *_tabular(table),
-            r"\begin{minipage}{\linewidth}\footnotesize\raggedright",
-            *map(_latex_note, [*marked_notes(table), *_left_out_counts(report)]),
-            *(_closing(table.verdict) if table.verdict else []),
-            r"\end{minipage}",
+            *([] if table.bare else _notes_below(table, report)),
             r"\end{table*}",
         ]
     return "\n".join([*lines, ""])
+
+
+def _notes_below(table: Table, report: Report) -> list[str]:
+    return [
+        r"\begin{minipage}{\linewidth}\footnotesize\raggedright",
+        *map(_latex_note, [*marked_notes(table), *_left_out_counts(report)]),
+        *(_closing(table.verdict) if table.verdict else []),
+        r"\end{minipage}",
+    ]
 
 
 def _left_out_counts(report: Report) -> list[str]:

@@ -16,6 +16,7 @@ from domainbed_ext.runs import states
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run, load
 from domainbed_ext.runs.states import State
+from domainbed_ext.sweeping import plans
 
 UNFINISHED, DIVERGED, DAMAGED, REPEATED = "unfinished", "diverged", "damaged", "repeated"
 UNREADABLE, WITHOUT_METRIC = "unreadable", "metric-less"
@@ -55,6 +56,19 @@ def load_runs(sweep_dir: Path, metric: str = ACCURACY) -> tuple[list[Run], list[
             left_out.append(LeftOut(folder.name, UNFINISHED, detail))
     _complete_settings(runs)
     return runs, left_out
+
+
+def add_launches(runs: Sequence[Run], launched: Sequence[plans.Plan]) -> None:
+    """What only the plans show: each run's searches, and whether its plugin has been edited since."""
+    latest_code = {kind: code for plan in launched for kind, code in plan.code.items()}
+    by_folder = {run.folder.name: run for run in runs}
+    for plan in launched:
+        for job in plan.jobs:
+            if job.search and job.folder in by_folder:
+                by_folder[job.folder].searches[job.search] = plan.launched
+    for run in runs:
+        if code := latest_code.get(plans.kind_of(run.header.args)):
+            run.edits = code.edits_since(run.header.plugin_code)
 
 
 def environments(run: Run) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def describe(table: Table) -> list[str]:
         f"Data: {_data(shown)}. Test images: {_test_sizes(table, rows)}.",
         f"Backbone: {_by_row(rows, labels.backbone_of)}. Precision: {_by_row(rows, _precision)}.",
         f"Steps: {_by_row(rows, _steps)}.",
-        f"Trials: {_span(map(len, rankings))}. Hyperparameter draws per trial: {draws}.",
+        f"Trials: {_span(map(len, rankings))}. Hyperparameter samples per trial: {draws}.",
         f"A cell is {cell}{'' if table.metric.higher_is_better else '; lower is better'}.",
     ]
     if any(run.header.trained_part for run in shown):
@@ -44,13 +44,17 @@ def describe(table: Table) -> list[str]:
             "evaluations, counts one twice and can end sooner, so their figures may differ."
         )
     if drawn := sorted({name for run in shown for name in run.setting.drawn or ()}):
-        notes.append(f"The draws differ in {', '.join(drawn)}.")
+        notes.append(f"The samples differ in {', '.join(drawn)}.")
     if theirs := sum(not run.header.info for run in shown):
         notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
     if ignored := sorted({name for run in shown for name in loading.passed_over(run)}):
         notes.append(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
     return (
-        notes + cautions.about(table, rows) + _control_notes(rows) + _one_trial_notes(table) + presentation_notes(table)
+        notes
+        + cautions.about(table, rows)
+        + _control_notes(rows, table.baseline_is_control)
+        + _one_trial_notes(table)
+        + presentation_notes(table)
     )
 
 
@@ -152,7 +156,7 @@ def _pooling(table: Table, rows: Sequence[Row]) -> str:
 
 
 def _style_notes(rows: Sequence[Row]) -> list[str]:
-    """Where a style part is not what its name leads one to expect."""
+    """Where a style is not what its name leads one to expect."""
 
     def unusual(run: Run) -> str | None:
         hparams, restyled = run.header.hparams, run.header.info and run.header.info.restyled
@@ -200,15 +204,17 @@ def _span(numbers: Iterable[int]) -> str:
     return str(min(found)) if len(found) == 1 else f"{min(found)} to {max(found)}"
 
 
-def _control_notes(rows: Sequence[Row]) -> list[str]:
+def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
     methods = [row for row in rows if row.algorithm != "ERM" and row.trial_averages]
     notes = []
     controls = defaultdict(list)
     for row in methods:
         if row.against_control:
             controls[row.against_control.control, row.shared_with_control].append(row.label)
-    if controls:
-        pairs = "; ".join(f'"{name}" for {", ".join(own)}: {shared}' for (name, shared), own in controls.items())
+    pairs = "; ".join(f'"{name}" for {", ".join(own)}: {shared}' for (name, shared), own in controls.items())
+    if is_baseline:
+        notes.append(f"The baseline is a matched control, with the same gradient steps and shared settings ({pairs}).")
+    elif controls:
         notes.append(
             "vs. control: over the targets shown, the mean difference from ERM with the same gradient steps and all "
             f"the settings that the two share ({pairs}), with a 95% t interval over paired trials."

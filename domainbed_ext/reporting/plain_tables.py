@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from domainbed_ext import datasets
-from domainbed_ext.reporting import cautions, commands, labels, loading, notes, rows
+from domainbed_ext.reporting import cautions, commands, labels, loading, notes, rows, searches
 from domainbed_ext.reporting.loading import LeftOut
 from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.reporting.table import Cell, Row, Table, with_items
@@ -111,6 +111,7 @@ def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path
             continue
         # A launch does not repeat a finished run, whatever its records lack.
         fillable = not data.outdated and all(run.counts or not run.finished for run in row.runs)
+        fillable &= searches.name_of(row.runs, groups) in (None, searches.LATEST)
         if fillable and rows.is_incomplete(row, len(trial_seeds)):
             table.commands.append(
                 commands.fill_command(row.runs, max(trial_seeds) + 1, sweep_dir, rule is LEAVE_ONE_OUT)

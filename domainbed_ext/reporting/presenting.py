@@ -1,6 +1,7 @@
 """A report made ready for a paper: rows chosen, ordered and renamed, a baseline, and columns of cost."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,8 @@ class Presentation:
     def __post_init__(self) -> None:
         for name in set(self.columns) - COSTS.keys():
             raise UnknownName("column", name, COSTS)
+        self.rows, self.baseline = [_respelled(name) for name in self.rows], self.baseline and _respelled(self.baseline)
+        self.rename = {_respelled(name): label for name, label in self.rename.items()}
         self._seen: dict[str, None] = {}
 
     def arrange(self, table: Table) -> None:
@@ -86,6 +89,11 @@ class Presentation:
 
 
 _QUOTED = " (quoted)"
+
+
+def _respelled(label: str) -> str:
+    """Release 0.2 called hyperparameter samples draws."""
+    return re.sub(r"(?<=\d) draw(?=s?\]$)", " sample", label)
 
 
 def _name(row: Row) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from domainbed_ext.reporting import controls, image_intervals
+from domainbed_ext.reporting import controls, image_intervals, searches
 from domainbed_ext.reporting.loading import REPEATED, LeftOut
 from domainbed_ext.reporting.table import Cell, Row
 from domainbed_ext.runs import selection
@@ -43,7 +43,7 @@ def group_into_rows(runs: Iterable[Run]) -> list[list[Run]]:
         place = _FIRST.index(setting.algorithm) if setting.algorithm in _FIRST else 2 + (setting.algorithm in _LAST)
         return place, setting.algorithm, len(group[-1].setting.chosen), repr(sorted(setting.values.items()))
 
-    return sorted(groups, key=order)
+    return [own for group in sorted(groups, key=order) for own in searches.split(group)]
 
 
 def _clusters(runs: Sequence[Run]) -> list[list[Run]]:
@@ -73,7 +73,7 @@ def without_repeats(runs: Sequence[Run], left_out: list[LeftOut]) -> list[Run]:
         if first is not run:
             repeats.add(run)
             differing = ", ".join(run.setting.differences(first.setting))
-            detail = f"same setting, trial and draw as {first.folder.name}"
+            detail = f"same setting, trial and sample as {first.folder.name}"
             detail += f", but for its {differing}" if differing else "; vary --trial_seed"
             left_out.append(LeftOut(run.folder.name, REPEATED, detail))
     return [run for run in runs if run not in repeats]

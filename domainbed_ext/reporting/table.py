@@ -106,11 +106,19 @@ class Table:
     # How many rows --rows passed over.
     left_out_rows: int = 0
     verdict: Closing | None = None
+    # Whether it is to be written without its notes.
+    bare: bool = False
+
+    @property
+    def baseline_is_control(self) -> bool:
+        """Then one column serves for both."""
+        compared = [row for row in self.rows if row.against_control]
+        return bool(compared) and all(row.against_control == row.against_baseline for row in compared)
 
     @property
     def closings(self) -> list[Closing]:
-        filling = Closing("To fill the missing cells, trials or draws:", self.commands)
-        return [filling] * bool(self.commands) + ([self.verdict] if self.verdict else [])
+        filling = Closing("To fill the missing cells, trials or samples:", self.commands)
+        return [] if self.bare else [filling] * bool(self.commands) + ([self.verdict] if self.verdict else [])
 
 
 @dataclass

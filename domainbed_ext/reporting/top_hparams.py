@@ -1,4 +1,4 @@
-"""Which draws won, and how to run them again."""
+"""Which hyperparameter samples won, and how to run them again."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.reporting import labels, loading, rows
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.metrics import ACCURACY, Metric, get_metric
+from domainbed_ext.sweeping import plans
 
 
 def describe(
@@ -15,6 +16,7 @@ def describe(
 ) -> str:
     metric = get_metric(metric_name)
     runs = [run for run in loading.load_runs(sweep_dir, metric_name)[0] if run.counts]
+    loading.add_launches(runs, plans.load_all(sweep_dir))
     if not runs:
         raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
     for field, wanted in (("dataset", dataset), ("algorithm", algorithm)):
@@ -47,7 +49,7 @@ def _choice(place: int, choice: selection.Choice, metric: Metric) -> list[str]:
     header = choice.run.header
     again = replace(header.args, output_dir=f"rerun_{choice.run.folder.name[:8]}").command()
     return [
-        f"  {place}. draw {header.args.hparams_seed}, step {choice.step:,}: "
+        f"  {place}. sample {header.args.hparams_seed}, step {choice.step:,}: "
         f"validation {metric.text(choice.validation)}, test {metric.text(choice.test)}",
         "     settings: " + ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items())),
         f"     folder: {choice.run.folder}",

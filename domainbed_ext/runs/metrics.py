@@ -16,6 +16,8 @@ CALIBRATION_BINS = 15
 
 @dataclass(frozen=True)
 class Predictions:
+    """One split's N `labels`, and a model's `probabilities` of its C classes, as NumPy arrays."""
+
     labels: np.ndarray  # (N,)
     probabilities: np.ndarray  # (N, C), float64
 
@@ -70,7 +72,25 @@ METRICS: dict[str, Metric] = {}
 def register_metric(
     function: Function | None = None, *, title: str | None = None, higher_is_better: bool = True, percent: bool = True
 ) -> Any:
-    """A decorator, with or without options. Every run then records the function's value under its name."""
+    """A decorator, with or without options. Every run then records the function's value under its name.
+
+    Args:
+        function: From one split's `Predictions` to a number.
+        title: What tables call it.
+        higher_is_better: Which way it selects.
+        percent: Whether it is a share from 0 to 1, which tables show in percent.
+
+    Returns:
+        The same function.
+
+    Example:
+        >>> import numpy as np
+        >>> @register_metric(title="mean confidence")
+        ... def confidence(predictions):
+        ...     return predictions.probabilities.max(1).mean()
+        >>> score(Predictions(np.array([0]), np.array([[0.75, 0.25]])))["confidence"]
+        0.75
+    """
     register = functools.partial(register_metric, title=title, higher_is_better=higher_is_better, percent=percent)
     if function is None:
         return register

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class Run:
     detail: str = ""
     # What of its plugin has been edited between the run and the sweep's latest launch.
     edits: Sequence[str] = ()
+    # By the digest of each random search that it was launched in: when that last was.
+    searches: dict[str, float] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from domainbed_ext.errors import examples
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
 from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
@@ -12,6 +13,25 @@ from domainbed_ext.runs.run import Run
 
 # The runs of one trial and draw, by the domains that they hold out.
 Siblings = Mapping[frozenset[int], Run]
+# With fewer images, one of them moves a domain's accuracy by more than three points.
+FEW_IMAGES = 30
+
+
+def outweighed(counts: Mapping[str, int]) -> list[str]:
+    """The domains whose handful of images would count as much, in a mean over domains, as many times more."""
+    most = max(counts.values(), default=0)
+    return [f"{name} ({count:,})" for name, count in counts.items() if 0 < count < FEW_IMAGES and 4 * count <= most]
+
+
+def few_validation_images(header: RunHeader) -> str | None:
+    """A warning, where a handful of images has a whole domain's say in model selection."""
+    info = header.info
+    if info is None or header.hparams.get("validation") == "pooled":
+        return None
+    sources = [env for env in range(len(info.domains)) if env not in header.args.test_envs]
+    small = outweighed({info.domains[env]: info.validation_counts[env] for env in sources})
+    text = f'In model selection the few validation images of {examples(small)} count as a whole domain. "validation": '
+    return text + '"pooled" counts each image once.' if small else None
 
 
 def validation_scores(

@@ -8,7 +8,7 @@ from pathlib import Path
 from domainbed_ext import files
 from domainbed_ext.errors import UserError
 from domainbed_ext.log import show, warn
-from domainbed_ext.reporting import formats, latex
+from domainbed_ext.reporting import cautions, formats, latex
 from domainbed_ext.reporting.collecting import collect
 from domainbed_ext.reporting.presenting import COSTS, Presentation
 from domainbed_ext.scripts import common
@@ -29,6 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("for a paper").add_argument
     add("--fragment", action="store_true", help="with --latex: only the table environments, in results_fragment.tex")
+    add("--no_notes", action="store_true", help="the tables alone; their warnings are printed")
     add("--baseline", metavar="ROW", help="give each row's paired difference from this one")
     add("--rows", nargs="+", default=[], metavar="ROW", help="only these, in this order")
     add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "LABEL"), help="may be given several times")
@@ -44,6 +45,9 @@ def _collect(options: argparse.Namespace) -> None:
         raise UserError("--fragment goes with --latex.")
     look = Presentation(options.rows, dict(options.rename), options.baseline, options.columns)
     report = collect(options.input_dir, options.recipe, options.plain, options.metric, look)
+    for table in report.tables if options.no_notes else ():
+        for caution in cautions.take_notes_away(table):
+            warn(caution)
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
         path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":

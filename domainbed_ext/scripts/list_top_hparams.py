@@ -16,8 +16,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--algorithm", required=True)
     parser.add_argument("--test_env", required=True, help="by number or name")
-    parser.add_argument("--top", type=common.positive_int, default=3, help="draws shown per trial")
-    parser.add_argument("--metric", default="accuracy", help="what selects the step and the draw")
+    parser.add_argument("--top", type=common.positive_int, default=3, help="samples shown per trial")
+    parser.add_argument("--metric", default="accuracy", help="what selects the step and the sample")
     return parser
 
 

@@ -36,12 +36,16 @@ class Job(msgspec.Struct, omit_defaults=True):
     digest: str | None = None
     # From `plugins.pack`.
     definitions: bytes = b""
+    # Of the ranges that its hyperparameters were sampled from, if they were.
+    search: str | None = None
 
     @property
     def description(self) -> str:
         args = self.args
         targets = " ".join(map(str, args.test_envs)) or "none"
-        return f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, draw {args.hparams_seed}"
+        return (
+            f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, sample {args.hparams_seed}"
+        )
 
     def command(self) -> str:
         """The shell command that does what `run` does."""

@@ -32,10 +32,17 @@ SUPERSEDED = "superseded"
 
 @dataclass(frozen=True)
 class SweepResult:
+    """How a launch ended.
+
+    Attributes:
+        folder: The sweep's folder.
+        states: By the name of each job's folder.
+        summary: What `sweep status` would say.
+        failed: Whether a job that was to run is not done, for any cause but divergence.
+    """
+
     folder: Path
-    # By the name of each job's folder.
     states: dict[str, State]
-    # What `sweep status` would say, and whether a job that was to run is not done for any cause but divergence.
     summary: str = ""
     failed: bool = False
 

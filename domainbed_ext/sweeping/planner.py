@@ -122,11 +122,14 @@ class Planner:
         limits.check("The number of jobs", self._job_count, limits.JOBS, "Launch the sweep in parts.")
         line = (
             f"{title}, {hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
-            f"{counted(len(search.draws), 'draw')} x {counted(len(possible), 'choice')} of held-out domains = "
+            f"{counted(len(search.draws), 'sample')} x {counted(len(possible), 'choice')} of held-out domains = "
             f"{counted(count, 'job')} of {counted(steps, 'step')}"
         )
         if len(possible) < len(choices):
             needs = counted(algorithm_class.MIN_SOURCES, "source domain")
             line += f" ({counted(len(choices) - len(possible), 'choice')} left out: {template.algorithm} needs {needs})"
         self.explanation.append(line)
-        return jobs.make_jobs(template, title, steps, possible, search)
+        made = jobs.make_jobs(template, title, steps, possible, search)
+        for job in made:
+            job.search = config.search_digest if job.args.hparams_seed else None
+        return made

@@ -32,7 +32,8 @@ def load(path: Path, kind: Format) -> dict[str, Any]:
         raise_if_out_of_memory(error)  # or a sound resume state would be deleted
         raise Damaged(
             f"{path} is cut off or damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}). Copy it "
-            "again, or train its run again."
+            f"again, or train it anew: run its train command again, or in a sweep delete its folder's "
+            f"`{run_folder.DONE}` and launch."
         ) from None
     if not isinstance(content, dict) or "format_version" not in content:
         raise UserError(f"{path} was not saved by domainbed_ext: it has no class names or preprocessing.")
@@ -66,6 +67,17 @@ def complete_model(candidate: Path, path: Path, parts: RunContext) -> None:
     content["model_dict"].update({key: value for key, value in parts.algorithm.state_dict().items() if key in fixed})
     del content["format_version"]
     save(path, content, formats.MODEL)
+
+
+def damaged_model(folder: Path) -> Path | None:
+    """Of a finished run. One that is absent was not kept, or was removed on purpose."""
+    for path in (folder / run_folder.SELECTED_MODEL, folder / run_folder.LAST_MODEL):
+        try:
+            if path.exists():
+                load(path, formats.MODEL)
+        except Damaged:
+            return path
+    return None
 
 
 def candidate_path(folder: Path, step: int) -> Path:

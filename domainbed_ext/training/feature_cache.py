@@ -62,12 +62,12 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
     ):
         return "its weights are random, and differ from run to run"
     if hparams["data_augmentation"] and not hparams["cached_views"]:
-        return 'every batch is augmented anew. "cached_views" would keep some views of each'
+        return 'every batch is augmented anew. "cached_views" would keep some views of each image'
     return None
 
 
 def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
-    """Makes the data give the frozen blocks' output. Returns what is left to compute, which is nothing but `for_timing`."""
+    """Makes the data give the frozen blocks' output. Returns what is left to compute: nothing, unless `for_timing`."""
     precision = configs.untried(algorithm, data.hparams, data.device).precision
     prefix = _describe(algorithm, data, backbones.describe(data.hparams), precision)
     wanted, missing = data.wanted_prefixes(sources), None

@@ -36,13 +36,20 @@ _CLASSES_SHOWN = 20
 
 @dataclass(frozen=True)
 class TrainResult:
-    """At the step that source validation selected. Scores are shares, from 0 to 1."""
+    """A run's figures at the step that source validation selected. Scores are shares, from 0 to 1.
+
+    Attributes:
+        folder: The run's folder.
+        step: The selected step.
+        metric: The metric that selected it.
+        validation: That metric's value on the source domains.
+        scores: By the name of each target domain, and then by metric.
+    """
 
     folder: Path
     step: int
     metric: str
     validation: float
-    # By the name of each target domain, and then by metric.
     scores: dict[str, dict[str, float | None]]
 
     def __str__(self) -> str:
@@ -96,6 +103,9 @@ def _train_here(config: RunConfig) -> TrainResult:
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
             resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
+        if earlier and earlier.info and (damaged := checkpoints.damaged_model(folder)):
+            log.warn(f"{damaged} is damaged, so its run is trained again.")
+            (folder / run_folder.DONE).unlink(missing_ok=True)
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
         half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")

@@ -15,7 +15,7 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.run_config import RunConfig
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import formats, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
 from domainbed_ext.training import devices, feature_cache, fingerprints, state
@@ -144,6 +144,8 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
         RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, config.checkpoint_freq
     )
     context.config = config
+    if caution := selection.few_validation_images(context.header):
+        warn(caution)
     return context
 
 

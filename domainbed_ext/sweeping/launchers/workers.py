@@ -16,6 +16,8 @@ from time import monotonic
 from types import ModuleType
 from typing import Any
 
+from tqdm import tqdm
+
 from domainbed_ext import log
 from domainbed_ext.errors import NeedsNewProcess
 from domainbed_ext.progress import duration
@@ -172,6 +174,8 @@ def _serve(pipe: Connection) -> None:
     log.LOGGER.setLevel(logging.INFO)
     log.LOGGER.propagate = False
     new_process.is_replaceable = True
+    # tqdm's usual lock is a semaphore, which is reported as leaked when a worker is stopped.
+    tqdm.set_lock(threading.RLock())
     while True:
         try:
             task = pipe.recv()
