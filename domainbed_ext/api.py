@@ -21,6 +21,7 @@ from domainbed_ext.runs.states import State
 if TYPE_CHECKING:
     import pandas as pd
 
+    from domainbed_ext.reporting.presenting import Rescoring
     from domainbed_ext.sweeping.launchers.base import Launcher
     from domainbed_ext.sweeping.launching import SweepResult
     from domainbed_ext.sweeping.request import Request
@@ -30,7 +31,7 @@ PathLike = str | os.PathLike[str]
 Names = str | Sequence[str]
 Domains = int | str | Sequence[int | str]
 
-_LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to")
+_LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to", "parents")
 
 
 def train(
@@ -57,6 +58,8 @@ def train(
     device: str | None = None,
     log_to: Names | None = None,
     plugins: Names | None = None,
+    stop_after: int | None = None,
+    parents: Names | None = None,
     **other: Any,
 ) -> TrainResult:
     """Trains one run, resumes it or, if it is finished, only reads it. A keyword that is None takes its default.
@@ -84,6 +87,8 @@ def train(
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default a GPU if there is one.
         log_to: `"tensorboard"`, `"wandb"` or both.
         plugins: Modules to import first.
+        stop_after: Pause at the first checkpoint from this step on. The result is then that so far.
+        parents: For a recipe's derived row, which sets it.
         **other: `test_env` stands for `test_envs`. Any other is refused.
 
     Returns:
@@ -129,7 +134,9 @@ def sweep(
     n_hparams: int | None = None,
     n_hparams_from: int | None = None,
     single_test_envs: bool | None = None,
+    single_source: bool | None = None,
     test_envs: Domains | None = None,
+    halving: bool | None = None,
     steps: int | None = None,
     checkpoint_freq: int | None = None,
     holdout_fraction: float | None = None,
@@ -159,7 +166,9 @@ def sweep(
         n_hparams: One past the last hyperparameter sample. By default 20; 1 runs the defaults alone.
         n_hparams_from: The first sample.
         single_test_envs: Do not hold out pairs of domains.
+        single_source: Train on each domain alone, and test on all others.
         test_envs: Hold out just these domains, in place of each in turn.
+        halving: Stop the worse samples of each cell early, by their source validation scores.
         retrain_edited: Train anew the runs of a plugin that has been edited since.
         resubmit: Launch again the jobs that a launcher of your own has queued.
         command_launcher: `"local"`, `"multi_gpu"`, `"slurm"`, `"dummy"` or a registered one.
@@ -205,8 +214,10 @@ def collect(
     rows: Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
     columns: Sequence[str] = (),
+    replay_halving: bool = False,
+    images: PathLike | None = None,
 ) -> pd.DataFrame:
-    """Reads a sweep's tables. It writes nothing.
+    """Reads a sweep's tables.
 
     Args:
         input_dir: A sweep's folder, ours or DomainBed's, or one run's.
@@ -217,10 +228,13 @@ def collect(
         baseline: The label of the row that all others are compared with.
         rows: Only the rows with these labels, in this order.
         rename: New labels, by the old ones.
-        columns: Costs to add: `"time"`, `"memory"` and `"parameters"`.
+        columns: Costs to add: `"time"`, `"memory"`, `"parameters"` and `"steps"`.
+        replay_halving: Add the rows that a launch with `halving` would have given.
+        images: A labelled folder or manifest to score the selected models on. Their scores are kept beside them.
 
     Returns:
         A line for each cell, with its figure in the column named after the metric. Shares are in percent.
+        `folders` has those of the runs that the cell selected, one for each trial, joined by `os.pathsep`.
 
     Example:
         >>> import domainbed_ext
@@ -232,12 +246,20 @@ def collect(
     from domainbed_ext.reporting.presenting import Presentation
 
     _normalized({"plugins": plugins}, ["plugins"])
-    report = collecting.collect(
-        Path(input_dir), recipe, plain, metric, Presentation(rows, rename or {}, baseline, columns)
-    )
+    look = Presentation(rows, rename or {}, baseline, columns, replay_halving, rescoring(images, metric))
+    report = collecting.collect(Path(input_dir), recipe, plain, metric, look)
     for line in formats.left_out_lines(report):
         log.warn(line)
     return formats.as_frame(report)
+
+
+def rescoring(images: PathLike | None, metric: str) -> Rescoring | None:
+    if images is None:
+        return None
+    from domainbed_ext.inference.rescoring import Rescorer  # imports torch
+    from domainbed_ext.reporting.presenting import Rescoring
+
+    return Rescoring(Path(images).resolve().name, Rescorer(Path(images), metric))
 
 
 def sweep_request(flags: dict[str, Any]) -> tuple[Request, Launcher]:

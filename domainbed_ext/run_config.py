@@ -4,8 +4,10 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from domainbed_ext import algorithms, datasets, hparams_registry, limits, plugins
-from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.algorithms import Algorithm, addons
 from domainbed_ext.datasets import MultipleDomainDataset
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
@@ -14,6 +16,7 @@ from domainbed_ext.networks import backbones
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import backbone_identity
 from domainbed_ext.runs.identity import Setting
+from domainbed_ext.seeding import seed_hash
 
 _SAMPLES_IN_A_DIGEST = 32
 
@@ -65,6 +68,10 @@ class RunConfig:
     def gradient_steps(self) -> int:
         return self.algorithm_class.gradient_steps(self.steps, self.hparams)
 
+    @property
+    def starts_from_a_probe(self) -> bool:
+        return addons.has(self.space, "head_init") and self.hparams["head_init"] == "linear_probe"
+
     @cached_property
     def backbone(self) -> str:
         """With its weights, as results name it."""
@@ -96,6 +103,11 @@ class RunConfig:
 
     def build_algorithm(self, dataset: MultipleDomainDataset) -> Algorithm:
         sources = len(dataset) - len(self.args.test_envs)
-        algorithm = self.algorithm_class.for_classes(dataset.input_shape, dataset.class_names, sources, self.hparams)
+        with torch.random.fork_rng(devices=[], enabled=self.starts_from_a_probe):
+            if self.starts_from_a_probe:  # so that the samples of a search also share any other random weights
+                torch.default_generator.manual_seed(seed_hash(sorted(self.args.test_envs), self.args.trial_seed))
+            algorithm = self.algorithm_class.for_classes(
+                dataset.input_shape, dataset.class_names, sources, self.hparams
+            )
         algorithm.set_length(self.gradient_steps)
         return algorithm

@@ -141,11 +141,11 @@ def test_a_sweep_computes_each_image_once_and_its_table_says_how_it_trained(data
     assert launch(data, tmp_path / "sweep", algorithms=METHODS, hparams=TINY | last_block) == 0
     assert computed() == 45
     notes = " ".join(main_tables(tmp_path / "sweep")[0].notes)
-    assert "Trained: the last block, with a cached prefix and no augmentation." in notes and "off for VAUE" in notes
+    assert "Trained: the last block, with cached features and no augmentation." in notes and "off for VAUE" in notes
     for own, count, words in (
         ({"cached_views": 2}, 60, "a cached prefix and 2 cached views of each image"),
         ({"data_augmentation": True}, 0, "no cache and fresh augmentation"),
-        ({"lora_rank": 2}, 0, "adapters of rank 2 on the last block, with a cached prefix"),
+        ({"lora_rank": 2}, 0, "adapters of rank 2 on the last block, with cached features"),
     ):
         assert launch(data, tmp_path / words, test_envs=0, hparams=TINY | last_block | own) == 0
         assert computed() == count and words in " ".join(main_tables(tmp_path / words)[0].notes)
@@ -224,7 +224,7 @@ def test_jobs_that_start_together_share_the_work(data, last_block, computed, mon
 
 
 def test_sweep_check_tells_the_prefixs_cost_without_computing_it(data, last_block, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(feature_cache.tuning, "evaluation_batch_size", lambda *_: 4)
+    monkeypatch.setattr(feature_cache.optimize, "evaluation_batch_size", lambda *_: 4)
     flags = sweep_flags(data, tmp_path / "sweep", hparams=TINY | last_block | {"cached_views": 1})
     assert command("sweep", "check", **flags) == 0 and "images to compute once" in said()
     sweep_dir = flags.pop("output_dir")
@@ -258,7 +258,7 @@ def test_what_may_need_the_pixels_gets_them(data, last_block, tmp_path, said):
         ({"train_last_blocks": 4}, "has 3 blocks or stages"),
         ({"train_last_blocks": 0, "lora_rank": 2}, '"train_last_blocks" is 0'),
         ({"train_last_blocks": None, "cached_views": 2}, "leaves no block frozen"),
-        ({"cached_views": 2, "cache_prefix": False}, '"cached_views" needs a cached prefix'),
+        ({"cached_views": 2, "cache_prefix": False}, '"cached_views" needs the feature cache'),
         ({"cached_views": 101}, "at most 100"),
         ({"weights": "own.pth"}, "brings its own weights"),
     ],
@@ -289,4 +289,4 @@ def test_the_recipe_pacs_dinov2_fills_its_table_from_one_prefix(last_block, tmp_
     assert command("sweep", "launch", data_dir=root, output_dir=sweep, **flags) == 0
     (table,) = main_tables(sweep)
     assert [row.label for row in table.rows if all(row.cells)] == ["ERM with averaging", "CORAL", "CMCL", "VAUE"]
-    assert len(prefixes.entries()) == 1 and "with a cached prefix" in " ".join(table.notes)
+    assert len(prefixes.entries()) == 1 and "with cached features" in " ".join(table.notes)

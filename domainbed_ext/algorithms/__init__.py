@@ -8,6 +8,7 @@ from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm, descend
 from domainbed_ext.algorithms.baselines import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
+from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Soup
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.fact import FACT
 from domainbed_ext.algorithms.sagm import SAGM
@@ -36,6 +37,8 @@ __all__ = [
 _CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
 # A plugin or a fork may well have its own under one of these names, and keeps it.
 _RIVALS: dict[str, type[Algorithm]] = {rival.__name__: rival for rival in (MixStyle, DSU, EFDMix, SWAD, FACT, SAGM)}
+# Recipes make their runs, from those of other rows.
+_DERIVED: dict[str, type[Algorithm]] = {f"Derived{kind.__name__}": kind for kind in (Soup, Ensemble, T3A)}
 ALGORITHMS = [*_CLASSES, *_RIVALS]
 
 _Class = TypeVar("_Class", bound=type[Algorithm])
@@ -70,9 +73,14 @@ def get_algorithm_class(algorithm_name: str) -> type[Algorithm]:
     plugins.load_installed()
     if algorithm_name in _CLASSES:
         return _CLASSES[algorithm_name]
+    if algorithm_name in _DERIVED:
+        return _DERIVED[algorithm_name]
     if algorithm_name in _RIVALS and not from_domainbed.defines(algorithm_name):
         return _RIVALS[algorithm_name]
     return from_domainbed.algorithm_class(algorithm_name, ALGORITHMS)
+
+
+Derived.find_class = staticmethod(get_algorithm_class)
 
 
 def swept_by_default() -> list[str]:

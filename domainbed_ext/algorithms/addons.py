@@ -64,6 +64,7 @@ def space(context: Context, style: str = "none", averaging: str = "auto") -> Spa
         "averaging": Hparam(averaging, choices=_AVERAGINGS, brings={"sma": starting, "swad": swad}),
         "lr_schedule": Hparam("constant", choices=_SCHEDULES, brings={"step": step}),
         "lr_warmup": Hparam(0, low=0, high=limits.STEPS),
+        "head_init": Hparam("random", choices=("random", "linear_probe")),
     }
 
 
@@ -72,10 +73,10 @@ EMA_SPACE: Space = {"ema_rate": Hparam(0.0, low=0, high=1), "ema_warmup": Hparam
 
 
 def completed(own_space: Space, context: Context) -> Space:
-    """With averaging and a schedule. An algorithm that has its own use for one of their names goes without that one."""
+    """With averaging, a schedule and `head_init`, but for those whose names the algorithm has its own use for."""
     usual = space(context) | EMA_SPACE
     added: Space = {}
-    for names in (("averaging", *EMA_SPACE), ("lr_schedule", "lr_warmup")):
+    for names in (("averaging", *EMA_SPACE), ("lr_schedule", "lr_warmup"), ("head_init",)):
         if has(own_space, names[0]) or own_space.keys().isdisjoint(names):
             added |= {name: usual[name] for name in names if name not in own_space}
     return own_space | added
@@ -116,6 +117,8 @@ def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
     _attach_styles(algorithm, featurizers, hparams, num_domains)
     if hparams["lr_schedule"] != "constant" or hparams["lr_warmup"]:
         _attach_schedule(algorithm, hparams)
+    if hparams["head_init"] == "linear_probe" and not linear_heads(algorithm):
+        refuse(algorithm, "head_init", "it has no linear layer from one featurizer's features to the classes")
     if algorithm.has_other_steps():
         features = {p for module in featurizers for p in module.parameters() if p.requires_grad}
         algorithm._books.features = features or set(_trained(algorithm).parameters())
@@ -124,6 +127,14 @@ def attach(algorithm: Any, hparams: Hparams, num_domains: int) -> None:
 def trained_featurizers(algorithm: Any) -> list[Featurizer]:
     """Those of the declared network alone, and not a teacher's."""
     return [module for module in _trained(algorithm).modules() if isinstance(module, Featurizer)]
+
+
+def linear_heads(algorithm: Any) -> list[nn.Linear]:
+    """Every layer from the features straight to class scores, those of an average or a teacher too."""
+    featurizers = trained_featurizers(algorithm)
+    shape = (len(algorithm.class_names), featurizers[0].n_outputs) if len(featurizers) == 1 else None
+    inside = {part for module in algorithm.modules() if isinstance(module, Featurizer) for part in module.modules()}
+    return [m for m in algorithm.modules() if isinstance(m, nn.Linear) and m not in inside and m.weight.shape == shape]
 
 
 def _trained(algorithm: Any) -> nn.Module:

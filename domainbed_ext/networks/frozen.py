@@ -50,6 +50,25 @@ def changing_state(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
+def load_weights(algorithm: nn.Module, weights: dict[str, Tensor], optional: Collection[str] = ()) -> None:
+    # Some algorithms size a buffer, or add a scratch network, in their first step.
+    for name, buffer in algorithm.named_buffers():
+        if name in weights and weights[name].shape != buffer.shape:
+            buffer.data = weights[name].to(buffer.device)
+    if missing := [key for key in algorithm.load_state_dict(weights, strict=False).missing_keys if key not in optional]:
+        raise RuntimeError(f"The saved weights lack {', '.join(missing[:3])}")
+
+
+def share_equal(model: nn.Module, other: nn.Module) -> None:
+    """The frozen tensors of `model` become those of `other`, if they are all equal."""
+    ours, theirs = tensors(model), tensors(other)
+    if len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)):
+        shared = dict(zip(map(id, ours), theirs, strict=True))
+        for module in model.modules():
+            for own in (module._parameters, module._buffers):
+                own.update({name: shared[id(tensor)] for name, tensor in own.items() if id(tensor) in shared})  # type: ignore[misc]
+
+
 def digest_of(model: nn.Module) -> str | None:
     """Of the frozen parameters, each once."""
     fixed = set(map(id, tensors(model)))

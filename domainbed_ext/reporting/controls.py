@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from domainbed_ext.reporting.image_intervals import Gap
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.states import State
 
 
 def matches(method: Sequence[Run], control: Sequence[Run]) -> bool:
@@ -30,7 +31,7 @@ def _is_matched(run: Run, control: Run) -> bool:
 def _by_trial_and_draw(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
     found: dict[int, dict[int, Run]] = defaultdict(dict)
     for run in runs:
-        if run.counts:
+        if run.counts or run.state is State.STOPPED:
             found[run.header.args.trial_seed].setdefault(run.header.args.hparams_seed, run)
     return found
 

@@ -1,8 +1,10 @@
 """A report as text, Markdown, a DataFrame or CSV."""
 
+import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -11,13 +13,15 @@ from tabulate import tabulate
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import escaping, labels
 from domainbed_ext.reporting.controls import Difference, with_interval
-from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
+from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, OUTDATED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
 from domainbed_ext.reporting.table import Report, Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 
 _NAMED_PER_PROBLEM = 50
+_SAW_TARGET = " (saw the target's images)"
 _REMEDIES = {
     UNFINISHED: " Launching again resumes those of domainbed_ext.",
+    OUTDATED: " A launch makes them again.",
     DIVERGED: " A launch does not repeat them.",
     DAMAGED: " Delete their folders, and a launch trains them anew.",
     UNREADABLE: " If they were cut off, copy them again. They may not be domainbed_ext's, so no launch replaces them.",
@@ -31,6 +35,8 @@ class Style(NamedTuple):
     minus: str = "-"
     best: str = "{}"
     second: str = "{}"
+    # A cell's text, as a link to the folders of its runs.
+    linked: Callable[[str, list[Path]], str] = lambda text, folders: text
 
 
 MARKDOWN = Style(escaping.markdown, "±", best="**{}**", second="<u>{}</u>")
@@ -50,8 +56,11 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
     ]
     content = [
         [
-            style.escape(escaping.readable(row.label) + (" (quoted)" if row.quoted else "")),
-            *(_cell(row, column, ranks[column], trials, digits, style) for column in range(len(table.columns))),
+            style.escape(escaping.readable(row.label) + " (quoted)" * row.quoted + _SAW_TARGET * row.saw_target),
+            *(
+                style.linked(_cell(row, column, ranks[column], trials, digits, style), row.folders(column))
+                for column in range(len(table.columns))
+            ),
         ]
         for row in table.rows
     ]
@@ -176,6 +185,7 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "vs_control_image_margin": difference and difference.image_margin,
                             "vs_paper": row.against_paper if is_average else None,
                             **(_extras(row) if is_average else {}),
+                            "folders": os.pathsep.join(map(str, row.folders(column))) or None,
                             "notes": " ".join(_all_notes(table)).replace("\n", " - ")
                             if is_average and row is table.rows[0]
                             else None,
@@ -191,7 +201,7 @@ def _all_notes(table: Table) -> list[str]:
 def _extras(row: Row) -> dict[str, object]:
     costs = {name: None if text in ("", UNKNOWN) else float(text.replace(",", "")) for name, text in row.costs.items()}
     baseline = row.against_baseline
-    chosen = {"optimistic": True} if row.optimistic else {}
+    chosen = ({"optimistic": True} if row.optimistic else {}) | ({"saw_target": True} if row.saw_target else {})
     return {
         **costs,
         **chosen,

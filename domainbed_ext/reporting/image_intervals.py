@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.records import answers_key, count_disagreements
-from domainbed_ext.runs.selection import Choice
+from domainbed_ext.runs.selection import Choice, Tested
 
 _Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -21,18 +21,14 @@ class Gap(NamedTuple):
 
 def between(ours: Choice, theirs: Choice, target: int) -> Gap | None:
     """None where the images were not counted, or come in groups, such as patients, and so are not independent."""
-    counts = []
-    for choice in (ours, theirs):
-        info = choice.run.header.info
-        if not (info and info.inner_counts) or info.grouped:
-            return None
-        counts.append(info.inner_counts[target])
-    difference, answers = ours.test - theirs.test, [_answers(choice, target) for choice in (ours, theirs)]
-    paired = all(answers) and counts[0] == counts[1] and _test_set(ours) == _test_set(theirs)
+    first, second = _tested(ours, target), _tested(theirs, target)
+    if not (first and second):
+        return None
+    difference, paired = ours.test - theirs.test, bool(first.answers and second.answers) and first[:2] == second[:2]
     if paired:
-        variance = _paired_variance(difference, count_disagreements(*answers), counts[0])
+        variance = _paired_variance(difference, count_disagreements(first.answers, second.answers), first.images)
     else:
-        variance = _variance(ours.test, counts[0]) + _variance(theirs.test, counts[1])
+        variance = _variance(ours.test, first.images) + _variance(theirs.test, second.images)
     return Gap(100 * difference, 100 * _Z_95 * math.sqrt(variance), paired)
 
 
@@ -47,12 +43,13 @@ def _variance(accuracy: float, images: int) -> float:
     return share * (1 - share) / (images + 2)
 
 
-def _answers(choice: Choice, target: int) -> str:
-    """Read from the disk, since loading a sweep passes them over."""
-    records = run_folder.read_records(choice.run.folder)[1]
-    return next((record.get(answers_key(target), "") for record in records if record["step"] == choice.step), "")
-
-
-def _test_set(choice: Choice) -> tuple[object, ...]:
-    header = choice.run.header
-    return header.identity.data, header.protocol, header.args.holdout_fraction, header.args.uda_holdout_fraction
+def _tested(choice: Choice, target: int) -> Tested | None:
+    header, info = choice.run.header, choice.run.header.info
+    if not (info and info.inner_counts) or info.grouped:
+        return None
+    if choice.tested:
+        return choice.tested
+    # From the disk, since loading a sweep passes the answers over.
+    record = next(r for r in run_folder.read_records(choice.run.folder)[1] if r["step"] == choice.step)
+    split = header.identity.data, header.protocol, header.args.holdout_fraction, header.args.uda_holdout_fraction
+    return Tested(repr(split), info.inner_counts[target], record.get(answers_key(target), ""))

@@ -1,6 +1,6 @@
 """Labels that tell a table's rows apart."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import searches
@@ -58,8 +58,13 @@ def details_of(runs: Sequence[Run], groups: Sequence[Sequence[Run]]) -> list[str
     return details + [backbone_of(first)] * backbones_differ
 
 
+def with_sources(label: str, domains: Sequence[str], targets: Collection[int]) -> str:
+    return f"{label}, trained on {', '.join(name for env, name in enumerate(domains) if env not in targets)}"
+
+
 def add_draws(rows: Sequence[Row]) -> None:
     """The best of more samples tends to be better, whatever the method."""
-    if len({row.draws for row in rows if row.runs}) > 1:
-        for row in rows:
-            row.label += f" [{counted(row.draws, 'sample')}]" if row.runs else ""
+    trained = [row for row in rows if row.runs and not row.is_derived]
+    if len({row.draws for row in trained}) > 1:
+        for row in trained:
+            row.label += f" [{counted(row.draws, 'sample')}]"

@@ -15,11 +15,11 @@ from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import states
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run, load
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.states import SETTLED, State
 from domainbed_ext.sweeping import plans
 
 UNFINISHED, DIVERGED, DAMAGED, REPEATED = "unfinished", "diverged", "damaged", "repeated"
-UNREADABLE, WITHOUT_METRIC = "unreadable", "metric-less"
+UNREADABLE, WITHOUT_METRIC, OUTDATED = "unreadable", "metric-less", "outdated"
 # A fork's arguments that name a run or its machine.
 _NO_SETTING = re.compile(
     r"(^|_)((run|exp|experiment|unique|job)_?(name|id)|dir|root|gpus?|device|workers|port|time)$|^name$"
@@ -50,12 +50,31 @@ def load_runs(sweep_dir: Path, metric: str = ACCURACY) -> tuple[list[Run], list[
             run is None and (folder / run_folder.RECORDS).exists() and not _is_ours(folder, run)
         ):
             left_out.append(LeftOut(folder.name, DAMAGED if _is_ours(folder, run) else UNREADABLE, detail))
+        elif run and state is State.STOPPED:
+            continue
         elif state is State.DIVERGED:
             left_out.append(LeftOut(folder.name, DIVERGED, detail))
         elif any((folder / name).exists() for name in (run_folder.RECORDS, run_folder.OUTPUT, run_folder.FAILED)):
             left_out.append(LeftOut(folder.name, UNFINISHED, detail))
     _complete_settings(runs)
-    return runs, left_out
+    return runs, left_out + ([] if single else _orphans(runs))
+
+
+def _orphans(runs: Sequence[Run]) -> list[LeftOut]:
+    """A derived run counts only while its parents are those that made it."""
+    by_name, found = {run.folder.name: run for run in runs}, []
+
+    def is_current(run: Run) -> bool:
+        if run.header.lineage is None:
+            return True
+        parents = [by_name.get(name) for name in run.header.args.parents]
+        finished = {p.folder.name: p.digest for p in parents if p and p.finished and is_current(p)}
+        return finished == run.header.lineage.parents and all(p is None or p.state in SETTLED for p in parents)
+
+    for run in (run for run in runs if run.finished and not is_current(run)):
+        run.counts = False
+        found.append(LeftOut(run.folder.name, OUTDATED, "a run that it was made from is missing, or has changed"))
+    return found
 
 
 def add_launches(runs: Sequence[Run], launched: Sequence[plans.Plan]) -> None:
@@ -64,8 +83,9 @@ def add_launches(runs: Sequence[Run], launched: Sequence[plans.Plan]) -> None:
     by_folder = {run.folder.name: run for run in runs}
     for plan in launched:
         for job in plan.jobs:
-            if job.search and job.folder in by_folder:
-                by_folder[job.folder].searches[job.search] = plan.launched
+            if run := by_folder.get(job.folder):
+                run.searches |= {job.search: plan.launched} if job.search else {}
+                run.single_source |= "--single_source" in plan.flags
     for run in runs:
         if code := latest_code.get(plans.kind_of(run.header.args)):
             run.edits = code.edits_since(run.header.plugin_code)

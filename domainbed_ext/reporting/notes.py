@@ -9,9 +9,11 @@ from domainbed_ext.reporting import cautions, labels, loading
 from domainbed_ext.reporting.controls import with_interval
 from domainbed_ext.reporting.rows import group_by_data
 from domainbed_ext.reporting.table import Row, Table, with_items
+from domainbed_ext.runs import lineage
 from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.selection import TRAINING_DOMAIN
 
 PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
 
@@ -23,7 +25,12 @@ def describe(table: Table) -> list[str]:
         return [f"No row has a finished run. Selection: {table.rule}{by}.", *presentation_notes(table)]
     shown = [run for row in rows for run in row.shown]
     rankings = [ranking for row in rows for ranking in row.rankings if ranking]
-    draws = _span(len(choices) for ranking in rankings for choices in ranking.values())
+    draws = _span(
+        len(choices) + len(row.stopped_in(target, trial))
+        for row in [row for row in rows if not row.is_derived] or rows
+        for target, ranking in enumerate(row.rankings)
+        for trial, choices in ranking.items()
+    )
     cell = f"the {table.metric.heading} of one trial"
     if max(map(len, rankings)) > 1:
         cell = f"the mean {table.metric.heading} over trials +/- their population deviation / sqrt(trials)"
@@ -35,9 +42,13 @@ def describe(table: Table) -> list[str]:
         f"Trials: {_span(map(len, rankings))}. Hyperparameter samples per trial: {draws}.",
         f"A cell is {cell}{'' if table.metric.higher_is_better else '; lower is better'}.",
     ]
+    if others := {c[0].tested.description for ranking in rankings for c in ranking.values() if c[0].tested}:
+        notes.append(
+            f"Each cell's selected model is scored on {_either(others)}, in place of its target's test images."
+        )
     if any(run.header.trained_part for run in shown):
         notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
-    notes += _style_notes(rows)
+    notes += _style_notes(rows) + _derived_notes(rows) + _halving_notes(table, rows)
     if any(run.header.info and run.header.hparams.get("averaging") == "swad" for run in shown):
         notes.append(
             "SWAD averages the window of the paper's Algorithm 1. Its authors' code also takes in up to three earlier "
@@ -69,7 +80,8 @@ def presentation_notes(table: Table) -> list[str]:
         devices = _either(r.header.info.device if r.header.info else UNKNOWN for row in table.rows for r in row.shown)
         notes.append(
             f"Costs are those of one run, on: {devices}. Time is the mean, without scoring; memory is the greatest, of "
-            "the GPU or else of the process; parameters are those trained."
+            "the GPU or else of the process; parameters are those trained. Steps are those of all runs behind "
+            "one trial of one cell."
         )
     if table.left_out_rows:
         notes.append(f"Not shown: {counted(table.left_out_rows, 'further row')}.")
@@ -137,7 +149,8 @@ def _tested(run: Run, env: int) -> int | None:
 def _test_sizes(table: Table, rows: Sequence[Row]) -> str:
     sizes = {}
     for env, name in enumerate(table.columns[:-1]):
-        found = {_tested(choice.run, env) for row in rows for trial in row.rankings[env].values() for choice in trial}
+        best = [choices[0] for row in rows for choices in row.rankings[env].values()]
+        found = {choice.tested.images if choice.tested else _tested(choice.run, env) for choice in best}
         if found:
             sizes[name] = " or ".join([*(f"{n:,}" for n in sorted(filter(None, found))), *[UNKNOWN] * (None in found)])
     return (
@@ -171,11 +184,46 @@ def _style_notes(rows: Sequence[Row]) -> list[str]:
     return [f"The alignment or mixing of styles is {places}."] if found else []
 
 
+def _derived_notes(rows: Sequence[Row]) -> list[str]:
+    notes = []
+    for row in rows:
+        if not (made := [run.header.lineage for run in row.shown if run.header.lineage]):
+            continue
+        models, parents = _span(own.models for own in made), _span(len(own.parents) for own in made)
+        if row.algorithm == lineage.ENSEMBLE:
+            notes.append(f"{row.label} takes {models} models for each prediction, and averages their probabilities.")
+        elif row.algorithm == lineage.SOUP:
+            chosen = f", chosen from {parents} by source validation" * row.shown[0].header.hparams["greedy"]
+            notes.append(f"{row.label} is one model, with the mean weights of {models} runs{chosen}.")
+        else:
+            notes.append(
+                f"{row.label} adapted its class prototypes to the target's test images, without their labels, which no "
+                f"other row saw. The sources chose {_either(own.choice or '' for own in made)} for each class."
+            )
+    return notes
+
+
+def _halving_notes(table: Table, rows: Sequence[Row]) -> list[str]:
+    if not (halved := [row for row in rows if row.stopped]):
+        return []
+    counts = "; ".join(f"{len(row.stopped):,} of {len(row.runs):,} runs of {row.label}" for row in halved)
+    notes = [f"The search was halved: source validation stopped {counts} early."]
+    by = {run.header.args.metric for row in halved for run in row.stopped if not run.finished} - {table.metric.name}
+    if table.rule != TRAINING_DOMAIN.name or by:
+        notes.append(
+            f"{cautions.WARNING} this table selects otherwise than halving did, but only among the runs that it kept, "
+            "so its figures are not those of the whole search."
+        )
+    return notes
+
+
 def _precision(run: Run) -> str:
     return run.header.info.precision if run.header.info else UNKNOWN
 
 
 def _steps(run: Run) -> str:
+    if run.header.lineage:
+        return "none of its own"
     info, args, steps = run.header.info, run.header.args, run.steps or 0
     default = info.default_steps if info else DOMAINBED_STEPS
     # A control's length is set by its method, and is no departure.
@@ -205,7 +253,7 @@ def _span(numbers: Iterable[int]) -> str:
 
 
 def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
-    methods = [row for row in rows if row.algorithm != "ERM" and row.trial_averages]
+    methods = [row for row in rows if row.algorithm != "ERM" and row.trial_averages and not row.is_derived]
     notes = []
     controls = defaultdict(list)
     for row in methods:

@@ -3,14 +3,23 @@
 import base64
 import html
 import io
+import os
 from pathlib import Path
+from urllib.parse import quote
 
 from domainbed_ext.reporting import figures, formats
 from domainbed_ext.reporting.table import Report, Table
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.sweeping import states, status
 
-_STYLE = formats.Style(html.escape, "&plusmn;", "&minus;", "<b>{}</b>", "<u>{}</u>")
+
+def _linked(text: str, folders: list[Path]) -> str:
+    """The page lies beside the runs' folders. Each trial's is a small number after the figure."""
+    links = (f'<a href="./{quote(os.fsencode(folder.name))}/">{number}</a>' for number, folder in enumerate(folders, 1))
+    return f"{text} <sup>{' '.join(links)}</sup>" if folders else text
+
+
+_STYLE = formats.Style(html.escape, "&plusmn;", "&minus;", "<b>{}</b>", "<u>{}</u>", _linked)
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>

@@ -42,7 +42,8 @@ def make_tables(
     tables = []
     for protocol in notes.PROTOCOLS:
         own = [data for data in found if data.protocol == protocol]
-        for rule in RULES:
+        # Only the models that training-domain validation selects are kept.
+        for rule in [TRAINING_DOMAIN] if look.rescoring else RULES:
             made = [(data, table) for data in own if (table := _dataset_table(data, rule, metric, sweep_dir, look))]
             tables += [table for _, table in made]
             # Versions of one dataset are not several datasets.
@@ -111,7 +112,7 @@ def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path
             continue
         # A launch does not repeat a finished run, whatever its records lack.
         fillable = not data.outdated and all(run.counts or not run.finished for run in row.runs)
-        fillable &= searches.name_of(row.runs, groups) in (None, searches.LATEST)
+        fillable &= not row.is_derived and searches.name_of(row.runs, groups) in (None, searches.LATEST)
         if fillable and rows.is_incomplete(row, len(trial_seeds)):
             table.commands.append(
                 commands.fill_command(row.runs, max(trial_seeds) + 1, sweep_dir, rule is LEAVE_ONE_OUT)
@@ -120,8 +121,7 @@ def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path
 
 
 def _finish(table: Table, data: _OnOneData, shared: Sequence[str], look: Presentation) -> None:
-    labels.add_draws(table.rows)
-    rows.compare_with_controls(table.rows)
+    table.rows = look.compared(table, table.rows, next(rule for rule in RULES if rule.name == table.rule))
     look.arrange(table)
     table.notes = notes.describe(table) + data.notes + [f"All rows: {', '.join(shared)}."] * bool(shared)
 
@@ -164,9 +164,10 @@ def _several_targets_table(data: _OnOneData, metric: Metric, look: Presentation)
     row_labels, shared = labels.distinguishing_labels(data.groups)
     for label, group in zip(row_labels, data.groups, strict=True):
         held_out = sorted({run.header.identity.test_envs for run in group})
-        for targets in held_out:
-            if len(targets) > 2 or all(len(other) > 1 for other in held_out):
-                own = f"{label}, trained on {', '.join(name for env, name in enumerate(names) if env not in targets)}"
+        for targets in held_out[::-1] if any(run.single_source for run in group) else held_out:
+            asked = any(run.single_source for run in group if run.header.identity.test_envs == targets)
+            if len(targets) > 2 or (asked and len(targets) > 1) or all(len(other) > 1 for other in held_out):
+                own = labels.with_sources(label, names, targets)
                 table.rows.append(rows.make_row(own, group, rule, metric, len(names), targets, together=True))
     _finish(table, data, shared, look)
     return table

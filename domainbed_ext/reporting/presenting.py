@@ -5,13 +5,15 @@ import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting import controls
-from domainbed_ext.reporting.rows import difference
+from domainbed_ext.reporting import controls, labels
+from domainbed_ext.reporting.rows import compare_with_controls, difference, rescored, with_halving_replayed
 from domainbed_ext.reporting.table import Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.selection import TRAINING_DOMAIN, Choice, Rule
 
 
 def _training_minutes(run: Run) -> float | None:
@@ -34,12 +36,23 @@ def _parameters(run: Run) -> float | None:
     return info.trained_parameters / 1e6 if info and info.trained_parameters else None
 
 
+def _steps(run: Run) -> float | None:
+    return run.header.lineage.parent_steps if run.header.lineage else run.steps
+
+
 # The heading, a run's value, and how a row's runs are summed up.
 COSTS: dict[str, tuple[str, Callable[[Run], float | None], Callable[[list[float]], float]]] = {
     "time": ("Training (min)", _training_minutes, statistics.fmean),
     "memory": ("Peak memory (GiB)", _peak_memory, max),
     "parameters": ("Parameters (M)", _parameters, max),
+    "steps": ("Steps per cell", _steps, sum),
 }
+
+
+class Rescoring(NamedTuple):
+    name: str
+    # A choice with the score of its model on those images, for a target.
+    score: Callable[[Choice, int], Choice]
 
 
 @dataclass
@@ -50,6 +63,9 @@ class Presentation:
     rename: Mapping[str, str] = field(default_factory=dict)
     baseline: str | None = None
     columns: Sequence[str] = ()
+    replay_halving: bool = False
+    # Scores a row's selected models on other images than their targets'.
+    rescoring: Rescoring | None = None
 
     def __post_init__(self) -> None:
         for name in set(self.columns) - COSTS.keys():
@@ -57,6 +73,17 @@ class Presentation:
         self.rows, self.baseline = [_respelled(name) for name in self.rows], self.baseline and _respelled(self.baseline)
         self.rename = {_respelled(name): label for name, label in self.rename.items()}
         self._seen: dict[str, None] = {}
+
+    def compared(self, table: Table, measured: list[Row], rule: Rule) -> list[Row]:
+        """The measured rows as the table is to have them, each with its difference from its control."""
+        labels.add_draws(measured)
+        if self.replay_halving and rule is TRAINING_DOMAIN:
+            measured = with_halving_replayed(measured, rule)
+        if self.rescoring:
+            table.title += f"; tested on {self.rescoring.name}"
+            measured = [rescored(row, self.rescoring.score) for row in measured]
+        compare_with_controls(measured)
+        return measured
 
     def arrange(self, table: Table) -> None:
         """Before the notes are written, so that they speak of these rows alone, by their new names."""
@@ -105,4 +132,8 @@ def _cost(row: Row, name: str) -> str:
     values = [value_of(run) for run in row.shown]
     if not values:
         return ""
+    if name == "steps":
+        cells = {(run.header.identity.test_envs, run.header.args.trial_seed) for run in row.shown}
+        early = [n for r, n in row.stopped.items() if (r.header.identity.test_envs, r.header.args.trial_seed) in cells]
+        return f"{summed_up([*filter(None, values), *early]) / len(cells):,.0f}"
     return UNKNOWN if None in values else f"{summed_up([value or 0 for value in values]):,.2f}"

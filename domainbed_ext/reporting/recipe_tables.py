@@ -13,6 +13,7 @@ from domainbed_ext.runs import selection
 from domainbed_ext.runs.identity import Data, Setting
 from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.states import State
 from domainbed_ext.sweeping import recipes
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.plans import Plan, PlannedTable
@@ -48,9 +49,9 @@ class _Launch:
         return {tuple(job.args.test_envs) for jobs in self.jobs.values() for job in jobs}
 
     @property
-    def together(self) -> tuple[int, ...] | None:
-        """The targets, if several are held out at once."""
-        return next((envs for envs in self.held_out if len(envs) > 1), None)
+    def together(self) -> list[tuple[int, ...]]:
+        """The sets of targets that are held out at once: one, or with --single_source one for each source."""
+        return sorted((envs for envs in self.held_out if len(envs) > 1), reverse=True)
 
     def differences(self, later: "_Launch") -> list[str]:
         """None where the later launch only adds trials, draws, targets or rows to this one's table."""
@@ -106,7 +107,7 @@ def _make_table(
 ) -> Table:
     latest, rule = launches[0], selection.TRAINING_DOMAIN
     planned, domains = latest.table, len(latest.table.environments)
-    quoted = read_quoted(planned.quoted) if planned.quoted and metric.name == ACCURACY else []
+    quoted = read_quoted(planned.quoted) if planned.quoted and metric.name == ACCURACY and not look.rescoring else []
     paper_averages = {row.label: row.cells[-1] for row in quoted}
     targets = {env for launch in launches for envs in launch.held_out for env in envs}
     wanted_rows = {row.label: row for launch in launches for row in launch.table.rows}
@@ -116,18 +117,19 @@ def _make_table(
         groups = rows.group_into_rows(runs[name] for name in folders if name in runs)
         for group in groups or [[]] * bool(folders):
             own = f"{label} ({', '.join(labels.details_of(group, groups))})" if len(groups) > 1 else label
-            row = rows.make_row(own, group, rule, metric, domains, targets, together=bool(latest.together))
-            row.varied = wanted.varied
-            ours, paper = row.cells[-1], paper_averages.get(wanted.quoted_as or "")
-            if ours and paper and not row.blank:
-                row.against_paper = ours.mean - paper.mean
-            measured.append(row)
-    labels.add_draws(measured)
-    rows.compare_with_controls(measured)
+            for held_out in latest.together or [tuple(targets)]:
+                named = labels.with_sources(own, planned.environments, held_out) if len(latest.together) > 1 else own
+                measured.append(rows.make_row(named, group, rule, metric, domains, held_out, bool(latest.together)))
+                measured[-1].varied = wanted.varied
+                ours, paper = measured[-1].cells[-1], paper_averages.get(wanted.quoted_as or "")
+                if ours and paper and not measured[-1].blank:
+                    measured[-1].against_paper = ours.mean - paper.mean
 
     jobs = [job for launch in launches for own in launch.jobs.values() for job in own]
     title = f"{planned.title}; dataset: {jobs[0].title}"
-    table = Table(title, [*planned.environments, "Avg"], measured + quoted, planned.protocol, rule.name, metric)
+    table = Table(title, [*planned.environments, "Avg"], [], planned.protocol, rule.name, metric)
+    measured = look.compared(table, measured, rule)
+    table.rows, table.ranked = measured + quoted, len(latest.together) < 2
     compared = measured  # --rows hides some, and must not narrow what the choice was made from
     look.arrange(table)
     measured, quoted = ([row for row in table.rows if row.quoted == kind] for kind in (False, True))
@@ -143,7 +145,7 @@ def _make_table(
     trials = len({job.args.trial_seed for job in jobs})
     if any(rows.is_incomplete(row, trials) for row in measured):
         table.commands = _fill_commands(launches, widest, runs, sweep_dir)
-    if planned.recommend:
+    if planned.recommend and not look.rescoring:
         table.verdict = verdict.recommend(compared, not any(rows.is_incomplete(r, trials) for r in compared), sweep_dir)
     return table
 
@@ -153,12 +155,19 @@ def _fill_commands(launches: Sequence[_Launch], widest: _Launch, runs: Mapping[s
     unfinished = [
         launch.plan.flags
         for launch in launches
-        if any(job.folder not in runs or not runs[job.folder].finished for jobs in launch.jobs.values() for job in jobs)
+        if any(
+            job.folder not in runs or not _is_through(runs[job.folder]) for jobs in launch.jobs.values() for job in jobs
+        )
     ]
     if not unfinished and any(not run.counts for run in runs.values() if run.finished):
         return []  # a launch does not repeat a finished run, whatever its records lack
     flags = unfinished or [commands.without(widest.plan.flags, "algorithms", "test_envs")]
     return list(dict.fromkeys(commands.launch_command(words, sweep_dir) for words in flags))
+
+
+def _is_through(run: Run) -> bool:
+    """Whether a launch would leave it alone."""
+    return run.state is State.STOPPED or (run.finished and (run.counts or not run.header.lineage))
 
 
 def read_quoted(name: str) -> list[Row]:

@@ -2,16 +2,18 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from domainbed_ext.reporting import controls, image_intervals, searches
 from domainbed_ext.reporting.loading import REPEATED, LeftOut
 from domainbed_ext.reporting.table import Cell, Row
-from domainbed_ext.runs import selection
+from domainbed_ext.runs import halving, selection
 from domainbed_ext.runs.identity import Data
 from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.selection import Choice
+from domainbed_ext.runs.states import State
 
 _FIRST = ("ERM", "CORAL")
 _LAST = ("CMCL", "VAUE")
@@ -87,24 +89,70 @@ def make_row(
     domains: int,
     targets: Collection[int] | None = None,
     together: bool = False,
+    stopped: dict[Run, int] | None = None,
 ) -> Row:
     """Each of `targets` (by default all) as the one held-out domain, or all of them held out `together`."""
     blank = frozenset(() if targets is None else range(domains)) - frozenset(targets or ())
-    held_out, counted = frozenset(targets or ()) if together else None, [run for run in runs if run.counts]
+    if stopped is None:
+        stopped = {run: run.records[-1]["step"] + 1 for run in runs if run.state is State.STOPPED and run.records}
+    held_out = frozenset(targets or ()) if together else None
+    counted = [run for run in runs if run.counts and run not in stopped]
     rankings = [{} if env in blank else selection.rank(counted, rule, env, metric, held_out) for env in range(domains)]
+    blank |= {domains} if blank and not together else set()
+    cells = _cells(rankings, blank, metric)
+    return Row(label, cells, blank=blank, runs=runs, rankings=rankings, metric=metric, stopped=stopped)
+
+
+def _cells(rankings: Sequence[dict[int, list[Choice]]], blank: frozenset[int], metric: Metric) -> list[Cell | None]:
     cells = [Cell.of([metric.in_tables(choices[0].test) for choices in ranking.values()]) for ranking in rankings]
     means = [cell.mean for cell in cells if cell]
     # An average over some of the domains is not the dataset's.
-    average = Cell(statistics.fmean(means)) if len(means) == domains - len(blank) * together else None
-    if blank and not together:
-        blank |= {domains}
-    return Row(label, [*cells, average], blank=blank, runs=runs, rankings=rankings, metric=metric)
+    return [
+        *cells,
+        Cell(statistics.fmean(means)) if len(means) == len(cells) - len(blank) and len(cells) not in blank else None,
+    ]
+
+
+def rescored(row: Row, score: Callable[[Choice, int], Choice]) -> Row:
+    """With another test score for the run that each cell selected."""
+    rankings = [
+        {trial: [score(best, target), *rest] for trial, (best, *rest) in ranking.items()}
+        for target, ranking in enumerate(row.rankings)
+    ]
+    return replace(row, cells=_cells(rankings, row.blank, row.metric), rankings=rankings)
 
 
 def is_incomplete(row: Row, trials: int) -> bool:
     """Whether a cell lacks a trial, or a trial lacks a draw."""
-    scored = [ranking for column, ranking in enumerate(row.rankings) if column not in row.blank]
-    return any(len(r) < trials or any(len(choices) < row.draws for choices in r.values()) for r in scored)
+    scored = {column: ranking for column, ranking in enumerate(row.rankings) if column not in row.blank}
+    return any(
+        len(ranking) < trials
+        or any(len(own) + len(row.stopped_in(column, trial)) < row.draws for trial, own in ranking.items())
+        for column, ranking in scored.items()
+    )
+
+
+def with_halving_replayed(rows: Sequence[Row], rule: selection.Rule) -> list[Row]:
+    """After each row of a whole search, the row that `sweep launch --halving` would have given."""
+    found = []
+    for row in rows:
+        found.append(row)
+        cells: dict[object, dict[int, Run | None]] = defaultdict(dict)
+        for run in row.runs:
+            cells[run.header.identity.test_envs, run.header.args.trial_seed][run.header.args.hparams_seed] = run
+        if row.draws < 2 or row.stopped or not row.shown or not (info := row.shown[0].header.info):
+            continue
+        stopped: dict[Run, int] = {}
+        for runs in cells.values():
+            rungs = halving.rungs(len(runs), info.steps, info.checkpoint_freq or info.steps)
+            diverged = [sample for sample, run in runs.items() if run and run.state is State.DIVERGED]
+            dropped = halving.decide(runs, rungs, row.metric, diverged).stopped
+            stopped |= {own: step + 1 for sample, step in dropped.items() if (own := runs[sample])}
+        targets = [env for env in range(len(row.rankings)) if env not in row.blank]
+        together = len(row.shown[0].header.args.test_envs) > 1
+        label = f"{row.label}, halved"
+        found.append(make_row(label, row.runs, rule, row.metric, len(row.rankings), targets, together, stopped))
+    return found
 
 
 def compare_with_controls(rows: Sequence[Row]) -> None:
@@ -113,8 +161,14 @@ def compare_with_controls(rows: Sequence[Row]) -> None:
     erm = [row for row in measured if row.algorithm == "ERM"]
     erm.sort(key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
     for row in measured:
-        matching = (other for other in erm if other.blank == row.blank and controls.matches(row.runs, other.runs))
-        if row.algorithm != "ERM" and (control := next(matching, None)):
+        matching = (
+            other
+            for other in erm
+            if other.blank == row.blank
+            and bool(other.stopped) == bool(row.stopped)
+            and controls.matches(row.runs, other.runs)
+        )
+        if row.algorithm != "ERM" and not row.is_derived and (control := next(matching, None)):
             row.against_control = difference(row, control)
             row.shared_with_control = controls.shared(control.runs[-1].setting)
 

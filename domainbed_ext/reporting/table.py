@@ -5,10 +5,12 @@ import statistics
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from domainbed_ext.reporting.controls import Difference
 from domainbed_ext.reporting.loading import LeftOut
+from domainbed_ext.runs.lineage import ADAPTED
 from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Choice
@@ -55,6 +57,29 @@ class Row:
     metric: Metric = METRICS[ACCURACY]
     # Whether the table's own figures chose it.
     optimistic: bool = False
+    # The runs that halving stopped, each with the steps that it trained.
+    stopped: dict[Run, int] = field(default_factory=dict)
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self.runs and self.runs[0].header.args.parents)
+
+    @property
+    def saw_target(self) -> bool:
+        return bool(self.runs) and self.algorithm == ADAPTED
+
+    def folders(self, column: int) -> list[Path]:
+        """Of the run that a target's cell selected in each trial."""
+        return (
+            [choices[0].run.folder for choices in self.rankings[column].values()] if column < len(self.rankings) else []
+        )
+
+    def stopped_in(self, target: int, trial: int) -> list[Run]:
+        """Those that would have competed for this cell."""
+        held_out = {choice.run.header.identity.test_envs for choice in self.rankings[target][trial]}
+        return [
+            r for r in self.stopped if r.header.args.trial_seed == trial and r.header.identity.test_envs in held_out
+        ]
 
     @property
     def algorithm(self) -> str:

@@ -42,6 +42,9 @@ class TrainArgs:
     device: str | None = None
     metric: str = metrics.ACCURACY
     log_to: list[str] = field(default_factory=list)
+    # For a derived run: the names of the folders beside its own that it is made from.
+    parents: list[str] = field(default_factory=list)
+    stop_after: int | None = None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":
@@ -65,7 +68,7 @@ class TrainArgs:
         return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
 
     def check(self) -> None:
-        for name in ("steps", "checkpoint_freq"):
+        for name in ("steps", "checkpoint_freq", "stop_after"):
             if (value := getattr(self, name)) is not None:
                 if value < 1:
                     raise UserError(f"--{name} must be at least 1, not {value}.")

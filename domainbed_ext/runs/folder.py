@@ -31,6 +31,8 @@ ERRORS = "err.txt"
 DONE = "done"
 FAILED = "failed"
 DIVERGED = "diverged"
+# By --stop_after, and by halving for good.
+PAUSED, STOPPED = "paused", "stopped"
 LOCK = ".lock"
 
 _DECODER = msgspec.json.Decoder()

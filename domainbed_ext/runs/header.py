@@ -14,11 +14,12 @@ from domainbed_ext.plugin_code import PluginCode
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Identity, Setting
+from domainbed_ext.runs.lineage import Lineage
 
 UNKNOWN = "unknown"
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
 DOMAINBED_STEPS = 5001
-_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to"}
+_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after"}
 _DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
 # What DomainBed's train does, and has no hyperparameter for.
 _DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
@@ -66,6 +67,7 @@ class RunInfo(msgspec.Struct):
     # For each target: its test images that a source has too, and its classes that no source trains on.
     copied_counts: list[int] | None = None
     unseen_classes: list[list[str]] | None = None
+    lineage: Lineage | None = None
 
     def __post_init__(self) -> None:
         lists = self.environments, self.counts, self.validation_counts, self.inner_counts, self.copied_counts
@@ -105,7 +107,7 @@ class RunHeader:
 
     def as_fields(self) -> dict[str, Any]:
         """Of the arguments that DomainBed lacks, only those that were given."""
-        added = _ADDED_ARGUMENTS - self.args.given.keys()
+        added = _ADDED_ARGUMENTS - self.args.given.keys() | {"stop_after"}
         args = {name: value for name, value in vars(self.args).items() if name not in added}
         return {"args": args, "hparams": self.hparams, "run": msgspec.to_builtins(self.info)}
 
@@ -121,6 +123,10 @@ class RunHeader:
     def protocol(self) -> str:
         # DomainBed's own train always makes its own split.
         return "official" if self.info and self.hparams.get("split") == "official" else "domainbed"
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return self.info.lineage if self.info else None
 
     @property
     def plugin_code(self) -> PluginCode:

@@ -12,7 +12,7 @@ import msgspec
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import states
+from domainbed_ext.runs import lineage, states
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
@@ -29,6 +29,8 @@ class Run:
     detail: str = ""
     # What of its plugin has been edited between the run and the sweep's latest launch.
     edits: Sequence[str] = ()
+    # Whether it was launched as the one source of a source-by-target matrix.
+    single_source: bool = False
     # By the digest of each random search that it was launched in: when that last was.
     searches: dict[str, float] = field(default_factory=dict)
 
@@ -61,6 +63,12 @@ class Run:
             return setting
         values = {name: value for name, value in setting.values.items() if name != "steps"}
         return msgspec.structs.replace(setting, values=values | ({"steps": self.steps} if self.steps else {}))
+
+    @cached_property
+    def digest(self) -> str:
+        """What a run that is derived from this one knows it by."""
+        sources = [env for env in range(self.domain_count) if env not in self.header.args.test_envs]
+        return lineage.digest(self.records, sources)
 
     def has(self, metric: str) -> bool:
         """Whether every score that selection reads is recorded for this metric."""

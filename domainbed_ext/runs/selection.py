@@ -58,11 +58,20 @@ def select_record(
     return records[scores.index(best)], best
 
 
+class Tested(NamedTuple):
+    """The images behind a score that is not the run's own: what they are, their number, and which were right."""
+
+    description: str
+    images: int
+    answers: str
+
+
 class Choice(NamedTuple):
     validation: float
     test: float
     step: int
     run: Run
+    tested: Tested | None = None
 
 
 class Rule(NamedTuple):

@@ -18,6 +18,7 @@ class State(StrEnum):
     DONE = "done"
     RUNNING = "running"
     QUEUED = "queued"
+    STOPPED = "stopped early"
     FAILED = "failed"
     DIVERGED = "diverged"
     INTERRUPTED = "interrupted"
@@ -41,6 +42,8 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
         return State.DIVERGED
     if claimed or run_folder.QUEUED in present:
         return State.QUEUED
+    if run_folder.STOPPED in present:
+        return State.STOPPED
     if run_folder.FAILED in present or died:
         return State.FAILED
     if run_folder.OUTPUT in present and has_domainbeds_log(folder):
@@ -51,6 +54,10 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
             if (header := run_folder.read_header(folder)) and not header.info:
                 return State.ABANDONED
     return State.INTERRUPTED if present else State.NOT_STARTED
+
+
+# A parent in one of these states will not change by itself, so what is derived from it need not wait.
+SETTLED = (State.DONE, State.DIVERGED, State.STOPPED)
 
 
 def has_domainbeds_log(folder: Path) -> bool:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import files
+from domainbed_ext import api, files
 from domainbed_ext.errors import UserError
 from domainbed_ext.log import show, warn
 from domainbed_ext.reporting import cautions, formats, latex
@@ -33,7 +33,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--baseline", metavar="ROW", help="give each row's paired difference from this one")
     add("--rows", nargs="+", default=[], metavar="ROW", help="only these, in this order")
     add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "LABEL"), help="may be given several times")
-    add("--columns", nargs="+", default=[], choices=COSTS, help="each row's training time, peak memory or parameters")
+    add(
+        "--columns",
+        nargs="+",
+        default=[],
+        choices=COSTS,
+        help="each row's training time, peak memory, parameters or steps",
+    )
+    add("--replay_halving", action="store_true", help="add the rows that sweep launch --halving would have given")
+    parser.add_argument("--images", type=Path, help="score the selected models on this labelled folder or manifest")
     parser.add_argument("--auto_lr", action="store_true", help=argparse.SUPPRESS)
     return parser
 
@@ -43,13 +51,15 @@ def _collect(options: argparse.Namespace) -> None:
         raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
     if options.fragment and not options.latex:
         raise UserError("--fragment goes with --latex.")
-    look = Presentation(options.rows, dict(options.rename), options.baseline, options.columns)
+    look = Presentation(options.rows, dict(options.rename), options.baseline, options.columns, options.replay_halving)
+    look.rescoring = api.rescoring(options.images, options.metric)
     report = collect(options.input_dir, options.recipe, options.plain, options.metric, look)
+    stem = f"results_{options.images.resolve().stem}" if options.images else "results"
     for table in report.tables if options.no_notes else ():
         for caution in cautions.take_notes_away(table):
             warn(caution)
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
-        path = options.input_dir / f"results.{_SUFFIXES.get(name, 'txt')}"
+        path = options.input_dir / f"{stem}.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":
             from domainbed_ext.reporting import page  # matplotlib is slow to import
 
@@ -57,7 +67,7 @@ def _collect(options: argparse.Namespace) -> None:
             print(f"Wrote {path}", file=sys.stderr)
             continue
         if name == "latex" and options.fragment:
-            path, text = path.with_stem("results_fragment"), latex.as_fragment(report)
+            path, text = path.with_stem(f"{stem}_fragment"), latex.as_fragment(report)
         else:
             text = getattr(latex if name == "latex" else formats, f"as_{name}")(report)
         try:

@@ -33,6 +33,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--n_hparams_from", type=int, help="first hyperparameter sample; default: 0, the default hyperparameters")
     add("--n_hparams", type=int, help="one past the last sample; default: 20")
     add("--single_test_envs", action="store_true", default=None, help="do not hold out pairs of domains")
+    add("--single_source", action="store_true", default=None, help="train on each domain alone, and test on all others")
+    add(
+        "--halving",
+        action="store_true",
+        default=None,
+        help="stop each cell's worse samples early, by source validation",
+    )
     add("--test_envs", nargs="*", help="hold out just these domains, in place of each in turn")
     add("--steps", type=int)
     add("--checkpoint_freq", type=int)

@@ -2,13 +2,12 @@
 
 import copy
 import gc
-import math
 import resource
 import shutil
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,7 +22,7 @@ from domainbed_ext.pipeline import cache
 from domainbed_ext.progress import duration
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import formats, halving
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.launching import Survey
@@ -62,6 +61,8 @@ class _Rates:
     saving_seconds: float
     model_bytes: int
     record_bytes: int
+    # Of a run that is stopped early.
+    state_bytes: int = 0
 
 
 def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
@@ -72,14 +73,16 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
     survey.report()
     survey.check_data_and_weights()
     kinds = defaultdict(list)
-    for job in survey.missing:
+    lengths = _halved_lengths(survey)
+    for job in (job for job in survey.missing if not job.parents):
         kinds[job.args.dataset, job.args.algorithm, job.args.hparams, job.steps, len(job.args.test_envs)].append(job)
+    derived = _parents_read(survey)
     at_once = max(1, min(launcher.jobs_at_once(), len(survey.missing)))
     cost, threads = Cost(), torch.get_num_threads()
     torch.set_num_threads(launcher.threads_per_job())
     try:
         for jobs in kinds.values():
-            _add_kind(cost, jobs, device)
+            _add_kind(cost, jobs, device, lengths, derived)
     finally:
         torch.set_num_threads(threads)
     for description, missing in cost.prefixes.items():
@@ -110,7 +113,23 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
     return cost
 
 
-def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
+def _halved_lengths(survey: Survey) -> dict[str, list[int]]:
+    """By folder, the lengths of its cell's runs. Which of them it will have is not known yet."""
+    return {
+        job.folder: halving.lengths(len(jobs), job.steps, rungs)
+        for jobs, rungs in survey.halved
+        for job in jobs.values()
+    }
+
+
+def _parents_read(survey: Survey) -> Counter[str]:
+    """By folder: how many of the derived jobs read that run's model, and may score it."""
+    return Counter(name for job in survey.missing for name in job.args.parents)
+
+
+def _add_kind(
+    cost: Cost, jobs: Sequence[Job], device: torch.device, halved: dict[str, list[int]], derived: Counter[str]
+) -> None:
     """Jobs that differ only in their targets, trial and sample. A step's time is taken to be linear in the batch."""
     resolved = [RunConfig.of(job.args) for job in jobs]
     by_batch = {config.hparams["batch_size"]: config for config in resolved}
@@ -124,12 +143,18 @@ def _add_kind(cost: Cost, jobs: Sequence[Job], device: torch.device) -> None:
     for job, config in zip(jobs, resolved, strict=True):
         args, hparams = job.args, config.hparams
         step = np.interp(hparams["batch_size"], [r.batch_size for r in rates], [r.step_seconds for r in rates])
-        stops = max(1, math.ceil((job.steps - 1) / parts.checkpoint_freq) + hparams["score_first_step"])
+        lengths = np.array(halved.get(job.folder, [job.steps]))
+        stops = np.maximum(1, np.ceil((lengths - 1) / parts.checkpoint_freq) + hparams["score_first_step"]).mean()
         scoring = _images_scored(parts, job, hparams) * largest.image_seconds
-        seconds += largest.start_seconds + job.steps * float(step) + stops * (scoring + largest.saving_seconds)
-        seconds += validations * sum(len(parts.data.splits[env].out) for env in parts.sources) * largest.image_seconds
-        models = {"all": 2, "best": 1, "none": 0}[args.models_kept]
-        cost.disk_bytes += models * largest.model_bytes + stops * largest.record_bytes + _OTHER_BYTES
+        # A halved run starts again at each rung that it passes.
+        starts = np.unique(lengths).searchsorted(lengths).mean() + 1
+        seconds += starts * largest.start_seconds + lengths.mean() * step + stops * (scoring + largest.saving_seconds)
+        validated = sum(len(parts.data.splits[env].out) for env in parts.sources)
+        seconds += validations * lengths.mean() / job.steps * validated * largest.image_seconds
+        seconds += derived[job.folder] * (largest.start_seconds + scoring / 2)
+        finished, models = (lengths == job.steps).mean(), {"all": 2, "best": 1, "none": 0}[args.models_kept]
+        kept = finished * models * largest.model_bytes + (1 - finished) * largest.state_bytes
+        cost.disk_bytes += int(kept + stops * largest.record_bytes) + _OTHER_BYTES
     cost.seconds += seconds
     if parts.info.cached_prefix and parts.data.augments:  # each other target's views are wanted by the other jobs
         for job in {tuple(job.args.test_envs): job for job in jobs}.values():
@@ -166,8 +191,9 @@ def _measure(config: RunConfig, device: torch.device, cost: Cost) -> tuple[setup
     cost.passing_bytes = max(cost.passing_bytes, 2 * sizes[run_folder.RESUME_STATE] + sizes[run_folder.SELECTED_MODEL])
     if device.type == "cuda":
         cost.gpu_bytes = torch.cuda.max_memory_reserved(device)
+    stopped = sizes[run_folder.RESUME_STATE] + sizes[run_folder.SELECTED_MODEL]
     times = start_seconds, step_seconds, image_seconds, saving_seconds
-    return parts, _Rates(config.hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS])
+    return parts, _Rates(config.hparams["batch_size"], *times, model_bytes, sizes[run_folder.RECORDS], stopped)
 
 
 def _note_missing(cost: Cost, parts: setup.RunContext) -> float:

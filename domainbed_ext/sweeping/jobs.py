@@ -38,6 +38,9 @@ class Job(msgspec.Struct, omit_defaults=True):
     definitions: bytes = b""
     # Of the ranges that its hyperparameters were sampled from, if they were.
     search: str | None = None
+    # For a derived job: the places of its parents in the plan's jobs. And the Slurm jobs that must end before it.
+    parents: list[int] = []
+    after: list[str] = []
 
     @property
     def description(self) -> str:
@@ -78,7 +81,7 @@ class Job(msgspec.Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Search:
-    """The trials, random-search draws and held-out domains that each setting is run with."""
+    """The trials, hyperparameter samples and held-out domains that each setting is run with."""
 
     n_trials: int = 3
     n_hparams_from: int = 0
@@ -86,8 +89,17 @@ class Search:
     single_test_envs: bool = False
     # One fixed choice of held-out domains, in place of each in turn.
     test_envs: list[int | str] | None = None
+    single_source: bool = False
+    halving: bool = False
 
     def __post_init__(self) -> None:
+        if self.single_source and self.test_envs is not None:
+            raise UserError("--single_source holds out all domains but one, in turn, so it cannot take --test_envs.")
+        if self.halving and not (self.single_test_envs or self.single_source or self.test_envs is not None):
+            raise UserError(
+                "--halving would stop runs that leave-one-domain-out selection needs, and so bias it. Add "
+                "--single_test_envs."
+            )
         if self.n_trials < 1:
             raise UserError(f"n_trials must be at least 1, not {self.n_trials}.")
         if not 0 <= self.n_hparams_from < self.n_hparams:
@@ -111,17 +123,19 @@ def held_out_choices(domains: int, single: bool) -> list[list[int]]:
 
 
 def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[list[int]], search: Search) -> list[Job]:
-    jobs = []
-    for trial, test_envs, draw in itertools.product(range(search.n_trials), held_out, search.draws):
-        seed = seed_hash(template.dataset, template.algorithm, test_envs, draw, trial)
-        args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial, seed=seed)
-        jobs.append(Job(args, folder_name(args), title, steps))
-    return jobs
+    places = itertools.product(range(search.n_trials), held_out, search.draws)
+    return [make_job(template, title, steps, *place) for place in places]
+
+
+def make_job(template: TrainArgs, title: str, steps: int, trial: int, test_envs: list[int], draw: int) -> Job:
+    seed = seed_hash(template.dataset, template.algorithm, test_envs, draw, trial)
+    args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial, seed=seed)
+    return Job(args, folder_name(args), title, steps)
 
 
 def in_launch_order(jobs: Iterable[Job]) -> list[Job]:
     """Trial by trial, and within one target by target, so that a sweep cut short has whole tables or columns."""
-    return sorted(jobs, key=lambda job: (job.args.trial_seed, job.args.dataset, job.args.test_envs))
+    return sorted(jobs, key=lambda job: (job.args.trial_seed, job.args.dataset, job.args.test_envs, bool(job.parents)))
 
 
 def folder_name(args: TrainArgs) -> str:

@@ -15,8 +15,9 @@ from domainbed_ext.garbage import collector_paused
 from domainbed_ext.pipeline import batches
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs.states import State
-from domainbed_ext.sweeping import claims, plans, states, status
+from domainbed_ext.runs import halving
+from domainbed_ext.runs.states import SETTLED, State
+from domainbed_ext.sweeping import claims, plans, rounds, states, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.match_runs import Locator
@@ -56,22 +57,37 @@ class Survey:
         self.plans, self._explanation = make_plans(request)
         for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
             datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
+        self.halved = rounds.halved_cells(self.plans) if request.search.get("halving") else []
         self._locator = Locator(self.plans, sweep_dir, needs_data)
         self.refresh()
 
     @collector_paused()
     def refresh(self) -> None:
+        """`missing` is all that is still to be trained, and `ready` what of that need not wait for other jobs."""
         self.jobs = self._locator.locate()
         self.states = states.states(self.jobs, self.sweep_dir)
-        live = (State.RUNNING, State.QUEUED)
         edited = self._locator.edited if self._request.retrain_edited else ()
-        self.outdated = [name for name in edited if self.states[name] not in live]
+        self.outdated = [name for name in edited if self.states[name] not in (State.RUNNING, State.QUEUED)]
         self._marked = [
             name for name, state in self.states.items() if state is State.QUEUED and self._mark(name).exists()
         ]
-        self.dropped = self._no_longer_queued(self._marked)
-        self.states |= dict.fromkeys([*self.outdated, *self.dropped], State.NOT_STARTED)
-        self.missing = [self.jobs[name] for name, state in self.states.items() if state in states.TO_LAUNCH]
+        self._lost = self._no_longer_queued(self._marked)
+        self.states |= dict.fromkeys(self.outdated, State.NOT_STARTED) | dict.fromkeys(self._lost, State.INTERRUPTED)
+        turns, dropped = rounds.halve(self.halved, self.states, self.sweep_dir)
+        self.stopped = [name for name in dropped if self.states[name] in states.TO_LAUNCH]
+        self.states |= dict.fromkeys(self.stopped, State.STOPPED)
+        missing = {name for name, state in self.states.items() if state in states.TO_LAUNCH} - dropped
+        changed = rounds.with_changed_parents(self.jobs, self.states, missing, self.sweep_dir)
+        self.outdated += changed
+        self.states |= dict.fromkeys(changed, State.NOT_STARTED)
+        missing.update(changed)
+        self.missing = [job for name, job in self.jobs.items() if name in missing]
+        waiting = {job.folder for cell in self.halved for job in cell.jobs.values()} - turns.keys()
+        self.ready = [
+            rounds.stopping_after(job, turns[job.folder]) if job.folder in turns else job
+            for job in self.missing
+            if job.folder not in waiting and rounds.can_start(job, self.states, missing)
+        ]
 
     def _mark(self, name: str) -> Path:
         return self.sweep_dir / name / run_folder.QUEUED
@@ -89,19 +105,29 @@ class Survey:
         lines.append(status.tally(self.states))
         if State.ABANDONED in self.states.values():
             lines.append("DomainBed's unfinished runs cannot resume. Run delete_incomplete to have them trained anew.")
-        if len(self._marked) > len(self.dropped):
+        if len(self._marked) > len(self._lost):
             lines.append("Jobs that a launcher has queued are left alone. If it has lost them, add --resubmit.")
         if self.outdated:
-            lines.append(f"{counted(len(self.outdated), 'run')} of an edited plugin will move to {SUPERSEDED}/.")
+            lines.append(
+                f"{counted(len(self.outdated), 'run')} of edited code or changed parents will move to {SUPERSEDED}/."
+            )
+        if self.halved:
+            steps = [(len(cell.jobs), next(iter(cell.jobs.values())).steps, cell.rungs) for cell in self.halved]
+            share = sum(sum(halving.lengths(*cell)) for cell in steps) / sum(count * each for count, each, _ in steps)
+            lines.append(f"Halving trains {share:.0%} of these searches' steps.")
         log.info("\n".join(lines))
         for warning in [] if self._request.retrain_edited else self._locator.warnings:
             log.warn(warning)
 
     def check_data_and_weights(self) -> None:
         """Decodes the images and builds each setting's algorithm, so that a mistake stops the launch."""
+        rounds.check_parents_have_models(self.missing, self.states, self.sweep_dir)
         decoded = set()
         # Of each setting, the job with the fewest sources and the first draw.
-        ordered = sorted(self.missing, key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed))
+        ordered = sorted(
+            (job for job in self.missing if not job.parents),
+            key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed),
+        )
         for job in {(j.args.dataset, j.args.algorithm, j.args.hparams): j for j in ordered}.values():
             config = RunConfig.checked(job.args)
             hparams = config.hparams
@@ -125,20 +151,48 @@ def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confi
     if survey.missing and confirm and not confirm():
         return SweepResult(sweep_dir, survey.states)
     if not launcher.TRAINS:
-        launcher.launch(_ready(survey.missing, sweep_dir))
+        derived = [] if survey.halved else rounds.in_lineage_order(survey.jobs)
+        printed = {job.folder: job for job in survey.ready}
+        printed |= {job.folder: job for job in derived if survey.states[job.folder] in states.TO_LAUNCH}
+        launcher.launch(_ready(list(printed.values()), sweep_dir))
         return SweepResult(sweep_dir, survey.states)
     survey.check_data_and_weights()
+    # A job has one try at each rung, so that one that fails ends the launch.
+    tried: set[tuple[str, int | None]] = set()
+    while _launch_round(survey, launcher, tried) and (survey.halved or len(survey.ready) < len(survey.missing)):
+        pass
+    found = states.states(survey.jobs, sweep_dir)
+    lines = status.describe(survey.jobs, found, sweep_dir)
+    left = [name for name, state in found.items() if state in states.TO_LAUNCH and state is not State.STOPPED]
+    if left and not launcher.WAITS and len(survey.ready) < len(survey.missing):
+        lines.append("Some jobs wait for others. Once those have ended, launch again with the same flags.")
+    log.info(summary := "\n".join(lines))
+    # A job that could not even write why it failed, on a full disk say, is simply not done.
+    unfinished = launcher.WAITS and any(
+        (job.folder, job.args.stop_after) in tried for job in survey.ready if job.folder in left
+    )
+    return SweepResult(sweep_dir, found, summary, unfinished or State.FAILED in found.values())
 
+
+def _launch_round(survey: Survey, launcher: Launcher, tried: set[tuple[str, int | None]]) -> bool:
+    """Launches the jobs that can start now. Returns whether there were any."""
+    sweep_dir = survey.sweep_dir
     with claims.deciding(sweep_dir):
         survey.refresh()
+        startable = survey.ready + (_behind_slurm_jobs(survey) if launcher.ORDERS_JOBS and not survey.halved else [])
+        jobs = [job for job in startable if (job.folder, job.args.stop_after) not in tried]
+        if not tried:
+            for plan in survey.plans:
+                plans.save(plan, sweep_dir)
+        tried.update((job.folder, job.args.stop_after) for job in jobs)
         for name in survey.outdated:
             (sweep_dir / SUPERSEDED).mkdir(exist_ok=True)
             (sweep_dir / name).rename(sweep_dir / SUPERSEDED / f"{name}-{time.time_ns()}")
-        ready, names = _ready(survey.missing, sweep_dir), [job.folder for job in survey.missing]
-        for plan in survey.plans:
-            plans.save(plan, sweep_dir)
+        for name in survey.stopped:
+            files.write_text(sweep_dir / name / run_folder.STOPPED, "Stopped early by successive halving.\n")
+        ready, names = _ready(jobs, sweep_dir), [job.folder for job in jobs]
         for name in names:
-            for note in (run_folder.FAILED, run_folder.QUEUED):
+            for note in (run_folder.FAILED, run_folder.QUEUED, run_folder.STOPPED):
                 (sweep_dir / name / note).unlink(missing_ok=True)
         claims.forget_slurm_ids(sweep_dir, names)
         claim = claims.Claim(sweep_dir, names)
@@ -146,12 +200,18 @@ def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confi
         _hand_over(ready, launcher, claim, sweep_dir)
     finally:
         claim.release()
-    found = states.states(survey.jobs, sweep_dir)
-    summary = "\n".join(status.describe(survey.jobs, found, sweep_dir))
-    log.info(summary)
-    # A job that could not even write why it failed, on a full disk say, is simply not done.
-    unfinished = launcher.WAITS and any(found[name] in states.TO_LAUNCH for name in names)
-    return SweepResult(sweep_dir, found, summary, unfinished or State.FAILED in found.values())
+    return bool(jobs)
+
+
+def _behind_slurm_jobs(survey: Survey) -> list[Job]:
+    """The derived jobs whose unfinished parents are all with Slurm."""
+    found, submitted = [], claims.slurm_ids(survey.sweep_dir)
+    for job in survey.missing:
+        awaited = [name for name in job.args.parents if survey.states[name] not in SETTLED]
+        with_slurm = (name in submitted and survey.states[name] in (State.QUEUED, State.RUNNING) for name in awaited)
+        if awaited and all(with_slurm):
+            found.append(msgspec.structs.replace(job, after=[submitted[name] for name in awaited]))
+    return found
 
 
 def _hand_over(jobs: Sequence[Job], launcher: Launcher, claim: claims.Claim, sweep_dir: Path) -> None:

@@ -73,6 +73,9 @@ class Locator:
             job.folder = folders[job.digest]
             if near:
                 changes.update({self._change(job, name, near[name]) for name in near if self._asked_alike(job, name)})
+        for plan in self._made:
+            for job in plan.jobs:
+                job.args.parents = list(dict.fromkeys(plan.jobs[place].folder for place in job.parents))
         self.changes = [
             f"{counted(n, 'job')} ran here with these flags before, but now {c}." for c, n in changes.items()
         ]

@@ -7,7 +7,7 @@ from domainbed_ext import algorithms, datasets, hparam, limits, plugins
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.sweeping import jobs, recipes
+from domainbed_ext.sweeping import derived_jobs, jobs, recipes
 from domainbed_ext.sweeping.jobs import Job, Search
 from domainbed_ext.sweeping.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.recipes import Recipe, RecipeTable
@@ -77,19 +77,36 @@ class Planner:
         return plan
 
     def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search) -> None:
+        if recipe.recommend and (search.single_source or any(row.parents for row in recipe.rows)):
+            raise UserError(
+                "`recommend` names one run to train on all domains: not a derived row, nor a single source."
+            )
         if recipe.recommend and search.n_hparams > 1:
             raise UserError("`recommend` names one setting to train, so it cannot join a random search.")
         settings = TableSettings(recipe, table, search, self.request)
         title = f"{recipe.title}: {table.title}" if table.title else recipe.title
         self.explanation.append(f"{title}:")
-        rows = []
+        rows: list[PlannedRow] = []
+        templates: dict[str, TrainArgs] = {}
         for row in recipe.rows:
             wanted = row.algorithm in (self.request.algorithms or [row.algorithm])
             if wanted and (kept := sorted(set(self.request.template.overrides) & {*row.hparams, *row.vary})):
                 self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which is what defines the row.")
             for label, varied in row.variants():
-                template, first = settings.row_args(row, varied), len(plan.jobs)
-                plan.jobs += self._jobs(label, template, search) if wanted else []
+                first = len(plan.jobs)
+                if row.parents:
+                    template = derived_jobs.template(row, {name: templates[name] for name in row.parents}, search)
+                    plan.jobs += derived_jobs.make_jobs(
+                        template, plan.jobs, [r.jobs for r in rows if r.label in row.parents]
+                    )
+                    made = counted(len(plan.jobs) - first, "job")
+                    self.explanation.append(
+                        f"{label}: {made}, one for each target and trial of {' and '.join(row.parents)}"
+                    )
+                else:
+                    template = settings.row_args(row, varied)
+                    plan.jobs += self._jobs(label, template, search) if wanted else []
+                templates[label] = template
                 setting = RunConfig.of(template).setting
                 rows.append(PlannedRow(label, [*range(first, len(plan.jobs))], setting, row.quoted_as or label, varied))
         if table.quoted:
@@ -110,7 +127,9 @@ class Planner:
         title = config.dataset_class.title(template.data_dir)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
         domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
-        if search.test_envs is None:
+        if search.single_source:
+            choices = [[env for env in range(domains) if env != source] for source in range(domains)]
+        elif search.test_envs is None:
             choices = jobs.held_out_choices(domains, search.single_test_envs)
         else:
             choices = [

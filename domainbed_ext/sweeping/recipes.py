@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from domainbed_ext import limits, typed_text
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import formats, lineage
 
 _PACKAGE = Path(__file__).parents[1]
 # An installed package holds the checkout's sweeps/ under the first name.
@@ -37,6 +37,16 @@ class RecipeRow(Struct):
     quoted_as: str | None = None
     hparams: _Hparams = {}
     vary: dict[str, Annotated[list[int | float], Meta(min_length=1)]] = {}
+    # A derived row has one of these three, which name other rows.
+    soup_of: str | None = None
+    ensemble_of: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    adapted_from: str | None = None
+    greedy: bool = False
+
+    @property
+    def parents(self) -> list[str]:
+        given = self.soup_of or self.ensemble_of or self.adapted_from or []
+        return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 
     def variants(self) -> list[tuple[str, tuple[str, float] | None]]:
         """The label, and the varied hyperparameter with its value, of each table row that this stands for."""
@@ -131,18 +141,43 @@ def _parse(content: dict[str, Any], name: str) -> Recipe:
     for number, row in enumerate(recipe.rows, 1):
         _complete_row(row, f"row {number}")
     labels = [label for row in recipe.rows for label, _ in row.variants()]
-    methods = [row.label for row in recipe.rows if not (row.vary or row.control_for)]
+    methods = [row.label for row in recipe.rows if not (row.vary or row.control_for or row.parents)]
     if len(set(labels)) < len(labels):
         raise UserError(f"two rows are labelled {max(labels, key=labels.count)!r}. Give each a `label` of its own.")
     for row in recipe.rows:
         if row.control_for is not None and row.control_for not in methods:
             raise UnknownName("row in control_for", row.control_for, methods)
+        _check_parents(row, {other.label: other for other in recipe.rows[: recipe.rows.index(row)]})
     return recipe
 
 
+def _check_parents(row: RecipeRow, earlier: dict[str, RecipeRow]) -> None:
+    """Only rows above it, so that there is no circle."""
+    allowed = () if row.soup_of else (lineage.SOUP,)
+    choices = [
+        label
+        for label, other in earlier.items()
+        if not other.vary and (not other.parents or other.algorithm in allowed)
+    ]
+    for label in row.parents:
+        if label not in choices:
+            kinds = "a trained row" if row.soup_of else "a trained row or a soup"
+            raise UnknownName(f"row to make {row.label!r} from:", label, choices, f"It must be {kinds}, further up.")
+
+
 def _complete_row(row: RecipeRow, where: str) -> None:
-    if bool(row.algorithm) == (row.control_for is not None):
-        raise UserError(f"{where} needs either `algorithm` or `control_for`.")
+    if sum(map(bool, [row.algorithm, row.control_for, row.soup_of, row.ensemble_of, row.adapted_from])) != 1:
+        raise UserError(
+            f"{where} needs either `algorithm` or `control_for`, or one of `soup_of`, `ensemble_of` and `adapted_from`."
+        )
+    if row.greedy and not row.soup_of:
+        raise UserError(f"{where} sets `greedy`, which goes with `soup_of`.")
+    if row.parents:
+        if row.hparams or row.vary or row.steps:
+            raise UserError(f"{where} is made from other rows, so it takes no `hparams`, `vary` or `steps`.")
+        row.algorithm = lineage.SOUP if row.soup_of else lineage.ENSEMBLE if row.ensemble_of else lineage.ADAPTED
+        kind = {lineage.SOUP: "Greedy soup of" if row.greedy else "Soup of", lineage.ENSEMBLE: "Ensemble of"}
+        row.label = row.label or f"{kind.get(row.algorithm, 'T3A on')} {' and '.join(row.parents)}"
     if row.control_for is not None and row != RecipeRow(row.label, control_for=row.control_for):
         raise UserError(f"{where} is a control, which copies its settings: it takes only `control_for` and `label`.")
     if "split" in row.hparams:

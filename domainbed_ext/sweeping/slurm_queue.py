@@ -49,9 +49,13 @@ def check_available() -> None:
 
 
 def submit(
-    tasks: Sequence[Callable[[], int]], options: SlurmOptions, log_dir: Path, parallel_jobs: int | None
+    tasks: Sequence[Callable[[], int]],
+    options: SlurmOptions,
+    log_dir: Path,
+    parallel_jobs: int | None,
+    after: Sequence[str] = (),
 ) -> Iterator[dict[int, str]]:
-    """Yields the job id of each task by its number, array by array."""
+    """Yields the job id of each task by its number, array by array. None starts before the jobs `after` have ended."""
     import submitit
 
     executor = submitit.SlurmExecutor(log_dir, max_num_timeout=100)
@@ -66,8 +70,8 @@ def submit(
         chunk = tasks[start : start + limit]
         extra: dict[str, Any] = {"requeue": True}
         # Slurm caps each array alone, so under a cap the arrays run one after another.
-        if parallel_jobs and previous:
-            extra["dependency"] = f"afterany:{previous}"
+        if awaited := [*after, *([previous] if parallel_jobs and previous else [])]:
+            extra["dependency"] = ":".join(["afterany", *awaited])
         executor.update_parameters(
             job_name="domainbed_ext",
             time=options.minutes,

@@ -11,7 +11,7 @@ from domainbed_ext.runs.states import State, reason, state_of
 from domainbed_ext.sweeping import claims, plans, slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 
-TO_LAUNCH = (State.NOT_STARTED, State.INTERRUPTED, State.FAILED)
+TO_LAUNCH = (State.NOT_STARTED, State.INTERRUPTED, State.FAILED, State.STOPPED)
 TO_DELETE = (State.INTERRUPTED, State.FAILED, State.ABANDONED)
 
 
@@ -32,6 +32,7 @@ def states(folders: Iterable[str], sweep_dir: Path) -> dict[str, State]:
     started = {
         name for name, job in claims.slurm_ids(sweep_dir).items() if slurm_queue.error_log(sweep_dir, job).exists()
     }
+    started -= {name for name in started if (sweep_dir / name / run_folder.PAUSED).exists()}
     return {name: state_of(sweep_dir / name, name in claimed, name in started) for name in folders}
 
 

@@ -9,7 +9,7 @@ from domainbed_ext import log
 from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, Damaged, UserError, counted, examples
 from domainbed_ext.progress import duration
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.states import SETTLED, State
 from domainbed_ext.sweeping import states
 from domainbed_ext.sweeping.jobs import Job
 
@@ -47,6 +47,9 @@ def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Pat
             by_reason[state, reasons[name]].append(f"{name} ({jobs[name].description})")
     for (state, reason), names in by_reason.items():
         lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, 3)}"]
+    unstarted = [jobs[name] for name, state in found.items() if state is State.NOT_STARTED]
+    if waiting := sum(any(found.get(name) is not State.DONE for name in job.args.parents) for job in unstarted):
+        lines.append(f"{counted(waiting, 'derived job')} cannot be made yet: the runs to make them from are not done.")
     return lines + _time_left(jobs, found, sweep_dir)
 
 
@@ -61,7 +64,7 @@ def _progress(folder: Path) -> tuple[int, float]:
 
 def _time_left(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
     """From the seconds per step of runs on the same dataset, with the same algorithm where there are any."""
-    waiting = [name for name, state in found.items() if state in (State.RUNNING, State.QUEUED, *states.TO_LAUNCH)]
+    waiting = [name for name, state in found.items() if state not in (*SETTLED, State.ABANDONED)]
     if not waiting:
         return []
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)

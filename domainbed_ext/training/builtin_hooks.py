@@ -84,5 +84,9 @@ class Progress(Hook):
             self._bar.close()
             self._open_bar(trainer)
 
+    def on_exit(self, trainer: Trainer) -> None:
+        self.on_end(trainer)
+
     def on_end(self, trainer: Trainer) -> None:
-        self._bar.close()
+        if hasattr(self, "_bar"):
+            self._bar.close()

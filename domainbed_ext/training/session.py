@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from domainbed_ext import files, log, plugins
+from domainbed_ext.algorithms.derived import Derived
 from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProcess, UserError, examples
 from domainbed_ext.pipeline import stores
 from domainbed_ext.run_config import RunConfig
@@ -21,14 +22,15 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
 from domainbed_ext.runs.records import IN, Record, score_key
-from domainbed_ext.training import checkpoints, devices, fingerprints, new_process, resuming, setup
+from domainbed_ext.training import checkpoints, deriving, devices, fingerprints, new_process, resuming, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.chooser import Choice
 from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
+from domainbed_ext.training.linear_probe import LinearProbe
 from domainbed_ext.training.loggers import LOGGERS
 from domainbed_ext.training.speed import configs, cuda_graphs
 from domainbed_ext.training.speed.configs import PathFailed
-from domainbed_ext.training.trainer import HOOKS, Trainer
+from domainbed_ext.training.trainer import HOOKS, Hook, Trainer
 from domainbed_ext.version import __version__
 
 _CLASSES_SHOWN = 20
@@ -109,11 +111,21 @@ def _train_here(config: RunConfig) -> TrainResult:
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
         half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
-        for leftover in (folder / run_folder.FAILED, folder / run_folder.DIVERGED, *half_written):
+        for leftover in (
+            folder / run_folder.FAILED,
+            folder / run_folder.DIVERGED,
+            folder / run_folder.STOPPED,
+            folder / run_folder.PAUSED,
+            *half_written,
+        ):
             leftover.unlink(missing_ok=True)
         with _logged(folder):
             trainer = _train_on_a_path_that_works(config, device, earlier)
             result = _result(folder, trainer.header, trainer.records)
+            if trainer.step < config.steps - 1:
+                log.info(f"Paused after step {trainer.step:,}. Without --stop_after, the run goes on from there.")
+                (folder / run_folder.PAUSED).touch()
+                return result
             log.info(str(result))
         files.write_text(folder / run_folder.DONE, "done")
         checkpoints.remove_resume_state(folder)
@@ -137,6 +149,9 @@ def _train_on_a_path_that_works(config: RunConfig, device: torch.device, earlier
     folder, choice = Path(config.args.output_dir), None
     while True:
         parts = setup.prepare(config, device)
+        starting: list[Hook] = [LinearProbe()] * config.starts_from_a_probe
+        if config.args.parents or isinstance(parts.algorithm, Derived):
+            starting = [deriving.Deriving(deriving.load_parents(parts))]
         if choice is None:
             log.info(_introduction(parts))
             resumed = earlier if (folder / run_folder.RESUME_STATE).exists() else None
@@ -149,7 +164,7 @@ def _train_on_a_path_that_works(config: RunConfig, device: torch.device, earlier
         parts.open()
         (folder / run_folder.NEXT_PATH).unlink(missing_ok=True)
         try:
-            return _train_on(parts, choice, folder)
+            return _train_on(parts, choice, folder, starting)
         except Exception as error:
             cause = (
                 str(error) if isinstance(error, PathFailed) else f"memory ran out on the path before ({choice.path})"
@@ -169,12 +184,12 @@ def _handed_over(folder: Path, device: torch.device) -> Choice | None:
     return choice if name == devices.describe(device) else None
 
 
-def _train_on(parts: setup.RunContext, choice: Choice, folder: Path) -> Trainer:
+def _train_on(parts: setup.RunContext, choice: Choice, folder: Path, starting: list[Hook]) -> Trainer:
     devices.reset_peak_memory(parts.data.device)
     parts.take(choice.path, choice.reason)
     # Users' hooks come first, so that the checkpoint holds what they have just done.
     added = [*HOOKS.values(), *(LOGGERS[name] for name in dict.fromkeys(parts.header.args.log_to))]
-    trainer = Trainer(parts, folder, [*(hook() for hook in added), Checkpoints(), Records(), Progress()])
+    trainer = Trainer(parts, folder, [*starting, *(hook() for hook in added), Checkpoints(), Records(), Progress()])
     if saved := resuming.saved_state(folder, parts.header, trainer.frozen_digest):
         trainer.load_state_dict(saved)
     del saved

@@ -129,7 +129,7 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
         drawn=sorted(setting.drawn or ()),
         plugin_source=source.digest,
         plugin_modules=source.modules or None,
-        cached_prefix=feature_cache.is_cached(algorithm, dataset, hparams),
+        cached_prefix=not args.parents and feature_cache.is_cached(algorithm, dataset, hparams),
         restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
     if isinstance(dataset, datasets.ImageDataset):

@@ -1,21 +1,14 @@
-"""Weights and the global random state, as data that loads with `weights_only=True`."""
+"""The global random state, as data that loads with `weights_only=True`."""
 
 import random
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
+from domainbed_ext.networks.frozen import load_weights
 
-def load_weights(algorithm: nn.Module, weights: dict[str, Tensor], optional: Collection[str] = ()) -> None:
-    # Some algorithms size a buffer, or add a scratch network, in their first step.
-    for name, buffer in algorithm.named_buffers():
-        if name in weights and weights[name].shape != buffer.shape:
-            buffer.data = weights[name].to(buffer.device)
-    if missing := [key for key in algorithm.load_state_dict(weights, strict=False).missing_keys if key not in optional]:
-        raise RuntimeError(f"The saved weights lack {', '.join(missing[:3])}")
+__all__ = ["capture_random_state", "load_weights", "restore_random_state", "seed_everything"]
 
 
 def capture_random_state(device: torch.device) -> dict[str, Any]:

@@ -127,6 +127,8 @@ class Trainer:
         started = time.perf_counter() - (self.records[-1]["elapsed"] if self.records else 0)
         interval_started, interval_first = time.perf_counter(), remaining.start
         for step, batch in zip(remaining, batches, strict=True):
+            if args.stop_after and self.records and self.records[-1]["step"] >= args.stop_after:
+                return
             values = stepper(batch, parts.data.unlabeled_batch(args.test_envs, args.seed, step) if adapts else None)
             self.step = step
             with self._waits_reported():
@@ -165,7 +167,7 @@ class Trainer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.records, self.step = saved["records"], saved["records"][-1]["step"]
-        state.load_weights(self.algorithm, saved["algorithm"]["model"], frozen.state_names(self.algorithm))
+        frozen.load_weights(self.algorithm, saved["algorithm"]["model"], frozen.state_names(self.algorithm))
         self._attributes.restore(saved["algorithm"], self.device)
         for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
             self._hook_attributes[name].restore(saved["hooks"][name], self.device)

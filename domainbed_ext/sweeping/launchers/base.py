@@ -34,6 +34,8 @@ class Launcher:
     WAITS: ClassVar[bool] = True
     # Whether jobs that it does not wait for are marked as queued in their folders.
     MARKS_JOBS: ClassVar[bool] = True
+    # Whether it holds a job back until the Slurm jobs in its `after` have ended.
+    ORDERS_JOBS: ClassVar[bool] = False
 
     def launch(self, jobs: Sequence[Job]) -> Iterable[dict[str, str]] | None:
         """Call each job's `run`, here or in another process, or have a shell run its `command`.

@@ -21,6 +21,7 @@ class Slurm(Launcher):
     WAITS: ClassVar[bool] = False
     # squeue says what is queued.
     MARKS_JOBS: ClassVar[bool] = False
+    ORDERS_JOBS: ClassVar[bool] = True
 
     parallel_jobs: Positive | None = option(None, "local: jobs at a time (default 1); slurm: a cap on them")
     slurm_partition: str | None = None
@@ -39,7 +40,8 @@ class Slurm(Launcher):
         device = jobs[0].args.device or ("cuda" if self.slurm_gpus else None)
         tasks = [partial(_run, msgspec.structs.replace(job, args=replace(job.args, device=device))) for job in jobs]
         log_dir = Path(jobs[0].args.output_dir).parent / slurm_queue.LOGS
-        for ids in slurm_queue.submit(tasks, options, log_dir, self.parallel_jobs):
+        after = sorted({job_id.partition("_")[0] for job in jobs for job_id in job.after})
+        for ids in slurm_queue.submit(tasks, options, log_dir, self.parallel_jobs, after):
             yield {jobs[number].folder: job_id for number, job_id in ids.items()}
 
     def jobs_at_once(self) -> int:
