@@ -33,7 +33,7 @@ def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Call
     prepared = Batch(run.data.prepare(first.inputs, first.draws), first.labels)
     if bare:
         run.data.prepare, run.data.augments = lambda inputs, draws: inputs, False
-    stepper = Stepper(run.algorithm, run.data, len(run.sources), run.path)
+    stepper = Stepper(run.algorithm, run.data, run.domains_per_step, run.path)
 
     def take(count: int) -> float:
         started = time.perf_counter()

@@ -135,6 +135,7 @@ def sweep(
     n_hparams_from: int | None = None,
     single_test_envs: bool | None = None,
     single_source: bool | None = None,
+    folds: int | None = None,
     test_envs: Domains | None = None,
     halving: bool | None = None,
     steps: int | None = None,
@@ -167,6 +168,7 @@ def sweep(
         n_hparams_from: The first sample.
         single_test_envs: Do not hold out pairs of domains.
         single_source: Train on each domain alone, and test on all others.
+        folds: Hold out this many groups of domains, in place of each domain in turn.
         test_envs: Hold out just these domains, in place of each in turn.
         halving: Stop the worse samples of each cell early, by their source validation scores.
         retrain_edited: Train anew the runs of a plugin that has been edited since.

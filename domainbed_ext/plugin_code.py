@@ -7,6 +7,7 @@ import inspect
 import site
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -102,7 +103,9 @@ def _own_imports(module: str, file: Path, packages: set[str]) -> Iterator[tuple[
 def _imported_names(module: str, file: Path) -> Iterator[str]:
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     with suppress(SyntaxError, ValueError, ImportError):  # importing it will say so
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.read_bytes())
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):

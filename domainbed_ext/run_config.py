@@ -13,6 +13,7 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.log import warn_once
 from domainbed_ext.networks import backbones
+from domainbed_ext.pipeline import source_sampling
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import backbone_identity
 from domainbed_ext.runs.identity import Setting
@@ -51,6 +52,8 @@ class RunConfig:
         if args.steps and "n_outer" in overrides:
             warn_once('"n_outer" has no effect beside --steps.')
         algorithm_class = algorithms.get_algorithm_class(args.algorithm)
+        if 0 < hparams.get("domains_per_batch", 0) < algorithm_class.MIN_SOURCES:
+            raise UserError(f'{args.algorithm} needs a "domains_per_batch" of at least {algorithm_class.MIN_SOURCES}.')
         return cls(args, overrides, space, hparams, steps, default_steps, frequency, algorithm_class, dataset_class)
 
     @classmethod
@@ -63,6 +66,10 @@ class RunConfig:
         domains = datasets.num_environments(args.dataset, args.data_dir, config.overrides)
         config.algorithm_class.check_sources(domains - len(args.test_envs))
         return config
+
+    def domains_per_step(self, domains: int) -> int:
+        """The `num_domains` of the algorithm, on a dataset of so many."""
+        return source_sampling.per_step(domains - len(self.args.test_envs), self.hparams.get("domains_per_batch", 0))
 
     @property
     def gradient_steps(self) -> int:
@@ -102,7 +109,7 @@ class RunConfig:
         return Setting.of(self.args, self.hparams, resolved, chosen, searched - typed)
 
     def build_algorithm(self, dataset: MultipleDomainDataset) -> Algorithm:
-        sources = len(dataset) - len(self.args.test_envs)
+        sources = self.domains_per_step(len(dataset))
         with torch.random.fork_rng(devices=[], enabled=self.starts_from_a_probe):
             if self.starts_from_a_probe:  # so that the samples of a search also share any other random weights
                 torch.default_generator.manual_seed(seed_hash(sorted(self.args.test_envs), self.args.trial_seed))

@@ -179,7 +179,8 @@ def assert_takes_averaging_and_a_schedule(name, domains=3, **hparams):
     def run(**addons):
         algorithm, states, rates = make_algorithm(name, domains=domains, **hparams | addons).train(), [], []
         algorithm.set_length(4)
-        own = list(algorithm.named_parameters())
+        statistics = [(key, value) for key, value in algorithm.named_buffers() if ".running_" in key]
+        own = [*algorithm.named_parameters(), *statistics]
 
         def note_rate(optimizer, *_):
             rates[-1].append(float(optimizer.param_groups[0]["lr"]))
@@ -194,11 +195,17 @@ def assert_takes_averaging_and_a_schedule(name, domains=3, **hparams):
 
     (plain, states, rates), x = run(), minibatches(9, [8])[0][0]
     averaged = run(averaging="sma", sma_start=1)[0]
-    with torch.no_grad():
-        assert torch.equal(averaged.predict_online(x), plain.predict(x))
-        for key in states[0]:
-            plain.get_parameter(key).copy_(sum(each[key] for each in states) / 4)
-        torch.testing.assert_close(averaged.predict(x), plain.predict(x), rtol=1e-4, atol=1e-5)
+
+    @torch.no_grad()
+    def scores(predict):
+        torch.manual_seed(0)  # MTL's draws random numbers
+        return predict(x)
+
+    assert torch.equal(scores(averaged.predict_online), scores(plain.predict))
+    for key, tensor in plain.state_dict().items():
+        if key in states[0]:
+            tensor.copy_(sum(each[key] for each in states) / 4)
+    torch.testing.assert_close(scores(averaged.predict), scores(plain.predict), rtol=1e-4, atol=1e-5)
     expected = [[rate * (1 + math.cos(math.pi * step / 4)) / 2 for rate in own] for step, own in enumerate(rates)]
     assert all(rates) and run(lr_schedule="cosine")[2] == [pytest.approx(own, rel=1e-5) for own in expected]
 

@@ -20,6 +20,7 @@ class Member(NamedTuple):
 
     algorithm: str
     hparams: Hparams
+    num_domains: int
 
 
 class Derived(Algorithm):
@@ -49,14 +50,14 @@ class Derived(Algorithm):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.input_shape = tuple(input_shape)
         self.members: Any = nn.ModuleList()
-        self.described: list[tuple[str, Hparams]] = []
+        self.described: list[tuple[str, Hparams, int]] = []
 
     def build(self, member: Member, weights: dict[str, Any]) -> Algorithm:
         """With these weights, and not yet a member."""
         hparams = member.hparams | {"weights": RANDOM_WEIGHTS}
         with torch.random.fork_rng(devices=[]):
             built = Derived.find_class(member.algorithm).for_classes(
-                self.input_shape, self.class_names, self._num_sources, hparams
+                self.input_shape, self.class_names, member.num_domains, hparams
             )
         frozen.load_weights(built, weights)
         return built
@@ -67,7 +68,7 @@ class Derived(Algorithm):
         self.members.append(built)
         self.described.append(tuple(member))  # type: ignore[arg-type]
 
-    def get_extra_state(self) -> list[tuple[str, Hparams]]:
+    def get_extra_state(self) -> list[tuple[str, Hparams, int]]:
         return self.described
 
     def set_extra_state(self, state: Any) -> None:

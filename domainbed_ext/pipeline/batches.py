@@ -19,7 +19,7 @@ from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
-from domainbed_ext.pipeline import augment, cache, stores
+from domainbed_ext.pipeline import augment, cache, source_sampling, stores
 from domainbed_ext.pipeline.prefixes import Prefix, Wanted
 from domainbed_ext.pipeline.row_file import Rows
 
@@ -133,13 +133,15 @@ class RunData:
         self._plain, self._for_cropping = opened[: len(self.splits)], opened[-len(self.splits) :]
 
     def training_batches(self, sources: Sequence[int], seed: int, steps: range) -> Iterator[Batch]:
-        """`batch_size` images of each source domain in turn, drawn with replacement."""
+        """`batch_size` images of each of the step's source domains in turn, drawn with replacement."""
         size = self.hparams["batch_size"]
+        count = source_sampling.per_step(len(sources), self.hparams.get("domains_per_batch", 0))
         samplers = [self._sampler(env, self.splits[env].inner) for env in sources]
 
         def batch(step: int) -> Batch:
             random = np.random.default_rng([seed, _TRAINING, step])
-            chosen = [(env, sample(random, size)) for env, sample in zip(sources, samplers, strict=True)]
+            places = range(count) if count == len(sources) else source_sampling.sample(random, len(sources), count)
+            chosen = [(sources[place], samplers[place](random, size)) for place in places]
             return self._gather(chosen, random if self.augments else None)
 
         yield from self._ahead(batch, steps[:_STEPS_TO_PEAK])

@@ -14,7 +14,7 @@ from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import escaping, labels
 from domainbed_ext.reporting.controls import Difference, with_interval
 from domainbed_ext.reporting.loading import DAMAGED, DIVERGED, OUTDATED, UNFINISHED, UNREADABLE, WITHOUT_METRIC
-from domainbed_ext.reporting.table import Report, Row, Table
+from domainbed_ext.reporting.table import SITES_SHOWN, Report, Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 
 _NAMED_PER_PROBLEM = 50
@@ -67,7 +67,10 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
     cells = pd.DataFrame(
         content, columns=["Algorithm", *(style.escape(escaping.readable(name)) for name in table.columns)]
     )
+    if table.folds and len(table.columns) - 1 > SITES_SHOWN:
+        cells = cells.iloc[:, [0, -1]]
     differences = {
+        "Worst site": [_worst_site(table, row, digits, style) for row in table.rows],
         "vs. control": [_difference(row.against_control, digits).replace("-", style.minus) for row in table.rows],
         "vs. baseline": [_difference(row.against_baseline, digits).replace("-", style.minus) for row in table.rows],
         "vs. paper": [
@@ -97,6 +100,12 @@ def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, s
             text = mark.format(text)
     text += " (optimistic)" * (row.optimistic and column == len(row.cells) - 1)
     return text + (f" ({counted(cell.trials, 'trial')})" if cell.trials and cell.trials < trials else "")
+
+
+def _worst_site(table: Table, row: Row, digits: int, style: Style) -> str:
+    if not table.folds or row.worst is None or not (cell := row.cells[row.worst]):
+        return ""
+    return f"{cell.mean:.{digits}f} ({style.escape(escaping.readable(table.columns[row.worst]))})"
 
 
 def _difference(difference: Difference | None, digits: int) -> str:
@@ -185,6 +194,7 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "vs_control_image_margin": difference and difference.image_margin,
                             "vs_paper": row.against_paper if is_average else None,
                             **(_extras(row) if is_average else {}),
+                            **({"worst_site": column == row.worst} if table.folds else {}),
                             "folders": os.pathsep.join(map(str, row.folders(column))) or None,
                             "notes": " ".join(_all_notes(table)).replace("\n", " - ")
                             if is_average and row is table.rows[0]

@@ -82,9 +82,11 @@ def add_launches(runs: Sequence[Run], launched: Sequence[plans.Plan]) -> None:
     latest_code = {kind: code for plan in launched for kind, code in plan.code.items()}
     by_folder = {run.folder.name: run for run in runs}
     for plan in launched:
+        folds = frozenset(filter(None, [plan.folds]))
         for job in plan.jobs:
             if run := by_folder.get(job.folder):
                 run.searches |= {job.search: plan.launched} if job.search else {}
+                run.folds |= folds
                 run.single_source |= "--single_source" in plan.flags
     for run in runs:
         if code := latest_code.get(plans.kind_of(run.header.args)):

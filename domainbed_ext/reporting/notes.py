@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from domainbed_ext import datasets
-from domainbed_ext.errors import counted
+from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import cautions, labels, loading
 from domainbed_ext.reporting.controls import with_interval
 from domainbed_ext.reporting.rows import group_by_data
-from domainbed_ext.reporting.table import Row, Table, with_items
+from domainbed_ext.reporting.table import SITES_SHOWN, Row, Table, with_items
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
@@ -42,10 +42,19 @@ def describe(table: Table) -> list[str]:
         f"Trials: {_span(map(len, rankings))}. Hyperparameter samples per trial: {draws}.",
         f"A cell is {cell}{'' if table.metric.higher_is_better else '; lower is better'}.",
     ]
+    if table.folds:
+        each = " --csv has every site." * (len(table.columns) - 1 > SITES_SHOWN)
+        notes.append(
+            f"The {len(table.columns) - 1:,} sites were held out in {table.folds} folds. Avg is the mean over the "
+            f"sites, and the worst site is that with the worst mean over trials.{each}"
+        )
     if others := {c[0].tested.description for ranking in rankings for c in ranking.values() if c[0].tested}:
         notes.append(
             f"Each cell's selected model is scored on {_either(others)}, in place of its target's test images."
         )
+    if any(run.header.hparams.get("domains_per_batch") for run in shown):
+        sampled = _by_row(rows, lambda run: str(run.header.hparams.get("domains_per_batch") or "all"))
+        notes.append(f"Source domains in each step: {sampled}.")
     if any(run.header.trained_part for run in shown):
         notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
     notes += _style_notes(rows) + _derived_notes(rows) + _halving_notes(table, rows)
@@ -154,7 +163,9 @@ def _test_sizes(table: Table, rows: Sequence[Row]) -> str:
         if found:
             sizes[name] = " or ".join([*(f"{n:,}" for n in sorted(filter(None, found))), *[UNKNOWN] * (None in found)])
     return (
-        UNKNOWN if set(sizes.values()) == {UNKNOWN} else ", ".join(f"{size} of {name}" for name, size in sizes.items())
+        UNKNOWN
+        if set(sizes.values()) == {UNKNOWN}
+        else examples([f"{size} of {name}" for name, size in sizes.items()], SITES_SHOWN)
     )
 
 
@@ -280,7 +291,9 @@ def _one_trial_notes(table: Table) -> list[str]:
     how = "paired by image" if paired else "unpaired, and so wider, where runs have no answers for the same images"
     items = {
         f"{row.label} minus {difference.control}: "
-        + "; ".join(f"{table.columns[env]} {with_interval(*gap[:2])}" for env, gap in difference.by_target.items())
+        + examples(
+            [f"{table.columns[e]} {with_interval(*gap[:2])}" for e, gap in difference.by_target.items()], SITES_SHOWN
+        )
         for row, difference in found
     }
     text = (

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from domainbed_ext.reporting import figures, formats
-from domainbed_ext.reporting.table import Report, Table
+from domainbed_ext.reporting.table import SITES_SHOWN, Report, Table
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.sweeping import states, status
 
@@ -52,7 +52,11 @@ def as_html(report: Report, sweep_dir: Path) -> str:
         for text, commands in table.closings:
             parts.append(f"<p>{html.escape(text)}</p>")
             parts += [f"<pre>{html.escape(chr(10).join(commands))}</pre>"] * bool(commands)
-        if table.rule == TRAINING_DOMAIN.name and any(any(row.rankings) for row in table.rows):
+        if (
+            table.rule == TRAINING_DOMAIN.name
+            and len(table.columns) - 1 <= SITES_SHOWN
+            and any(any(row.rankings) for row in table.rows)
+        ):
             parts.append(_curves(table))
     return "\n".join([*parts, "</body></html>", ""])
 

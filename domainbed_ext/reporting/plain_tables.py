@@ -49,6 +49,9 @@ def make_tables(
             # Versions of one dataset are not several datasets.
             if filled := [(data.title, table) for data, table in made if table.rows and not data.notes]:
                 tables.append(_averages_table(dict(filled)))
+        for data in own:
+            counts = sorted({count for group in data.groups for run in group for count in run.folds})
+            tables += [_folds_table(data, count, metric, sweep_dir, look) for count in counts]
         tables += [table for data in own if (table := _several_targets_table(data, metric, look)).rows]
     return tables
 
@@ -86,7 +89,7 @@ def _by_data(runs: Sequence[Run], recency: Mapping[str, float], left_out: list[L
 
 
 def _dataset_table(data: _OnOneData, rule: Rule, metric: Metric, sweep_dir: Path, look: Presentation) -> Table | None:
-    groups = [group for group in data.groups if any(len(run.header.args.test_envs) == 1 for run in group)]
+    groups = [g for g in data.groups if any(len(run.header.args.test_envs) == 1 and not run.folds for run in g)]
     if not groups:
         return None
     domains, title = len(data.environments), f"Dataset: {data.title}, model selection method: {rule.name}"
@@ -156,6 +159,21 @@ def _averages_table(tables: Mapping[str, Table]) -> Table:
     return Table(title, [*tables, "Avg"], made, first.protocol, first.rule, first.metric, said)
 
 
+def _folds_table(data: _OnOneData, folds: int, metric: Metric, sweep_dir: Path, look: Presentation) -> Table:
+    names, rule = data.environments, TRAINING_DOMAIN
+    title = f"Dataset: {data.title}, {folds} folds, model selection method: {rule.name}"
+    table = Table(title, [*names, "Avg"], [], data.protocol, rule.name, metric, folds=folds)
+    groups = [own for group in data.groups if (own := [run for run in group if folds in run.folds])]
+    row_labels, shared = labels.distinguishing_labels(groups)
+    for label, group in zip(row_labels, groups, strict=True):
+        table.rows.append(rows.make_row(label, group, rule, metric, len(names), folds=folds))
+    _finish(table, data, shared, look)
+    trials = 1 + max(run.header.args.trial_seed for group in groups for run in group)
+    for row in (row for row in table.rows if not row.is_derived and rows.is_incomplete(row, trials)):
+        table.commands.append(f"{commands.fill_command(row.runs, trials, sweep_dir, pairs=True)} --folds {folds}")
+    return table
+
+
 def _several_targets_table(data: _OnOneData, metric: Metric, look: Presentation) -> Table:
     """Runs with several targets that are there for their own sake, and not for leave-one-domain-out."""
     names, rule = data.environments, TRAINING_DOMAIN
@@ -163,7 +181,7 @@ def _several_targets_table(data: _OnOneData, metric: Metric, look: Presentation)
     table = Table(title, [*names, "Avg"], [], data.protocol, rule.name, metric, ranked=False)
     row_labels, shared = labels.distinguishing_labels(data.groups)
     for label, group in zip(row_labels, data.groups, strict=True):
-        held_out = sorted({run.header.identity.test_envs for run in group})
+        held_out = sorted({run.header.identity.test_envs for run in group if not run.folds or run.single_source})
         for targets in held_out[::-1] if any(run.single_source for run in group) else held_out:
             asked = any(run.single_source for run in group if run.header.identity.test_envs == targets)
             if len(targets) > 2 or (asked and len(targets) > 1) or all(len(other) > 1 for other in held_out):

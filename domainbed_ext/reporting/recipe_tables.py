@@ -51,13 +51,15 @@ class _Launch:
     @property
     def together(self) -> list[tuple[int, ...]]:
         """The sets of targets that are held out at once: one, or with --single_source one for each source."""
-        return sorted((envs for envs in self.held_out if len(envs) > 1), reverse=True)
+        return sorted((envs for envs in self.held_out if len(envs) > 1 and not self.plan.folds), reverse=True)
 
     def differences(self, later: "_Launch") -> list[str]:
         """None where the later launch only adds trials, draws, targets or rows to this one's table."""
         found = [] if self.data.same(later.data) else [f"the data's fingerprint is {self.data}, not {later.data}"]
         if (self.together, self.table.environments) != (later.together, later.table.environments):
             found.append("other domains are held out together" if self.together != later.together else "the domains")
+        if self.plan.folds != later.plan.folds:
+            found.append(f"the number of folds is {self.plan.folds or 'none'}, not {later.plan.folds or 'none'}")
         for label, jobs in self.jobs.items():
             ours, theirs = self.settings.get(label), later.settings.get(label)
             if ours and theirs and not ours.same_row(theirs):
@@ -106,8 +108,12 @@ def _make_table(
     launches: Sequence[_Launch], runs: Mapping[str, Run], metric: Metric, sweep_dir: Path, look: Presentation
 ) -> Table:
     latest, rule = launches[0], selection.TRAINING_DOMAIN
-    planned, domains = latest.table, len(latest.table.environments)
-    quoted = read_quoted(planned.quoted) if planned.quoted and metric.name == ACCURACY and not look.rescoring else []
+    planned, domains, folds = latest.table, len(latest.table.environments), latest.plan.folds
+    quoted = (
+        read_quoted(planned.quoted)
+        if planned.quoted and metric.name == ACCURACY and not (look.rescoring or folds)
+        else []
+    )
     paper_averages = {row.label: row.cells[-1] for row in quoted}
     targets = {env for launch in launches for envs in launch.held_out for env in envs}
     wanted_rows = {row.label: row for launch in launches for row in launch.table.rows}
@@ -119,7 +125,9 @@ def _make_table(
             own = f"{label} ({', '.join(labels.details_of(group, groups))})" if len(groups) > 1 else label
             for held_out in latest.together or [tuple(targets)]:
                 named = labels.with_sources(own, planned.environments, held_out) if len(latest.together) > 1 else own
-                measured.append(rows.make_row(named, group, rule, metric, domains, held_out, bool(latest.together)))
+                measured.append(
+                    rows.make_row(named, group, rule, metric, domains, held_out, bool(latest.together), folds)
+                )
                 measured[-1].varied = wanted.varied
                 ours, paper = measured[-1].cells[-1], paper_averages.get(wanted.quoted_as or "")
                 if ours and paper and not measured[-1].blank:
@@ -127,7 +135,7 @@ def _make_table(
 
     jobs = [job for launch in launches for own in launch.jobs.values() for job in own]
     title = f"{planned.title}; dataset: {jobs[0].title}"
-    table = Table(title, [*planned.environments, "Avg"], [], planned.protocol, rule.name, metric)
+    table = Table(title, [*planned.environments, "Avg"], [], planned.protocol, rule.name, metric, folds=folds)
     measured = look.compared(table, measured, rule)
     table.rows, table.ranked = measured + quoted, len(latest.together) < 2
     compared = measured  # --rows hides some, and must not narrow what the choice was made from

@@ -14,6 +14,7 @@ from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Choice
 from domainbed_ext.runs.states import State
+from domainbed_ext.sweeping.jobs import fold_choices
 
 _FIRST = ("ERM", "CORAL")
 _LAST = ("CMCL", "VAUE")
@@ -89,18 +90,29 @@ def make_row(
     domains: int,
     targets: Collection[int] | None = None,
     together: bool = False,
-    stopped: dict[Run, int] | None = None,
+    folds: int | None = None,
 ) -> Row:
-    """Each of `targets` (by default all) as the one held-out domain, or all of them held out `together`."""
-    blank = frozenset(() if targets is None else range(domains)) - frozenset(targets or ())
-    if stopped is None:
-        stopped = {run: run.records[-1]["step"] + 1 for run in runs if run.state is State.STOPPED and run.records}
-    held_out = frozenset(targets or ()) if together else None
-    counted = [run for run in runs if run.counts and run not in stopped]
-    rankings = [{} if env in blank else selection.rank(counted, rule, env, metric, held_out) for env in range(domains)]
+    """Each of `targets` (by default all) as the one held-out domain, or held out `together`, or with its fold."""
+    held_out = {env: frozenset([env]) for env in (range(domains) if targets is None else targets)}
+    if together or folds:
+        held_out = {
+            env: frozenset(fold_choices(domains, folds)[env % folds] if folds else held_out) for env in held_out
+        }
+    blank = frozenset(range(domains)) - held_out.keys()
     blank |= {domains} if blank and not together else set()
-    cells = _cells(rankings, blank, metric)
-    return Row(label, cells, blank=blank, runs=runs, rankings=rankings, metric=metric, stopped=stopped)
+    stopped = {run: run.records[-1]["step"] + 1 for run in runs if run.state is State.STOPPED and run.records}
+    return _ranked(
+        Row(label, [], blank=blank, runs=runs, metric=metric, stopped=stopped, held_out=held_out), rule, domains
+    )
+
+
+def _ranked(row: Row, rule: selection.Rule, domains: int) -> Row:
+    counted = [run for run in row.runs if run.counts and run not in row.stopped]
+    rankings = [
+        selection.rank(counted, rule, env, row.metric, row.held_out[env]) if env in row.held_out else {}
+        for env in range(domains)
+    ]
+    return replace(row, cells=_cells(rankings, row.blank, row.metric), rankings=rankings)
 
 
 def _cells(rankings: Sequence[dict[int, list[Choice]]], blank: frozenset[int], metric: Metric) -> list[Cell | None]:
@@ -148,10 +160,7 @@ def with_halving_replayed(rows: Sequence[Row], rule: selection.Rule) -> list[Row
             diverged = [sample for sample, run in runs.items() if run and run.state is State.DIVERGED]
             dropped = halving.decide(runs, rungs, row.metric, diverged).stopped
             stopped |= {own: step + 1 for sample, step in dropped.items() if (own := runs[sample])}
-        targets = [env for env in range(len(row.rankings)) if env not in row.blank]
-        together = len(row.shown[0].header.args.test_envs) > 1
-        label = f"{row.label}, halved"
-        found.append(make_row(label, row.runs, rule, row.metric, len(row.rankings), targets, together, stopped))
+        found.append(_ranked(replace(row, label=f"{row.label}, halved", stopped=stopped), rule, len(row.rankings)))
     return found
 
 

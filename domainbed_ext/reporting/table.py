@@ -15,6 +15,9 @@ from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Choice
 
+# With folds and more sites than this, a table shows their mean and the worst alone.
+SITES_SHOWN = 12
+
 
 def with_items(note: str, items: Iterable[str]) -> str:
     """A note that ends in a list. Each format lays out the lines after its first as items."""
@@ -59,6 +62,14 @@ class Row:
     optimistic: bool = False
     # The runs that halving stopped, each with the steps that it trained.
     stopped: dict[Run, int] = field(default_factory=dict)
+    # By target: the domains that its runs hold out.
+    held_out: dict[int, frozenset[int]] = field(default_factory=dict)
+
+    @property
+    def worst(self) -> int | None:
+        """The target with the worst figure, once all have one."""
+        means = {env: cell.mean for env, cell in enumerate(self.cells[:-1]) if cell}
+        return min(means, key=lambda env: self.metric.merit(means[env])) if self.cells[-1] and self.runs else None
 
     @property
     def is_derived(self) -> bool:
@@ -76,7 +87,7 @@ class Row:
 
     def stopped_in(self, target: int, trial: int) -> list[Run]:
         """Those that would have competed for this cell."""
-        held_out = {choice.run.header.identity.test_envs for choice in self.rankings[target][trial]}
+        held_out = {tuple(sorted(self.held_out[target]))}
         return [
             r for r in self.stopped if r.header.args.trial_seed == trial and r.header.identity.test_envs in held_out
         ]
@@ -133,6 +144,8 @@ class Table:
     verdict: Closing | None = None
     # Whether it is to be written without its notes.
     bare: bool = False
+    # If its runs hold out groups of domains, how many.
+    folds: int | None = None
 
     @property
     def baseline_is_control(self) -> bool:

@@ -31,6 +31,8 @@ class Run:
     edits: Sequence[str] = ()
     # Whether it was launched as the one source of a source-by-target matrix.
     single_source: bool = False
+    # The numbers of folds of the cross-validations that it was launched in.
+    folds: frozenset[int] = frozenset()
     # By the digest of each random search that it was launched in: when that last was.
     searches: dict[str, float] = field(default_factory=dict)
 

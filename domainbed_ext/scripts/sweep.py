@@ -40,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=None,
         help="stop each cell's worse samples early, by source validation",
     )
+    add("--folds", type=int, metavar="K", help="hold out K groups of domains, in place of each domain in turn")
     add("--test_envs", nargs="*", help="hold out just these domains, in place of each in turn")
     add("--steps", type=int)
     add("--checkpoint_freq", type=int)

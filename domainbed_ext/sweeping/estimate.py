@@ -161,7 +161,7 @@ def _add_kind(
             _note_missing(cost, setup.prepare(RunConfig.of(job.args), device).open(for_timing=True))
     log.info(
         f"{jobs[0].args.algorithm} on {jobs[0].title} ({parts.path}): {1000 * largest.step_seconds:,.1f} ms a step of "
-        f"{len(parts.sources)} x {largest.batch_size}; {counted(len(jobs), 'job')} in {duration(seconds)}"
+        f"{parts.domains_per_step} x {largest.batch_size}; {counted(len(jobs), 'job')} in {duration(seconds)}"
     )
 
 

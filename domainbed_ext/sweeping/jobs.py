@@ -90,12 +90,14 @@ class Search:
     # One fixed choice of held-out domains, in place of each in turn.
     test_envs: list[int | str] | None = None
     single_source: bool = False
+    folds: int | None = None
     halving: bool = False
 
     def __post_init__(self) -> None:
-        if self.single_source and self.test_envs is not None:
-            raise UserError("--single_source holds out all domains but one, in turn, so it cannot take --test_envs.")
-        if self.halving and not (self.single_test_envs or self.single_source or self.test_envs is not None):
+        ways = self.single_source + (self.folds is not None) + (self.test_envs is not None)
+        if ways > 1:
+            raise UserError("--single_source, --folds and --test_envs each say what is held out. Give one of them.")
+        if self.halving and not (self.single_test_envs or ways):
             raise UserError(
                 "--halving would stop runs that leave-one-domain-out selection needs, and so bias it. Add "
                 "--single_test_envs."
@@ -120,6 +122,13 @@ def held_out_choices(domains: int, single: bool) -> list[list[int]]:
         limits.check("The number of pairs of domains", math.comb(domains, 2), limits.JOBS, "Add --single_test_envs.")
     pairs = [] if single else [list(pair) for pair in itertools.combinations(range(domains), 2)]
     return sorted([[env] for env in range(domains)] + pairs)
+
+
+def fold_choices(domains: int, folds: int) -> list[list[int]]:
+    """The domains are dealt out in their order, so every trial and row has the same folds."""
+    if not 2 <= folds <= domains:
+        raise UserError(f"--folds must be from 2 to the number of domains, {domains}, not {folds}.")
+    return [list(range(first, domains, folds)) for first in range(folds)]
 
 
 def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[list[int]], search: Search) -> list[Job]:

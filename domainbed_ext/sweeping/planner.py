@@ -129,6 +129,8 @@ class Planner:
         domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
         if search.single_source:
             choices = [[env for env in range(domains) if env != source] for source in range(domains)]
+        elif search.folds is not None:
+            choices = jobs.fold_choices(domains, search.folds)
         elif search.test_envs is None:
             choices = jobs.held_out_choices(domains, search.single_test_envs)
         else:

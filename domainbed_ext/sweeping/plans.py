@@ -57,6 +57,10 @@ class Plan(Struct):
     # By `kind_of` a job: the user's code at the time of the launch.
     code: dict[str, PluginCode] = {}
 
+    @property
+    def folds(self) -> int | None:
+        return int(self.flags[self.flags.index("--folds") + 1]) if "--folds" in self.flags else None
+
 
 def kind_of(args: TrainArgs) -> str:
     return f"{args.algorithm} on {args.dataset}"

@@ -48,7 +48,7 @@ def save_model(path: Path, parts: RunContext, step: int, whole: bool = True) -> 
         "args": fields["args"],
         "model_input_shape": tuple(parts.dataset.input_shape),
         "model_num_classes": parts.dataset.num_classes,
-        "model_num_domains": len(parts.sources),
+        "model_num_domains": parts.domains_per_step,
         "model_hparams": fields["hparams"],
         "model_dict": parts.algorithm.state_dict() if whole else frozen.changing_state(parts.algorithm),
         "class_names": parts.dataset.class_names,

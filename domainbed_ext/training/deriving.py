@@ -63,7 +63,7 @@ def _selected_model(algorithm: Derived, parent: Run) -> tuple[Member, Algorithm]
     if not (file := parent.folder / run_folder.SELECTED_MODEL).exists():
         raise UserError(f"{parent.folder} has no {file.name}. Delete its folder, and launch with --keep_models best.")
     saved = checkpoints.load(file, formats.MODEL)
-    member = Member(saved["args"]["algorithm"], saved["model_hparams"])
+    member = Member(saved["args"]["algorithm"], saved["model_hparams"], saved["model_num_domains"])
     built = algorithm.build(member, saved["model_dict"])
     if built.averages_weights:
         bookkeeping.adopt_average(built)

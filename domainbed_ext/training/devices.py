@@ -155,6 +155,6 @@ def too_little_memory(
 ) -> UserError:
     return UserError(
         f"The {describe(device)} has too little memory for {sources} x {batch_size:,} images of {input_shape[-1]} px, "
-        f'even with {even_with}. Run fewer jobs at a time, or lower "batch_size" or "image_size"; those two change '
-        "the result."
+        f'even with {even_with}. Run fewer jobs at a time, or lower "batch_size" or "image_size", or with many sources '
+        'set "domains_per_batch"; those change the result.'
     )

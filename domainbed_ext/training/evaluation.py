@@ -68,7 +68,7 @@ def batch_size(parts: RunContext) -> int:
     if parts.info.cached_prefix:  # no image is held, and what is left of the network is small
         size = max(size, _CACHED_BATCH_SIZE)
     if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short
-        return min(size, parts.header.hparams["batch_size"] * len(parts.sources))
+        return min(size, parts.header.hparams["batch_size"] * parts.domains_per_step)
     return size
 
 

@@ -215,7 +215,9 @@ def _restore(current: Any, saved: Node, device: torch.device) -> Any:
     elif kind == "optimizer":
         # How an optimiser runs is this process's choice, and may differ from the killed one's.
         for saved_group, group in zip(content["param_groups"], current.param_groups, strict=True):
-            saved_group.update({name: group[name] for name in ("fused", "capturable", FULL_RATE) if name in group})
+            saved_group.update({name: group[name] for name in ("fused", "capturable") if name in group})
+            if FULL_RATE in group:  # format 2 did not save it
+                saved_group.setdefault(FULL_RATE, group[FULL_RATE])
         inner = {name: getattr(current, name) for name in content.get("inner", ())}
         sharing = [optimizer for optimizer in inner.values() if optimizer.param_groups is current.param_groups]
         current.load_state_dict({key: value for key, value in content.items() if key != "inner"})

@@ -44,6 +44,10 @@ class RunContext:
     def config(self) -> RunConfig:
         return RunConfig.of(self.header.args, self.header.hparams, self.header.steps)
 
+    @property
+    def domains_per_step(self) -> int:
+        return self.config.domains_per_step(len(self.dataset))
+
     def open(self, for_timing: bool = False) -> Self:
         """The first use of the device. Frozen blocks' features are computed for all images, or `for_timing` a few."""
         devices.open_device(self.data.device)
@@ -62,7 +66,7 @@ class RunContext:
 
     def give_up(self) -> NoReturn:
         """When memory is short on every path."""
-        batch = len(self.sources), self.header.hparams["batch_size"], self.dataset.input_shape
+        batch = self.domains_per_step, self.header.hparams["batch_size"], self.dataset.input_shape
         raise devices.too_little_memory(
             *batch, self.data.device, "streamed data and activation checkpointing"
         ) from None
@@ -90,13 +94,13 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
     dataset, splits = load_dataset(args, hparams)
     names = dataset.configured(hparams).domain_names(args.data_dir)
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
-    devices.check_batch_fits(len(sources), hparams["batch_size"], dataset.input_shape, device)
+    batch = config.domains_per_step(len(dataset)), hparams["batch_size"], dataset.input_shape
+    devices.check_batch_fits(*batch, device)
     try:
         algorithm = config.build_algorithm(dataset)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        batch = len(sources), hparams["batch_size"], dataset.input_shape
         raise devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time") from None
     data = RunData(dataset, splits, hparams, device, opened=False)
     _check_splits(args, data.splits, sources, names)

@@ -119,7 +119,7 @@ class Trainer:
     def _train(self) -> None:
         parts, args, steps = self.parts, self.header.args, self.header.steps
         remaining = range(self.step + 1, steps)
-        stepper = Stepper(self.algorithm, parts.data, len(parts.sources), parts.path)
+        stepper = Stepper(self.algorithm, parts.data, parts.domains_per_step, parts.path)
         batches = parts.data.training_batches(parts.sources, args.seed, remaining)
         adapts = args.task == "domain_adaptation"
         self.algorithm.train()

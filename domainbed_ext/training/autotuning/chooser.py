@@ -135,7 +135,7 @@ def _verdict_key(parts: RunContext, options: Sequence[SpeedPath]) -> str:
         hardware = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
     software = [__version__, torch.__version__, _version("timm"), platform.python_version()]
     algorithm = [parts.info.plugin_modules, parts.header.args.algorithm, parts.header.args.task]
-    shapes = [parts.dataset.input_shape, parts.dataset.num_classes, len(parts.sources)]
+    shapes = [parts.dataset.input_shape, parts.dataset.num_classes, parts.domains_per_step]
     # A rate or a weight changes the operations only by being zero, so a search's samples share verdicts.
     sampled = parts.config.searchable
     settings = {n: bool(v) if type(v) is float or (type(v) is int and n in sampled) else v for n, v in hparams.items()}

@@ -44,7 +44,7 @@ class Probe:
         state.seed_everything(args.seed)
         self.algorithm = parts.config.build_algorithm(parts.dataset).train()
         optimize.apply(self.algorithm, path, self._device)
-        self._stepper = Stepper(self.algorithm, parts.data, len(parts.sources), path)
+        self._stepper = Stepper(self.algorithm, parts.data, parts.domains_per_step, path)
         looked_at = min(parts.header.steps, _STEPS_SEARCHED_FOR_STAGES)
         self._stages = Counter(self._stepper.next_stage() for _ in range(looked_at))
         self._batches = list(parts.data.training_batches(parts.sources, args.seed, range(2)))
