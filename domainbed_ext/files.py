@@ -1,17 +1,22 @@
-"""Atomic writes and locks."""
+"""Atomic writes, locks and checksums."""
 
+import fcntl
 import os
+import re
 import secrets
+import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from filelock import FileLock, Timeout
 
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import Damaged, UserError
 
 PARTIAL_SUFFIX = ".partial"
+_PARTIAL_NAME = re.compile(rf"\..*\.[0-9a-f]{{8}}\{PARTIAL_SUFFIX}", re.DOTALL)
 
 
 @contextmanager
@@ -20,16 +25,53 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Not the process's number, which threads share, and which repeats across the nodes of a cluster.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    _remove_abandoned(path.parent)
+    partial, file = _locked_partial(path)
     try:
-        with partial.open("wb") as file:
+        with file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _locked_partial(path: Path) -> tuple[Path, IO[bytes]]:
+    """The lock tells other writers that this one lives."""
+    while True:
+        # Not the process's number, which threads share, and which repeats across the nodes of a cluster.
+        partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+        file = partial.open("wb")
+        with suppress(OSError):  # where there are no locks, nothing is removed either
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if partial.exists():
+            return partial, file
+        file.close()  # it was taken for abandoned before it was locked
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What killed writers left."""
+    with suppress(OSError):
+        for name in filter(_PARTIAL_NAME.fullmatch, os.listdir(folder)):
+            with suppress(OSError), (folder / name).open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (folder / name).unlink()
+
+
+def check_archive(path: Path, advice: str = "Copy or fetch it again.") -> None:
+    """Tests the checksums of a zip archive, as torch's files are, and torch does not. Other files pass."""
+    try:
+        if not zipfile.is_zipfile(path):
+            return
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write none.
+            for member in filter(lambda member: member.CRC, archive.infolist()):
+                with archive.open(member) as content:
+                    while content.read(2**20):
+                        pass
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise Damaged(f"{path} is cut off or damaged ({str(error)[:80]}). {advice}") from None
 
 
 def write_text(path: Path, text: str) -> None:

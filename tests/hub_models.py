@@ -5,10 +5,21 @@ import json
 import torch
 
 FAMILIES = ["dinov2", "dinov2_with_registers", "vit", "clip", "siglip", "resnet"]
+LATER_FAMILIES = ["dinov3_vit", "convnext", "dinov3_convnext"]
+# Their blocks are not known.
+WHOLE = ["swin", "regnet", "deit"]
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 _TOWER = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
 _VISION = _TOWER | {"image_size": 24, "patch_size": 2}
 _TEXT = _TOWER | {"vocab_size": 8, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+_STAGES = {"hidden_sizes": [8, 8, 16], "depths": [1, 1, 1]}
+_SETTINGS = {
+    "dinov3_vit": _VISION | {"num_register_tokens": 2},
+    "convnext": _STAGES | {"num_stages": 3, "patch_size": 2},
+    "dinov3_convnext": _STAGES,
+    "swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "patch_size": 2},
+    "regnet": _STAGES | {"embedding_size": 8, "groups_width": 8},
+}
 
 
 def make(family, seed=0):
@@ -20,7 +31,7 @@ def make(family, seed=0):
     elif family == "resnet":
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 1, 1])
     else:
-        config = transformers.AutoConfig.for_model(family, **_VISION)
+        config = transformers.AutoConfig.for_model(family, **_SETTINGS.get(family, _VISION))
     kind = transformers.AutoModelForImageClassification if family in ("vit", "resnet") else transformers.AutoModel
     return shaken(kind.from_config(config)).eval()
 
@@ -49,4 +60,6 @@ def own_features(family, x):
         return model.vit(x, interpolate_pos_encoding=True).last_hidden_state[:, 0]
     if family in ("clip", "siglip"):
         return model.vision_model(x, interpolate_pos_encoding=True).pooler_output
-    return model(x).pooler_output
+    if family == "deit":
+        return model(x, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    return model(x).pooler_output.flatten(1)

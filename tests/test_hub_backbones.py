@@ -15,7 +15,7 @@ from tests.helpers import command, launch, make_algorithm, train
 
 
 @pytest.mark.parametrize("side", [24, 16])
-@pytest.mark.parametrize("family", hub_models.FAMILIES)
+@pytest.mark.parametrize("family", hub_models.FAMILIES + hub_models.LATER_FAMILIES + hub_models.WHOLE)
 def test_the_features_are_the_models_own_at_any_size(family, side, hub_model):
     algorithm = make_algorithm("ERM", side, backbone=hub_model(family)).eval()
     x = torch.randn(3, 3, side, side)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from domainbed_ext import extras
 
 _NAME = "default"
+HOW_TO_MERGE = "Merge the adapter first: peft.PeftModel.from_pretrained(base_model, ADAPTER_FOLDER).merge_and_unload()."
 
 
 def can_take_one(module: nn.Module) -> bool:
@@ -31,6 +32,17 @@ def weight(linear: Any) -> Tensor:
     if not hasattr(linear, "lora_A"):
         return linear.weight
     return linear.weight + linear.scaling[_NAME] * linear.lora_B[_NAME].weight @ linear.lora_A[_NAME].weight
+
+
+def merged_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with the adapters that `add` makes, as that of the plain network."""
+    plain = {key.replace(".base_layer.", "."): value for key, value in state.items() if ".lora_" not in key}
+    for key, down in state.items():
+        layer, found, _ = key.partition(".lora_A.")
+        if found:
+            up, base = state[key.replace(".lora_A.", ".lora_B.")], plain[f"{layer}.weight"]
+            plain[f"{layer}.weight"] = base + (up.flatten(1) @ down.flatten(1)).reshape(base.shape)
+    return plain
 
 
 def merge(model: nn.Module) -> None:

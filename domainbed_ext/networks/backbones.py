@@ -14,7 +14,7 @@ from torch import nn
 from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn_once
-from domainbed_ext.networks import hub, hub_files
+from domainbed_ext.networks import hub, hub_files, hub_images
 from domainbed_ext.networks import weights as weight_files
 from domainbed_ext.networks.small import ConvNet, MnistCnn
 
@@ -58,9 +58,9 @@ def full_name(hparams: Hparams, side: int) -> str:
 
 
 def is_transformer(name: str) -> bool:
-    """Of the plain kind, whose blocks pass on tokens."""
+    """Of the plain kind, whose blocks pass on tokens. A Hugging Face model whose blocks are not known counts too."""
     if hub_files.is_hub(name):
-        return hub_files.config(name)["model_type"] != "resnet"
+        return hub_files.config(name)["model_type"] not in hub_files.CONVOLUTIONAL
     return name.startswith(_TIMM_TRANSFORMERS)
 
 
@@ -109,16 +109,20 @@ def _changed(path: Path) -> int:
 
 def build(input_shape: Sequence[int], hparams: Hparams) -> nn.Module:
     name, weights = full_name(hparams, input_shape[-1]), hparams["weights"]
+    if weights not in (None, RANDOM_WEIGHTS):
+        weight_files.name_what_is_passed_over(_weights_path(weights), hparams)
     if name in SMALL_NETWORKS:
         network = SMALL_NETWORKS[name](input_shape)
         if weights not in (None, RANDOM_WEIGHTS):
             path = _weights_path(weights)
             state = weight_files.read(path, network)
             weight_files.checked_load(path, name, network, lambda: network.load_state_dict(state))  # type: ignore[arg-type, return-value]
+            weight_files.finite(network, path)
         return network
     if hub_files.is_hub(name):
         if weights == RANDOM_WEIGHTS:
             return hub.build(name, input_shape, pretrained=False)
+        hub_images.name_what_differs(hub_files.folder(name), name, input_shape[-1])
         return copy.deepcopy(_from_hub(name, tuple(input_shape), _describe_hub_model(name, pretrained=True)))
     if weights == RANDOM_WEIGHTS:
         return _create(name, tuple(input_shape))
@@ -166,13 +170,13 @@ def _pretrained(name: str, input_shape: tuple[int, ...], weights: str | None, mo
             else {"state_dict": weight_files.read(path, blank)}
         )
         load = functools.partial(_create, name, input_shape, pretrained=True, pretrained_cfg_overlay=source)
-        return weight_files.checked_load(path, name, blank, load)
+        return weight_files.finite(weight_files.checked_load(path, name, blank, load), path)
 
 
 @functools.lru_cache(maxsize=1)
 def _from_hub(name: str, input_shape: tuple[int, ...], content: str) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
-        return hub.build(name, input_shape, pretrained=True)
+        return weight_files.finite(hub.build(name, input_shape, pretrained=True), name)
 
 
 def _how_to_supply(name: str, error: Exception) -> str:
@@ -186,6 +190,11 @@ def _how_to_supply(name: str, error: Exception) -> str:
 
 def _weights_path(weights: str) -> Path:
     path = Path(weights).expanduser()
+    if path.is_dir():
+        raise UserError(
+            f'"weights" takes a file, and {path} is a folder. For a folder that transformers, timm or PEFT wrote, '
+            f'give "backbone": "hf:{path}", and for a run its model_best.pkl.'
+        )
     if not path.is_file():
         raise UserError(f'There is no weights file at {path}. "weights" takes a .safetensors or .pth file.')
     return path

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_ext.networks import adapters
-from domainbed_ext.networks.hub import HubNetwork
+from domainbed_ext.networks.hub import HubNetwork, WholeHubNetwork
 
 
 class _Layout(NamedTuple):
@@ -47,9 +47,11 @@ _LAYOUTS = {
 def shorten_last_block(network: Any) -> None:
     """Does nothing to a network whose structure is not known to allow it."""
     if isinstance(network, HubNetwork):
-        if network.pool is not None:
+        if network.pool is not None or isinstance(network, WholeHubNetwork):
             return
         block: Any = network.blocks[-1].layer
+        if type(block).__name__ not in _LAYOUTS:
+            return
         attention = block.get_submodule(_LAYOUTS[type(block).__name__].attention)
         if getattr(attention, "attention_dropout", getattr(attention, "dropout", 0)):
             return
@@ -86,7 +88,7 @@ def _class_token_alone(block: nn.Module, tokens: Tensor, mask: None = None) -> T
 def _attend(tokens: Tensor, norm: Any, attention: Any) -> Tensor:
     (query_weight, query_bias), (key_weight, _), (value_weight, value_bias) = _projections(attention)
     width = attention.head_dim
-    # The norm's scale and shift come later, so that no gradient flows back to all the tokens of a frozen prefix.
+    # The norm's scale and shift come later, so that no gradient flows back to all the tokens from frozen blocks.
     standard = F.layer_norm(tokens, norm.normalized_shape, eps=norm.eps)
     query = F.linear(standard[:, 0] * norm.weight + norm.bias, query_weight, query_bias).unflatten(1, (-1, width))
     # The shift and the keys' bias add the same to every token's score, which the softmax ignores.

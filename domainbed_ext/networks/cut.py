@@ -1,4 +1,4 @@
-"""A backbone cut in two: a frozen prefix, and the rest. Where the cut lies is found by following one image through."""
+"""A backbone cut in two: its frozen blocks (the prefix), and the rest. One image is traced to find the cut."""
 
 from collections.abc import Sequence
 from contextlib import suppress

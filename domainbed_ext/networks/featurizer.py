@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from domainbed_ext import extras, hparam, limits
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
-from domainbed_ext.networks import backbones, class_token, cut, frozen, hub_files
+from domainbed_ext.networks import backbones, class_token, cut, frozen, hub, hub_files
 
 Backbone = Callable[[Tensor], Tensor]
 
@@ -18,6 +18,7 @@ _PRETRAINED = Needs("a timm or hf: backbone", lambda hparams: hparams["backbone"
 SPACE: Space = {
     "backbone": Hparam("auto"),
     "weights": Hparam(None, kind=str),
+    "keep_head": Hparam(False),
     "resnet18": Hparam(False),
     "resnet50_augmix": Hparam(False),
     "freeze_bn": Hparam(True, needs=_PRETRAINED),
@@ -71,6 +72,11 @@ class Featurizer(nn.Module):
             class_token.shorten_last_block(self.network)
 
     def _freeze(self, trained: int | None, lora_rank: int) -> None:
+        if trained and isinstance(self.network, hub.WholeHubNetwork):
+            raise UserError(
+                f'The blocks of {self.name} are not known, so it trains as a whole. Leave "train_last_blocks" out, or '
+                "set it to 0 to train the heads alone."
+            )
         stages = self.stage_names()
         trained = len(stages) if trained is None else trained
         if not stages or trained > len(stages):
@@ -81,7 +87,7 @@ class Featurizer(nn.Module):
 
     @property
     def backbone(self) -> Backbone:
-        """It takes images, or the output of the frozen prefix if there is one."""
+        """It takes images, or the output of the frozen blocks if there are any."""
         return self.network if self.cut is None else functools.partial(self.cut.run, self.network)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -114,7 +120,7 @@ class Featurizer(nn.Module):
         try:
             with torch.no_grad():
                 return self.eval().network(torch.zeros(1, *self.input_shape))
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except (RuntimeError, AssertionError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise_if_out_of_memory(error)
             raise UserError(f"{self.name} cannot take images of shape {self.input_shape}: {error}") from None
         finally:

@@ -8,13 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_ext import extras, typed_text
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn_once
+from domainbed_ext.networks import adapters, hub_images
 
 PREFIX = "hf:"
-FAMILIES = ("dinov2", "dinov2_with_registers", "vit", "clip_vision_model", "siglip_vision_model", "resnet")
-_CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
+# Those whose blocks are known. Any other image model is one whole.
+CONVOLUTIONAL = ("resnet", "convnext", "convnextv2", "dinov3_convnext")
+FAMILIES = (
+    "dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "clip_vision_model", "siglip_vision_model", *CONVOLUTIONAL,
+)  # fmt: skip
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # The first four could make transformers fetch or run something. The rest say nothing of the features.
 _DROPPED = ("_", "auto_map", "quantization_config", "attn_impl", "id2label", "label2id", "dtype", "torch_dtype")
@@ -37,7 +42,13 @@ def config(name: str) -> dict[str, Any]:
     extras.require("hf", f"The backbone {name}")
     if name in _of_saved_models:
         return _of_saved_models[name]
-    return _vision_config(_read_json(folder(name) / _CONFIG), name)
+    content = _read_json(folder(name) / _CONFIG)
+    if content.get("quantization_config"):
+        raise UserError(f"{name} is quantized, and cannot be trained. Give the model that it was made from.")
+    settings = _vision_config(content, name)
+    if content.get("auto_map"):
+        warn_once(f"{name} names code of its own, which is never run. transformers' {settings['model_type']} is used.")
+    return settings
 
 
 @contextmanager
@@ -52,15 +63,9 @@ def described_by(name: str, saved_config: str | None) -> Iterator[None]:
 
 
 def pixel_statistics(name: str) -> Hparams:
-    path = folder(name) / _PREPROCESSOR
-    settings = _read_json(path) if path.is_file() else {}
-    if not settings.get("do_normalize", True):
-        return {"pixel_mean": [0.0] * 3, "pixel_std": [1.0] * 3}
-    if not (settings.get("image_mean") and settings.get("image_std")):
-        warn_once(f'{name} has no normalisation in a {_PREPROCESSOR}, so "pixel_mean" and "pixel_std" decide it.')
-        return {}
-    mean, std = (v if isinstance(v, list) else [v] * 3 for v in (settings["image_mean"], settings["image_std"]))
-    return {"pixel_mean": mean, "pixel_std": std}
+    if timms := config(name).get("pretrained_cfg"):
+        return {f"pixel_{key}": list(timms[key]) for key in ("mean", "std") if key in timms}
+    return hub_images.statistics(folder(name), name)
 
 
 def weight_files(name: str) -> list[Path]:
@@ -75,11 +80,25 @@ def weight_files(name: str) -> list[Path]:
 
 
 def folder(name: str) -> Path:
-    if not (own := _own_folder(name)):
-        return _snapshot(name)
-    if not (own / _CONFIG).is_file():
-        raise UserError(f"{name} needs a folder with {_CONFIG}, as save_pretrained writes it, and {own} is none.")
-    return own
+    place = _own_folder(name) or _snapshot(name)
+    # transformers would apply it, and the run's model could not be built again.
+    if (place / _ADAPTER).is_file():
+        if (place / _CONFIG).is_file() and _weights_in(place):
+            found, plain = "holds a PEFT adapter beside its model", f"move {_ADAPTER} out of the folder"
+        else:
+            base = _read_json(place / _ADAPTER).get("base_model_name_or_path") or "BASE"
+            found, plain = f"is a PEFT adapter for the base model {base}", f'give "hf:{base}"'
+        raise UserError(
+            f"{name} {found}. {adapters.HOW_TO_MERGE} Call save_pretrained on the result and on its image processor, "
+            f"and give that folder. To train without the adapter, {plain}."
+        )
+    if not (place / _CONFIG).is_file():
+        inside = [str(path.parent) for path in sorted(place.glob(f"*/{_CONFIG}"))]
+        raise UserError(
+            f"{name} needs a folder with {_CONFIG}, as save_pretrained writes it, and {place} is none."
+            + (f" These are: {examples(inside)}." if inside else "")
+        )
+    return place
 
 
 def _own_folder(name: str) -> Path | None:
@@ -95,11 +114,11 @@ def _snapshot(name: str) -> Path:
 
     with suppress(ValueError):  # not a valid name, which the download reports
         if isinstance(kept := huggingface_hub.try_to_load_from_cache(name.removeprefix(PREFIX), _CONFIG), str):
-            if not Path(kept).with_name(_PREPROCESSOR).exists():
+            if not any(Path(kept).with_name(file).exists() for file in hub_images.FILES):
                 with suppress(UserError):
-                    _download(name, (_PREPROCESSOR,), Path(kept).parent.name)
+                    _download(name, hub_images.FILES, Path(kept).parent.name)
             return Path(kept).parent
-    return _download(name, (_CONFIG, _PREPROCESSOR))
+    return _download(name, (_CONFIG, _ADAPTER, *hub_images.FILES))
 
 
 def _download(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
@@ -131,10 +150,30 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _vision_config(content: dict[str, Any], name: str) -> dict[str, Any]:
-    kind = content.get("model_type")
+    # timm's folders name no type.
+    kind = content.get("model_type", "timm_wrapper" if "pretrained_cfg" in content else None)
+    tower = content.get("vision_config") or {}
     if kind in ("clip", "siglip"):
-        content = (content.get("vision_config") or {}) | {"model_type": f"{kind}_vision_model"}
-    elif kind not in FAMILIES:
-        advice = "A model's own code is never run. timm may have the architecture: give its name there, without hf:."
-        raise UnknownName(f"kind of model in {name}", kind, [*FAMILIES, "clip", "siglip"], advice)
-    return {key: value for key, value in content.items() if not key.startswith(_DROPPED)}
+        content, kind = tower, f"{kind}_vision_model"
+    elif tower and _is_known(tower.get("model_type")):
+        content, kind = tower, tower["model_type"]
+    elif not _is_known(kind):
+        raise UserError(
+            f"transformers has no model of the type {kind!r}, which {name} is. A model's own code is never run. A "
+            "later transformers may have it, or timm: give its name there, without hf:."
+        )
+    return _without_dropped(content | {"model_type": kind})
+
+
+def _is_known(kind: object) -> bool:
+    if kind in FAMILIES:
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES  # seconds to import
+
+    return isinstance(kind, str) and kind in MODEL_MAPPING_NAMES
+
+
+def _without_dropped(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_dropped(value) for key, value in settings.items() if not key.startswith(_DROPPED)}

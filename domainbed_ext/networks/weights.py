@@ -1,6 +1,9 @@
 """A backbone's weights from a file, as other people's training code saves them."""
 
 import argparse
+import functools
+import json
+import pathlib
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -14,8 +17,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext.errors import UserError, examples, raise_if_out_of_memory
+from domainbed_ext import files
+from domainbed_ext.errors import Damaged, UserError, examples, raise_if_out_of_memory
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn_once
+from domainbed_ext.networks import adapters
 
 State = dict[str, Tensor]
 
@@ -25,6 +31,7 @@ _PREFERRED = ("ema", "average", "teacher", "encoder_q", "featurizer", "state_dic
 # Plain data that training scripts save beside their weights.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
+    pathlib.PosixPath,
     np.dtype,
     np.float64(0).__reduce__()[0],
     np.dtypes.Float64DType,
@@ -32,13 +39,26 @@ _HARMLESS: list[Any] = [
     np.dtypes.Int64DType,
 ]
 _ADVICE = 'Set "backbone" to their architecture, as timm names it.'
+# Where our runs, timm's and Lightning's training and timm's folders keep their settings, and their names for ours.
+_SETTINGS = ("model_hparams", "args", "hyper_parameters", "datamodule_hyper_parameters", "pretrained_cfg")
+_PREPROCESSING = {
+    "pixel_mean": ("pixel_mean", "mean", "image_mean"),
+    "pixel_std": ("pixel_std", "std", "image_std"),
+    "image_size": ("image_size", "img_size", "input_size"),
+    "pixel_range": ("pixel_range",),
+}
 
 
 def read(path: Path, network: nn.Module) -> State:
     """The network's tensors, at whatever depth and under whatever prefix. Else the likeliest, for timm to convert."""
-    groups = dict(_tensor_groups(_load(path)))
+    groups = dict(_tensor_groups(load(path)))
     if not groups:
         raise UserError(f"{path} holds no tensors.")
+    if any("lora_" in key for group in groups.values() for key in group):
+        raise UserError(
+            f"{path} holds LoRA adapters, whose scale it does not state. {adapters.HOW_TO_MERGE} Then save the "
+            "result's state dict."
+        )
     wanted = [key for key in network.state_dict() if not key.endswith("num_batches_tracked")]
     copies = {
         f"{place}{prefix}": {key.removeprefix(prefix): value for key, value in group.items() if key.startswith(prefix)}
@@ -82,6 +102,51 @@ def checked_load(path: Path, name: str, network: nn.Module, load: Callable[[], n
     return loaded
 
 
+def finite(network: nn.Module, source: object) -> nn.Module:
+    """For formats that have no checksum, this is all that shows damage."""
+    if broken := [name for name, tensor in network.named_parameters() if not tensor.isfinite().all()]:
+        raise Damaged(f"The weights of {source} are not all numbers, as in {broken[0]}. Copy or fetch them again.")
+    return network
+
+
+def name_what_is_passed_over(path: Path, hparams: Hparams) -> None:
+    """The head of one of our models, and the preprocessing that a checkpoint states."""
+    is_ours, stated = _statements(path, path.stat().st_ctime_ns)
+    if is_ours and not hparams.get("keep_head"):
+        warn_once(
+            f"Only the backbone of {path} is taken: its head is dropped, and a new one starts from random weights. To "
+            'go on training with its head, set "keep_head": true. To use it as it is, give it to predict --model.'
+        )
+    if differing := {name: value for name, value in stated.items() if hparams.get(name, value) != value}:
+        warn_once(
+            f"{path} was trained with other preprocessing than this run has. To match it, add to --hparams: "
+            f"{json.dumps(differing)[1:-1]}"
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def _statements(path: Path, changed: int) -> tuple[bool, Hparams]:
+    if path.suffix == ".npz":
+        files.check_archive(path)
+    content = {} if path.suffix.lower() in (".npz", ".safetensors") else load(path)
+    content = dict(content) if isinstance(content, Mapping) else {}
+    with suppress(OSError, ValueError, LookupError, TypeError):  # only timm's own folders have one
+        content["pretrained_cfg"] = json.loads(path.with_name("config.json").read_bytes())["pretrained_cfg"]
+    stated: Hparams = {}
+    for place in _SETTINGS:
+        settings = getattr(content.get(place), "__dict__", None) or content.get(place)
+        for ours, names in _PREPROCESSING.items() if isinstance(settings, Mapping) else ():
+            for value in filter(_is_numbers, map(settings.get, names)):  # type: ignore[union-attr]
+                values = np.ravel(value).tolist()
+                stated.setdefault(ours, values[-1] if ours == "image_size" else values * (3 if len(values) == 1 else 1))
+    return "class_names" in content and "model_dict" in content, stated
+
+
+def _is_numbers(value: object) -> bool:
+    values = value if isinstance(value, list | tuple) else [value]
+    return bool(values) and all(type(one) in (int, float) for one in values)
+
+
 @contextmanager
 def _results_of_loading(kind: Any) -> Iterator[list[Any]]:
     """timm does not return what `load_state_dict` told it."""
@@ -100,12 +165,17 @@ def _results_of_loading(kind: Any) -> Iterator[list[Any]]:
             kind.load_state_dict = own
 
 
-def _load(path: Path) -> Any:
+def load(path: Path) -> Any:
+    """The whole file. The adapters of one of our own models are merged."""
+    files.check_archive(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_HARMLESS):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        if isinstance(content, dict) and "class_names" in content and "model_dict" in content:
+            content["model_dict"] = adapters.merged_state(content["model_dict"])
+        return content
     except (
         safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError,
         struct.error,
@@ -117,7 +187,7 @@ def _load(path: Path) -> Any:
     if objects:
         raise UserError(
             f"{path} holds Python objects ({examples(sorted(objects), 3)}), and loading those could run any code. "
-            "Where you trust it, save its state dict alone."
+            "Where you trust it, load it with torch.load(path, weights_only=False), and save its state dict alone."
         )
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
