@@ -1,6 +1,7 @@
-"""Where decoded images, frozen prefixes, files' digests, trials' verdicts and the demo's digits are kept."""
+"""Where decoded images, cached features, files' digests, autotuning's results and the demo's digits are kept."""
 
 import os
+import re
 from pathlib import Path
 
 import platformdirs
@@ -13,7 +14,7 @@ def cache_dir() -> Path:
 
 
 def demo_dir() -> Path:
-    return cache_dir() / "demo_digits_v1"
+    return cache_dir() / "demo_digits_v2"
 
 
 def verdicts_dir() -> Path:
@@ -21,8 +22,14 @@ def verdicts_dir() -> Path:
 
 
 def prefixes_dir() -> Path:
-    return cache_dir() / "prefixes_v1"
+    return cache_dir() / "prefixes_v2"
 
 
 def digests_dir() -> Path:
-    return cache_dir() / "digests_v1"
+    return cache_dir() / "digests_v2"
+
+
+def earlier_versions(folder: Path) -> list[Path]:
+    """What earlier releases left in place of one of these folders."""
+    stem, version = re.split(r"(?<=_v)(?=\d+$)", folder.name)
+    return [path for number in range(1, int(version)) if (path := folder.with_name(f"{stem}{number}")).is_dir()]

@@ -1,4 +1,4 @@
-"""One hyperparameter: its default, its random-search draw and its valid values."""
+"""One hyperparameter: its default, its random-search distribution and its valid values."""
 
 import json
 import math
@@ -14,7 +14,14 @@ from domainbed_ext.typed_text import typing_advice
 Hparams = dict[str, Any]
 Draw = Callable[[np.random.RandomState], Any]
 
-_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a JSON object",
+}
 
 
 class Needs(NamedTuple):
@@ -43,7 +50,9 @@ class Hparam:
             return
         if any(type(choice) is type(value) and choice == value for choice in self.choices):
             return
-        if len({type(choice) for choice in self.choices}) > 1:
+        # 1 may stand for the choice 1.0.
+        kinds = {float if type(one) is int else type(one) for one in (*self.choices, value)}
+        if self.choices and len(kinds) > 1:
             listed = ", ".join(map(json.dumps, self.choices))
             raise UserError(f"Hyperparameter {name} must be one of {listed}, not {json.dumps(value, default=str)}.")
         kind: Any = self.kind or type(self.default)

@@ -19,19 +19,23 @@ from domainbed_ext.errors import (
     UserError,
     is_out_of_memory,
 )
+from domainbed_ext.typed_text import visible
 
 LOGGER = logging.getLogger("domainbed_ext")
 # Not handlers, since a run's logs must not depend on the level that the user has set.
 _copies: list[tuple[TextIO, TextIO]] = []
+_LAYOUT = "\n\t"
 
 
 def info(message: str) -> None:
+    message = visible(message, keep=_LAYOUT)
     LOGGER.info(message)
     for out, _ in _copies:
         print(message, file=out, flush=True)
 
 
 def warn(message: str) -> None:
+    message = visible(message, keep=_LAYOUT)
     LOGGER.warning(message)
     for _, err in _copies:
         print(f"Warning: {message}", file=err, flush=True)
@@ -76,8 +80,9 @@ class _Console(logging.Handler):
 
 
 def show(text: str, stream: TextIO) -> None:
-    """Prints any name, and lets the work go on once nobody reads, as after `| head`."""
+    """Prints any name as text, and lets the work go on once nobody reads, as after `| head`."""
     encoding = getattr(stream, "encoding", None) or "utf-8"  # DomainBed's own streams have none
+    text = visible(text, keep=_LAYOUT)
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:

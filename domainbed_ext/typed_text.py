@@ -6,13 +6,25 @@ from pathlib import Path
 
 from domainbed_ext.errors import UserError
 
+# What a terminal obeys, or what breaks or reorders a line.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
-def read_typed_text(path: Path) -> str:
-    """A text file that a person may have edited."""
+
+def read_typed_text(path: Path, encoding: str = "utf-8", advice: str = "", newline: str | None = None) -> str:
+    """A text file that a person may have edited. `advice` says how to name another encoding."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        with path.open(encoding=encoding, newline=newline) as file:
+            return file.read().removeprefix("\ufeff")
+    except UnicodeError as error:
+        place = f" (byte {error.start})" if isinstance(error, UnicodeDecodeError) else ""
+        raise UserError(f"{path} is not {encoding.upper()} text{place}. Save it as UTF-8. {advice}".strip()) from None
+    except LookupError:
+        raise UserError(f"Unknown encoding {encoding!r}. Usual ones are utf-8, utf-16, cp1252 and cp932.") from None
+
+
+def visible(text: str, keep: str = "") -> str:
+    """With its control characters spelled as escapes, but for those to `keep`."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def typing_advice(text: str) -> str:

@@ -169,7 +169,7 @@ def test_a_cut_model_is_named(data, tmp_path):
             domainbed_ext.load_model(tmp_path)
 
 
-@pytest.mark.parametrize("pattern", ["images_v1/*/*.json", "images_v1/*/*.u8", "digests_v1/*"])
+@pytest.mark.parametrize("pattern", ["images_v2/*/*.json", "images_v2/*/*.u8", "digests_v2/*"])
 def test_a_cut_in_the_cache_is_mended(pattern, tmp_path, monkeypatch):
     monkeypatch.setenv("DOMAINBED_EXT_CACHE", str(tmp_path / "cache"))
     root = make_folder(tmp_path / "data")

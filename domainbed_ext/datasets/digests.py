@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import xxhash
 
 from domainbed_ext import files
 from domainbed_ext.cache_dir import digests_dir
 from domainbed_ext.datasets.index import Domain, Index, name_key
 from domainbed_ext.progress import progress
+from domainbed_ext.typed_text import visible
 
 # Stands for a file that cannot be opened.
 UNREADABLE = 0
@@ -20,19 +22,25 @@ _FILES_PER_TASK = 256
 def file_digests(domain: Domain) -> np.ndarray:
     """A uint64 for each image."""
     name = hashlib.sha256(os.fsencode(f"{domain.location}\0{domain.name}")).hexdigest()[:24]
-    path, stamp = digests_dir() / name, domain.stamp.encode()
+    path = digests_dir() / name
     with suppress(OSError):
         kept = path.read_bytes()
-        if kept.startswith(stamp) and len(kept) == len(stamp) + 8 * len(domain):
-            digests = np.frombuffer(kept, "<u8", offset=len(stamp)).copy()
+        content = kept[: 8 * len(domain)]
+        if kept == _sealed(content, domain):
+            digests = np.frombuffer(content, "<u8").copy()
             # A failure to open a file may pass without a trace in its status.
             for position in np.flatnonzero(digests == UNREADABLE):
                 digests[position] = _digest(str(domain.file(int(position))))
             return digests
     digests = _read(domain)
     with suppress(OSError), files.atomic_file(path) as file:  # without a cache they are read each time
-        file.write(stamp + digests.tobytes())
+        file.write(_sealed(digests.tobytes(), domain))
     return digests
+
+
+def _sealed(content: bytes, domain: Domain) -> bytes:
+    """With a checksum that fails if the content is damaged, or the files have changed."""
+    return content + xxhash.xxh3_128_digest(content + domain.stamp.encode())
 
 
 def content_fingerprint(index: Index, with_parts: bool) -> str:
@@ -53,7 +61,7 @@ def _read(domain: Domain) -> np.ndarray:
         return [_digest(os.path.join(domain.folder, path)) for path in domain.paths[start : start + _FILES_PER_TASK]]
 
     digests: list[int] = []
-    with ThreadPoolExecutor(4) as pool, progress(f"Reading {domain.name}", " files", total=len(domain)) as bar:
+    with ThreadPoolExecutor(4) as pool, progress(f"Reading {visible(domain.name)}", " files", total=len(domain)) as bar:
         for some in pool.map(read_some, range(0, len(domain), _FILES_PER_TASK)):
             digests += some
             bar.update(len(some))

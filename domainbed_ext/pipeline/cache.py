@@ -1,14 +1,16 @@
 """Decoded images on disk, shared by all runs: one file of uint8 squares per domain and size."""
 
+import functools
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import msgspec
 import numpy as np
+import xxhash
 from filelock import FileLock, Timeout
 
 from domainbed_ext import files, log
@@ -19,6 +21,7 @@ from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
 from domainbed_ext.runs import formats
+from domainbed_ext.typed_text import visible
 
 _SPARE_BYTES = 256 * 2**20
 # Pages read through a mapping count as the process's memory until it is dropped.
@@ -34,6 +37,7 @@ class _Notes(msgspec.Struct):
     unreadable: list[tuple[int, str]]
     truncated: list[int]
     contrast: Contrast
+    checksums: list[int]
 
 
 @dataclass
@@ -47,6 +51,9 @@ class CachedDomain:
     unreadable: dict[int, str]
     truncated: list[int]
     contrast: Contrast
+    checksums: np.ndarray | None = None
+    # Gives the entry again, once it is found damaged.
+    mended: "Callable[[], CachedDomain] | None" = None
 
     def __len__(self) -> int:
         return len(self.original_sizes)
@@ -56,7 +63,25 @@ class CachedDomain:
         return len(self.original_sizes) * 3 * self.side**2
 
     def read(self, positions: np.ndarray) -> np.ndarray:
-        """(len(positions), side, side, 3) uint8."""
+        """(len(positions), side, side, 3) uint8. Each image is checked as it is read, so an idle entry costs nothing."""
+        pixels = self._read(positions)
+        if self.mended and not self._match(pixels, positions):
+            fresh = self.mended()
+            self.file, fresh.file, self.checksums = fresh.file, self.file, fresh.checksums
+            pixels = self._read(positions)
+        if not self._match(pixels, positions):
+            raise Damaged(f"The image cache in {cache_dir()} is damaged again. Set {VARIABLE} to another disk.")
+        return pixels
+
+    def is_sound(self) -> bool:
+        parts = np.array_split(np.arange(len(self)), self.nbytes // _MAPPED_BYTES + 1)
+        return all(self._match(self._read(positions), positions) for positions in parts)
+
+    def _match(self, pixels: np.ndarray, positions: np.ndarray) -> bool:
+        found = list(map(xxhash.xxh3_64_intdigest, pixels))
+        return self.checksums is None or found == self.checksums[positions].tolist()
+
+    def _read(self, positions: np.ndarray) -> np.ndarray:
         shape = (self.side, self.side, 3)
         pixels = np.empty((len(positions), *shape), np.uint8)
         length = max(1, _MAPPED_BYTES // (3 * self.side**2))
@@ -135,7 +160,7 @@ def check_space(needed: int, what: str) -> None:
         )
 
 
-def _open(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> CachedDomain:
+def _open(slot: Path, domain: Domain, side: int, pixel_range: PixelRange, suspect: bool = False) -> CachedDomain:
     lock = FileLock(slot.with_suffix(".lock"))
     try:
         lock.acquire(timeout=2)
@@ -143,21 +168,34 @@ def _open(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> Cac
         log.info(f"Waiting for another job to cache {domain.name}.")
         lock.acquire()
     try:
-        notes = _current_notes(slot, domain, side, pixel_range) or _build(slot, domain, side, pixel_range)
-        pixels = (slot / f"{domain.stamp}.u8").open("rb")
+        notes = _current_notes(slot, domain, side, pixel_range)
+        # Another job may have mended it meanwhile.
+        if notes and suspect and not _entry(slot, domain, side, notes).is_sound():
+            log.warn(f"The cached images of {domain.name} are damaged, and are decoded again.")
+            notes = None
+        entry = _entry(slot, domain, side, notes or _build(slot, domain, side, pixel_range))
     finally:
         lock.release()
+    entry.mended = functools.partial(_open, slot, domain, side, pixel_range, suspect=True)
+    return entry
+
+
+def _entry(slot: Path, domain: Domain, side: int, notes: _Notes) -> CachedDomain:
+    pixels, checksums = (slot / f"{domain.stamp}.u8").open("rb"), np.array(notes.checksums, np.uint64)
     sizes, key = np.array(notes.original_sizes).reshape(-1, 2), f"{slot.name}/{domain.stamp}/{len(notes.unreadable)}"
-    return CachedDomain(key, pixels, side, sizes, dict(notes.unreadable), notes.truncated, notes.contrast)
+    return CachedDomain(key, pixels, side, sizes, dict(notes.unreadable), notes.truncated, notes.contrast, checksums)
 
 
 def _build(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> _Notes:
     shutil.rmtree(slot, ignore_errors=True)
-    notes, blank = _Notes([], [], [], Contrast()), bytes(3 * side**2)
+    notes, blank = _Notes([], [], [], Contrast(), []), bytes(3 * side**2)
     decoded = decode_all(domain.folder, domain.paths, side, pixel_range)
     with files.atomic_file(slot / f"{domain.stamp}.u8") as file:
-        for position, image in enumerate(progress(f"Caching {domain.name}", " images", decoded, total=len(domain))):
-            file.write(blank if image.pixels is None else image.pixels.tobytes())
+        bar = progress(f"Caching {visible(domain.name)}", " images", decoded, total=len(domain))
+        for position, image in enumerate(bar):
+            content = blank if image.pixels is None else image.pixels.tobytes()
+            file.write(content)
+            notes.checksums.append(xxhash.xxh3_64_intdigest(content))
             notes.original_sizes.extend(image.original_size)
             notes.contrast.add(image)
             if image.pixels is None:

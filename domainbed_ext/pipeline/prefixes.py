@@ -1,7 +1,8 @@
-"""The output of a backbone's frozen prefix for each image, computed once and shared by all runs.
+"""The feature cache: the output of a backbone's frozen blocks (its prefix) for each image.
 
-A folder stands for the prefix's weights, the preprocessing and the precision. In it, a row is known by the content of
-its image's file, and by its view: 0 is the plain image, and each later one a fixed draw of the augmentation.
+It is computed once, and shared by all runs. A folder stands for the frozen weights, the preprocessing and the
+precision. In it, a row is known by the content of its image's file, and by its view: 0 is the plain image, and each
+later one a fixed sample of the augmentation.
 """
 
 import hashlib
@@ -19,8 +20,9 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from domainbed_ext import files
+from domainbed_ext import files, log
 from domainbed_ext.cache_dir import prefixes_dir
+from domainbed_ext.errors import counted
 from domainbed_ext.pipeline import augment, cache, row_file
 from domainbed_ext.pipeline.cache import CachedDomain
 from domainbed_ext.pipeline.row_file import RowFile, Rows
@@ -83,13 +85,16 @@ class PrefixCache:
             files.write_text(self.file.folder / _DESCRIPTION, prefix.description)
 
     def missing(self, wanted: Sequence[Wanted]) -> np.ndarray:
-        """The keys that are still to be computed."""
-        return np.setdiff1d(np.concatenate([w.keys(view) for w in wanted for view in w.views]), self.file.keys())
+        """The keys that are still to be computed, or whose rows are damaged."""
+        keys = np.concatenate([w.keys(view) for w in wanted for view in w.views])
+        if damaged := self.file.check(keys):
+            log.warn(f"The cached features of {counted(damaged, 'image')} are damaged, and are computed again.")
+        return np.setdiff1d(keys, self.file.keys())
 
     def fill(self, wanted: Sequence[Wanted]) -> None:
         if not (count := len(self.missing(wanted))):
             return
-        cache.check_space(count * self.file.row_bytes, "The frozen prefix's cache")
+        cache.check_space(count * self.file.row_bytes, "The feature cache")
         chunks = []
         for own in wanted:
             for view in own.views:
@@ -97,7 +102,7 @@ class PrefixCache:
                 absent = np.flatnonzero(self.file.find(keys) < 0)
                 groups = np.split(absent, np.flatnonzero(np.diff(absent // _CHUNK)) + 1)
                 chunks += [(own, view, keys[some], some) for some in groups if len(some)]
-        with progress("Computing the frozen prefix", " images", total=sum(len(chunk[2]) for chunk in chunks)) as bar:
+        with progress("Caching features", " images", total=sum(len(chunk[2]) for chunk in chunks)) as bar:
             for timeout in (0, -1):
                 taken = []
                 for own, view, keys, positions in chunks:
@@ -147,12 +152,12 @@ class PrefixCache:
 
 
 def entries() -> list[tuple[str, int]]:
-    """The description and the bytes of each cached prefix."""
+    """The description and the bytes of each entry of the feature cache."""
     return [(_description(folder), _size(folder)) for folder in sorted(prefixes_dir().glob("*/"))]
 
 
 def clear() -> None:
-    """Removes every prefix that is not being computed."""
+    """Removes every entry that is not being computed."""
     for folder in prefixes_dir().glob("*/"):
         if not any(map(files.is_locked, folder.glob(f"*{row_file.LOCK}"))):
             shutil.rmtree(folder)

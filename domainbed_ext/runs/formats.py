@@ -41,8 +41,10 @@ PLAN = Format(2)
 # Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`.
 RECIPE = Format(2)
 CLAIM = Format(1)
-# Version 2 of these two adds the calibration, and of the scores the confusions and the coverage.
-EXPORT = Format(2)
-SCORES = Format(2)
+# Version 2 of these two adds the calibration, and of the scores the confusions and the coverage. Version 3 adds the
+# steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks.
+EXPORT = Format(3)
+SCORES = Format(3)
 CALIBRATION = Format(1)
-IMAGE_CACHE = Format(1)
+# Version 2 has a checksum of each image.
+IMAGE_CACHE = Format(2)

@@ -1,7 +1,7 @@
 """The hyperparameters that belong to every run, whatever its algorithm and data."""
 
 from domainbed_ext import limits
-from domainbed_ext.hparam import Hparam, Needs, Space
+from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 
 _AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 RUN_SPACE: Space = {
@@ -15,7 +15,7 @@ RUN_SPACE: Space = {
 SPEED_SPACE: Space = {
     "precision": Hparam("auto", choices=("auto", "bf16", "fp16", "fp32")),
     "fold_bn": Hparam("auto", choices=("auto", True, False)),
-    "compile": Hparam("auto", choices=("off", "auto", "on")),
+    "compile": Hparam("auto", choices=("auto", True, False, "on", "off")),
     "cuda_graphs": Hparam("auto", choices=("auto", True, False)),
     "cache_prefix": Hparam(True),
     "activation_checkpointing": Hparam(False),
@@ -26,8 +26,16 @@ INCIDENTAL = frozenset({
     *SPEED_SPACE, "score_train_splits", "score_first_step",
     "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
     "path_column", "label_column", "domain_column", "split_column", "group_column", "groups_within_domains",
+    "encoding", "image_root", "split_values", "skip_unlabeled", "labels_are_classes",
 })  # fmt: skip
 # DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.
 DOMAINBED_UNUSED = {
     "vit": False, "dinov2": False, "vit_attn_tune": False, "vit_dropout": 0.0, "lars": False, "linear_steps": 500,
 }  # fmt: skip
+# They are on by default, and off in a run that did not record them.
+_OFF_UNLESS_RECORDED = ("stratify_groups",)
+
+
+def as_started(hparams: Hparams, recorded: Hparams) -> Hparams:
+    """The hyperparameters with which a stored run resumes, so that it keeps its splits."""
+    return {name: value for name, value in hparams.items() if name in recorded or name not in _OFF_UNLESS_RECORDED}

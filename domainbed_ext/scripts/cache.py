@@ -1,11 +1,12 @@
-"""Show or clear the cache of decoded images, frozen prefixes and trials' verdicts. DOMAINBED_EXT_CACHE moves it."""
+"""Show or clear the cache of decoded images, features and autotuning's results. DOMAINBED_EXT_CACHE moves it."""
 
 import argparse
 import shutil
 import sys
 from collections.abc import Sequence
 
-from domainbed_ext.cache_dir import cache_dir, demo_dir, digests_dir, verdicts_dir
+from domainbed_ext import log
+from domainbed_ext.cache_dir import cache_dir, demo_dir, digests_dir, earlier_versions, prefixes_dir, verdicts_dir
 from domainbed_ext.pipeline import cache, prefixes
 from domainbed_ext.scripts import common
 
@@ -17,14 +18,18 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _cache(options: argparse.Namespace) -> None:
+    small = [demo_dir(), digests_dir(), verdicts_dir()]
+    outdated = [old for folder in (cache.images_dir(), prefixes_dir(), *small) for old in earlier_versions(folder)]
     if options.command == "clear":
         cache.clear()
         prefixes.clear()
-        for folder in (demo_dir(), digests_dir(), verdicts_dir()):
+        for folder in (*small, *outdated):
             shutil.rmtree(folder, ignore_errors=True)
-    print(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
+    log.info(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
     for description, size in prefixes.entries():
-        print(f"{size / 1e9:.2f} GB of the frozen prefix of {description}")
+        log.info(f"{size / 1e9:.2f} GB of cached features of {description}")
+    if size := sum(path.stat().st_size for folder in outdated for path in folder.rglob("*")):
+        log.info(f"{size / 1e9:.2f} GB from earlier releases, which this one does not read")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
