@@ -16,12 +16,14 @@ from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import augment, batches, cache
+from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.typed_text import visible
 
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
 _MIN_TILE = 96
-_NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
+_NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
 
 
 def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> bool:
@@ -33,6 +35,9 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied(name, data_dir, overrides))
     # Absent files are reported with the other problems, in place of stopping the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
+    names = [_NOT_IN_FILE_NAMES.sub("_", domain.name)[:50] for domain in dataset.index.domains]
+    sheets = [output_dir / f"{name}_{env}_{domain}.png" for env, domain in enumerate(names)]
+    outputs.check(sheets, dataset.index.files())
     log.info(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n")
     cached = batches.open_cache(dataset, hparams["image_size"])
     truncated, unreadable = batches.problem_files(dataset, cached)
@@ -41,10 +46,11 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
         "absent, though listed": dataset.index.absent,
         "unreadable": unreadable,
         "truncated, and read as far as possible": truncated,
+        "with the same content under different labels": overlap.under_two_labels(dataset.index),
     }
     for kind, found in problems.items():
         if found:
-            log.info("\n  ".join([f"{counted(len(found), 'file')} {kind}:", *found]))
+            log.info("\n  ".join([f"{counted(len(found), 'file')} {kind}:", *map(visible, found)]))
     if not any(problems.values()) and not meaningless:
         log.info("No problem files.")
     for problem in [*meaningless, *_overlaps(dataset)]:
@@ -53,10 +59,8 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
         same = [len(domain) for domain in dataset.index.domains] == dataset.PUBLISHED_COUNTS
         log.info("The counts are the published ones." if same else "The counts differ from the published ones.")
     log.info(f"Fingerprint: {digests.content_fingerprint(dataset.index, hparams['split'] == 'official')}")
-    for env, (domain, pixels) in enumerate(zip(dataset.index.domains, cached, strict=True)):
-        with files.atomic_file(
-            output_dir / f"{name}_{env}_{_NOT_IN_FILE_NAMES.sub('_', domain.name)[:50]}.png"
-        ) as file:
+    for path, pixels in zip(sheets, cached, strict=True):
+        with files.atomic_file(path) as file:
             _contact_sheet(pixels, hparams["data_augmentation"]).save(file, "PNG")
     second = (
         "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
@@ -96,7 +100,14 @@ def _domain_table(dataset: ImageDataset) -> str:
             source = source.without(range(len(domain)))
         published = dataset.PUBLISHED_COUNTS[env] if dataset.PUBLISHED_COUNTS else None
         rows.append(
-            [f"{env} {domain.name}", len(domain), published, len(source.inner), len(source.out), len(target.inner)]
+            [
+                f"{env} {visible(domain.name)}",
+                len(domain),
+                published,
+                len(source.inner),
+                len(source.out),
+                len(target.inner),
+            ]
         )
     totals = [None if None in column else sum(column) for column in list(zip(*rows, strict=True))[1:]]
     headers = ["Domain", "Images", "Published", f"Train ({protocol} split)", "Validation", "Test, as the target"]
@@ -106,12 +117,14 @@ def _domain_table(dataset: ImageDataset) -> str:
 def _class_table(dataset: ImageDataset) -> str:
     index = dataset.index
     counts = np.stack([np.bincount(domain.labels, minlength=len(index.classes)) for domain in index.domains], axis=1)
-    rows = [[name, *row] for name, row in zip(index.classes, counts.tolist(), strict=True)]
-    return tabulate(rows, ["Class", *(domain.name for domain in index.domains)], intfmt=",", disable_numparse=[0])
+    rows = [[visible(name), *row] for name, row in zip(index.classes, counts.tolist(), strict=True)]
+    return tabulate(
+        rows, ["Class", *(visible(domain.name) for domain in index.domains)], intfmt=",", disable_numparse=[0]
+    )
 
 
 def _contact_sheet(cached: cache.CachedDomain, augmented: bool) -> Image.Image:
-    """Images from across the classes, each above one draw of the training transform."""
+    """Images from across the classes, each above one sample of the training transform."""
     count = _SHEET_COLUMNS * _SHEET_ROWS
     positions = np.linspace(0, len(cached.original_sizes) - 1, count).round().astype(int)
     pixels = torch.from_numpy(cached.read(positions))

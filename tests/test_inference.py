@@ -133,7 +133,7 @@ def test_evaluate_on_labelled_folders(runs, data, tmp_path, said):
         "fox": right[10:].mean()
     }
     write_picture(tmp_path / "few" / "dogs" / "0.png")
-    assert command("evaluate", model=runs / "CMCL", images=tmp_path / "few") == 2 and "Did you mean 'dog'" in said()
+    assert command("evaluate", model=runs / "CMCL", images=tmp_path / "few") == 0 and "Did you mean 'dog'" in said()
 
 
 def test_the_error_auroc_follows_its_definition():

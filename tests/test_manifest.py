@@ -140,7 +140,7 @@ def test_it_trains_as_the_same_folder_does_under_any_headings(home, tmp_path):
     assert command("evaluate", **flags) == 0
     unlabelled = saved(home, "picture\nsketch/dog/1.png\nart/cat/0.png\n", "new.csv")
     assert command("predict", images=unlabelled, path_column="picture", **flags) == 0
-    assert list(pd.read_csv(tmp_path / "out").path) == [f"{home}/sketch/dog/1.png", f"{home}/art/cat/0.png"]
+    assert list(pd.read_csv(tmp_path / "out").picture) == ["sketch/dog/1.png", "art/cat/0.png"]
     sheets = {"output_dir": tmp_path / "sheets", "hparams": columns | {"image_size": 16}}
     assert command("inspect_data", dataset="Manifest", data_dir=manifest, **sheets) == 0
     assert any((tmp_path / "sheets").iterdir())

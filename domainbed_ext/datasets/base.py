@@ -93,6 +93,8 @@ class ImageDataset(MultipleDomainDataset):
     OFFICIAL_TEST_REMARK = ""
     # Ends of the paths of files that are broken in public copies, and are left out where they cannot be read.
     KNOWN_BAD_FILES: tuple[str, ...] = ()
+    # Whether a split by group moves groups, so that each class is on both sides.
+    stratifies_groups = False
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         from domainbed_ext.datasets.image_files import ImageFiles

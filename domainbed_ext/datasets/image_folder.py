@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, data_folder
-from domainbed_ext.datasets.index import Index, Part, name_key
+from domainbed_ext.datasets.index import Domain, Index, Part, name_key
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.typed_text import visible
 
 _LAYOUT = "<domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>"
 
@@ -17,15 +20,20 @@ class ImageFolder(ImageDataset):
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         super().__init__(root, test_envs, hparams)
-        self.ENVIRONMENTS = [domain.name for domain in self.index.domains]
+        self.ENVIRONMENTS = [visible(domain.name) for domain in self.index.domains]
+        if _has_split(self.index):
+            self.OFFICIAL_FALLBACK_HOLDOUT = 0.2
+
+    def stand_in_pool(self, domain: Domain) -> np.ndarray:
+        return np.flatnonzero(np.isin(domain.parts, (Part.TRAIN, Part.NONE)))
 
     @classmethod
     def environments(cls, root: str | None) -> list[str]:
-        return [folder.name for folder in _domain_folders(root)]
+        return [visible(folder.name) for folder in _domain_folders(root)]
 
     @classmethod
     def title(cls, root: str | None) -> str:
-        return f"ImageFolder ({Path(root or '').expanduser().resolve().name})"
+        return f"ImageFolder ({visible(Path(root or '').expanduser().resolve().name)})"
 
     @classmethod
     def check_output_dir(cls, root: str | None, output_dir: Path) -> None:
@@ -46,7 +54,19 @@ class ImageFolder(ImageDataset):
         tests = sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains)
         if tests and hparams.get("split") == "official":
             index.notes.append(f"The {tests:,} images of test folders are used only where their domain is the target.")
+        if hparams.get("split") != "official" and _has_split(index):
+            index.split_passed_over = True
+            index.notes.append(
+                "The folders' own split into train and the rest is passed over: their images are pooled and split "
+                "anew. If train holds several copies of a photo, as after augmentation, validation then flatters the "
+                "model. --split official keeps the folders' split."
+            )
         return index
+
+
+def _has_split(index: Index) -> bool:
+    parts = {part for domain in index.domains for part in np.unique(domain.parts).tolist()}
+    return Part.TRAIN in parts and bool(parts & {Part.VAL, Part.TEST})
 
 
 def _domain_folders(root: str | None) -> list[Path]:

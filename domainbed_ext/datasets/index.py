@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -70,6 +71,15 @@ class Index:
     notes: list[str] = field(default_factory=list)
     # Files that the split lists name, and the disk lacks.
     absent: list[str] = field(default_factory=list)
+    # The manifest, or the split lists.
+    lists: list[Path] = field(default_factory=list)
+    # Whether the user's folders have a split of their own, which the protocol pools and splits anew.
+    split_passed_over: bool = False
+
+    def files(self) -> Iterator[str]:
+        """All that it was made from."""
+        yield from map(str, self.lists)
+        yield from (os.path.join(domain.folder, path) for domain in self.domains for path in domain.paths)
 
     def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
         """Of the classes and file sizes alone, as runs of format 1 have it. `digests` has that of the content."""

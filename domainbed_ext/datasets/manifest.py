@@ -1,6 +1,7 @@
-"""The user's own images, listed in a CSV file."""
+"""The user's own images, listed in a sheet."""
 
 import functools
+import itertools
 import os
 import stat
 import unicodedata
@@ -12,18 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 from domainbed_ext import limits
-from domainbed_ext.datasets import folders, sheet
+from domainbed_ext.datasets import folders, label_kinds, listed_paths, sheet
 from domainbed_ext.datasets.base import ImageDataset
 from domainbed_ext.datasets.index import Domain, Entry, Index, Part, make_index, name_key
-from domainbed_ext.datasets.sheet import Sheet
+from domainbed_ext.datasets.sheet import Reading, Sheet
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.garbage import collector_paused
 from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.progress import progress
+from domainbed_ext.typed_text import visible
 
 
 class Columns(NamedTuple):
-    """The heading of each role's column. An empty one says that there is no such column."""
+    """Each role's heading, or another form that `columns` reads. An empty one says that there is no such column."""
 
     path: str = "path"
     label: str = "label"
@@ -46,36 +48,43 @@ class Manifest(ImageDataset):
     """`--data_dir` is the file. Domains are numbered in the order of their names."""
 
     COLUMNS = Columns()
+    READING = Reading()
     OFFICIAL_FALLBACK_HOLDOUT = 0.2
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         super().__init__(root, test_envs, hparams)
-        self.ENVIRONMENTS = [domain.name for domain in self.index.domains]
+        self.ENVIRONMENTS = [visible(domain.name) for domain in self.index.domains]
+        # Not the default: a stored run that lacks the setting keeps the splits that it had.
+        self.stratifies_groups = hparams.get("stratify_groups", False)
 
     @classmethod
     def hparam_space(cls) -> Space:
         columns = {f"{role}_column": Hparam(name) for role, name in Columns()._asdict().items()}
-        return super().hparam_space() | columns | {"groups_within_domains": Hparam(False)}
+        switches = {"groups_within_domains": False, "stratify_groups": True, "labels_are_classes": False}
+        return super().hparam_space() | columns | sheet.SPACE | {name: Hparam(on) for name, on in switches.items()}
 
     @classmethod
     def configured(cls, hparams: Hparams) -> type["Manifest"]:
-        return type(cls.__name__, (cls,), {"COLUMNS": Columns.of(hparams)})
+        return type(cls.__name__, (cls,), {"COLUMNS": Columns.of(hparams), "READING": Reading.of(hparams)})
 
     @classmethod
     def environments(cls, root: str | None) -> list[str]:
-        return list(_for_training(root, cls.COLUMNS)[1])
+        return list(map(visible, _for_training(root, cls.COLUMNS, cls.READING)[1]))
 
     @classmethod
     def title(cls, root: str | None) -> str:
-        return f"Manifest ({Path(root or '').name})"
+        return f"Manifest ({visible(Path(root or '').name)})"
 
     @classmethod
     def implied_hparams(cls, root: str | None) -> Hparams:
-        return {"split": "official"} if "split" in _for_training(root, cls.COLUMNS)[0].columns else {}
+        return {"split": "official"} if "split" in _for_training(root, cls.COLUMNS, cls.READING)[0].columns else {}
 
     @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
-        listed = _for_training(root, Columns.of(hparams))[0]
+        listed = _for_training(root, Columns.of(hparams), Reading.of(hparams))[0]
+        if not hparams.get("labels_are_classes") and (found := label_kinds.objection(listed.columns["label"])):
+            insist = listed.reading.setting("labels_are_classes", True)
+            raise UserError(f"{listed.path} seems to have {found}. If each value is a class, say so with {insist}.")
         if hparams.get("split") == "official" and "split" not in listed.columns:
             raise UserError(f"{listed.path} has no column {hparams['split_column']!r}, so it has no official split.")
         if hparams.get("split") != "official":  # the column then decides nothing, whatever it holds
@@ -93,19 +102,19 @@ class Manifest(ImageDataset):
         return np.flatnonzero(domain.parts == Part.TRAIN)
 
 
-def _for_training(root: str | None, columns: Columns) -> tuple[Sheet, list[str]]:
+def _for_training(root: str | None, columns: Columns, reading: Reading) -> tuple[Sheet, list[str]]:
     if root is None:
         raise UserError("Manifest needs --data_dir, with the path of a CSV file.")
     path = _existing(Path(root))
-    return _with_domains(path, folders.marks(path.stat()), columns)
+    return _with_domains(path, folders.marks(path.stat()), columns, reading)
 
 
 # Planning a sweep asks for the domains again and again.
 @functools.lru_cache(maxsize=1)
-def _with_domains(path: Path, marks: tuple[int, int], columns: Columns) -> tuple[Sheet, list[str]]:
+def _with_domains(path: Path, marks: tuple[int, int], columns: Columns, reading: Reading) -> tuple[Sheet, list[str]]:
     # A heading that the user has named must be there.
     named = [role for role in _OPTIONAL if getattr(columns, role) not in (role, "")]
-    listed = read(path, columns, [*_REQUIRED, *named], _OPTIONAL)
+    listed = read(path, columns, [*_REQUIRED, *named], _OPTIONAL, reading)
     domains = sorted(set(listed.columns["domain"]))
     if len(domains) < 2:
         raise UserError(f"{path} has one domain, {domains[0]!r}. Training needs two or more.")
@@ -122,28 +131,49 @@ def _existing(path: Path) -> Path:
 
 
 @collector_paused()
-def read(path: Path, columns: Columns, required: Collection[str], optional: Collection[str] = ()) -> Sheet:
+def read(
+    path: Path,
+    columns: Columns,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    reading: Reading | None = None,
+    keep_rows: bool = False,
+) -> Sheet:
     """The columns of these roles. Paths come back from the file's folder, or absolute where they lie outside it."""
     path, names = _existing(path), {role: getattr(columns, role) for role in (*required, *optional)}
     for role in required:
         if not name_key(names[role]):
             raise UserError(f"{role}_column is empty, but that column is needed.")
-    listed = sheet.read(path, {role: name for role, name in names.items() if name}, required)
-    for role, cells in listed.columns.items():
+    listed = sheet.read(path, {role: name for role, name in names.items() if name}, required, reading, keep_rows)
+    if listed.reading.skip_unlabeled and "" in listed.columns.get("label", ()):
+        listed = _labelled(listed)
+    for role, cells in sorted(listed.columns.items(), key=lambda column: column[0] != "label"):
         if role != "split" and "" in cells:
             lines = [line for line, cell in zip(listed.lines, cells, strict=True) if not cell]
-            raise UserError(f"{path} has an empty {role} ({names[role]!r}) in {_lines(lines)}. Fill in each row's.")
+            skip = f", or pass those rows over with {listed.reading.setting('skip_unlabeled', True)}"
+            raise UserError(
+                f"{path} has an empty {role} ({names[role]!r}) in {_lines(lines)}. Fill in each row's"
+                f"{skip if role == 'label' else ''}."
+            )
         if role in ("label", "domain", "group"):
             cells[:] = _one_spelling(listed, role)
     for role, limit in (("label", limits.MANIFEST_LABELS), ("domain", limits.MANIFEST_DOMAINS)):
         count = len(set(listed.columns.get(role, ())))
         limits.check(f"The number of {role}s in {path}", count, limit, "Is that the right column?")
-    folder = os.path.join(path.parent, "")
-    listed.columns["path"][:] = [
-        os.path.normpath(os.path.join(folder, cell.replace("\\", "/"))).removeprefix(folder)
-        for cell in listed.columns["path"]
-    ]
+    listed.columns["path"][:] = listed_paths.located(listed.columns["path"], path.parent, listed.reading.image_root)
     return listed
+
+
+def _labelled(listed: Sheet) -> Sheet:
+    labels = listed.columns["label"]
+    if not any(labels):
+        raise UserError(f"No row of {listed.path} has a label. predict takes a sheet without labels.")
+    return listed._replace(
+        lines=list(itertools.compress(listed.lines, labels)),
+        columns={role: list(itertools.compress(cells, labels)) for role, cells in listed.columns.items()},
+        rows=list(itertools.compress(listed.rows, labels)),
+        notes=[*listed.notes, f"Passed over {counted(labels.count(''), 'row')} of {listed.path} with no label."],
+    )
 
 
 def _one_spelling(listed: Sheet, role: str) -> list[str]:
@@ -196,15 +226,22 @@ def _parts(listed: Sheet) -> list[Part]:
     cells = listed.columns.get("split")
     if cells is None:
         return [Part.NONE] * len(listed.lines)
-    part_of = {cell: folders.SPLIT_FOLDERS.get(name_key(cell), Part.NONE) for cell in dict.fromkeys(cells)}
-    for cell, part in part_of.items():
-        if part is Part.NONE:
-            lines = [line for line, other in zip(listed.lines, cells, strict=True) if other == cell]
-            raise UserError(
-                f"{listed.path} has the split {cell!r} in {_lines(lines)}. Write train, val or test, or pass the "
-                "column over with --split domainbed."
-            )
+    meant = dict(listed.reading.split_values)
+    part_of = {c: folders.SPLIT_FOLDERS.get(name_key(meant.get(c, c)), Part.NONE) for c in dict.fromkeys(cells)}
+    if unknown := [cell for cell, part in part_of.items() if part is Part.NONE]:
+        lines = [line for line, other in zip(listed.lines, cells, strict=True) if other == unknown[0]]
+        example = meant | {cell: _likely_split(cell) for cell in sorted(unknown)[:10]}
+        raise UserError(
+            f"{listed.path} has the split {unknown[0]!r} in {_lines(lines)}. Say which of train, val and test each "
+            f"value means, as in {listed.reading.setting('split_values', example)}; the data's description has that. "
+            "Or pass the column over with --split domainbed."
+        )
     return [part_of[cell] for cell in cells]
+
+
+def _likely_split(cell: str) -> str:
+    """For the example alone: data sets number their splits in different orders."""
+    return (folders.split_named(cell) or {"0": Part.TRAIN, "1": Part.VAL}.get(cell, Part.TEST)).name.lower()
 
 
 def file_marks(listed: Sheet) -> tuple[list[tuple[int, int] | None], list[str]]:
@@ -223,9 +260,17 @@ def _marks(path: str) -> tuple[int, int] | None:
 
 
 def missing_message(listed: Sheet, missing: Sequence[str]) -> str:
+    home, reading = listed.path.parent, listed.reading
+    message = f"{listed.path} names {counted(len(missing), 'missing file')}: {examples(missing)}."
+    if reading.image_root:
+        return f"{message} They were looked for in the image_root, {home / Path(reading.image_root).expanduser()}."
+    message += f" Paths are absolute, or start from {home}."
+    if 2 * len(missing) <= len(listed.lines):
+        return message
+    if root := listed_paths.likely_root(listed.columns["path"], home):
+        return f"{message} The files seem to be here, which {reading.setting('image_root', str(root))} would say."
     return (
-        f"{listed.path} names {counted(len(missing), 'missing file')}: {examples(missing)}. Paths are absolute, or "
-        f"start from {listed.path.parent}."
+        f"{message} Nothing is downloaded. If they are elsewhere, say where: {reading.setting('image_root', 'FOLDER')}."
     )
 
 
@@ -240,18 +285,19 @@ def index_of(listed: Sheet, allow_missing: bool, remedy: str = '"allow_missing_f
         _refuse_two_values(listed, paths, paths, "image", values, role, "Keep one row for each image.")
     marks, missing = file_marks(listed)
     if missing and (not allow_missing or len(missing) == len(paths)):
-        raise UserError(missing_message(listed, missing) + f" To go on without them: {remedy}" * (not allow_missing))
+        helps = not allow_missing and len(missing) < len(paths)
+        raise UserError(missing_message(listed, missing) + f" To go on without them: {remedy}" * helps)
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     for path, label, domain, part, own in zip(paths, columns["label"], domains, parts, marks, strict=True):
         if own is not None:
             entries[domain][path] = Entry(label, "", "", path, part, *own)
     if empty := sorted(set(domains) - entries.keys()):
         raise UserError(f"All files of {examples(empty)} are missing. {missing_message(listed, missing)}")
-    notes = [f"Ignored {counted(repeats, 'repeated row')} of {listed.path}."] * bool(repeats)
+    notes = [*listed.notes, *[f"Ignored {counted(repeats, 'repeated row')} of {listed.path}."] * bool(repeats)]
     notes += [f"{missing_message(listed, missing)} They are left out."] * bool(missing)
     found = [(name, listed.path.parent, list(entries[name].values())) for name in sorted(entries)]
     index = make_index(found, notes, exact_classes=True)
-    index.absent = missing
+    index.absent, index.lists = missing, [listed.path]
     group_of = dict(zip(paths, columns["group"], strict=True)) if "group" in columns else None
     for own_domain in index.domains:
         own_domain.listed_in = listed.path.name

@@ -45,6 +45,7 @@ class PACS(Benchmark):
                 *cls.homes(root)[:1] * (not hparams["split_dir"]),
             ]
             found = lists.find_lists(places, domain.name, names.LIST_ENDINGS["PACS"], cls.OFFICIAL_SPLIT_ADVICE)
+            index.lists += found.values()
             positions = {
                 (name_key(index.classes[label]), path.rpartition("/")[2]): position
                 for position, (path, label) in enumerate(zip(domain.paths, domain.labels, strict=True))
@@ -142,9 +143,11 @@ class miniDomainNet(Benchmark):
     @classmethod
     def read_index(cls, root: Path, hparams: Hparams) -> Index:
         found, missing = [], []
+        read: list[Path] = []
         for name, folder in zip(cls.ENVIRONMENTS, cls.copies(root)[0], strict=True):
             places = cls.list_folders(root, hparams, names.LIST_FOLDERS["miniDomainNet"])
             paths = lists.find_lists(places, name, names.LIST_ENDINGS["miniDomainNet"], cls.OFFICIAL_SPLIT_ADVICE)
+            read += paths.values()
             on_disk = {name_key(sub.name): sub.name for sub in folders.subfolders(folder)}
             entries = []
             for image, part in progress(f"Indexing {name}", " images", lists.read_parts(paths).items()):
@@ -167,5 +170,6 @@ class miniDomainNet(Benchmark):
             found.append((name, folder, entries))
         cause = "DomainBed's download of DomainNet deletes duplicates, 2,727 of which are in these lists."
         index = make_index(found, [])
+        index.lists = read
         lists.report_missing(missing, hparams["allow_missing_files"], index, cause)
         return index

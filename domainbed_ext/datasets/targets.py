@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.log import warn_once
+from domainbed_ext.typed_text import visible
 
 
 def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence[str], dataset: str) -> int:
     """By number, or by full or short name. Where names are numbers, `name:1` and `index:1` say which is meant."""
     by_name = {name_key(name): env for spelled in (short_names, names) for env, name in enumerate(spelled)}
-    by_name |= {name: env for env, name in enumerate(names)}
-    kind, _, text = str(given).partition(":")
+    by_name |= {visible(name): env for env, name in enumerate(names)}
+    kind, _, text = visible(str(given)).partition(":")
     if kind not in ("name", "index") or not text:
-        kind, text = "", str(given)
+        kind, text = "", visible(str(given))
     # name_key drops a minus sign.
     is_number = text.removeprefix("-").isdecimal()
     named = by_name.get(text, None if is_number else by_name.get(name_key(text))) if kind != "index" else None

@@ -11,6 +11,7 @@ from scipy import optimize, special
 
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.runs import formats
+from domainbed_ext.runs.outputs import CALIBRATION_SUFFIX
 
 TEMPERATURES = (0.01, 100.0)
 _COVERAGE_STEPS = 1000
@@ -62,7 +63,7 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> float:
 
 
 def path_of(model_file: Path) -> Path:
-    return model_file.with_suffix(".calibration.json")
+    return model_file.with_suffix(CALIBRATION_SUFFIX)
 
 
 def digest(model_file: Path) -> str:
@@ -70,18 +71,21 @@ def digest(model_file: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def save(calibration: Calibration, model_file: Path) -> None:
-    formats.CALIBRATION.write_json(path_of(model_file), msgspec.to_builtins(calibration))
+def save(calibration: Calibration, model_file: Path, path: Path | None = None) -> None:
+    formats.CALIBRATION.write_json(path or path_of(model_file), msgspec.to_builtins(calibration))
 
 
-def load(model_file: Path) -> Calibration | None:
-    path, remedy = path_of(model_file), "Run calibrate again, or delete it."
+def load(model_file: Path, path: Path | None = None) -> Calibration | None:
+    """From `path`, or else from beside the model, where there may be none."""
+    if path and not path.is_file():
+        raise UserError(f"There is no calibration at {path}. calibrate --output writes one.")
+    path, remedy = path or path_of(model_file), "Run calibrate again, or delete it."
     if not path.exists():
         return None
     try:
         calibration = msgspec.convert(formats.CALIBRATION.read_json(path), Calibration)
     except (Damaged, msgspec.ValidationError):
-        raise Damaged(f"{path} is cut off or damaged. {remedy}") from None
+        raise Damaged(f"{path} is cut off or damaged, or is no calibration. {remedy}") from None
     if calibration.model_sha256 != digest(model_file):
         raise UserError(f"{path} was fitted to another model than {model_file.name} is now. {remedy}")
     return calibration

@@ -10,12 +10,13 @@ from torch import nn
 
 from domainbed_ext import extras, files, log
 from domainbed_ext.algorithms import BatchedAlgorithm
+from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference import model as trained
 from domainbed_ext.inference import onnx_export
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.networks import adapters
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import formats, outputs
 
 METADATA_FILE = "model.json"
 _OTHER_FORMATS = (
@@ -24,14 +25,17 @@ _OTHER_FORMATS = (
 )  # fmt: skip
 
 
-def export(run: Path, output: Path) -> None:
+def export(run: Path, output: Path, calibration: Path | None = None) -> None:
     """Images in [0, 1], in batches of any size, to scores. The name's ending chooses the format."""
+    outputs.check([output], [run])
     as_onnx = output.suffix.lower() == ".onnx"
     if output.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"{output.name} would pass for a format that export does not write. Name it .pt2 or .onnx.")
     if as_onnx:
         extras.require("onnx", "Exporting to ONNX")
-    model = trained.load(run).requires_grad_(False)
+    model = trained.load(run, calibration=calibration).requires_grad_(False)
+    outputs.check([output], trained.files_of([run], [model], calibration))
+    trained.finite(model(torch.full((2, *model.input_shape), 0.5)))
     metadata = _metadata(model)
     # Opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
@@ -57,8 +61,15 @@ def _metadata(model: TrainedModel) -> dict[str, Any]:
     preprocessing = {
         "color": "RGB, turned by its EXIF orientation, with transparency on white",
         "resize": "to the input's height and width, whatever its aspect, with Pillow's bilinear filter",
-        "values": "float32 in [0, 1], as (batch, channel, height, width); the model normalises them itself",
-        "pixel_range": model.hparams.get("pixel_range"),
+        "values": "over 255, as float32 of (batch, channel, height, width); the model normalises them itself",
+        "pixel_range": model.hparams.get("pixel_range") or list(decoding.FULL_RANGE),
+        "depth": (
+            "a grayscale file of more than 8 bits becomes floor(256 * (value - low) / (high - low + 1)), clipped to 0 "
+            "to 255, with low and high from pixel_range; floating-point files have no + 1, and NaN is low; 16-bit "
+            "colour files keep their upper 8 bits"
+        ),
+        "order": ["depth", "color", "resize", "values"],
+        "normalization_in_the_model": {name: model.hparams.get(f"pixel_{name}") for name in ("mean", "std")},
     }
     return {
         "format_version": formats.EXPORT.version,

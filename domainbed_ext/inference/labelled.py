@@ -1,23 +1,29 @@
 """The class scores of labelled images: of a run's own splits, a folder or a manifest."""
 
+import difflib
+import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from domainbed_ext.datasets import folders, manifest, sheet
+from domainbed_ext.datasets.digests import file_digests
 from domainbed_ext.datasets.index import Index, name_key
-from domainbed_ext.errors import UnknownName, UserError, examples
+from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference.model import Prediction, TrainedModel, combine
+from domainbed_ext.inference import given_images, seen
+from domainbed_ext.inference.model import Prediction, TrainedModel, combine, finite
 from domainbed_ext.inference.predicting import score_files
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.log import warn
 from domainbed_ext.progress import progress
-from domainbed_ext.runs import metrics
+from domainbed_ext.runs import metrics, outputs
 from domainbed_ext.training import evaluation
 
 
@@ -29,6 +35,10 @@ class Scored:
     labels: np.ndarray
     scores: Sequence[Tensor]
     temperatures: Sequence[float] | None = None
+    # For each of `seen.USES`, which of the images a run had so. None where that is not known.
+    seen: dict[str, np.ndarray] | None = None
+    # The images of classes that the model lacks, which are not among the others.
+    unknown: dict[str, int] = field(default_factory=dict)
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -46,41 +56,56 @@ class Scored:
 def score_split(model: TrainedModel, splits: RunSplits, env: int) -> Scored:
     with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
         scores, labels = evaluation.gather(splits.network, splits.batches(env), bar)
-    return Scored([model], labels.numpy(), [scores])
+    return Scored([model], labels.numpy(), [finite(scores)])
 
 
-def score_images(models: Sequence[TrainedModel], place: Path, skip_bad: bool, columns: Hparams) -> dict[str, Scored]:
-    """By domain. `columns` names a manifest's headings where they are not those that the model was trained with."""
+def score_images(
+    models: Sequence[TrainedModel], place: Path, skip_bad: bool, columns: Hparams, output: Path | None = None
+) -> dict[str, Scored]:
+    """By domain. `columns` has the settings for reading a manifest. `output` must be none of the images."""
     names, is_manifest = models[0].class_names, sheet.is_sheet(place)
     if is_manifest:
         required = ["path", "label", *["domain"] * bool(columns.get("domain_column"))]
-        listed = manifest.read(place, manifest.Columns.of(models[0].hparams | columns), required, ["domain"])
+        settings = given_images.with_headings_of(models[0].hparams, columns)
+        listed = given_images.read_sheet(place, settings, required, ["domain"])
         index = manifest.index_of(listed, skip_bad, remedy="--skip_bad_files")
     else:
         index = _index_folder(place, names)
+    outputs.check(filter(None, [output]), index.files(), is_own=True)
     for note in index.notes:
         warn(note)
-    key = str.casefold if is_manifest else name_key
-    label_of = {key(name): label for label, name in enumerate(names)} | {name: names.index(name) for name in names}
-    for name in index.classes:
-        if name not in label_of and key(name) not in label_of:
-            raise UnknownName(
-                "label" if is_manifest else "class folder", name, names, "The model was not trained on it."
-            )
-    model_labels = np.array([label_of[name if name in label_of else key(name)] for name in index.classes])
-    sources = {name for m in models for env, name in enumerate(m.info["domains"]) if env not in m.args.test_envs}
-    if seen := [domain.name for domain in index.domains if domain.name in sources]:
-        warn(f"The model trained on images of {examples(seen)}. If these are among them, the figures are too good.")
-    scored = {}
+    model_labels, met, scored = _model_labels(index, names, is_manifest), seen.by_any(models), {}
     for domain in index.domains:
-        kept, scores = score_files(models, [str(domain.folder / path) for path in domain.paths], skip_bad)
-        scored[domain.name] = Scored(models, model_labels[domain.labels[kept]], scores)
+        labels = model_labels[domain.labels]
+        known, scores = np.flatnonzero(labels >= 0), [torch.zeros(0, len(names)).double()] * len(models)
+        if paths := [os.path.join(domain.folder, domain.paths[at]) for at in known]:
+            kept, scores = score_files(models, paths, skip_bad)
+            known = known[kept]
+        own = met and {use: np.isin(file_digests(domain)[known], digests) for use, digests in met.items()}
+        unknown = Counter(index.classes[label] for label in domain.labels[labels < 0])
+        scored[domain.name] = Scored(models, labels[known], scores, seen=own, unknown=dict(unknown))
     return scored
+
+
+def _model_labels(index: Index, names: Sequence[str], is_manifest: bool) -> np.ndarray:
+    """The model's label for each class of the index, or -1."""
+    key = str.casefold if is_manifest else name_key
+    exact, loose = ({spell(name): label for label, name in enumerate(names)} for spell in (str, key))
+    labels = np.array([exact.get(name, loose.get(key(name), -1)) for name in index.classes])
+    if unknown := [name for name, label in zip(index.classes, labels, strict=True) if label < 0]:
+        nearest = difflib.get_close_matches(unknown[0], names, n=1)
+        hint = f" Did you mean {nearest[0]!r} for {unknown[0]!r}?" if nearest else ""
+        if len(unknown) == len(labels):
+            hint += " --label_column names another column, or with folder:-1 each image's folder." * is_manifest
+            raise UserError(f"The model has none of the classes {examples(unknown)}. It has {examples(names)}.{hint}")
+        count = sum(int((labels[domain.labels] < 0).sum()) for domain in index.domains)
+        warn(f"Left out {counted(count, 'image')} of classes that the model lacks: {examples(unknown)}.{hint}")
+    return labels
 
 
 def _index_folder(root: Path, class_names: Sequence[str]) -> Index:
     if not root.is_dir():
-        raise UserError(f"--images {root} is not a folder or a CSV file.")
+        raise UserError(f"--images {root} is not a folder or a manifest.")
     inside, known = folders.subfolders(root), {*map(name_key, class_names), *folders.SPLIT_FOLDERS}
     is_one_domain = any(name_key(sub.name) in known for sub in inside) or not any(map(folders.subfolders, inside))
     return folders.index_folders([(folder.resolve().name, folder) for folder in ([root] if is_one_domain else inside)])

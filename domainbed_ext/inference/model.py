@@ -1,7 +1,7 @@
 """A saved run as an `nn.Module`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from domainbed_ext import algorithms
+from domainbed_ext import algorithms, files
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
@@ -36,7 +36,24 @@ class Prediction(NamedTuple):
 
 
 class TrainedModel(nn.Module):
-    """Maps images of shape (B, *input_shape), uint8 or with values in [0, 1], to class scores."""
+    """A run's selected model, with its class names and preprocessing. `domainbed_ext.load_model` returns one.
+
+    Args:
+        saved: The content of a run's model file.
+        calibration: Its temperature and thresholds for abstaining, if it was calibrated.
+
+    Attributes:
+        class_names: The name of each column of the scores.
+        input_shape: The channels, height and width of one image.
+        step: The training step whose weights these are.
+
+    Example:
+        >>> import torch, domainbed_ext
+        >>> model = domainbed_ext.load_model("runs/erm")
+        >>> probabilities, uncertainty = model.predict(torch.rand(2, *model.input_shape))
+        >>> probabilities.shape, model.class_names[:3]
+        (torch.Size([2, 10]), ['0', '1', '2'])
+    """
 
     def __init__(self, saved: dict[str, Any], calibration: Calibration | None = None) -> None:
         super().__init__()
@@ -48,6 +65,8 @@ class TrainedModel(nn.Module):
         self.class_names: list[str] = saved["class_names"]
         self.input_shape = tuple(saved["model_input_shape"])
         self.step: int = saved["step"]
+        # As `overlap.seen_images` gives them. Earlier releases did not store them.
+        self.seen_images = {use: digests.numpy() for use, digests in saved.get("seen_images", {}).items()}
         # The saved weights replace all, so no pretrained ones are fetched.
         shape = self.input_shape, saved["model_num_classes"], saved["model_num_domains"]
         described = hub_files.described_by(self.hparams.get("backbone", ""), saved.get("backbone_config"))
@@ -71,24 +90,48 @@ class TrainedModel(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
+        """Computes the class scores, before any temperature.
+
+        Args:
+            images: Of shape (B, *input_shape): uint8, or floats in [0, 1].
+
+        Returns:
+            The scores, of shape (B, classes).
+        """
         return self.algorithm.predict(self.normalize(images))
 
     def normalize(self, images: Tensor) -> Tensor:
+        """Normalises images as in training. The other methods do this themselves.
+
+        Args:
+            images: Of shape (B, *input_shape): uint8, or floats in [0, 1].
+
+        Returns:
+            The backbone's input, of the same shape.
+        """
         if images.dtype == torch.uint8:
             images = images / 255
         return images if self.preprocessor is None else self.preprocessor.normalize(images)
 
     @property
     def temperature(self) -> float:
-        """The probabilities are softmax(scores / temperature)."""
+        """The probabilities are softmax(scores / temperature). It is 1 without a calibration."""
         return self.calibration.temperature if self.calibration else 1.0
 
     @property
     def device(self) -> torch.device:
+        """The device that the weights are on."""
         return next(self.parameters()).device
 
     def read_images(self, paths: Sequence[str | os.PathLike[str]]) -> Tensor:
-        """Image files as this model's input, resized as in its evaluation."""
+        """Reads and resizes image files as the run's evaluation did.
+
+        Args:
+            paths: The image files.
+
+        Returns:
+            Floats in [0, 1], of shape (len(paths), *input_shape), on the model's device.
+        """
         self.check_reads_files()
         with decoding.truncated_files(allowed=True):
             resized = [
@@ -100,13 +143,25 @@ class TrainedModel(nn.Module):
         return to_unit_range(torch.from_numpy(np.array(resized)).to(self.device))
 
     def check_reads_files(self) -> None:
+        """Raises UserError if the model was trained on tensors, and so has no way to read image files."""
         if self.preprocessor is None:
             raise UserError(
                 f"This model was trained on {self.args.dataset}, which has no image files to take as a pattern."
             )
 
     def predict(self, images: Tensor) -> Prediction:
-        """Class probabilities, and VAUE's combined uncertainty mass or else one minus the top probability."""
+        """Classifies images, with the calibration if there is one.
+
+        Args:
+            images: Of shape (B, *input_shape): uint8, or floats in [0, 1].
+
+        Returns:
+            The probabilities, of shape (B, classes), and the uncertainty, of shape (B,), both in float64. The
+            uncertainty is VAUE's combined uncertainty mass, and for other methods one minus the top probability.
+
+        Raises:
+            UserError: If the images are far outside [0, 1], or the scores are not finite.
+        """
         # The slack is for a resizing filter's overshoot.
         if self.preprocessor is not None and images.dtype != torch.uint8 and (images.sub(0.5).abs() > 1).any():
             raise UserError(
@@ -116,7 +171,14 @@ class TrainedModel(nn.Module):
         return predict_together([self], [images])
 
     def features(self, images: Tensor) -> Tensor:
-        """Of the model that predicts: the averaged one, where there is one."""
+        """Computes the features that the classifier reads. They are the averaged model's, where there is one.
+
+        Args:
+            images: Of shape (B, *input_shape): uint8, or floats in [0, 1].
+
+        Returns:
+            The features, of shape (B, features).
+        """
         algorithm: Any = self.algorithm
         if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None:
             return algorithm.average.model.get_submodule("0")(self.normalize(images))
@@ -128,7 +190,17 @@ class TrainedModel(nn.Module):
 @torch.no_grad()
 def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -> Prediction:
     """An ensemble: the mean of the probabilities, and of the uncertainty masses if every model has one."""
-    return combine(models, [precise(model(images)) for model, images in zip(models, inputs, strict=True)])
+    return combine(models, [precise(finite(model(images))) for model, images in zip(models, inputs, strict=True)])
+
+
+def finite(scores: Tensor) -> Tensor:
+    """Or every image would pass for one of the first class."""
+    if not scores.isfinite().all():
+        raise UserError(
+            "The model's scores are not all finite numbers. Its file is damaged, or its run diverged. Copy it again, "
+            "or train it again into a new folder."
+        )
+    return scores
 
 
 def combine(
@@ -159,19 +231,42 @@ def thresholds(models: Sequence[TrainedModel], coverages: Sequence[float]) -> di
     return {coverage: models[0].calibration.threshold(coverage) for coverage in coverages}
 
 
-def load(run: str | os.PathLike[str], device: str = "cpu", calibrated: bool = True) -> TrainedModel:
-    """With the calibration that lies beside it, if there is one."""
+def load(
+    run: str | os.PathLike[str],
+    device: str = "cpu",
+    calibrated: bool = True,
+    calibration: str | os.PathLike[str] | None = None,
+) -> TrainedModel:
+    """Loads a run's selected model. It needs neither the network nor the training data.
+
+    Args:
+        run: A run's folder, or a model file.
+        device: Where to put the model, such as "cuda".
+        calibrated: Whether to use the calibration that lies beside the model, if there is one.
+        calibration: A file from `calibrate --output`, to use in place of that.
+
+    Returns:
+        The model, in evaluation mode.
+    """
     path = model_path(Path(run))
+    files.check_archive(path, "Copy it again, or train its run again into a new folder.")
     saved = checkpoints.load(path, formats.MODEL)
-    return TrainedModel(saved, calibrations.load(path) if calibrated else None).to(device)
+    fitted = calibrations.load(path, Path(calibration) if calibration else None) if calibrated or calibration else None
+    return TrainedModel(saved, fitted).to(device)
 
 
 def load_tuned(
-    runs: Sequence[Path], device_name: str | None, as_trained: bool = False, calibrated: bool = True
+    runs: Sequence[Path],
+    device_name: str | None,
+    as_trained: bool = False,
+    calibrated: bool = True,
+    calibration: Path | None = None,
 ) -> list[TrainedModel]:
     """Models with the same classes, set up to be fast. With `as_trained`, in the precision that scored their run."""
     device = devices.choose(device_name)
-    models = [load(run, str(device), calibrated) for run in runs]
+    if calibration and len(runs) > 1:
+        raise UserError("--calibration takes one model. An ensemble's members use the calibrations beside them.")
+    models = [load(run, str(device), calibrated, calibration) for run in runs]
     for run, model in zip(runs, models, strict=True):
         if model.class_names != models[0].class_names:
             raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
@@ -181,6 +276,14 @@ def load_tuned(
         optimize.apply(model.algorithm, path, device)
         model.precision = path.precision
     return models
+
+
+def files_of(runs: Sequence[Path], models: Sequence[TrainedModel], calibration: Path | None = None) -> Iterator[Path]:
+    """What no output may replace: the runs, their calibrations, and the sheets that they were trained from."""
+    for run, model in zip(runs, models, strict=True):
+        yield from (run, model_path(run).parent, calibrations.path_of(model_path(run)))
+        yield from [Path(model.args.data_dir).expanduser()] if model.args.data_dir else []
+    yield from filter(None, [calibration])
 
 
 def _algorithm_class(args: TrainArgs) -> type[Algorithm]:

@@ -1,5 +1,6 @@
 """Figures that need a run's weights."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,28 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
 from domainbed_ext.inference.labelled import score_split
-from domainbed_ext.inference.model import TrainedModel, load_tuned
+from domainbed_ext.inference.model import TrainedModel, files_of, finite, load_tuned
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import error_auroc
 from domainbed_ext.reporting.figures import literal, new_figure
+from domainbed_ext.runs import outputs
 
 _TSNE_IMAGES_PER_DOMAIN = 400
 _MAX_LEGEND_ENTRIES = 20
 
 
 @torch.no_grad()
-def tsne(runs: Sequence[Path], data_dir: str | None) -> Figure:
+def tsne(runs: Sequence[Path], data_dir: str | None, written: Sequence[Path] = ()) -> Figure:
     """CMCL's Figure 7: a column per run, coloured by domain above and by class below."""
     figure, axes = new_figure(2, len(runs), width=4.2 + 2 / len(runs), height=4)
     for column, run in enumerate(runs):
-        (model,) = load_tuned([run], None, as_trained=True)
-        splits = RunSplits(model, data_dir)
+        model, splits = _open(run, data_dir, written, takes_prefixes=False)
         batches = [
             (env, model.features(x), y)
             for env in splits.domains()
             for x, y in splits.batches(env, _TSNE_IMAGES_PER_DOMAIN)
         ]
-        features = torch.cat([z for _, z, _ in batches]).cpu().numpy()
+        features = finite(torch.cat([z for _, z, _ in batches])).cpu().numpy()
         points = TSNE(perplexity=min(30, (len(features) - 1) / 3), random_state=0).fit_transform(features)
         envs = np.concatenate([np.full(len(y), env) for env, _, y in batches])
         labels = torch.cat([y for _, _, y in batches]).cpu().numpy()
@@ -50,12 +51,11 @@ def tsne(runs: Sequence[Path], data_dir: str | None) -> Figure:
     return figure
 
 
-def uncertainty(runs: Sequence[Path], data_dir: str | None) -> Figure:
+def uncertainty(runs: Sequence[Path], data_dir: str | None, written: Sequence[Path] = ()) -> Figure:
     """A row per run: the uncertainty's distribution, and the accuracy of the least uncertain images."""
     figure, axes = new_figure(len(runs), 2, width=5, height=3.6)
     for (histogram, coverage), run in zip(axes, runs, strict=True):
-        (model,) = load_tuned([run], None, as_trained=True)
-        splits = RunSplits(model, data_dir, takes_prefixes=True)
+        model, splits = _open(run, data_dir, written, takes_prefixes=True)
         scored = {env: score_split(model, splits, env) for env in splits.domains()}
         groups = {"source validation": [scored[env] for env in scored if env not in splits.targets]}
         groups |= {f"unseen: {splits.names[env]}": [scored[env]] for env in splits.targets}
@@ -80,6 +80,16 @@ def uncertainty(runs: Sequence[Path], data_dir: str | None) -> Figure:
         for panel in (histogram, coverage):
             panel.legend(frameon=False, fontsize=8)
     return figure
+
+
+def _open(
+    run: Path, data_dir: str | None, written: Sequence[Path], takes_prefixes: bool
+) -> tuple[TrainedModel, RunSplits]:
+    """The files that will be `written` must be none of the run's images."""
+    (model,) = load_tuned([run], None, as_trained=True)
+    splits = RunSplits(model, data_dir, takes_prefixes)
+    outputs.check(written, itertools.chain(files_of([run], [model]), splits.files()))
+    return model, splits
 
 
 def _title(model: TrainedModel) -> str:

@@ -1,24 +1,29 @@
 """Predictions for image files."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from domainbed_ext import files
-from domainbed_ext.datasets import decoding, folders, manifest, sheet
+from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference.model import Prediction, TrainedModel, combine, load_tuned, thresholds
+from domainbed_ext.inference import given_images
+from domainbed_ext.inference.given_images import Given
+from domainbed_ext.inference.model import Prediction, TrainedModel, combine, files_of, finite, load_tuned, thresholds
 from domainbed_ext.log import info, warn
 from domainbed_ext.pipeline.augment import to_unit_range
 from domainbed_ext.pipeline.contrast import Contrast
 from domainbed_ext.progress import progress
-from domainbed_ext.reporting.escaping import readable, spreadsheet
+from domainbed_ext.reporting.escaping import csv_line, spreadsheet
+from domainbed_ext.runs import outputs
 from domainbed_ext.training.speed import optimize
+
+_NUMBER = re.compile(r"[-+]\d*[.,]?\d+([eE][-+]?\d+)?")
 
 
 def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], Prediction]:
@@ -61,7 +66,7 @@ def _in_batches(
             if kept:
                 pixels = [np.stack([decoded[way][offset].pixels for offset in kept]) for way in ways]  # type: ignore[misc]
                 inputs = [to_unit_range(torch.from_numpy(own).to(models[0].device)) for own in pixels]
-                scores = [model(own).cpu().double() for model, own in zip(models, inputs, strict=True)]
+                scores = [finite(model(own).cpu().double()) for model, own in zip(models, inputs, strict=True)]
                 yield [start + offset for offset in kept], scores
             bar.update(len(chunk))
     if truncated:
@@ -74,34 +79,7 @@ def _in_batches(
 
 
 def find_images(places: Sequence[Path], columns: Hparams | None = None, skip_missing: bool = False) -> list[str]:
-    found: list[str] = []
-    ignored: list[str] = []
-    for place in places:
-        if place.is_dir():
-            for _, file in folders.files_below(place):
-                (found if folders.is_image(file.name) else ignored).append(file.path)
-        elif sheet.is_sheet(place):
-            found += _listed_images(place, columns or {}, skip_missing)
-        elif place.exists():
-            found.append(str(place))
-        else:
-            raise UserError(f"There is no file or folder {place}.")
-    if ignored:
-        warn(f"Ignored {counted(len(ignored), 'file')} of no image type: {examples(ignored)}.")
-    if not found:
-        raise UserError(f"There are no images in {examples(places)}.")
-    return found
-
-
-def _listed_images(place: Path, columns: Hparams, skip_missing: bool) -> list[str]:
-    """One for each row, in the rows' order."""
-    listed = manifest.read(place, manifest.Columns.of(columns), ["path"])
-    marks, missing = manifest.file_marks(listed)
-    if missing and not skip_missing:
-        raise UserError(f"{manifest.missing_message(listed, missing)} To go on without them: --skip_bad_files")
-    if missing:
-        warn(f"{manifest.missing_message(listed, missing)} They are left out.")
-    return [str(place.parent / path) for path, own in zip(listed.columns["path"], marks, strict=True) if own]
+    return list(filter(None, given_images.find(places, columns or {}, skip_missing).paths))
 
 
 def write_csv(
@@ -112,30 +90,50 @@ def write_csv(
     skip_bad: bool,
     coverage: float | None = None,
     headings: Hparams | None = None,
+    calibration: Path | None = None,
 ) -> int:
-    """Returns the number of predictions."""
-    if output.exists() and any(place.exists() and output.samefile(place) for place in places):
-        raise UserError(f"--output {output} is also in --images, and would be lost. Choose another name.")
+    """A manifest's own rows in their order, with the answers added. Returns the number of predictions."""
+    outputs.check([output], [*places, *runs])
+    models = load_tuned(runs, device, calibration=calibration)
+    threshold = None if coverage is None else thresholds(models, [coverage])[coverage]
+    given = given_images.find(places, given_images.with_headings_of(models[0].hparams, headings), skip_bad)
+    outputs.check([output], [*files_of(runs, models, calibration), *filter(None, given.paths)])
+    added = ["class", "probability", "uncertainty", *["abstain"] * (threshold is not None)]
+    added = [_free_heading(name, given.header) for name in added]
+    count = abstained = 0
     # Opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
-        models, count, abstained = load_tuned(runs, device), 0, 0
-        threshold = None if coverage is None else thresholds(models, [coverage])[coverage]
-        paths = find_images(places, models[0].hparams | (headings or {}), skip_bad)
-        for kept, scores in _in_batches(models, paths, skip_bad):
-            prediction = combine(models, scores)
-            top = prediction.probabilities.max(1)
-            columns = {
-                "path": [spreadsheet(readable(paths[position])) for position in kept],
-                "class": [spreadsheet(readable(models[0].class_names[label])) for label in top.indices.tolist()],
-                "probability": top.values.numpy(),
-                "uncertainty": prediction.uncertainty.numpy(),
-            }
-            if threshold is not None:
-                abstains = ~(prediction.uncertainty <= threshold).numpy()
-                columns["abstain"], abstained = abstains, abstained + int(abstains.sum())
-            text = pd.DataFrame(columns).to_csv(index=False, header=not count, float_format="%.9g", lineterminator="\n")
-            file.write(text.encode())
-            count += len(kept)
+        file.write(files.encoded(csv_line(map(spreadsheet, [*given.header, *added]))))
+        for row, answer in _answers(models, given, skip_bad):
+            # A negative number of the user's is no formula.
+            own = [cell if _NUMBER.fullmatch(cell) else spreadsheet(cell) for cell in row]
+            ours: list[object] = [""] * len(added)
+            if answer:
+                name, probability, uncertainty = answer
+                abstains = threshold is not None and uncertainty > threshold
+                ours = [spreadsheet(name), f"{probability:.9g}", f"{uncertainty:.9g}", abstains][: len(added)]
+                count, abstained = count + 1, abstained + abstains
+            file.write(files.encoded(csv_line([*own, *[""] * (len(given.header) - len(own)), *ours])))
     if threshold is not None:
         info(f"Answered {1 - abstained / count:.1%} of these images: those with an uncertainty up to {threshold:.4g}.")
     return count
+
+
+def _free_heading(name: str, taken: Sequence[str]) -> str:
+    return _free_heading(f"predicted_{name}", taken) if name in map(str.lower, taken) else name
+
+
+def _answers(
+    models: Sequence[TrainedModel], given: Given, skip_bad: bool
+) -> Iterator[tuple[Sequence[str], tuple[str, float, float] | None]]:
+    """Each row with its class, probability and uncertainty. A manifest's row comes even if its image is left out."""
+    numbers, done = [number for number, path in enumerate(given.paths) if path], 0
+    for kept, scores in _in_batches(models, list(filter(None, given.paths)), skip_bad):
+        probabilities, uncertainty = combine(models, scores)
+        top, labels = probabilities.max(1)
+        for position, label, *figures in zip(kept, labels.tolist(), top.tolist(), uncertainty.tolist(), strict=True):
+            number = numbers[position]
+            yield from ((given.rows[skipped], None) for skipped in range(done, number) if given.listed[skipped])
+            yield given.rows[number], (models[0].class_names[label], figures[0], figures[1])
+            done = number + 1
+    yield from ((given.rows[skipped], None) for skipped in range(done, len(given.rows)) if given.listed[skipped])

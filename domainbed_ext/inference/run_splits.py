@@ -1,36 +1,68 @@
 """The images that a run was validated and tested on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.log import warn
 from domainbed_ext.pipeline.augment import to_unit_range
 from domainbed_ext.pipeline.batches import RunData
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import feature_cache, fingerprints, setup
 from domainbed_ext.training.speed import optimize
+from domainbed_ext.typed_text import visible
+
+
+def dataset_of(model: TrainedModel, args: TrainArgs) -> tuple[MultipleDomainDataset, list[Split]]:
+    """What training accepted is not judged again."""
+    return setup.load_dataset(args, model.hparams | {"allow_constant_images": True, "labels_are_classes": True})
+
+
+def of_ensemble(models: Sequence[TrainedModel], data_dir: str | None) -> list["RunSplits"]:
+    """Each member's splits, which must hold the same images."""
+    found = [RunSplits(model, data_dir, takes_prefixes=True) for model in models]
+    first = models[0]
+    for model, splits in zip(models[1:], found[1:], strict=True):
+        same_images = model.header.identity.data.same(first.header.identity.data) and (
+            splits.index is not None or model.args.seed == first.args.seed  # which may have made them
+        )
+        if not same_images or splits.names != found[0].names:
+            reason = "they were trained on different data"
+        elif set(splits.targets) != set(found[0].targets):
+            reason = "they have different targets, so one trained on the other's"
+        elif not all(np.array_equal(splits.positions(e), found[0].positions(e)) for e in range(len(splits.names))):
+            reason = "their splits differ, as those of two trials do, so each trained on the other's validation images"
+        else:
+            continue
+        raise UserError(f"This ensemble needs --images: {reason}.")
+    return found
 
 
 class RunSplits:
     """Each source domain's validation images, and each target's test images.
 
-    With `takes_prefixes`, batches hold the frozen prefix's output if the cache has it all. `network` takes either.
+    With `takes_prefixes`, batches hold the frozen blocks' output if the feature cache has it all.
+    `network` takes either.
     """
 
     def __init__(self, model: TrainedModel, data_dir: str | None, takes_prefixes: bool = False) -> None:
         args = replace(model.args, data_dir=data_dir or model.args.data_dir)
-        dataset, splits = setup.load_dataset(args, model.hparams | {"allow_constant_images": True})
+        dataset, splits = dataset_of(model, args)
+        self.index = dataset.index if isinstance(dataset, ImageDataset) else None
         self._data = RunData(dataset, splits, model.hparams, model.device)
         self._batch_size = optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device)
         if model.preprocessor is not None:  # the model normalises for itself
             self._data.prepare = lambda pixels, draws: to_unit_range(pixels)
         self.names = dataset.configured(model.hparams).domain_names(args.data_dir)
         self.targets = args.test_envs
-        if dataset.class_names != model.class_names or self.names != model.info["domains"]:
+        same_domains = list(map(visible, self.names)) == list(map(visible, model.info["domains"]))
+        if dataset.class_names != model.class_names or not same_domains:
             raise UserError(f"The data in {args.data_dir} has other domains or classes than the run was trained with.")
         self.changed = not fingerprints.data_of(args, dataset).same(model.header.identity.data)
         if self.changed:
@@ -39,6 +71,9 @@ class RunSplits:
         cached = takes_prefixes and model.info.get("cached_prefix")
         if cached and feature_cache.serve_if_kept(model.algorithm, self._data, model.info["backbone"], model.precision):
             self.network = model.algorithm.predict
+
+    def files(self) -> Iterator[str]:
+        return self.index.files() if self.index else iter(())
 
     def positions(self, env: int) -> np.ndarray:
         split = self._data.splits[env]

@@ -10,13 +10,14 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 from tabulate import tabulate
 
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference import calibration
+from domainbed_ext.inference import calibration as calibrations
+from domainbed_ext.inference import run_splits, seen
 from domainbed_ext.inference.labelled import Scored, score_images, score_split
-from domainbed_ext.inference.model import load_tuned, thresholds
-from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.runs import formats, metrics
+from domainbed_ext.inference.model import files_of, load_tuned, thresholds
+from domainbed_ext.runs import formats, metrics, outputs
+from domainbed_ext.typed_text import visible
 
 Scores = dict[str, dict[str, Any]]
 
@@ -38,23 +39,41 @@ def evaluate(
     skip_bad: bool,
     coverages: Sequence[float] | None = None,
     columns: Hparams | None = None,
+    calibration: Path | None = None,
+    output: Path | None = None,
 ) -> Scores:
-    """The figures of each domain: of a labelled folder or a manifest, or else of the run's own splits."""
-    models = load_tuned(runs, device, as_trained=images is None)
+    """The figures of each domain: of a labelled folder or a manifest, or else of the run's own splits.
+
+    `output` is where the caller will write them. It is refused before the work if that would lose a file.
+    """
+    written = [output] if output else []
+    outputs.check(written, [*runs, *filter(None, [images])])
+    models = load_tuned(runs, device, as_trained=images is None, calibration=calibration)
+    outputs.check(written, files_of(runs, models, calibration))
     if coverages is None:
         coverages = _USUAL_COVERAGES if len(models) == 1 and models[0].calibration else ()
     by_coverage = thresholds(models, coverages)
     if images is not None:
-        domains = score_images(models, images, skip_bad, columns or {})
-    elif len(models) > 1:
-        raise UserError("An ensemble needs --images: each run has its own splits, and trained on the others' images.")
-    else:
-        splits = RunSplits(models[0], data_dir, takes_prefixes=True)
-        domains = {splits.label(env): score_split(models[0], splits, env) for env in splits.domains()}
-    return {name: _figures(scored, by_coverage) for name, scored in domains.items()}
+        domains = score_images(models, images, skip_bad, columns or {}, output)
+        return {name: _figures(scored, by_coverage) | _counts(scored) for name, scored in domains.items()}
+    members, scores = run_splits.of_ensemble(models, data_dir), {}
+    outputs.check(written, (file for splits in members for file in splits.files()))
+    for env in members[0].domains():
+        each = [score_split(model, splits, env) for model, splits in zip(models, members, strict=True)]
+        together = Scored(models, each[0].labels, [one.scores[0] for one in each])
+        scores[members[0].label(env)] = _figures(together, by_coverage)
+    return scores
+
+
+def _counts(scored: Scored) -> dict[str, Any]:
+    met = {f"{use}_on": scored.seen and int(scored.seen[use].sum()) for use in seen.USES}
+    return met | {"unknown_classes": scored.unknown}
 
 
 def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
+    if not len(scored.labels):
+        empty = {"images": 0, "class_accuracy": {}, "confusion": {}, "coverage": []}
+        return empty | dict.fromkeys([*metrics.METRICS, "error_auroc"])
     predictions, names = scored.for_metrics, scored.models[0].class_names
     correct, uncertainty = predictions.correct, scored.prediction.uncertainty.numpy()
     confusion: dict[str, dict[str, int]] = {}
@@ -78,7 +97,7 @@ def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
 def _at_coverage(asked: float, threshold: float, uncertainty: np.ndarray, correct: np.ndarray) -> dict[str, Any]:
     answered = uncertainty <= threshold
     # Ties are kept whole: images are in the order of their classes, which must not decide.
-    surest = uncertainty <= np.sort(uncertainty)[calibration.answered(asked, len(correct)) - 1]
+    surest = uncertainty <= np.sort(uncertainty)[calibrations.answered(asked, len(correct)) - 1]
     return {
         "asked": asked,
         "reached": float(answered.mean()),
@@ -88,11 +107,28 @@ def _at_coverage(asked: float, threshold: float, uncertainty: np.ndarray, correc
 
 
 def as_text(scores: Scores) -> str:
-    blocks = [_summary(scores), _coverages(scores), _class_accuracies(scores)]
-    return "\n\n".join([*filter(None, blocks), *(_confusions(name, s["confusion"]) for name, s in scores.items())])
+    blocks = [_summary(scores), _cautions(scores), _coverages(scores), _class_accuracies(scores)]
+    confusions = [_confusions(visible(name), s["confusion"]) for name, s in scores.items() if s["images"]]
+    return "\n\n".join([*filter(None, blocks), *confusions])
+
+
+def _cautions(scores: Scores) -> str:
+    lines = []
+    for name, s in scores.items():
+        total = counted(s["images"], "image")
+        if s.get("trained_on"):
+            lines.append(f"{name}: {s['trained_on']:,} of its {total} trained the model, so its figures are too good.")
+        if s.get("validated_on"):
+            lines.append(f"{name}: {s['validated_on']:,} of its {total} selected the model, as validation images.")
+        if unknown := s.get("unknown_classes"):
+            classes = examples([f"{label} ({count:,})" for label, count in unknown.items()])
+            count = counted(sum(unknown.values()), "further image")
+            lines.append(f"{name}: {count} could not be scored, since the model lacks their class: {classes}.")
+    return "\n".join(map(visible, lines))
 
 
 def _table(rows: list[list[Any]], headers: list[str], digits: Any = ".1f", texts: int = 1) -> str:
+    rows, headers = [[*map(visible, row[:texts]), *row[texts:]] for row in rows], list(map(visible, headers))
     return tabulate(rows, headers, floatfmt=digits, missingval="n/a", disable_numparse=list(range(texts)))
 
 
@@ -102,7 +138,7 @@ def _percent(share: float | None) -> float | None:
 
 def _summary(scores: Scores) -> str:
     registered = metrics.METRICS.values()
-    fitted_on = next(iter(scores.values())).get("calibrated_on")
+    fitted_on = next((s["calibrated_on"] for s in scores.values() if "calibrated_on" in s), None)
     rows = [
         [name, s["images"], *(s[m.name] and m.in_tables(s[m.name]) for m in registered), s["error_auroc"]]
         + [_percent(s.get("uncalibrated_error"))] * bool(fitted_on)

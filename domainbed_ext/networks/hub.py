@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from domainbed_ext import files
 from domainbed_ext.errors import UserError, counted, examples, raise_if_out_of_memory
 from domainbed_ext.log import warn_once
-from domainbed_ext.networks import adapters, hub_files, hub_images
+from domainbed_ext.networks import adapters, hub_files
 
 # A masked autoencoder would see a quarter of each image, and a detector would fetch its backbone.
 _OVERRULED = {"mask_ratio": 0.0, "use_pretrained_backbone": False}
@@ -132,7 +132,7 @@ def build(name: str, input_shape: Sequence[int], pretrained: bool) -> HubNetwork
     options = {"trust_remote_code": False, "dtype": torch.float32}
     try:
         with _quiet(transformers.logging):
-            overruled = {key: value for key, value in _OVERRULED.items() if key in settings}
+            overruled: dict[str, Any] = {key: value for key, value in _OVERRULED.items() if key in settings}
             if "model_args" in settings:  # timm's. transformers sets the number of classes itself
                 overruled["model_args"] = {
                     k: v for k, v in (settings["model_args"] or {}).items() if k != "num_classes"

@@ -135,9 +135,10 @@ def _statements(path: Path, changed: int) -> tuple[bool, Hparams]:
     stated: Hparams = {}
     for place in _SETTINGS:
         settings = getattr(content.get(place), "__dict__", None) or content.get(place)
-        for ours, names in _PREPROCESSING.items() if isinstance(settings, Mapping) else ():
-            for value in filter(_is_numbers, map(settings.get, names)):  # type: ignore[union-attr]
-                values = np.ravel(value).tolist()
+        if not isinstance(settings, Mapping):
+            continue
+        for ours, names in _PREPROCESSING.items():
+            for values in [np.ravel(settings[name]).tolist() for name in names if _is_numbers(settings.get(name))]:
                 stated.setdefault(ours, values[-1] if ours == "image_size" else values * (3 if len(values) == 1 else 1))
     return "class_names" in content and "model_dict" in content, stated
 

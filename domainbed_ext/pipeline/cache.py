@@ -63,7 +63,7 @@ class CachedDomain:
         return len(self.original_sizes) * 3 * self.side**2
 
     def read(self, positions: np.ndarray) -> np.ndarray:
-        """(len(positions), side, side, 3) uint8. Each image is checked as it is read, so an idle entry costs nothing."""
+        """(len(positions), side, side, 3) uint8. Each image is checked as it is read."""
         pixels = self._read(positions)
         if self.mended and not self._match(pixels, positions):
             fresh = self.mended()

@@ -16,25 +16,29 @@ _OF_A_RUN = (
 _OF_A_SWEEP = ("plans", ".claims")
 
 
-def check(output: Path, inputs: Iterable[str | os.PathLike[str]] = (), is_own: bool = False) -> None:
+def check(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]] = (), is_own: bool = False) -> None:
     """Under whatever name or link. A folder among the inputs stands for its files if it is a run's.
 
     `is_own` is for the command whose part it is to write that file of a run.
     """
-    if output.is_dir():
-        raise UserError(f"{output} is a folder. Give the name of a file.")
-    if output.exists() and not output.is_file():
-        raise UserError(f"{output} is a device or a pipe. Give the name of a file.")
-    if not is_own and any(map(_belongs_to_a_run, (output, Path(os.path.realpath(output))))):
-        raise UserError(f"{output} is one of a run's own files, which would be lost. Choose another name.")
-    if not output.exists():
-        return
-    written = output.stat()
-    for given in inputs:
+    existing = {}
+    for output in outputs:
+        if output.exists() and not output.is_file():
+            raise UserError(f"{output} is {'a folder' if output.is_dir() else 'a device'}. Give the name of a file.")
+        if not is_own and any(map(_belongs_to_a_run, (output, Path(os.path.realpath(output))))):
+            raise UserError(f"{output} is one of a run's own files, which would be lost. Choose another name.")
+        if output.exists():
+            existing[_inode(output)] = output
+    for given in inputs if existing else ():
         for path in filter(_belongs_to_a_run, Path(given).iterdir()) if os.path.isdir(given) else [given]:
-            if os.path.exists(path) and os.path.samestat(written, os.stat(path)):
-                same = "" if os.fspath(path) == str(output) else f" (as {os.fspath(path)})"
-                raise UserError(f"{output} is also an input{same}, and would be lost. Choose another name.")
+            if os.path.exists(path) and (lost := existing.get(_inode(path))):
+                same = "" if os.fspath(path) == str(lost) else f" (as {os.fspath(path)})"
+                raise UserError(f"{lost} is also an input{same}, and would be lost. Choose another name.")
+
+
+def _inode(path: str | os.PathLike[str]) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def _belongs_to_a_run(path: Path) -> bool:

@@ -13,12 +13,19 @@ def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("calibrate", __doc__)
     parser.add_argument("--model", type=Path, required=True, help="a run folder, or a model file")
     common.add_labelled_images(parser, "the source validation images of the run")
+    parser.add_argument("--output", type=Path, help="a JSON file for the fit; default: beside the model")
     return parser
 
 
 def _calibrate(options: argparse.Namespace) -> None:
     fit_calibration.calibrate(
-        options.model, options.images, options.data_dir, options.device, options.skip_bad_files, common.columns(options)
+        options.model,
+        options.images,
+        options.data_dir,
+        options.device,
+        options.skip_bad_files,
+        common.columns(options),
+        options.output,
     )
 
 

@@ -3,9 +3,12 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from domainbed_ext import log, plugins
 from domainbed_ext.runs.arguments import KEEP_MODELS, LOGGERS
+
+_READING = ("encoding", "image_root", "skip_unlabeled")
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -72,6 +75,12 @@ def add_inference_flags(parser: argparse.ArgumentParser, roles: Sequence[str] = 
     parser.add_argument("--skip_bad_files", action="store_true", help="leave out files that are missing or broken")
     for role in roles:
         parser.add_argument(f"--{role}_column", help="its heading in a manifest; default: as in training")
+    parser.add_argument("--encoding", help="of a manifest, such as utf-16 or cp1252; default: utf-8")
+    parser.add_argument("--image_root", help="the folder of a manifest's images, absolute or from the manifest's")
+
+
+def add_calibration(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--calibration", type=Path, help="a fit from calibrate --output; default: the model's own")
 
 
 def add_labelled_images(parser: argparse.ArgumentParser, default: str) -> None:
@@ -80,7 +89,10 @@ def add_labelled_images(parser: argparse.ArgumentParser, default: str) -> None:
     data.add_argument("--images", type=Path, help=f"{layouts}; default: {default}")
     data.add_argument("--data_dir", help="the data of the run, if it has moved")
     add_inference_flags(parser, ("path", "label", "domain"))
+    parser.add_argument("--skip_unlabeled", action="store_true", help="pass over a manifest's rows that have no label")
 
 
-def columns(options: argparse.Namespace) -> dict[str, str]:
-    return {name: value for name, value in vars(options).items() if name.endswith("_column") and value is not None}
+def columns(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings for reading a manifest that were given."""
+    names = [name for name in vars(options) if name.endswith("_column") or name in _READING]
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}

@@ -15,6 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", type=Path, nargs="+", required=True, help="run folders, or model files")
     common.add_labelled_images(parser, "the splits of the run")
     parser.add_argument("--coverage", type=float, nargs="+", help="of a calibrated model; default: 0.9 0.8")
+    common.add_calibration(parser)
     parser.add_argument("--output", type=Path, help="also write the figures to this JSON file")
     return parser
 
@@ -28,6 +29,8 @@ def _evaluate(options: argparse.Namespace) -> None:
         options.skip_bad_files,
         options.coverage,
         common.columns(options),
+        options.calibration,
+        options.output,
     )
     log.info(scoring.as_text(scores))
     if options.output:

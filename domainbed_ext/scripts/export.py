@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_ext import log
 from domainbed_ext.inference import exporting
 from domainbed_ext.scripts import common
 
@@ -13,12 +14,13 @@ def make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser("export", __doc__)
     parser.add_argument("--model", type=Path, required=True, help="a run folder, or a model file")
     parser.add_argument("--output", type=Path, required=True, help="the .onnx or .pt2 file to write")
+    common.add_calibration(parser)
     return parser
 
 
 def _export(options: argparse.Namespace) -> None:
-    exporting.export(options.model, options.output)
-    print(f"Wrote {options.output}")
+    exporting.export(options.model, options.output, options.calibration)
+    log.info(f"Wrote {options.output}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

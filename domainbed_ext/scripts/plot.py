@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_ext import log
 from domainbed_ext.reporting import figures
+from domainbed_ext.runs import outputs
 from domainbed_ext.scripts import common
 
 
@@ -30,6 +32,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _plot(options: argparse.Namespace) -> None:
+    stem = options.output.with_suffix("") if options.output.suffix.lower() in (".pdf", ".png") else options.output
+    written = [Path(f"{stem}.{kind}") for kind in ("pdf", "png")]
+    outputs.check(written, getattr(options, "runs", []))
     if options.figure == "lambdas":
         figure = figures.sensitivity(options.input_dir)
     elif options.figure == "curves":
@@ -37,8 +42,8 @@ def _plot(options: argparse.Namespace) -> None:
     else:
         from domainbed_ext.inference import model_figures  # imports torch
 
-        figure = getattr(model_figures, options.figure)(options.runs, options.data_dir)
-    print("Wrote", " and ".join(map(str, figures.save(figure, options.output))))
+        figure = getattr(model_figures, options.figure)(options.runs, options.data_dir, written)
+    log.info("Wrote " + " and ".join(map(str, figures.save(figure, options.output))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

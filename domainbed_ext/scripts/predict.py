@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_ext import log
 from domainbed_ext.inference import predicting
 from domainbed_ext.scripts import common
 
@@ -21,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=float,
         help="add a column `abstain`, set so that this share of the calibration images is answered",
     )
+    common.add_calibration(parser)
     common.add_inference_flags(parser)
     return parser
 
@@ -34,8 +36,9 @@ def _predict(options: argparse.Namespace) -> None:
         options.skip_bad_files,
         options.coverage,
         common.columns(options),
+        options.calibration,
     )
-    print(f"Wrote {count:,} predictions to {options.output}")
+    log.info(f"Wrote {count:,} predictions to {options.output}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
