@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from domainbed_ext import datasets, hparams_registry
-from domainbed_ext.datasets import lists
+from domainbed_ext.datasets import digests, lists
 from domainbed_ext.datasets.index import Part
 from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.errors import UserError
@@ -231,6 +231,13 @@ def test_no_handwritten_digit_is_in_two_demo_domains():
     names = [path.split("/")[1] for domain in index.domains for path in domain.paths]
     assert len(names) == len(set(names)) == 1797 + 600
     assert (index.classes, index.notes) == (list("0123456789"), [])
+
+
+def test_the_demos_files_are_the_same_on_every_machine():
+    index = index_of("DemoDigits", ".")
+    assert digests.content_fingerprint(index, with_parts=False) == "ee39073a9f5a"
+    with Image.open(index.domains[1].file(0)) as image:
+        image.verify()
 
 
 def test_the_mnist_datasets(tmp_path):

@@ -61,7 +61,7 @@ def _metadata(model: TrainedModel) -> dict[str, Any]:
     preprocessing = {
         "color": "RGB, turned by its EXIF orientation, with transparency on white",
         "resize": "to the input's height and width, whatever its aspect, with Pillow's bilinear filter",
-        "values": "over 255, as float32 of (batch, channel, height, width); the model normalises them itself",
+        "values": "float32 in [0, 1], as (batch, channel, height, width); the model normalises them itself",
         "pixel_range": model.hparams.get("pixel_range") or list(decoding.FULL_RANGE),
         "depth": (
             "a grayscale file of more than 8 bits becomes floor(256 * (value - low) / (high - low + 1)), clipped to 0 "
