@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -76,8 +77,15 @@ def manifest(scratch: Path, count: int) -> None:
         (scratch / path).touch()
         rows.append(f"{path},class{number % 100},site{number // 10 % 4},patient{number // 10}")
     (scratch / "labels.csv").write_text("\n".join(rows))
+    before = _cpu_seconds_of_children()
     usage = measure([*_MODULE, __spec__.name, "index", str(scratch / "labels.csv")], os.environ, scratch / "log")
-    print(f"{count:,} rows: {usage.seconds:.1f} s and {usage.host_gb:.2f} GB, whole process")
+    cpu = _cpu_seconds_of_children() - before
+    print(f"{count:,} rows: {usage.seconds:.1f} s ({cpu:.1f} s of CPU) and {usage.host_gb:.2f} GB, whole process")
+
+
+def _cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def runs(scratch: Path) -> None:

@@ -71,6 +71,7 @@ FORMS = {
     "kaggle.csv": (lambda r: one_hot(r).assign(age=50), ["label_column"]),
     "wilds.csv": (lambda r: r.rename(columns={"label": "y", "domain": "hospital"}), ["domain_column", "label_column"]),
     "metadata.jsonl": (lambda r: r.rename(columns={"path": "file_name"}).to_json(orient="records", lines=True), []),
+    "old_mac.jsonl": (lambda r: r.to_json(orient="records", lines=True).replace("\n", "\r"), []),
     "records.json": (lambda r: r.to_json(orient="records", indent=1), []),
     "coco.json": (lambda r: json.dumps(coco(r)), ["domain_column"]),
     "label_studio.json": (lambda r: json.dumps(tasks(r)), ["image_root"]),
@@ -112,7 +113,7 @@ def test_a_missing_file_is_never_replaced_by_a_namesake(tmp_path):
 
 def test_a_split_columns_own_values_are_mapped_as_the_message_shows(home, tmp_path):
     manifest = saved(home, rows_of(home).assign(split=["0", "0", "0", "id_val", "2"] * 9))
-    with pytest.raises(UserError, match='"split_values": {"0": "train", "2": "test", "id_val": "val"}'):
+    with pytest.raises(UserError, match=r'"split_values": {"0": "train", "2": "test", "id_val": "val"}'):
         index_of("Manifest", manifest, split="official")
     hparams = TINY | {"split_values": {"0": "train", "2": "test", "id_val": "val"}}
     assert index_of("Manifest", manifest, split="official", **hparams).domains[0].parts.tolist() == [1, 1, 1, 2, 3] * 3
@@ -158,6 +159,7 @@ PAIRS = [" ".join(pair) for pair in itertools.combinations(["haze", "road", "wat
         (["['cat']", "['dog']", "['cat', 'dog']"], "several"),
         (["cloudy", *PAIRS], "several"),
         ([str(n) for n in range(1000)] * 3, None),
+        (["3+3", "3+4", "4+3", "4+4"], None),
         (["0.5", "1.0", "1.5"], None),
         (["baseball", "bat", "baseball bat", "dog", "hot dog", "hot tub", "tench, Tinca tinca"], None),
         ([f"{colour} {thing}" for colour in "abcd" for thing in "wxyz"] * 2, None),
@@ -166,6 +168,11 @@ PAIRS = [" ".join(pair) for pair in itertools.combinations(["haze", "road", "wat
 def test_classes_are_told_from_other_columns(labels, kind):
     found = label_kinds.objection(labels)
     assert (found and found.split()[0]) == kind
+
+
+def test_labels_that_look_alike_are_named(home):
+    rows = rows_of(home, {"dog": "cat.", "fox": "\uff43at"})
+    assert "'cat' and 'cat.', 'cat' and '\uff43at'" in index_of("Manifest", saved(home, rows)).notes[0]
 
 
 def test_one_file_under_two_labels_is_named(data, tmp_path, said):
@@ -215,7 +222,7 @@ def test_a_class_in_one_group_is_named_and_stored_runs_keep_their_splits(home, c
     rows = rows.assign(group=rows.path.where(rows.label != "fox", rows.domain))
     args = TrainArgs(str(saved(home, rows)), "Manifest", hparams=json.dumps(TINY))
     hparams = setup.resolve(args)[0]
-    dataset, splits = setup.load_dataset(args, hparams)
+    splits = setup.load_dataset(args, hparams)[1]
     assert [split.not_validated for split in splits[1:]] == [("fox",)] * 2
     assert "photo has no validation image of fox" in caplog.text
     recorded = {name: value for name, value in hparams.items() if name != "stratify_groups"}

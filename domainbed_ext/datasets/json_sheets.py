@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,13 +32,13 @@ def table(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, list[st
 def _objects(path: Path, text: str) -> Callable[[], _Objects]:
     """Lines are parsed in each pass, and so never all held."""
     try:
-        whole = _decode(text) if path.suffix.lower() == ".json" else None
+        whole = _decode(text) if path.suffix.lower() == ".json" or text.lstrip()[:1] == "[" else None
     except (ValueError, RecursionError) as error:
         if not str(error).startswith("Extra data"):  # which is JSON Lines under the other name
             raise UserError(f"{path} is not valid JSON: {error}") from None
         whole = None
     if whole is None:
-        return functools.partial(_lines, path, text.split("\n"))
+        return functools.partial(_lines, path, re.split("\r\n?|\n", text))
     try:
         items = _coco(whole) if isinstance(whole, dict) else list(map(_flat_task, whole))
     except (LookupError, TypeError, AttributeError):

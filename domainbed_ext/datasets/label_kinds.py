@@ -8,7 +8,7 @@ from domainbed_ext.errors import examples
 
 # As many grades or sizes may well be classes.
 _FEW = 10
-_QUANTITY = re.compile(r"[-+\u2212]?[$€£¥]? ?[-+]?(\d[\d ,.']*|\.\d+)(e[-+]?\d+)? ?([$€£¥%]|[a-z]{1,3})?", re.I)
+_QUANTITY = re.compile(r"[-+\u2212]?[$€£¥]? ?[-+]?(\d[\d ,.']*|\.\d+)(e[-+]?\d+)? ?([$€£¥%]|[a-z]{2,3})?", re.I)
 _WHOLE = re.compile(r"-?\d+(\.0+)?")
 
 
@@ -41,7 +41,7 @@ def _several(names: Collection[str]) -> list[str]:
             joined = [name for name in joined if any(uses[part] > 1 for part in parts[name])]
         elif len(names) <= 1.5 * len(uses) or len({len(own) for own in parts.values()}) == 1:
             # Ordinary names hold these too, and "baseball bat" is neither a baseball nor a bat.
-            alone = {part for own in parts.values() if len(own) == 1 for part in own}
+            alone = {part for name in names if separator not in name for part in parts[name]}
             joined = [name for name in joined if parts[name] <= alone]
             joined = joined if len(joined) >= len(names) / 5 else []
         if joined:

@@ -157,6 +157,8 @@ def read(
             )
         if role in ("label", "domain", "group"):
             cells[:] = _one_spelling(listed, role)
+        if role in ("label", "domain"):
+            listed = listed._replace(notes=[*listed.notes, *_look_alikes(listed, role)])
     for role, limit in (("label", limits.MANIFEST_LABELS), ("domain", limits.MANIFEST_DOMAINS)):
         count = len(set(listed.columns.get(role, ())))
         limits.check(f"The number of {role}s in {path}", count, limit, "Is that the right column?")
@@ -190,6 +192,17 @@ def _one_spelling(listed: Sheet, role: str) -> list[str]:
                 "characters. Spell them alike if they are one, or else more differently."
             )
     return [composed[cell] for cell in cells]
+
+
+def _look_alikes(listed: Sheet, role: str) -> list[str]:
+    """Names that differ in a full stop or in full-width letters may be meant so, and are not refused."""
+    first: dict[str, str] = {}
+    pairs = [
+        f"{other!r} and {name!r}"
+        for name in dict.fromkeys(listed.columns[role])
+        if (other := first.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,"), name)) != name
+    ]
+    return [f"{listed.path} has {role}s that look alike, and are kept apart: {examples(pairs)}."] * bool(pairs)
 
 
 def _check_groups(listed: Sheet, within_domains: bool) -> None:

@@ -120,7 +120,7 @@ def _open(
         if keys.count(keys[place]) > 1:
             raise UserError(f"{path}: two columns are named {header[place]!r}. Rename one.")
     if absent := [role for role in required if role not in getters]:
-        if not is_json:
+        if not is_json and "path" in absent:
             csv_sheets.check_header_is_not_further_down(path, text, lacking, len(absent))
         first = list(itertools.islice(rows, _ROWS_SAMPLED)) if "path" in getters else []
         rows, sample = itertools.chain(first, rows), [cells for _, cells in first]
