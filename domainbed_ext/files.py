@@ -70,7 +70,7 @@ def check_archive(path: Path, advice: str = "Copy or fetch it again.") -> None:
                 with archive.open(member) as content:
                     while content.read(2**20):
                         pass
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError, OverflowError) as error:
         raise Damaged(f"{path} is cut off or damaged ({str(error)[:80]}). {advice}") from None
 
 

@@ -39,7 +39,7 @@ def _several(names: Collection[str]) -> list[str]:
         uses = Counter(part for own in parts.values() for part in own)
         if separator in ";|":
             joined = [name for name in joined if any(uses[part] > 1 for part in parts[name])]
-        elif len(names) <= 1.5 * len(uses) or len({len(own) for own in parts.values()}) == 1:
+        elif len(names) <= 1.5 * len(uses) or len({name.count(separator) for name in names}) == 1:
             # Ordinary names hold these too, and "baseball bat" is neither a baseball nor a bat.
             alone = {part for name in names if separator not in name for part in parts[name]}
             joined = [name for name in joined if parts[name] <= alone]

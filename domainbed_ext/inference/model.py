@@ -279,10 +279,10 @@ def load_tuned(
 
 
 def files_of(runs: Sequence[Path], models: Sequence[TrainedModel], calibration: Path | None = None) -> Iterator[Path]:
-    """What no output may replace: the runs, their calibrations, and the sheets that they were trained from."""
+    """What no output may replace: the runs, their calibrations, and the sheets and weights that trained them."""
     for run, model in zip(runs, models, strict=True):
         yield from (run, model_path(run).parent, calibrations.path_of(model_path(run)))
-        yield from [Path(model.args.data_dir).expanduser()] if model.args.data_dir else []
+        yield from (Path(path).expanduser() for path in (model.args.data_dir, model.hparams.get("weights")) if path)
     yield from filter(None, [calibration])
 
 

@@ -9,10 +9,8 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.runs import folder as run_folder
 
 CALIBRATION_SUFFIX = ".calibration.json"
-_OF_A_RUN = (
-    run_folder.RECORDS, run_folder.OUTPUT, run_folder.ERRORS, run_folder.DONE, run_folder.FAILED, run_folder.DIVERGED,
-    run_folder.LOCK, "*.pkl", f"model*{CALIBRATION_SUFFIX}",
-)  # fmt: skip
+_NAMED = [name for constant, name in vars(run_folder).items() if constant.isupper() and isinstance(name, str)]
+_OF_A_RUN = (*_NAMED, "*.pkl", f"model*{CALIBRATION_SUFFIX}")
 _OF_A_SWEEP = ("plans", ".claims")
 
 
