@@ -12,17 +12,17 @@ from domainbed_ext import aliases
 from domainbed_ext.version import __version__
 
 if TYPE_CHECKING:
-    from domainbed_ext.api import collect, sweep, train
+    from domainbed_ext.api import collect, evaluate, inspect_site, plot, sweep, train
     from domainbed_ext.inference.model import TrainedModel
 
-__all__ = ["__version__", "collect", "load_model", "register", "sweep", "train"]
+__all__ = ["__version__", "collect", "evaluate", "inspect_site", "load_model", "plot", "register", "sweep", "train"]
 
 aliases.install()
 
 
 def __getattr__(name: str) -> object:
     """The API is imported on first use, so that any one module can be imported without the rest."""
-    if name not in ("collect", "sweep", "train"):
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from domainbed_ext import api
 
@@ -44,12 +44,13 @@ def register() -> None:
     upstream.register()
 
 
-def load_model(run: str | PathLike[str], device: str = "cpu") -> TrainedModel:
+def load_model(run: str | PathLike[str], device: str = "cpu", calibration: str | PathLike[str] | None = None) -> TrainedModel:
     """Loads the weights that training-domain validation selected, with their calibration if there is one.
 
     Args:
         run: A run's folder, or a model file.
         device: Where the model is put.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
 
     Returns:
         An `nn.Module` from images, as uint8 or in [0, 1], to class scores.
@@ -64,4 +65,4 @@ def load_model(run: str | PathLike[str], device: str = "cpu") -> TrainedModel:
     """
     from domainbed_ext.inference import model
 
-    return model.load(run, device)
+    return model.load(run, device, calibration=calibration)

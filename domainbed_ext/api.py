@@ -14,13 +14,16 @@ from domainbed_ext import datasets, hparam, log, plugins
 from domainbed_ext.datasets import resolve_test_envs
 from domainbed_ext.errors import JobsFailed, UnknownName, UserError
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.states import State
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
+    from domainbed_ext.inference.scoring import Scores
     from domainbed_ext.reporting.presenting import Rescoring
     from domainbed_ext.sweeping.launchers.base import Launcher
     from domainbed_ext.sweeping.launching import SweepResult
@@ -32,6 +35,8 @@ Names = str | Sequence[str]
 Domains = int | str | Sequence[int | str]
 
 _LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to", "parents")
+_READING, _READING_LABELS = ("path_column", "encoding", "image_root"), ("label_column", "domain_column", "skip_unlabeled")
+_FIGURES = ("curves", "tsne", "uncertainty", "lambdas")
 
 
 def train(
@@ -60,6 +65,7 @@ def train(
     plugins: Names | None = None,
     stop_after: int | None = None,
     parents: Names | None = None,
+    init_from: PathLike | None = None,
     **other: Any,
 ) -> TrainResult:
     """Trains one run, resumes it or, if it is finished, only reads it. A keyword that is None takes its default.
@@ -68,7 +74,8 @@ def train(
         dataset: A name or a class. By default `RotatedMNIST`, as in DomainBed.
         data_dir: The folder of the data, or a manifest.
         algorithm: A name or a class. By default `ERM`.
-        test_envs: The held-out domains, by number or name. By default the first; `[]` trains on all.
+        test_envs: The held-out domains, by number or name. By default the first, if there are several;
+            `[]` trains on all.
         output_dir: The run's folder. By default `train_output`.
         hparams: Hyperparameters that override the defaults.
         split: `"domainbed"` or `"official"`; short for that hyperparameter.
@@ -88,6 +95,7 @@ def train(
         log_to: `"tensorboard"`, `"wandb"` or both.
         plugins: Modules to import first.
         stop_after: Pause at the first checkpoint from this step on. The result is then that so far.
+        init_from: A run whose model this one starts from, head included.
         parents: For a recipe's derived row, which sets it.
         **other: `test_env` stands for `test_envs`. Any other is refused.
 
@@ -111,8 +119,14 @@ def train(
     if "test_env" in flags:
         flags["test_envs"] = flags.pop("test_env")
     given = _normalized(flags, TrainArgs.__dataclass_fields__)
-    targets = given.pop("test_envs", [0])
+    targets = given.pop("test_envs", None)
     args = _typed(TrainArgs.from_dict, given)
+    if args.init_from:
+        from domainbed_ext.training import warm_start  # imports torch
+
+        args.hparams = hparam.format_overrides(warm_start.inherited(args.init_from, args.dataset, args.overrides))
+    if targets is None:
+        targets = [0] * (datasets.num_environments(args.dataset, args.data_dir, args.overrides) > 1)
     args.test_envs = resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
     args.check()
     from domainbed_ext.training import session  # imports torch
@@ -253,6 +267,168 @@ def collect(
     for line in formats.left_out_lines(report):
         log.warn(line)
     return formats.as_frame(report)
+
+
+def evaluate(
+    model: PathLike | Sequence[PathLike],
+    *,
+    images: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    coverage: float | Sequence[float] | None = None,
+    calibration: PathLike | None = None,
+    output: PathLike | None = None,
+    thumbnails: bool = True,
+    device: str | None = None,
+    skip_bad_files: bool = False,
+    plugins: Collection[str] = (),
+    **reading: Any,
+) -> Scores:
+    """Scores a run's selected model, or an ensemble of several, on labelled images.
+
+    Args:
+        model: Run folders or model files.
+        images: A labelled folder or manifest. By default the run's own validation and test images.
+        data_dir: The run's data, if it has moved.
+        coverage: Shares of images to answer, for a calibrated model. By default 0.9 and 0.8.
+        calibration: A file from `calibrate --output`, in place of the model's own.
+        output: A JSON file to write or, if its name ends in `.html`, a page.
+        thumbnails: Whether the page shows images.
+        device: By default a GPU if there is one.
+        skip_bad_files: Leave out files that are missing or broken.
+        plugins: Modules to import first.
+        **reading: How to read a manifest: `path_column`, `label_column`, `domain_column`, `encoding`, `image_root`
+            and `skip_unlabeled`.
+
+    Returns:
+        By domain: every metric, the confusions, and under `"errors"` the wrong answers, the most confident first.
+
+    Example:
+        >>> import domainbed_ext
+        >>> scores = domainbed_ext.evaluate("runs/erm")
+        >>> 0 <= scores["photo (target)"]["accuracy"] <= 1
+        True
+    """
+    from domainbed_ext.inference import pages, scoring  # imports torch
+
+    columns = _normalized(reading | {"plugins": plugins}, [*_READING, *_READING_LABELS, "plugins"])
+    runs = [Path(run) for run in ([model] if isinstance(model, str | os.PathLike) else model)]
+    shares = [coverage] if isinstance(coverage, int | float) else coverage
+    if images and data_dir:
+        raise UserError("`images` takes the place of the run's own data, so `data_dir` has no meaning beside it.")
+    found = scoring.evaluated(
+        runs, _path(images), _plain(data_dir), device, skip_bad_files, shares, columns, _path(calibration), _path(output)
+    )
+    if output and pages.is_page(Path(output)):
+        pages.write_evaluation(found, Path(output), thumbnails)
+    elif output:
+        scoring.write_json(found.scores, Path(output))
+    return found.scores
+
+
+def inspect_site(
+    model: PathLike,
+    images: PathLike | Sequence[PathLike],
+    *,
+    output: PathLike | None = None,
+    calibration: PathLike | None = None,
+    save_calibration: PathLike | None = None,
+    thumbnails: bool = True,
+    device: str | None = None,
+    skip_bad_files: bool = False,
+    plugins: Collection[str] = (),
+    **reading: Any,
+) -> dict[str, Any]:
+    """Tells, without labels, how a new site's images differ from the sources' and how well the model may do there.
+
+    Args:
+        model: A calibrated run's folder, or its model file.
+        images: Image files, folders of them, or manifests.
+        output: A JSON file to write or, if its name ends in `.html`, a page.
+        calibration: A file from `calibrate --output`, in place of the model's own.
+        save_calibration: Where to write a calibration whose thresholds for abstaining are set on these images.
+        thumbnails: Whether the page shows images.
+        device: By default a GPU if there is one.
+        skip_bad_files: Leave out files that are missing or broken.
+        plugins: Modules to import first.
+        **reading: How to read a manifest: `path_column`, `encoding` and `image_root`.
+
+    Returns:
+        The report, with `shift_p_value`, `estimated_accuracy`, `class_shares`, `nearest_source` and `least_familiar`.
+
+    Raises:
+        UserError: If there are too few images, or the model is not calibrated.
+
+    Example:
+        >>> import domainbed_ext
+        >>> report = domainbed_ext.inspect_site("runs/erm", "new_site")  # doctest: +SKIP
+        >>> report["shift_p_value"], report["estimated_accuracy"]  # doctest: +SKIP
+    """
+    from domainbed_ext.inference import new_site, pages  # imports torch
+
+    columns = _normalized(reading | {"plugins": plugins}, [*_READING, "plugins"])
+    places = [Path(place) for place in ([images] if isinstance(images, str | os.PathLike) else images)]
+    found = new_site.inspect(
+        Path(model), places, device, skip_bad_files, columns, _path(calibration), _path(save_calibration), _path(output)
+    )
+    if output and pages.is_page(Path(output)):
+        pages.write_site(found, Path(output), thumbnails)
+    elif output:
+        new_site.write_json(found.report, Path(output))
+    return found.report
+
+
+def plot(
+    figure: str,
+    *,
+    runs: PathLike | Sequence[PathLike] = (),
+    input_dir: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    output: PathLike | None = None,
+    plugins: Collection[str] = (),
+) -> Figure:
+    """Draws a figure.
+
+    Args:
+        figure: `"curves"`, `"tsne"` or `"uncertainty"`, of `runs`; or `"lambdas"`, of `input_dir`.
+        runs: Run folders.
+        input_dir: A sweep's folder.
+        data_dir: The runs' data, if it has moved.
+        output: Where to save it, as PDF and as PNG.
+        plugins: Modules to import first.
+
+    Returns:
+        The Matplotlib figure.
+
+    Example:
+        >>> import domainbed_ext
+        >>> len(domainbed_ext.plot("curves", runs="runs/erm").axes) > 0
+        True
+    """
+    from domainbed_ext.reporting import figures
+
+    if figure not in _FIGURES:
+        raise UnknownName("figure", figure, _FIGURES)
+    _normalized({"plugins": plugins}, ["plugins"])
+    folders = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not (input_dir if figure == "lambdas" else folders):
+        raise UserError(f"The figure {figure} needs `{'input_dir' if figure == 'lambdas' else 'runs'}`.")
+    written = figures.paths_of(Path(output)) if output else []
+    outputs.check(written, folders)
+    if figure == "lambdas":
+        drawn = figures.sensitivity(Path(input_dir or ""))
+    elif figure == "curves":
+        drawn = figures.averaging_curves(folders)
+    else:
+        from domainbed_ext.inference import model_figures  # imports torch
+
+        drawn = getattr(model_figures, figure)(folders, _plain(data_dir), written)
+    if output:
+        log.info("Wrote " + " and ".join(map(str, figures.save(drawn, Path(output)))))
+    return drawn
+
+
+def _path(given: PathLike | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def rescoring(images: PathLike | None, metric: str) -> Rescoring | None:

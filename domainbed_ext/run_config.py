@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -12,8 +13,9 @@ from domainbed_ext.datasets import MultipleDomainDataset
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.log import warn_once
-from domainbed_ext.networks import backbones
+from domainbed_ext.networks import backbones, hub_files
 from domainbed_ext.pipeline import source_sampling
+from domainbed_ext.runs import model_file
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import backbone_identity
 from domainbed_ext.runs.identity import Setting
@@ -82,7 +84,11 @@ class RunConfig:
     @cached_property
     def backbone(self) -> str:
         """With its weights, as results name it."""
-        return backbones.describe(self.hparams)
+        if not self.args.init_from:
+            return backbones.describe(self.hparams)
+        run, name = Path(self.args.init_from), hub_files.short_name(self.hparams["backbone"])
+        digest = model_file.digest(model_file.model_path(run))[:8]
+        return f"{name if hub_files.is_hub(name) else name.split('.')[0]} from {run.resolve().name} (SHA-256 {digest})"
 
     @cached_property
     def searchable(self) -> set[str]:
@@ -108,13 +114,14 @@ class RunConfig:
         resolved = {"backbone": backbone_identity(self.backbone), **lengths}
         return Setting.of(self.args, self.hparams, resolved, chosen, searched - typed)
 
-    def build_algorithm(self, dataset: MultipleDomainDataset) -> Algorithm:
+    def build_algorithm(self, dataset: MultipleDomainDataset, pretrained: bool = True) -> Algorithm:
+        hparams = self.hparams if pretrained else self.hparams | {"weights": backbones.RANDOM_WEIGHTS}
         sources = self.domains_per_step(len(dataset))
         with torch.random.fork_rng(devices=[], enabled=self.starts_from_a_probe):
             if self.starts_from_a_probe:  # so that the samples of a search also share any other random weights
                 torch.default_generator.manual_seed(seed_hash(sorted(self.args.test_envs), self.args.trial_seed))
             algorithm = self.algorithm_class.for_classes(
-                dataset.input_shape, dataset.class_names, sources, self.hparams
+                dataset.input_shape, dataset.class_names, sources, hparams
             )
         algorithm.set_length(self.gradient_steps)
         return algorithm

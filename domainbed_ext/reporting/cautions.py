@@ -44,7 +44,8 @@ def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
         found.append(f"the runs of {named(mixed)} were not all in the same precision.")
     if edited:
         found.append(f"the source of a plugin was edited between the runs of {named(edited)}.")
-    found += _of_the_data(runs) + _of_the_targets(runs) + _of_small_domains(runs) + _of_the_training(table, shown_rows)
+    found += _of_the_data(runs) + _of_the_splits(runs) + _of_the_targets(runs) + _of_the_starts(shown_rows)
+    found += _of_small_domains(runs) + _of_the_training(table, shown_rows)
     return [f"{WARNING} {text}" for text in found]
 
 
@@ -75,6 +76,31 @@ def _of_the_data(runs: Sequence[Run]) -> list[str]:
         infos = [run.header.info for run in runs if run.header.info and run.header.protocol == "official"]
         splits = {text for info in infos for text in dataset_class.split_notes(info.counts, info.validation_counts)}
         found += [f"this is not the official split. {text}" for text in sorted(splits)]
+    return found
+
+
+def _of_the_splits(runs: Sequence[Run]) -> list[str]:
+    infos, found = [run.header.info for run in runs if run.header.info], []
+    if any(info.split_passed_over for info in infos):
+        found.append(
+            "the folders' own split was pooled and split anew, so copies of one photo may lie on both sides. "
+            "--split official keeps it."
+        )
+    lacking = {f"{label} in {name}" for i in infos for name, own in (i.not_validated or {}).items() for label in own}
+    if lacking:
+        found.append(f"some classes lie in too few groups to have validation images: {examples(sorted(lacking))}.")
+    return found
+
+
+def _of_the_starts(shown_rows: Sequence[Row]) -> list[str]:
+    found = []
+    for row in shown_rows:
+        parents = [info.init_from for run in row.shown if (info := run.header.info) and info.init_from]
+        if seen := sorted({name for parent in parents for name in parent.seen_targets}):
+            found.append(
+                f"{row.label} started from a model that had trained on {examples(seen)}, so there its figure is not "
+                "that of an unseen domain."
+            )
     return found
 
 

@@ -30,10 +30,14 @@ def literal(text: str) -> str:
     return (" " if text.startswith("_") else "") + escaping.readable(text).replace("$", r"\$")
 
 
-def save(figure: Figure, output: Path) -> list[Path]:
-    """As PDF and PNG, whichever of the two suffixes `output` has, if any."""
+def paths_of(output: Path) -> list[Path]:
+    """A PDF and a PNG, whichever of the two suffixes `output` has, if any."""
     stem = output.with_suffix("") if output.suffix.lower() in (".pdf", ".png") else output
-    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("pdf", "png")]
+    return [stem.with_name(f"{stem.name}.{kind}") for kind in ("pdf", "png")]
+
+
+def save(figure: Figure, output: Path) -> list[Path]:
+    paths = paths_of(output)
     for path in paths:
         with files.atomic_file(path) as file:
             figure.savefig(file, format=path.suffix[1:], dpi=150)

@@ -57,6 +57,12 @@ def describe(table: Table) -> list[str]:
         notes.append(f"Source domains in each step: {sampled}.")
     if any(run.header.trained_part for run in shown):
         notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
+    if left_out := [run.header.info.left_out_of_sources or 0 for run in shown if run.header.info]:
+        notes += [
+            f"Source images left out of a run, since their group is in its target too: {_span(left_out)}."
+        ] * any(left_out)
+    if any(run.header.info and run.header.info.init_from for run in shown):
+        notes.append(f"Started from: {_by_row(rows, _start)}.")
     notes += _style_notes(rows) + _derived_notes(rows) + _halving_notes(table, rows)
     if any(run.header.info and run.header.hparams.get("averaging") == "swad" for run in shown):
         notes.append(
@@ -129,6 +135,8 @@ def _protocol(run: Run) -> str:
         split = "the manifest's split"
         if info.stand_in_holdout:
             split += f" (a domain with no val rows validates on a seeded {info.stand_in_holdout:.0%} of its train rows)"
+    elif info.stand_in_domains:
+        split += f" (a source without one validates on a seeded {info.stand_in_holdout:.0%})"
     elif info.stand_in_holdout:
         split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     elif info.stand_in_holdout is None and getattr(dataset_class, "OFFICIAL_FALLBACK_HOLDOUT", True):
@@ -226,6 +234,11 @@ def _halving_notes(table: Table, rows: Sequence[Row]) -> list[str]:
             "so its figures are not those of the whole search."
         )
     return notes
+
+
+def _start(run: Run) -> str:
+    parent = run.header.info and run.header.info.init_from
+    return f"a model that was trained on {examples(parent.sources)}" if parent else "the backbone's weights"
 
 
 def _precision(run: Run) -> str:

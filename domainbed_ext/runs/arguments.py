@@ -45,6 +45,7 @@ class TrainArgs:
     # For a derived run: the names of the folders beside its own that it is made from.
     parents: list[str] = field(default_factory=list)
     stop_after: int | None = None
+    init_from: str | None = None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":

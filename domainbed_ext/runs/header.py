@@ -19,12 +19,21 @@ from domainbed_ext.runs.lineage import Lineage
 UNKNOWN = "unknown"
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
 DOMAINBED_STEPS = 5001
-_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after"}
+_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after", "init_from"}
 _DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
 # What DomainBed's train does, and has no hyperparameter for.
 _DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
 _DOMAINBED_SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
 NAMES_A_NETWORK = re.compile(r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$")
+
+
+class StartingModel(msgspec.Struct):
+    """The model that `--init_from` named. The run's `backbone` has its digest."""
+
+    # The domains that trained it, or a model that it started from.
+    sources: list[str]
+    # By name, the targets of this run that are among those or share images with them, and the number of such images.
+    seen_targets: dict[str, int]
 
 
 class RunInfo(msgspec.Struct):
@@ -68,6 +77,15 @@ class RunInfo(msgspec.Struct):
     copied_counts: list[int] | None = None
     unseen_classes: list[list[str]] | None = None
     lineage: Lineage | None = None
+    # The sources with a seeded split, where the others have the official one.
+    stand_in_domains: list[str] | None = None
+    # Whether the user's folders have a split of their own, which was pooled and split anew.
+    split_passed_over: bool | None = None
+    # By source: the classes that lie in too few groups to have a validation image.
+    not_validated: dict[str, list[str]] | None = None
+    # Source images that were not used, since their group is in a target too.
+    left_out_of_sources: int | None = None
+    init_from: StartingModel | None = None
 
     def __post_init__(self) -> None:
         lists = self.environments, self.counts, self.validation_counts, self.inner_counts, self.copied_counts

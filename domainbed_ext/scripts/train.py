@@ -33,6 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--uda_holdout_fraction", type=float, help="share of the target that domain adaptation sees unlabeled")
     add("--skip_model_save", action="store_true")
     add("--save_model_every_checkpoint", action="store_true")
+    add("--init_from", metavar="RUN", help="continue from this run's model, head included")
     add("--stop_after", type=int, metavar="STEP", help="pause at the first checkpoint from this step on")
     add("--parents", nargs="+", help="for a recipe's derived row: the folders beside this run's that it is made from")
     common.add_run_flags(parser)

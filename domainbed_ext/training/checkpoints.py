@@ -1,44 +1,16 @@
-"""Saved models and resume state."""
+"""A run's saved models and resume state."""
 
-import pickle
-import struct
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from domainbed_ext import files
-from domainbed_ext.errors import Damaged, UserError, raise_if_out_of_memory
+from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.hub import HubNetwork
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
-from domainbed_ext.runs.formats import Format
 from domainbed_ext.training.setup import RunContext
-
-
-def save(path: Path, content: dict[str, Any], kind: Format) -> None:
-    with files.atomic_file(path) as file:
-        try:
-            torch.save({"format_version": kind.version, **content}, file)
-        except RuntimeError as error:  # torch reports a full disk as its writer's own failure
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-
-def load(path: Path, kind: Format) -> dict[str, Any]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, ValueError, struct.error) as error:
-        raise_if_out_of_memory(error)  # or a sound resume state would be deleted
-        raise Damaged(
-            f"{path} is cut off or damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}). Copy it "
-            f"again, or train it anew: run its train command again, or in a sweep delete its folder's "
-            f"`{run_folder.DONE}` and launch."
-        ) from None
-    if not isinstance(content, dict) or "format_version" not in content:
-        raise UserError(f"{path} was not saved by domainbed_ext: it has no class names or preprocessing.")
-    kind.check(content["format_version"], path)
-    return content
+from domainbed_ext.training.torch_files import load, save
 
 
 def save_model(path: Path, parts: RunContext, step: int, whole: bool = True) -> None:
@@ -55,6 +27,8 @@ def save_model(path: Path, parts: RunContext, step: int, whole: bool = True) -> 
         "step": step,
         "run": fields["run"],
     }
+    if parts.seen_images:
+        content["seen_images"] = {use: torch.from_numpy(digests) for use, digests in parts.seen_images.items()}
     for module in parts.algorithm.modules():
         if isinstance(module, HubNetwork):
             content["backbone_config"] = module.saved_config

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProce
 from domainbed_ext.pipeline import stores
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, run, selection, states
+from domainbed_ext.runs import metrics, run, selection, settings, states
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
@@ -62,9 +62,12 @@ class TrainResult:
             lines.append(
                 f"Target domain {name}: test {metric.title} {'none' if value is None else metric.text(value)}."
             )
-        return "\n".join(
-            lines + ([] if self.scores else [f"No domain was held out, so there is no test {metric.title}."])
-        )
+        if not self.scores:
+            lines.append(
+                f"No domain was held out, so there is no test {metric.title}, and that score is no evidence about a "
+                "new site."
+            )
+        return "\n".join(lines)
 
 
 def train(args: TrainArgs) -> TrainResult:
@@ -102,6 +105,8 @@ def _train_here(config: RunConfig) -> TrainResult:
     with _exclusive(folder):
         (folder / run_folder.QUEUED).unlink(missing_ok=True)
         if earlier := resuming.earlier_header(folder):
+            if earlier.info:
+                config = replace(config, hparams=settings.as_started(config.hparams, earlier.hparams, config.overrides))
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
             resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
@@ -213,13 +218,16 @@ def _introduction(parts: setup.RunContext) -> str:
     roles = ["target" if env in args.test_envs else "source" for env in range(len(info.domains))]
     domains = zip(info.domains, roles, info.counts, strict=True)
     split = f"{hparams['split']} split" + " by group" * bool(info.grouped)
-    if info.stand_in_holdout:
+    if info.stand_in_domains:
+        split += f" (seeded for {examples(info.stand_in_domains)})"
+    elif info.stand_in_holdout:
         split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     return "\n".join(
         [
             f"{args.algorithm} on {info.title}, {split}, {info.steps:,} steps",
             f"Backbone: {info.backbone}; on {info.device}; domainbed_ext {__version__}, torch {torch.__version__}",
             "Domains: " + ", ".join(f"{name} ({role}, {count:,})" for name, role, count in domains),
+            *([f"Starts from the model of {args.init_from}."] if args.init_from else []),
             *([f"Trained: {how}."] if (how := parts.header.trained_part) else []),
             f"Classes: {examples(parts.dataset.class_names, _CLASSES_SHOWN)}",
             "Hyperparameters: " + ", ".join(f"{name}={value}" for name, value in sorted(hparams.items())),

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NoReturn, Self
 
+import numpy as np
 import torch
 
 from domainbed_ext import aliases, datasets
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import MultipleDomainDataset, overlap
+from domainbed_ext.datasets import MultipleDomainDataset, overlap, shared_groups
 from domainbed_ext.datasets.splits import Split, split_domain
 from domainbed_ext.errors import UserError, is_out_of_memory
 from domainbed_ext.hparam import Hparams
@@ -18,7 +19,7 @@ from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import formats, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.training import devices, feature_cache, fingerprints, state
+from domainbed_ext.training import devices, feature_cache, fingerprints, state, warm_start
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.version import __version__
@@ -39,6 +40,8 @@ class RunContext:
     checkpoint_freq: int
     path: SpeedPath = field(default_factory=SpeedPath)
     missing_prefix: feature_cache.Missing | None = None
+    # As `overlap.seen_images` gives them, with those of the model that it started from.
+    seen_images: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def config(self) -> RunConfig:
@@ -80,10 +83,13 @@ def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDatas
 
 def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> list[Split]:
     fractions = args.holdout_fraction, args.uda_holdout_fraction
-    return [
+    splits = [
         split_domain(dataset, env, env in args.test_envs, hparams["split"], args.trial_seed, *fractions)
         for env in range(len(dataset))
     ]
+    if isinstance(dataset, datasets.ImageDataset):
+        return shared_groups.kept_whole(dataset.index, splits, args.test_envs)
+    return splits
 
 
 def prepare(config: RunConfig, device: torch.device) -> RunContext:
@@ -96,8 +102,9 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     batch = config.domains_per_step(len(dataset)), hparams["batch_size"], dataset.input_shape
     devices.check_batch_fits(*batch, device)
+    parent = warm_start.Parent(args.init_from) if args.init_from else None
     try:
-        algorithm = config.build_algorithm(dataset)
+        algorithm = parent.continued(config, dataset) if parent else config.build_algorithm(dataset)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -136,21 +143,38 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
         cached_prefix=not args.parents and feature_cache.is_cached(algorithm, dataset, hparams),
         restyled=list(getattr(algorithm, "aligned_stages", [])),
     )
-    if isinstance(dataset, datasets.ImageDataset):
-        info.grouped = any(domain.groups is not None for domain in dataset.index.domains) or None
-        info.copied_counts, info.unseen_classes = overlap.of_targets(dataset.index, data.splits, args.test_envs)
-        for env in args.test_envs:
-            tested = len(data.splits[env].inner)
-            for message in overlap.describe(names[env], tested, info.copied_counts[env], info.unseen_classes[env]):
-                warn(message)
+    seen = _describe_images(info, dataset, data.splits, args.test_envs)
+    if parent:
+        info.init_from, seen = parent.described(dataset, data.splits, info, args.test_envs), parent.with_own(seen)
     _warn_of_stale_average(hparams, info.gradient_steps)
-    context = RunContext(
-        RunHeader(args, hparams, info), info, dataset, data, algorithm, sources, config.checkpoint_freq
-    )
+    header = RunHeader(args, hparams, info)
+    context = RunContext(header, info, dataset, data, algorithm, sources, config.checkpoint_freq, seen_images=seen)
     context.config = config
     if caution := selection.few_validation_images(context.header):
         warn(caution)
     return context
+
+
+def _describe_images(
+    info: RunInfo, dataset: MultipleDomainDataset, splits: list[Split], targets: list[int]
+) -> dict[str, np.ndarray]:
+    """Records what the run's figures rest on. Returns the digests of its source images."""
+    if not isinstance(dataset, datasets.ImageDataset):
+        return {}
+    index = dataset.index
+    info.grouped = any(domain.groups is not None for domain in index.domains) or None
+    info.split_passed_over = index.split_passed_over or None
+    sources = {name: split for env, (name, split) in enumerate(zip(info.domains, splits, strict=True)) if env not in targets}
+    if 0 < len(seeded := [name for name, split in sources.items() if split.stand_in_holdout]) < len(sources):
+        info.stand_in_domains = seeded
+    info.not_validated = {name: list(own.not_validated) for name, own in sources.items() if own.not_validated} or None
+    info.left_out_of_sources = sum(split.left_out for split in splits) or None
+    info.copied_counts, info.unseen_classes = overlap.of_targets(index, splits, targets)
+    for env in targets:
+        tested = len(splits[env].inner)
+        for message in overlap.describe(info.domains[env], tested, info.copied_counts[env], info.unseen_classes[env]):
+            warn(message)
+    return overlap.seen_images(index, splits, targets)
 
 
 def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:
