@@ -217,6 +217,11 @@ def test_a_class_in_two_groups_is_on_both_sides(seed):
         assert not set(groups[out]) & set(groups[inner]) and abs(len(out) / len(groups) - 0.2) < 0.05
 
 
+def test_where_each_class_is_one_group_one_of_them_still_validates():
+    groups = np.arange(15) // 3
+    assert len(shuffled_split(np.arange(15), 0.2, 0, groups, groups)[0]) == 3
+
+
 def test_a_class_in_one_group_is_named_and_stored_runs_keep_their_splits(home, caplog):
     rows = rows_of(home, {})
     rows = rows.assign(group=rows.path.where(rows.label != "fox", rows.domain))

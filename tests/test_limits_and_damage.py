@@ -96,18 +96,19 @@ def test_memory_that_ends_while_a_file_is_read_is_not_blamed_on_the_file(data, t
 
 def test_predict_keeps_no_more_than_a_batch(data, tmp_path, monkeypatch):
     assert train(data, tmp_path) == 0
-    monkeypatch.setattr(predicting.tuning, "evaluation_batch_size", lambda *_: 4)
+    monkeypatch.setattr(predicting.optimize, "evaluation_batch_size", lambda *_: 4)
     real, written = predicting.combine, []
 
     def watched(models, scores):
         written.append(len(scores[0]))
         return real(models, scores)
 
-    frames, real_frame = [], predicting.pd.DataFrame
+    batches_read, real_line = [], predicting.csv_line
     monkeypatch.setattr(predicting, "combine", watched)
-    monkeypatch.setattr(predicting.pd, "DataFrame", lambda columns: frames.append(len(written)) or real_frame(columns))
+    monkeypatch.setattr(predicting, "csv_line", lambda cells: batches_read.append(len(written)) or real_line(cells))
     assert command("predict", model=tmp_path, images=data, output=tmp_path / "out.csv") == 0
-    assert frames == list(range(1, 13)) and len((tmp_path / "out.csv").read_text().splitlines()) == 46
+    assert batches_read[1:] == [1 + row // 4 for row in range(45)]
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 46
 
 
 def cuts(path, seed, count=4):

@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import stat
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from domainbed_ext import limits
-from domainbed_ext.datasets import folders, label_kinds, listed_paths, sheet
+from domainbed_ext.datasets import folders, label_kinds, listed_paths, sheet, spelling
 from domainbed_ext.datasets.base import ImageDataset
 from domainbed_ext.datasets.index import Domain, Entry, Index, Part, make_index, name_key
 from domainbed_ext.datasets.sheet import Reading, Sheet
@@ -156,9 +155,9 @@ def read(
                 f"{skip if role == 'label' else ''}."
             )
         if role in ("label", "domain", "group"):
-            cells[:] = _one_spelling(listed, role)
+            cells[:] = spelling.unified(listed, role)
         if role in ("label", "domain"):
-            listed = listed._replace(notes=[*listed.notes, *_look_alikes(listed, role)])
+            listed = listed._replace(notes=[*listed.notes, *spelling.look_alikes(listed, role)])
     for role, limit in (("label", limits.MANIFEST_LABELS), ("domain", limits.MANIFEST_DOMAINS)):
         count = len(set(listed.columns.get(role, ())))
         limits.check(f"The number of {role}s in {path}", count, limit, "Is that the right column?")
@@ -176,33 +175,6 @@ def _labelled(listed: Sheet) -> Sheet:
         rows=list(itertools.compress(listed.rows, labels)),
         notes=[*listed.notes, f"Passed over {counted(labels.count(''), 'row')} of {listed.path} with no label."],
     )
-
-
-def _one_spelling(listed: Sheet, role: str) -> list[str]:
-    cells = listed.columns[role]
-    composed = {cell: unicodedata.normalize("NFC", cell) for cell in dict.fromkeys(cells)}
-    first: dict[str, str] = {}
-    for cell, name in composed.items():
-        shown = "".join(filter(str.isprintable, " ".join(name.casefold().split())))
-        other = first.setdefault(shown, cell)
-        if composed[other] != name:
-            both = " and ".join(f"{one!r} (line {listed.lines[cells.index(one)]})" for one in (other, cell))
-            raise UserError(
-                f"{listed.path} has the {role}s {both}, which differ only in letter case, spaces or invisible "
-                "characters. Spell them alike if they are one, or else more differently."
-            )
-    return [composed[cell] for cell in cells]
-
-
-def _look_alikes(listed: Sheet, role: str) -> list[str]:
-    """Names that differ in a full stop or in full-width letters may be meant so, and are not refused."""
-    first: dict[str, str] = {}
-    pairs = [
-        f"{other!r} and {name!r}"
-        for name in dict.fromkeys(listed.columns[role])
-        if (other := first.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,"), name)) != name
-    ]
-    return [f"{listed.path} has {role}s that look alike, and are kept apart: {examples(pairs)}."] * bool(pairs)
 
 
 def _check_groups(listed: Sheet, within_domains: bool) -> None:

@@ -21,7 +21,8 @@ def mended(first: np.ndarray, groups: np.ndarray, labels: np.ndarray, size: int)
             moved |= sides.spread(label)
     if moved:
         sides.approach(size)
-    return np.isin(groups, [group for group, side in sides.side.items() if side])
+    # Where each class is one group, all would train, and nothing validate.
+    return np.isin(groups, [group for group, side in sides.side.items() if side]) if sides.size else first
 
 
 class _Sides:
