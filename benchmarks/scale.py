@@ -127,7 +127,8 @@ def _fill(sweep: Path, records: list[Record]) -> None:
     assert info is not None
     for job in survey.missing:
         args: TrainArgs = job.args
-        hparams, steps = setup.hparams_and_steps(args)
+        config = RunConfig.of(args)
+        hparams, steps = config.hparams, config.steps
         info.drawn = sorted(fingerprints.setting_of(args, hparams, steps).drawn or ())
         fields = RunHeader(args, hparams, info).as_fields()
         varied = [r | {key: random.random() for key in r if key.startswith("env")} | fields for r in records]

@@ -44,7 +44,9 @@ def register() -> None:
     upstream.register()
 
 
-def load_model(run: str | PathLike[str], device: str = "cpu", calibration: str | PathLike[str] | None = None) -> TrainedModel:
+def load_model(
+    run: str | PathLike[str], device: str = "cpu", calibration: str | PathLike[str] | None = None
+) -> TrainedModel:
     """Loads the weights that training-domain validation selected, with their calibration if there is one.
 
     Args:

@@ -35,7 +35,10 @@ Names = str | Sequence[str]
 Domains = int | str | Sequence[int | str]
 
 _LISTS = ("test_envs", "plugins", "datasets", "algorithms", "recipe", "log_to", "parents")
-_READING, _READING_LABELS = ("path_column", "encoding", "image_root"), ("label_column", "domain_column", "skip_unlabeled")
+_READING, _READING_LABELS = (
+    ("path_column", "encoding", "image_root"),
+    ("label_column", "domain_column", "skip_unlabeled"),
+)
 _FIGURES = ("curves", "tsne", "uncertainty", "lambdas")
 
 
@@ -316,7 +319,15 @@ def evaluate(
     if images and data_dir:
         raise UserError("`images` takes the place of the run's own data, so `data_dir` has no meaning beside it.")
     found = scoring.evaluated(
-        runs, _path(images), _plain(data_dir), device, skip_bad_files, shares, columns, _path(calibration), _path(output)
+        runs,
+        _path(images),
+        _plain(data_dir),
+        device,
+        skip_bad_files,
+        shares,
+        columns,
+        _path(calibration),
+        _path(output),
     )
     if output and pages.is_page(Path(output)):
         pages.write_evaluation(found, Path(output), thumbnails)

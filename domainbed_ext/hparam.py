@@ -33,7 +33,18 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class Hparam:
-    """Values must be of the default's type; `kind` names it where the default is None."""
+    """One hyperparameter. Values must be of the default's type; `kind` names it where the default is None.
+
+    Attributes:
+        default: Its value in a run that does not set it.
+        draw: Samples a value for a random search, from a NumPy `RandomState`.
+        choices: The only values that it may have.
+        low: The least value of a number, or of a list's items.
+        high: The greatest.
+
+    Example:
+        >>> Hparam(0.1, log_uniform(-2, 0), low=0).check("penalty", 0.5)
+    """
 
     default: Any
     draw: Draw | None = None
@@ -44,6 +55,8 @@ class Hparam:
     needs: Needs | None = None
     # For some of its values, the further hyperparameters that come with that.
     brings: "dict[str, Space] | None" = None
+    # For a list whose default has no item: a value of the items' type.
+    item: Any = 0.0
 
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:
@@ -58,7 +71,7 @@ class Hparam:
         kind: Any = self.kind or type(self.default)
         if kind is list and isinstance(value, list):
             for item in value:
-                Hparam(self.default[0] if self.default else 0.0, low=self.low, high=self.high).check(
+                Hparam(self.default[0] if self.default else self.item, low=self.low, high=self.high).check(
                     f"each item of {name}", item
                 )
         elif type(value) is not kind and not (kind is float and type(value) is int):

@@ -1,7 +1,9 @@
-"""`inspect_data`: counts, problem files and contact sheets."""
+"""`inspect_data`: counts, problem files, near duplicates and contact sheets."""
 
+import itertools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,13 @@ from tabulate import tabulate
 from torch import Tensor
 
 from domainbed_ext import datasets, files, hparams_registry, log
-from domainbed_ext.datasets import ImageDataset, digests, overlap
+from domainbed_ext.datasets import ImageDataset, digests, near_duplicates, overlap
 from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
-from domainbed_ext.errors import UserError, counted
+from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.pipeline import augment, batches, cache
+from domainbed_ext.progress import progress
+from domainbed_ext.reporting.escaping import csv_line, spreadsheet
 from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.typed_text import visible
@@ -23,6 +27,7 @@ from domainbed_ext.typed_text import visible
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
 _MIN_TILE = 96
+_HASHED_AT_ONCE = 64
 _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
 
 
@@ -37,7 +42,8 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
     names = [_NOT_IN_FILE_NAMES.sub("_", domain.name)[:50] for domain in dataset.index.domains]
     sheets = [output_dir / f"{name}_{env}_{domain}.png" for env, domain in enumerate(names)]
-    outputs.check(sheets, dataset.index.files())
+    copies_file = output_dir / f"{name}_near_duplicates.csv"
+    outputs.check([*sheets, copies_file], dataset.index.files())
     log.info(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n")
     cached = batches.open_cache(dataset, hparams["image_size"])
     truncated, unreadable = batches.problem_files(dataset, cached)
@@ -55,6 +61,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
         log.info("No problem files.")
     for problem in [*meaningless, *_overlaps(dataset)]:
         log.warn(problem)
+    _report_near_duplicates(dataset, cached, copies_file)
     if dataset.PUBLISHED_COUNTS:
         same = [len(domain) for domain in dataset.index.domains] == dataset.PUBLISHED_COUNTS
         log.info("The counts are the published ones." if same else "The counts differ from the published ones.")
@@ -82,10 +89,58 @@ def _overlaps(dataset: ImageDataset) -> list[str]:
     index, none = dataset.index, np.arange(0)
     whole = [Split(np.arange(len(domain)), none, none) for domain in index.domains]
     found = []
-    for env, domain in enumerate(index.domains):
+    for env, domain in enumerate(index.domains if len(whole) > 1 else ()):
         copied, unseen = overlap.of_targets(index, whole, [env])
         found += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
     return found
+
+
+def _report_near_duplicates(dataset: ImageDataset, cached: Sequence[cache.CachedDomain], path: Path) -> None:
+    """Those that lie in two domains, or on both sides of the first trial's split."""
+    domains = dataset.index.domains
+    readable = [np.setdiff1d(np.arange(len(d)), list(own.unreadable)) for d, own in zip(domains, cached, strict=True)]
+    chunks = (
+        own.read(positions[start : start + _HASHED_AT_ONCE])
+        for own, positions in zip(cached, readable, strict=True)
+        for start in range(0, len(positions), _HASHED_AT_ONCE)
+    )
+    images = progress("Hashing", " images", itertools.chain.from_iterable(chunks), total=sum(map(len, readable)))
+    found = near_duplicates.groups(near_duplicates.hashes(images))
+    env_of, position_of = np.repeat(np.arange(len(domains)), list(map(len, readable))), np.concatenate(readable)
+    sides = [_sides(dataset, env) for env in range(len(domains))] if found else []
+    crossing = []
+    for members in found:
+        places = zip(env_of[members].tolist(), position_of[members].tolist(), strict=True)
+        rows = [
+            (
+                domains[env].name,
+                sides[env][at],
+                dataset.class_names[domains[env].labels[at]],
+                str(domains[env].file(at)),
+            )
+            for env, at in places
+        ]
+        crossing += [rows] * (len({row[:2] for row in rows}) > 1)
+    if not crossing:
+        log.info("No near duplicates across domains or splits.")
+        path.unlink(missing_ok=True)
+        return
+    lines = [
+        ("set", "domain", "split", "label", "path"),
+        *((n, *r) for n, rows in enumerate(crossing, 1) for r in rows),
+    ]
+    files.write_text(path, "".join(csv_line(map(spreadsheet, line)) for line in lines))
+    shown = [examples([f"{file} ({domain}, {side})" for domain, side, _, file in rows]) for rows in crossing[:10]]
+    heading = f"{counted(len(crossing), 'set')} of near duplicates across domains or splits, all listed in {path}:"
+    log.info("\n  ".join([heading, *map(visible, shown)]))
+
+
+def _sides(dataset: ImageDataset, env: int) -> np.ndarray:
+    sides = np.full(len(dataset.index.domains[env]), "test", object)
+    with suppress(OnlyATarget):
+        split = split_domain(dataset, env, False, dataset.hparams["split"], 0, TrainArgs.holdout_fraction)
+        sides[split.inner], sides[split.out] = "train", "val"
+    return sides
 
 
 def _domain_table(dataset: ImageDataset) -> str:

@@ -120,8 +120,6 @@ class RunConfig:
         with torch.random.fork_rng(devices=[], enabled=self.starts_from_a_probe):
             if self.starts_from_a_probe:  # so that the samples of a search also share any other random weights
                 torch.default_generator.manual_seed(seed_hash(sorted(self.args.test_envs), self.args.trial_seed))
-            algorithm = self.algorithm_class.for_classes(
-                dataset.input_shape, dataset.class_names, sources, hparams
-            )
+            algorithm = self.algorithm_class.for_classes(dataset.input_shape, dataset.class_names, sources, hparams)
         algorithm.set_length(self.gradient_steps)
         return algorithm

@@ -129,19 +129,17 @@ def test_a_checkpoints_own_preprocessing_is_named(key, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("name", "more"), [("CMCL", {}), ("VAUE", {"lora_rank": 2, "lr": 0.05})])
-def test_our_own_models_head_is_dropped_aloud_or_kept(name, more, data, tmp_path, caplog):
+def test_our_own_models_head_is_dropped_aloud_or_kept(name, more, data, tmp_path, said):
     assert train(data, tmp_path, algorithm=name, steps=3, hparams=SMALL_RESNET | more) == 0
-    given = {"backbone": "test_resnet", "weights": str(tmp_path / "model.pkl"), "domains": 2, "classes": 3}
-    kept, model = make_algorithm(name, 32, keep_head=True, **given), domainbed_ext.load_model(tmp_path / "model.pkl")
-    heads.load(kept, kept.hparams, CLASSES)
+    given = SMALL_RESNET | {"weights": str(tmp_path / "model.pkl"), "lr": 0.0}
+    assert train(data, tmp_path / "kept", algorithm=name, steps=1, hparams=given | {"keep_head": True}) == 0
+    kept, model = domainbed_ext.load_model(tmp_path / "kept"), domainbed_ext.load_model(tmp_path / "model.pkl")
     x = torch.rand(4, 3, 32, 32)
-    torch.testing.assert_close(kept.eval().predict(model.normalize(x)), model(x), rtol=1e-3, atol=1e-4)
-    assert "head is dropped" not in caplog.text
-    other = make_algorithm("ERM", 32, nonlinear_classifier=True, **given)
-    assert 'set "keep_head": true' in caplog.text
-    for algorithm, classes, message in [(kept, "abc", "is for the classes cat"), (other, CLASSES, "another shape")]:
-        with pytest.raises(UserError, match=message):
-            heads.load(algorithm, kept.hparams, classes)
+    torch.testing.assert_close(kept(x), model(x), rtol=1e-3, atol=1e-4)
+    assert "head is dropped" not in said()
+    other = given | {"nonlinear_classifier": True}
+    assert train(data, tmp_path / "new", steps=1, hparams=other) == 0 and 'set "keep_head": true' in said()
+    assert train(data, tmp_path / "other", hparams=other | {"keep_head": True}) == 2 and "does not fit ERM" in said()
 
 
 def test_damaged_weights_are_named(folder, tmp_path):

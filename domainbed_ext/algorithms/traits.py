@@ -128,7 +128,7 @@ class AlgorithmTraits(metaclass=_Completing):
         if num_domains < cls.MIN_SOURCES:
             raise UserError(
                 f"{cls.__name__} needs at least {cls.MIN_SOURCES} source domains, and has {num_domains}. "
-                "Hold out fewer domains."
+                "Hold out fewer domains, or take a method that needs none, such as ERM."
             )
 
     @classmethod

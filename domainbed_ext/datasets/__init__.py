@@ -20,7 +20,7 @@ from domainbed_ext.datasets.published import (
     miniDomainNet,
 )
 from domainbed_ext.datasets.targets import resolve_targets
-from domainbed_ext.errors import UnknownName
+from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.hparam import Hparams
 
 __all__ = [
@@ -86,7 +86,12 @@ def resolve_test_envs(
     dataset_name: str, data_dir: str | None, given: Sequence[int | str], hparams: Hparams | None = None
 ) -> list[int]:
     found = get_dataset_class(dataset_name).configured(hparams or {})
-    return resolve_targets(given, found.domain_names(data_dir), found.environments(data_dir), dataset_name)
+    if len(names := found.domain_names(data_dir)) == 1 and given:
+        raise UserError(
+            f"{found.title(data_dir)} has one domain, {names[0]}, so none can be held out. "
+            f"{found.why_one_domain(data_dir)}To train on it all the same, run train without --test_envs."
+        )
+    return resolve_targets(given, names, found.environments(data_dir), dataset_name)
 
 
 def with_implied(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:

@@ -62,6 +62,11 @@ class MultipleDomainDataset:
         return cls.environments(root)
 
     @classmethod
+    def why_one_domain(cls, root: str | None) -> str:
+        """For data that has just one: what the user may have meant otherwise."""
+        return ""
+
+    @classmethod
     def title(cls, root: str | None) -> str:
         """What tables call the data."""
         return cls.__name__
@@ -101,6 +106,8 @@ class ImageDataset(MultipleDomainDataset):
 
         self.hparams = hparam.defaults(self.hparam_space()) | hparams
         self.index = self.build_index(root, self.hparams)
+        if self.hparams.get("class_order"):
+            self.index.put_first(self.hparams["class_order"])
         for note in self.index.notes:
             warn(note)
         self.input_shape = (3, self.hparams["image_size"], self.hparams["image_size"])
@@ -125,6 +132,7 @@ class ImageDataset(MultipleDomainDataset):
             "pixel_mean": Hparam([0.485, 0.456, 0.406]),
             "pixel_std": Hparam([0.229, 0.224, 0.225], low=1e-6),
             "augment_validation": Hparam(False, needs=AUGMENTS),
+            "class_order": Hparam(None, kind=list, item=""),
             "skip_bad_files": Hparam(False),
             "allow_missing_files": Hparam(False),
             "split_dir": Hparam(None, kind=str, needs=Needs("a split that comes from lists", cls.reads_lists)),

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -53,7 +54,12 @@ def content_fingerprint(index: Index, with_parts: bool) -> str:
         )
         digest.update(domain.parts.tobytes() if with_parts else b"")
         digest.update(b"" if domain.groups is None else domain.groups.astype("<i8").tobytes())
+        digest.update(b"" if domain.shared_groups is None else domain.shared_groups.astype("<i8").tobytes())
     return digest.hexdigest()[:12]
+
+
+def of_files(paths: Sequence[str]) -> np.ndarray:
+    return np.fromiter(map(_digest, paths), "<u8", len(paths))
 
 
 def _read(domain: Domain) -> np.ndarray:

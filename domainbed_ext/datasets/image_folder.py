@@ -46,7 +46,7 @@ class ImageFolder(ImageDataset):
     @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
         index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root)])
-        if len(index.classes) < 2:
+        if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{root} has one class, {index.classes[0]!r}. ImageFolder reads {_LAYOUT}.")
         top = data_folder(root, "ImageFolder")
         if stray := sorted(file.name for file in top.iterdir() if folders.is_image(file.name) and file.name[0] != "."):
@@ -73,7 +73,10 @@ def _domain_folders(root: str | None) -> list[Path]:
     found = folders.subfolders(data_folder(root, "ImageFolder"))
     names = [folder.name for folder in found]
     if len(found) < 2:
-        raise UserError(f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}.")
+        raise UserError(
+            f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}. "
+            "For one site, list its images in a CSV file, with --dataset Manifest."
+        )
     if all(name_key(name) in folders.SPLIT_FOLDERS for name in names):
         raise UserError(
             f"The folders in {root} ({examples(names)}) are splits, not domains. ImageFolder reads {_LAYOUT}."

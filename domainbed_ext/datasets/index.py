@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -51,6 +52,8 @@ class Domain:
     groups: np.ndarray | None = None
     # The name of its manifest, since several may list one folder's files.
     listed_in: str = ""
+    # For each image, a number that its group has in all domains, or -1 if no other domain has the group.
+    shared_groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -80,6 +83,18 @@ class Index:
         """All that it was made from."""
         yield from map(str, self.lists)
         yield from (os.path.join(domain.folder, path) for domain in self.domains for path in domain.paths)
+
+    def put_first(self, names: Sequence[str]) -> None:
+        """These become the first classes, whether or not they have images. Another spelling of one takes its name."""
+        exact = dict.fromkeys(names)
+        keys = Counter(map(name_key, [*exact, *(name for name in self.classes if name not in exact)]))
+        # Only where the spelling leaves no doubt. A minus sign is no separator.
+        loose = {name_key(n): n for n in exact if n not in self.classes and keys[name_key(n)] == 2 and n[:1] != "-"}
+        own = [name if name in exact or name[:1] == "-" else loose.get(name_key(name), name) for name in self.classes]
+        self.classes = list(exact | dict.fromkeys(own))
+        labels = np.array([self.classes.index(name) for name in own])
+        for domain in self.domains:
+            domain.labels = labels[domain.labels]
 
     def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
         """Of the classes and file sizes alone, as runs of format 1 have it. `digests` has that of the content."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import stat
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Columns(NamedTuple):
         return cls(**names)
 
 
-_REQUIRED, _OPTIONAL = ("path", "label", "domain"), ("split", "group")
+_REQUIRED, _OPTIONAL = ("path", "label"), ("domain", "split", "group")
 
 
 class Manifest(ImageDataset):
@@ -71,6 +71,16 @@ class Manifest(ImageDataset):
         return list(map(visible, _for_training(root, cls.COLUMNS, cls.READING)[1]))
 
     @classmethod
+    def why_one_domain(cls, root: str | None) -> str:
+        listed = _for_training(root, cls.COLUMNS, cls.READING)[0]
+        if "domain" in listed.columns or not cls.COLUMNS.domain:
+            return ""
+        return (
+            f"It has no column {cls.COLUMNS.domain!r}. If one of {examples(listed.header, 20)} has the sites, say so "
+            f"with {listed.reading.setting('domain_column', 'HEADING')}. "
+        )
+
+    @classmethod
     def title(cls, root: str | None) -> str:
         return f"Manifest ({visible(Path(root or '').name)})"
 
@@ -89,9 +99,14 @@ class Manifest(ImageDataset):
         if hparams.get("split") != "official":  # the column then decides nothing, whatever it holds
             listed = listed._replace(columns={role: cells for role, cells in listed.columns.items() if role != "split"})
         if "group" in listed.columns:
-            _check_groups(listed, hparams["groups_within_domains"])
+            _check_groups(listed)
         index = index_of(listed, hparams["allow_missing_files"])
-        if len(index.classes) < 2:
+        if "group" in listed.columns and not hparams["groups_within_domains"]:
+            _number_shared_groups(listed, index)
+        if len(index.domains) == 1:
+            advice = cls.configured(hparams).why_one_domain(root)
+            index.notes.append(f"{listed.path} has one site, so no score on it is evidence about a new one. {advice}")
+        if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{listed.path} has one label, {index.classes[0]!r}. Training needs two or more.")
         if tests := sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains):
             index.notes.append(f"The {tests:,} rows marked test are used only where their domain is the target.")
@@ -114,10 +129,7 @@ def _with_domains(path: Path, marks: tuple[int, int], columns: Columns, reading:
     # A heading that the user has named must be there.
     named = [role for role in _OPTIONAL if getattr(columns, role) not in (role, "")]
     listed = read(path, columns, [*_REQUIRED, *named], _OPTIONAL, reading)
-    domains = sorted(set(listed.columns["domain"]))
-    if len(domains) < 2:
-        raise UserError(f"{path} has one domain, {domains[0]!r}. Training needs two or more.")
-    return listed, domains
+    return listed, sorted(set(listed.columns.get("domain") or [path.stem]))
 
 
 def _existing(path: Path) -> Path:
@@ -177,14 +189,19 @@ def _labelled(listed: Sheet) -> Sheet:
     )
 
 
-def _check_groups(listed: Sheet, within_domains: bool) -> None:
-    groups, domains = listed.columns["group"], listed.columns["domain"]
-    if not within_domains:
-        advice = (
-            "It would be in a source and in the target. Keep its rows in one domain. If each domain numbers its "
-            'own groups, set "groups_within_domains": true.'
-        )
-        _refuse_two_values(listed, groups, groups, "group", domains, "domain", advice)
+def _number_shared_groups(listed: Sheet, index: Index) -> None:
+    """In the index's order, as within a domain."""
+    group_of = dict(zip(listed.columns["path"], listed.columns["group"], strict=True))
+    own = [[group_of[path] for path in domain.paths] for domain in index.domains]
+    sites = Counter(group for groups in own for group in dict.fromkeys(groups))
+    numbers = {group: number for number, group in enumerate(g for g, count in sites.items() if count > 1)}
+    for domain, groups in zip(index.domains, own, strict=True):
+        domain.shared_groups = np.array([numbers.get(group, -1) for group in groups]) if numbers else None
+
+
+def _check_groups(listed: Sheet) -> None:
+    groups = listed.columns["group"]
+    domains = listed.columns.get("domain") or [""] * len(groups)
     if "split" in listed.columns:
         parts = [part.name.lower() for part in _parts(listed)]
         advice = "Give all of a group's rows one split, or leave the splitting to --split domainbed."

@@ -26,6 +26,8 @@ class Split:
     # Of a source that is split by group: its classes with no validation image, and those with no training image.
     not_validated: tuple[str, ...] = ()
     not_trained: tuple[str, ...] = ()
+    # Of a source: its images that are in no part, since their group is in a target too.
+    left_out: int = 0
 
     def without(self, positions: Sequence[int]) -> "Split":
         inner, out, unlabeled = (part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled))

@@ -1,6 +1,5 @@
 """A model's temperature and its thresholds for abstaining: the mathematics, and the file beside the model."""
 
-import hashlib
 import math
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,9 @@ import numpy as np
 from scipy import optimize, special
 
 from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.inference.shift import Reference
 from domainbed_ext.runs import formats
+from domainbed_ext.runs.model_file import digest
 from domainbed_ext.runs.outputs import CALIBRATION_SUFFIX
 
 TEMPERATURES = (0.01, 100.0)
@@ -24,6 +25,9 @@ class Calibration(msgspec.Struct, frozen=True):
     quantiles: Annotated[list[float], msgspec.Meta(min_length=_COVERAGE_STEPS + 1, max_length=_COVERAGE_STEPS + 1)]
     images: int
     fitted_on: str
+    reference: Reference | None = None
+    # The unlabelled images that the quantiles are of, if not those that it was fitted on.
+    thresholds_from: str | None = None
 
     def threshold(self, coverage: float) -> float:
         """Images that are more uncertain get no answer. At a coverage of 1 all get one."""
@@ -64,11 +68,6 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> float:
 
 def path_of(model_file: Path) -> Path:
     return model_file.with_suffix(CALIBRATION_SUFFIX)
-
-
-def digest(model_file: Path) -> str:
-    with model_file.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def save(calibration: Calibration, model_file: Path, path: Path | None = None) -> None:

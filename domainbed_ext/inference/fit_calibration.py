@@ -10,17 +10,16 @@ import torch
 from domainbed_ext import log
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference import calibration, labelled
+from domainbed_ext.inference import calibration, labelled, shift
 from domainbed_ext.inference.calibration import Calibration
 from domainbed_ext.inference.labelled import Scored
 from domainbed_ext.inference.model import files_of, load_tuned, model_path
 from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.inference.shift import MIN_IMAGES
 from domainbed_ext.runs import metrics, outputs
 
 # With fewer, the temperature follows single images.
 _FEW_ERRORS = 10
-# With fewer, one image moves a threshold's coverage by over 5 points.
-MIN_IMAGES = 20
 
 
 def calibrate(
@@ -49,10 +48,11 @@ def calibrate(
                 "The run's validation images can no longer be told from its training images. Give --images."
             )
         outputs.check([output], splits.files(), is_own)
-        domains = [labelled.score_split(model, splits, env) for env in splits.domains() if env not in splits.targets]
+        sources = [env for env in splits.domains() if env not in splits.targets]
+        domains = {splits.names[env]: labelled.score_split(model, splits, env, with_features=True) for env in sources}
     else:
-        domains = list(labelled.score_images(models, images, skip_bad, columns or {}, output).values())
-    labels, scores = _not_trained_on(domains)
+        domains = labelled.score_images(models, images, skip_bad, columns or {}, output, with_features=True)
+    labels, scores, features, domain_of = _not_trained_on(list(domains.values()))
     if len(labels) < MIN_IMAGES and images is not None:
         raise UserError(
             f"{images} has {counted(len(labels), 'image')} to fit to, and a calibration needs {MIN_IMAGES} at least, "
@@ -70,12 +70,14 @@ def calibrate(
     elif errors < _FEW_ERRORS:
         log.warn(f"The temperature rests on {counted(errors, 'error')}, so it is rough. More images would help.")
     after = Scored(models, labels, [scores], [temperature])
+    probabilities = after.for_metrics.probabilities
     fitted = Calibration(
         calibration.digest(file),
         temperature,
         calibration.quantiles(after.prediction.uncertainty.numpy()),
         len(labels),
         "source validation" if images is None else images.resolve().name,
+        shift.reference_of(probabilities, labels, features, domain_of, list(domains)) if len(labels) > 1 else None,
     )
     calibration.save(fitted, file, output)
     log.info(
@@ -87,10 +89,12 @@ def calibrate(
     return fitted
 
 
-def _not_trained_on(domains: Sequence[Scored]) -> tuple[np.ndarray, torch.Tensor]:
-    """The labels and the scores. A model is too sure of the images that trained it."""
+def _not_trained_on(domains: Sequence[Scored]) -> tuple[np.ndarray, torch.Tensor, np.ndarray, np.ndarray]:
+    """Their labels, scores, features and domains' numbers. A model is too sure of the images that trained it."""
     trained = np.concatenate([d.seen["trained"] if d.seen else np.zeros(len(d.labels), bool) for d in domains])
     if trained.any():
         log.warn(f"{trained.sum():,} of the {counted(len(trained), 'image')} trained the model, and are left out.")
     labels, scores = np.concatenate([d.labels for d in domains]), torch.cat([d.scores[0] for d in domains])
-    return labels[~trained], scores[torch.from_numpy(~trained)]
+    features = np.concatenate([d.features for d in domains if d.features is not None])
+    domain_of = np.repeat(np.arange(len(domains)), [len(d.labels) for d in domains])
+    return labels[~trained], scores[torch.from_numpy(~trained)], features[~trained], domain_of[~trained]

@@ -17,7 +17,7 @@ from domainbed_ext.datasets.digests import file_digests
 from domainbed_ext.datasets.index import Index, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference import given_images, seen
+from domainbed_ext.inference import given_images, projected_features, seen
 from domainbed_ext.inference.model import Prediction, TrainedModel, combine, finite
 from domainbed_ext.inference.predicting import score_files
 from domainbed_ext.inference.run_splits import RunSplits
@@ -25,6 +25,7 @@ from domainbed_ext.log import warn
 from domainbed_ext.progress import progress
 from domainbed_ext.runs import metrics, outputs
 from domainbed_ext.training import evaluation
+from domainbed_ext.training.snapshot import Snapshot
 
 
 @dataclass
@@ -39,6 +40,9 @@ class Scored:
     seen: dict[str, np.ndarray] | None = None
     # The images of classes that the model lacks, which are not among the others.
     unknown: dict[str, int] = field(default_factory=dict)
+    paths: Sequence[str] = ()
+    # The first model's, from `projected_features`, if they were asked for.
+    features: np.ndarray | None = None
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -53,37 +57,59 @@ class Scored:
         return self.for_metrics.correct
 
 
-def score_split(model: TrainedModel, splits: RunSplits, env: int) -> Scored:
+def score_split(model: TrainedModel, splits: RunSplits, env: int, with_features: bool = False) -> Scored:
+    network = projected_features.appended(splits.network, model) if with_features else splits.network
+    snapshot = Snapshot(model.algorithm, model.device)  # as in training, each split meets the trained state
     with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
-        scores, labels = evaluation.gather(splits.network, splits.batches(env), bar)
-    return Scored([model], labels.numpy(), [finite(scores)])
+        scores, labels = evaluation.gather(network, splits.batches(env), bar)
+    snapshot.restore()
+    scores, features = projected_features.parted(finite(scores)) if with_features else (finite(scores), None)
+    return Scored([model], labels.numpy(), [scores], paths=splits.paths(env), features=features)
 
 
 def score_images(
-    models: Sequence[TrainedModel], place: Path, skip_bad: bool, columns: Hparams, output: Path | None = None
+    models: Sequence[TrainedModel],
+    place: Path,
+    skip_bad: bool,
+    columns: Hparams,
+    output: Path | None = None,
+    with_features: bool = False,
 ) -> dict[str, Scored]:
     """By domain. `columns` has the settings for reading a manifest. `output` must be none of the images."""
-    names, is_manifest = models[0].class_names, sheet.is_sheet(place)
-    if is_manifest:
+    index = index_of(models[0], place, skip_bad, columns)
+    outputs.check(filter(None, [output]), index.files(), is_own=True)
+    return score_index(models, index, skip_bad, sheet.is_sheet(place), with_features)
+
+
+def index_of(model: TrainedModel, place: Path, skip_bad: bool, columns: Hparams) -> Index:
+    if sheet.is_sheet(place):
         required = ["path", "label", *["domain"] * bool(columns.get("domain_column"))]
-        settings = given_images.with_headings_of(models[0].hparams, columns)
+        settings = given_images.with_headings_of(model.hparams, columns)
         listed = given_images.read_sheet(place, settings, required, ["domain"])
         index = manifest.index_of(listed, skip_bad, remedy="--skip_bad_files")
     else:
-        index = _index_folder(place, names)
-    outputs.check(filter(None, [output]), index.files(), is_own=True)
+        index = _index_folder(place, model.class_names)
     for note in index.notes:
         warn(note)
+    return index
+
+
+def score_index(
+    models: Sequence[TrainedModel], index: Index, skip_bad: bool, is_manifest: bool, with_features: bool = False
+) -> dict[str, Scored]:
+    names = models[0].class_names
     model_labels, met, scored = _model_labels(index, names, is_manifest), seen.by_any(models), {}
     for domain in index.domains:
-        labels = model_labels[domain.labels]
+        labels, features = model_labels[domain.labels], None
         known, scores = np.flatnonzero(labels >= 0), [torch.zeros(0, len(names)).double()] * len(models)
         if paths := [os.path.join(domain.folder, domain.paths[at]) for at in known]:
-            kept, scores = score_files(models, paths, skip_bad)
-            known = known[kept]
+            kept, scores = score_files(models, paths, skip_bad, with_features)
+            known, paths = known[kept], [paths[at] for at in kept]
+            if with_features:
+                scores[0], features = projected_features.parted(scores[0])
         own = met and {use: np.isin(file_digests(domain)[known], digests) for use, digests in met.items()}
-        unknown = Counter(index.classes[label] for label in domain.labels[labels < 0])
-        scored[domain.name] = Scored(models, labels[known], scores, seen=own, unknown=dict(unknown))
+        unknown = dict(Counter(index.classes[label] for label in domain.labels[labels < 0]))
+        scored[domain.name] = Scored(models, labels[known], scores, None, own, unknown, paths, features)
     return scored
 
 

@@ -10,21 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from domainbed_ext import algorithms, files
-from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets import decoding
-from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
+from domainbed_ext.errors import UserError
 from domainbed_ext.inference import calibration as calibrations
 from domainbed_ext.inference.calibration import Calibration
-from domainbed_ext.networks import hub_files
-from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
 from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats
-from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.training import checkpoints, devices, state
+from domainbed_ext.runs.model_file import model_path
+from domainbed_ext.training import devices, torch_files
 from domainbed_ext.training.speed import configs, optimize
 
 
@@ -67,20 +62,7 @@ class TrainedModel(nn.Module):
         self.step: int = saved["step"]
         # As `overlap.seen_images` gives them. Earlier releases did not store them.
         self.seen_images = {use: digests.numpy() for use, digests in saved.get("seen_images", {}).items()}
-        # The saved weights replace all, so no pretrained ones are fetched.
-        shape = self.input_shape, saved["model_num_classes"], saved["model_num_domains"]
-        described = hub_files.described_by(self.hparams.get("backbone", ""), saved.get("backbone_config"))
-        with torch.random.fork_rng(devices=[]), described:
-            self.algorithm = _algorithm_class(self.args)(*shape, self.hparams | {"weights": RANDOM_WEIGHTS})
-        try:
-            state.load_weights(self.algorithm, saved["model_dict"])
-        except RuntimeError as error:
-            raise_if_out_of_memory(error)
-            raise UserError(
-                f"The weights do not fit {self.args.algorithm} on {self.info['backbone']} as it is built here: "
-                f"{' '.join(str(error).split())[:300]}. Is it a run's {run_folder.SELECTED_MODEL}, and are the "
-                "plugins and libraries those that trained it?"
-            ) from None
+        self.algorithm = torch_files.algorithm_of(saved)
         self.precision = "fp32"
         self.preprocessor = None
         if "pixel_mean" in self.hparams:
@@ -179,12 +161,7 @@ class TrainedModel(nn.Module):
         Returns:
             The features, of shape (B, features).
         """
-        algorithm: Any = self.algorithm
-        if isinstance(algorithm, BatchedAlgorithm) and algorithm.average is not None:
-            return algorithm.average.model.get_submodule("0")(self.normalize(images))
-        if not hasattr(algorithm, "featurizer"):
-            raise UserError(f"{self.args.algorithm} has no `featurizer` to take features from.")
-        return algorithm.featurizer(self.normalize(images))
+        return self.algorithm.extract_features(self.normalize(images))
 
 
 @torch.no_grad()
@@ -249,8 +226,7 @@ def load(
         The model, in evaluation mode.
     """
     path = model_path(Path(run))
-    files.check_archive(path, "Copy it again, or train its run again into a new folder.")
-    saved = checkpoints.load(path, formats.MODEL)
+    saved = torch_files.load(path, formats.MODEL)
     fitted = calibrations.load(path, Path(calibration) if calibration else None) if calibrated or calibration else None
     return TrainedModel(saved, fitted).to(device)
 
@@ -284,39 +260,3 @@ def files_of(runs: Sequence[Path], models: Sequence[TrainedModel], calibration: 
         yield from (run, model_path(run).parent, calibrations.path_of(model_path(run)))
         yield from (Path(path).expanduser() for path in (model.args.data_dir, model.hparams.get("weights")) if path)
     yield from filter(None, [calibration])
-
-
-def _algorithm_class(args: TrainArgs) -> type[Algorithm]:
-    """The run's plugins are named and not imported: opening a file must run no code that the file chooses."""
-    try:
-        return algorithms.get_algorithm_class(args.algorithm)
-    except UnknownName:
-        if not args.plugins:
-            raise
-        raise UserError(
-            f"The run's algorithm, {args.algorithm}, is not registered. It was trained with --plugins "
-            f"{' '.join(args.plugins)}: give that again, or in Python import it first."
-        ) from None
-
-
-def model_path(run: Path) -> Path:
-    if run.is_file():
-        return run
-    if (run / run_folder.SELECTED_MODEL).exists():
-        return run / run_folder.SELECTED_MODEL
-    if not run.exists():
-        raise UserError(f"There is no run at {run}.")
-    header = run_folder.read_header(run)
-    if header is None:
-        raise UserError(f"{run} is not a run's folder. In a sweep, list_top_hparams names the folder of each run.")
-    if not header.info:
-        cause = "DomainBed's train made it, and keeps neither the selected weights nor the class names"
-    elif not (run / run_folder.DONE).exists():
-        cause = "it is not finished"
-    else:
-        cause = (
-            "it was run with --skip_model_save or --keep_models none"
-            if header.args.models_kept == "none"
-            else "its weights were removed"
-        )
-    raise UserError(f"{run} has no {run_folder.SELECTED_MODEL}: {cause}.")

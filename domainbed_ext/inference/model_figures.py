@@ -14,7 +14,7 @@ from sklearn.manifold import TSNE
 from domainbed_ext.inference.labelled import score_split
 from domainbed_ext.inference.model import TrainedModel, files_of, finite, load_tuned
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.inference.scoring import error_auroc
+from domainbed_ext.inference.scoring import draw_coverage, error_auroc
 from domainbed_ext.reporting.figures import literal, new_figure
 from domainbed_ext.runs import outputs
 
@@ -67,16 +67,14 @@ def uncertainty(runs: Sequence[Path], data_dir: str | None, written: Sequence[Pa
         for name, group in groups.items():
             histogram.hist(values[name], bins, density=True, alpha=0.55, label=literal(name))
             correct = np.concatenate([s.correct for s in group])
-            kept = np.arange(1, len(correct) + 1)
             auroc = error_auroc(values[name], correct)
             label = literal(name) + ("" if auroc is None else f" (error AUROC {auroc:.2f})")
-            coverage.plot(100 * kept / len(kept), 100 * correct[values[name].argsort()].cumsum() / kept, label=label)
+            draw_coverage(coverage, values[name], correct, label)
         has_mass = model.algorithm.uncertainty_mass(torch.zeros(1, 2)) is not None
         histogram.set(
             xlabel=f"log10 of {'the uncertainty mass' if has_mass else '1 - top probability'}", ylabel="Density"
         )
         histogram.set_title(_title(model), fontsize=10)
-        coverage.set(xlabel="Coverage: least uncertain images kept (%)", ylabel="Accuracy of those kept (%)")
         for panel in (histogram, coverage):
             panel.legend(frameon=False, fontsize=8)
     return figure

@@ -167,7 +167,8 @@ def findings(report: Report) -> list[str]:
     lines = [
         f"The {report['images']:,} images of {report['site']} {verdict} the {report['reference_images']:,} of "
         f"{report['reference']} (p = {report['shift_p_value']:.3f})."
-        + " A shift need not cost accuracy, and other shares of the classes are one too." * shifted,
+        + " A shift need not cost accuracy, and other shares of the classes are one too."
+        * shifted,
         f"Estimated accuracy: {report['estimated_accuracy']:.1%}, against {report['source_accuracy']:.1%} measured on "
         f"{report['reference']}. {report['estimated_accuracy_caveat']}",
         f"The model's thresholds for abstaining answer {reached}. --save_calibration sets them on these images.",
@@ -191,7 +192,9 @@ def as_text(report: Report) -> str:
     headings, rows = share_rows(report)
     shares = tabulate([list(map(visible, row)) for row in rows], headings, disable_numparse=True)
     first = [visible(f"  {own['path']} (taken for {own['class']})") for own in report["least_familiar"][:_PRINTED]]
-    return "\n".join([*map(visible, findings(report)), "", shares, "", "Least familiar, and best labelled first:", *first])
+    return "\n".join(
+        [*map(visible, findings(report)), "", shares, "", "Least familiar, and best labelled first:", *first]
+    )
 
 
 def write_json(report: Report, output: Path) -> None:

@@ -71,7 +71,9 @@ def write_site(found: new_site.Inspection, output: Path, thumbnails: bool) -> No
     panel.plot(100 * shares, 100 * reached / len(found.uncertainty))
     panel.set(xlabel="Coverage asked of the model's thresholds (%)", ylabel="Images answered here (%)")
     parts += [element("h2", "Coverage"), chart(figure, "The share of images that is answered")]
-    captioned = [(own["path"], f"Taken for {own['class']} ({own['probability']:.1%})") for own in report["least_familiar"]]
+    captioned = [
+        (own["path"], f"Taken for {own['class']} ({own['probability']:.1%})") for own in report["least_familiar"]
+    ]
     parts += [element("h2", "The least familiar images"), element("p", "These are the ones to label first.")]
     limits = ["No label of this site was used, so nothing here is a measured accuracy.", *_LIMITS]
     limits.append("The test of shift takes the images to be independent. Many of one patient look like a shift.")

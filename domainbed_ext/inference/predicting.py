@@ -12,7 +12,7 @@ from domainbed_ext import files
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference import given_images
+from domainbed_ext.inference import given_images, projected_features
 from domainbed_ext.inference.given_images import Given
 from domainbed_ext.inference.model import Prediction, TrainedModel, combine, files_of, finite, load_tuned, thresholds
 from domainbed_ext.log import info, warn
@@ -32,16 +32,20 @@ def predict_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad
     return positions, combine(models, scores)
 
 
-def score_files(models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool) -> tuple[list[int], list[Tensor]]:
+def score_files(
+    models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool, with_features: bool = False
+) -> tuple[list[int], list[Tensor]]:
     """The same, with each model's class scores."""
-    positions, scores = zip(*_in_batches(models, paths, skip_bad), strict=True)
+    positions, scores = zip(*in_batches(models, paths, skip_bad, with_features), strict=True)
     return [position for some in positions for position in some], list(map(torch.cat, zip(*scores, strict=True)))
 
 
 @torch.no_grad()
-def _in_batches(
-    models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool
+def in_batches(
+    models: Sequence[TrainedModel], paths: Sequence[str], skip_bad: bool, with_features: bool = False
 ) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """As `score_files`, a batch at a time. `with_features` appends those of `projected_features`."""
+    networks = [projected_features.appended(model, model) if with_features else model for model in models]
     for model in models:
         model.check_reads_files()
     size = min(optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device) for model in models)
@@ -66,7 +70,7 @@ def _in_batches(
             if kept:
                 pixels = [np.stack([decoded[way][offset].pixels for offset in kept]) for way in ways]  # type: ignore[misc]
                 inputs = [to_unit_range(torch.from_numpy(own).to(models[0].device)) for own in pixels]
-                scores = [finite(model(own).cpu().double()) for model, own in zip(models, inputs, strict=True)]
+                scores = [finite(network(own).cpu().double()) for network, own in zip(networks, inputs, strict=True)]
                 yield [start + offset for offset in kept], scores
             bar.update(len(chunk))
     if truncated:
@@ -128,7 +132,7 @@ def _answers(
 ) -> Iterator[tuple[Sequence[str], tuple[str, float, float] | None]]:
     """Each row with its class, probability and uncertainty. A manifest's row comes even if its image is left out."""
     numbers, done = [number for number, path in enumerate(given.paths) if path], 0
-    for kept, scores in _in_batches(models, list(filter(None, given.paths)), skip_bad):
+    for kept, scores in in_batches(models, list(filter(None, given.paths)), skip_bad):
         probabilities, uncertainty = combine(models, scores)
         top, labels = probabilities.max(1)
         for position, label, *figures in zip(kept, labels.tolist(), top.tolist(), uncertainty.tolist(), strict=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,16 @@ class Rescorer:
             return index, f"all of {name}"
         if name_key(domains[target]) not in named:
             raise UserError(f"{self._images} has some of the sweep's domains, but lacks the target {domains[target]}.")
-        return Index(index.classes, [named[name_key(domains[target])]]), f"its target's images in {name}"
+        return replace(index, domains=[named[name_key(domains[target])]]), f"its target's images in {name}"
 
     def _score(self, model_file: Path, index: Index) -> dict[str, Any]:
         models = load_tuned([model_file], None, calibrated=False)
         each = list(labelled.score_index(models, index, False, bool(index.lists)).values())
         if unknown := sum(sum(scored.unknown.values()) for scored in each):
             warn_once(f"{unknown:,} images of {self._images} are of classes that the models lack, and are left out.")
-        labels, probabilities = (np.concatenate([getattr(s.for_metrics, n) for s in each]) for n in ("labels", "probabilities"))
+        labels, probabilities = (
+            np.concatenate([getattr(s.for_metrics, n) for s in each]) for n in ("labels", "probabilities")
+        )
         predictions = metrics.Predictions(labels, probabilities)
         return metrics.score(predictions) | {
             "images": len(labels),

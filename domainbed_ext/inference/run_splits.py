@@ -79,6 +79,11 @@ class RunSplits:
         split = self._data.splits[env]
         return split.inner if env in self.targets else split.out
 
+    def paths(self, env: int) -> list[str]:
+        """Of the split's images. Data without files has their numbers."""
+        positions = self.positions(env).tolist()
+        return [str(self.index.domains[env].file(at)) if self.index else f"{self.names[env]} #{at}" for at in positions]
+
     def label(self, env: int) -> str:
         return f"{self.names[env]} ({'target' if env in self.targets else 'source validation'})"
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
@@ -15,7 +15,7 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference import calibration as calibrations
 from domainbed_ext.inference import run_splits, seen
 from domainbed_ext.inference.labelled import Scored, score_images, score_split
-from domainbed_ext.inference.model import files_of, load_tuned, thresholds
+from domainbed_ext.inference.model import TrainedModel, files_of, load_tuned, thresholds
 from domainbed_ext.runs import formats, metrics, outputs
 from domainbed_ext.typed_text import visible
 
@@ -24,11 +24,18 @@ Scores = dict[str, dict[str, Any]]
 _USUAL_COVERAGES = (0.9, 0.8)
 # A terminal holds no wider matrix, so more classes get a list of the commonest confusions.
 _CLASSES_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 10
+_ERRORS_LISTED = 10
 
 
 def error_auroc(uncertainty: np.ndarray, correct: np.ndarray) -> float | None:
     """The chance that an error is more uncertain than a right answer. None without both."""
     return None if correct.all() or not correct.any() else float(roc_auc_score(~correct, uncertainty))
+
+
+class Evaluation(NamedTuple):
+    models: list[TrainedModel]
+    domains: dict[str, Scored]
+    scores: Scores
 
 
 def evaluate(
@@ -39,9 +46,21 @@ def evaluate(
     skip_bad: bool,
     coverages: Sequence[float] | None = None,
     columns: Hparams | None = None,
+) -> Scores:
+    return evaluated(runs, images, data_dir, device, skip_bad, coverages, columns).scores
+
+
+def evaluated(
+    runs: Sequence[Path],
+    images: Path | None,
+    data_dir: str | None,
+    device: str | None,
+    skip_bad: bool,
+    coverages: Sequence[float] | None = None,
+    columns: Hparams | None = None,
     calibration: Path | None = None,
     output: Path | None = None,
-) -> Scores:
+) -> Evaluation:
     """The figures of each domain: of a labelled folder or a manifest, or else of the run's own splits.
 
     `output` is where the caller will write them. It is refused before the work if that would lose a file.
@@ -55,14 +74,14 @@ def evaluate(
     by_coverage = thresholds(models, coverages)
     if images is not None:
         domains = score_images(models, images, skip_bad, columns or {}, output)
-        return {name: _figures(scored, by_coverage) | _counts(scored) for name, scored in domains.items()}
-    members, scores = run_splits.of_ensemble(models, data_dir), {}
+        scores = {name: _figures(scored, by_coverage) | _counts(scored) for name, scored in domains.items()}
+        return Evaluation(models, domains, scores)
+    members, domains = run_splits.of_ensemble(models, data_dir), {}
     outputs.check(written, (file for splits in members for file in splits.files()))
     for env in members[0].domains():
         each = [score_split(model, splits, env) for model, splits in zip(models, members, strict=True)]
-        together = Scored(models, each[0].labels, [one.scores[0] for one in each])
-        scores[members[0].label(env)] = _figures(together, by_coverage)
-    return scores
+        domains[members[0].label(env)] = replace(each[0], models=models, scores=[one.scores[0] for one in each])
+    return Evaluation(models, domains, {name: _figures(scored, by_coverage) for name, scored in domains.items()})
 
 
 def _counts(scored: Scored) -> dict[str, Any]:
@@ -72,7 +91,7 @@ def _counts(scored: Scored) -> dict[str, Any]:
 
 def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
     if not len(scored.labels):
-        empty = {"images": 0, "class_accuracy": {}, "confusion": {}, "coverage": []}
+        empty = {"images": 0, "class_accuracy": {}, "confusion": {}, "coverage": [], "errors": []}
         return empty | dict.fromkeys([*metrics.METRICS, "error_auroc"])
     predictions, names = scored.for_metrics, scored.models[0].class_names
     correct, uncertainty = predictions.correct, scored.prediction.uncertainty.numpy()
@@ -86,12 +105,36 @@ def _figures(scored: Scored, by_coverage: dict[float, float]) -> dict[str, Any]:
         "class_accuracy": {name: row.get(name, 0) / sum(row.values()) for name, row in confusion.items()},
         "confusion": confusion,
         "coverage": [_at_coverage(asked, limit, uncertainty, correct) for asked, limit in by_coverage.items()],
+        "errors": _errors(scored),
     }
     if fitted := [model.calibration for model in scored.models if model.calibration]:
         plain = replace(scored, temperatures=[1.0] * len(scored.models))
         figures["uncalibrated_error"] = float(metrics.calibration_error(plain.for_metrics))
         figures["calibrated_on"] = " and ".join(dict.fromkeys(one.fitted_on for one in fitted))
+        figures["thresholds_from"] = fitted[0].thresholds_from
     return figures
+
+
+def _errors(scored: Scored) -> list[dict[str, Any]]:
+    """The most confident first."""
+    predictions, names = scored.for_metrics, scored.models[0].class_names
+    wrong = np.flatnonzero(~predictions.correct)
+    top = predictions.probabilities.max(1)
+    return [
+        {
+            "path": scored.paths[at],
+            "label": names[scored.labels[at]],
+            "class": names[predictions.predicted[at]],
+            "probability": float(top[at]),
+        }
+        for at in wrong[np.argsort(-top[wrong], kind="stable")]
+    ]
+
+
+def draw_coverage(panel: Any, uncertainty: np.ndarray, correct: np.ndarray, label: str) -> None:
+    kept = np.arange(1, len(correct) + 1)
+    panel.plot(100 * kept / len(kept), 100 * correct[uncertainty.argsort()].cumsum() / kept, label=label)
+    panel.set(xlabel="Coverage: least uncertain images kept (%)", ylabel="Accuracy of those kept (%)")
 
 
 def _at_coverage(asked: float, threshold: float, uncertainty: np.ndarray, correct: np.ndarray) -> dict[str, Any]:
@@ -107,12 +150,25 @@ def _at_coverage(asked: float, threshold: float, uncertainty: np.ndarray, correc
 
 
 def as_text(scores: Scores) -> str:
-    blocks = [_summary(scores), _cautions(scores), _coverages(scores), _class_accuracies(scores)]
+    blocks = [
+        _summary(scores),
+        "\n".join(map(visible, cautions(scores))),
+        _coverages(scores),
+        _class_accuracies(scores),
+    ]
     confusions = [_confusions(visible(name), s["confusion"]) for name, s in scores.items() if s["images"]]
-    return "\n\n".join([*filter(None, blocks), *confusions])
+    return "\n\n".join(filter(None, [*blocks, *confusions, _worst_errors(scores)]))
 
 
-def _cautions(scores: Scores) -> str:
+def _worst_errors(scores: Scores) -> str:
+    errors = sorted((e for s in scores.values() for e in s.get("errors", ())), key=lambda e: -e["probability"])
+    rows = [[e["path"], e["label"], e["class"], 100 * e["probability"]] for e in errors[:_ERRORS_LISTED]]
+    headers = ["Image", "Label", "Predicted", "Probability (%)"]
+    title = "The most confident errors, which are often wrong labels (--output has all)"
+    return f"{title}\n{_table(rows, headers, texts=3)}" if rows else ""
+
+
+def cautions(scores: Scores) -> list[str]:
     lines = []
     for name, s in scores.items():
         total = counted(s["images"], "image")
@@ -124,7 +180,7 @@ def _cautions(scores: Scores) -> str:
             classes = examples([f"{label} ({count:,})" for label, count in unknown.items()])
             count = counted(sum(unknown.values()), "further image")
             lines.append(f"{name}: {count} could not be scored, since the model lacks their class: {classes}.")
-    return "\n".join(map(visible, lines))
+    return lines
 
 
 def _table(rows: list[list[Any]], headers: list[str], digits: Any = ".1f", texts: int = 1) -> str:
@@ -164,15 +220,21 @@ def _class_accuracies(scores: Scores) -> str:
     return _table(rows, ["Class accuracy (%)", *scores])
 
 
-def _confusions(domain: str, confusion: dict[str, dict[str, int]]) -> str:
+def confusion_rows(confusion: dict[str, dict[str, int]]) -> tuple[list[str], list[list[Any]]]:
+    """Headings and rows: a matrix or, for many classes, the commonest confusions."""
     classes = sorted({*confusion, *(name for row in confusion.values() for name in row)})
     if len(classes) <= _CLASSES_IN_A_MATRIX:
         rows = [[true, *(row.get(name, 0) for name in classes)] for true, row in confusion.items()]
-        return f"Confusion matrix of {domain}\n{_table(rows, ['True / predicted', *classes])}"
+        return ["True / predicted", *classes], rows
     wrong = Counter({(true, taken): n for true, row in confusion.items() for taken, n in row.items() if taken != true})
-    rows = [[*pair, count] for pair, count in wrong.most_common(_CONFUSIONS_LISTED)]
-    listed = _table(rows, ["True", "Predicted", "Images"], texts=2) if rows else "None."
-    return f"Commonest confusions of {domain} (--output has all)\n{listed}"
+    return ["True", "Predicted", "Images"], [[*pair, count] for pair, count in wrong.most_common(_CONFUSIONS_LISTED)]
+
+
+def _confusions(domain: str, confusion: dict[str, dict[str, int]]) -> str:
+    headers, rows = confusion_rows(confusion)
+    if headers[0] != "True":
+        return f"Confusion matrix of {domain}\n{_table(rows, headers)}"
+    return f"Commonest confusions of {domain} (--output has all)\n{_table(rows, headers, texts=2) if rows else 'None.'}"
 
 
 def write_json(scores: Scores, output: Path) -> None:

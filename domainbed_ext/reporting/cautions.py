@@ -86,9 +86,13 @@ def _of_the_splits(runs: Sequence[Run]) -> list[str]:
             "the folders' own split was pooled and split anew, so copies of one photo may lie on both sides. "
             "--split official keeps it."
         )
-    lacking = {f"{label} in {name}" for i in infos for name, own in (i.not_validated or {}).items() for label in own}
-    if lacking:
-        found.append(f"some classes lie in too few groups to have validation images: {examples(sorted(lacking))}.")
+    for side, by_run in (
+        ("validation", [i.not_validated for i in infos]),
+        ("training", [i.not_trained for i in infos]),
+    ):
+        lacking = {f"{label} in {name}" for own in by_run for name, labels in (own or {}).items() for label in labels}
+        if lacking:
+            found.append(f"some classes lie in too few groups to have {side} images: {examples(sorted(lacking))}.")
     return found
 
 

@@ -58,9 +58,9 @@ def describe(table: Table) -> list[str]:
     if any(run.header.trained_part for run in shown):
         notes.append(f"Trained: {_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}.")
     if left_out := [run.header.info.left_out_of_sources or 0 for run in shown if run.header.info]:
-        notes += [
-            f"Source images left out of a run, since their group is in its target too: {_span(left_out)}."
-        ] * any(left_out)
+        notes += [f"Source images left out of a run, since their group is in its target too: {_span(left_out)}."] * any(
+            left_out
+        )
     if any(run.header.info and run.header.info.init_from for run in shown):
         notes.append(f"Started from: {_by_row(rows, _start)}.")
     notes += _style_notes(rows) + _derived_notes(rows) + _halving_notes(table, rows)

@@ -1,14 +1,12 @@
 """A report as one self-contained HTML page, with training curves and the state of the jobs."""
 
-import base64
 import html
-import io
 import os
 from pathlib import Path
 from urllib.parse import quote
 
 from domainbed_ext.reporting import figures, formats, html_parts
-from domainbed_ext.reporting.table import SITES_SHOWN, Report, Table
+from domainbed_ext.reporting.table import SITES_SHOWN, Report
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.sweeping import states, status
 
@@ -26,7 +24,9 @@ def as_html(report: Report, sweep_dir: Path) -> str:
     parts = ["<h2>Runs</h2>"]
     jobs = states.known_jobs(sweep_dir)
     state = status.describe(jobs, states.states(jobs, sweep_dir), sweep_dir) if jobs else []
-    parts.append(html_parts.bullets([*state, f"{report.finished_runs:,} finished runs count.", *formats.left_out_lines(report)]))
+    parts.append(
+        html_parts.bullets([*state, f"{report.finished_runs:,} finished runs count.", *formats.left_out_lines(report)])
+    )
     for table in report.tables:
         parts.append(f"<h2>{html.escape(table.title)}</h2>")
         if table.rows:

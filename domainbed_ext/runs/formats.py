@@ -32,19 +32,23 @@ class Format(NamedTuple):
         return content
 
 
-# Version 2 of these three has a header whose fingerprint covers the images' content.
-RECORDS = Format(2)
-MODEL = Format(2)
-RESUME_STATE = Format(2)
-# Version 2 lists each row's folders.
-PLAN = Format(2)
-# Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`.
-RECIPE = Format(2)
+# Version 2 of these three has a header whose fingerprint covers the images' content. Version 3 adds the targets'
+# answers, and derived and continued runs. Its models list their images, and its resume state has the records beside it.
+RECORDS = Format(3)
+MODEL = Format(3)
+RESUME_STATE = Format(3)
+# Version 2 lists each row's folders. Version 3 adds derived rows, halving, single sources and folds.
+PLAN = Format(3)
+# Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`. Version 3: as plans.
+RECIPE = Format(3)
 CLAIM = Format(1)
 # Version 2 of these two adds the calibration, and of the scores the confusions and the coverage. Version 3 adds the
-# steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks.
+# steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks,
+# and the list of errors.
 EXPORT = Format(3)
 SCORES = Format(3)
-CALIBRATION = Format(1)
+# Version 2 adds the reference that new sites are compared with.
+CALIBRATION = Format(2)
+SITE_REPORT = Format(1)
 # Version 2 has a checksum of each image.
 IMAGE_CACHE = Format(2)

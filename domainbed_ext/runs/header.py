@@ -81,8 +81,9 @@ class RunInfo(msgspec.Struct):
     stand_in_domains: list[str] | None = None
     # Whether the user's folders have a split of their own, which was pooled and split anew.
     split_passed_over: bool | None = None
-    # By source: the classes that lie in too few groups to have a validation image.
+    # By source: the classes that lie in too few groups to have a validation image, or a training image.
     not_validated: dict[str, list[str]] | None = None
+    not_trained: dict[str, list[str]] | None = None
     # Source images that were not used, since their group is in a target too.
     left_out_of_sources: int | None = None
     init_from: StartingModel | None = None

@@ -10,6 +10,7 @@ RUN_SPACE: Space = {
     "validation": Hparam("mean", choices=("mean", "pooled")),
     "score_train_splits": Hparam(True),
     "score_first_step": Hparam(True),
+    "domains_per_batch": Hparam(0, low=0),
     "cached_views": Hparam(0, low=0, high=limits.CACHED_VIEWS, needs=_AUGMENTS),
 }
 SPEED_SPACE: Space = {
@@ -26,7 +27,7 @@ INCIDENTAL = frozenset({
     *SPEED_SPACE, "score_train_splits", "score_first_step",
     "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
     "path_column", "label_column", "domain_column", "split_column", "group_column", "groups_within_domains",
-    "encoding", "image_root", "split_values", "skip_unlabeled", "labels_are_classes",
+    "encoding", "image_root", "split_values", "skip_unlabeled", "labels_are_classes", "class_order",
 })  # fmt: skip
 # DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.
 DOMAINBED_UNUSED = {

@@ -1,4 +1,4 @@
-"""Fit a run's temperature and its thresholds for abstaining. predict, evaluate and export then use them."""
+"""Fit a run's temperature and its thresholds for abstaining. It also stores what inspect_site needs."""
 
 import argparse
 import sys

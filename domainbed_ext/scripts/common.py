@@ -83,6 +83,11 @@ def add_calibration(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", type=Path, help="a fit from calibrate --output; default: the model's own")
 
 
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, help="also write a JSON file or, if the name ends in .html, a page")
+    parser.add_argument("--no_thumbnails", dest="thumbnails", action="store_false", help="keep images off the page")
+
+
 def add_labelled_images(parser: argparse.ArgumentParser, default: str) -> None:
     data = parser.add_mutually_exclusive_group()
     layouts = "a manifest, or a folder of <class>/<image> or <domain>/<class>/<image>"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import log
+from domainbed_ext import api, log
 from domainbed_ext.inference import scoring
 from domainbed_ext.scripts import common
 
@@ -16,25 +16,12 @@ def make_parser() -> argparse.ArgumentParser:
     common.add_labelled_images(parser, "the splits of the run")
     parser.add_argument("--coverage", type=float, nargs="+", help="of a calibrated model; default: 0.9 0.8")
     common.add_calibration(parser)
-    parser.add_argument("--output", type=Path, help="also write the figures to this JSON file")
+    common.add_report(parser)
     return parser
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    scores = scoring.evaluate(
-        options.model,
-        options.images,
-        options.data_dir,
-        options.device,
-        options.skip_bad_files,
-        options.coverage,
-        common.columns(options),
-        options.calibration,
-        options.output,
-    )
-    log.info(scoring.as_text(scores))
-    if options.output:
-        scoring.write_json(scores, options.output)
+    log.info(scoring.as_text(api.evaluate(**vars(options))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import log
-from domainbed_ext.reporting import figures
-from domainbed_ext.runs import outputs
+from domainbed_ext import api
 from domainbed_ext.scripts import common
 
 
@@ -32,18 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _plot(options: argparse.Namespace) -> None:
-    stem = options.output.with_suffix("") if options.output.suffix.lower() in (".pdf", ".png") else options.output
-    written = [Path(f"{stem}.{kind}") for kind in ("pdf", "png")]
-    outputs.check(written, getattr(options, "runs", []))
-    if options.figure == "lambdas":
-        figure = figures.sensitivity(options.input_dir)
-    elif options.figure == "curves":
-        figure = figures.averaging_curves(options.runs)
-    else:
-        from domainbed_ext.inference import model_figures  # imports torch
-
-        figure = getattr(model_figures, options.figure)(options.runs, options.data_dir, written)
-    log.info("Wrote " + " and ".join(map(str, figures.save(figure, options.output))))
+    api.plot(**vars(options))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -106,7 +106,7 @@ def _train_here(config: RunConfig) -> TrainResult:
         (folder / run_folder.QUEUED).unlink(missing_ok=True)
         if earlier := resuming.earlier_header(folder):
             if earlier.info:
-                config = replace(config, hparams=settings.as_started(config.hparams, earlier.hparams, config.overrides))
+                config = replace(config, hparams=settings.as_started(config.hparams, earlier.hparams))
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
             resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
@@ -115,15 +115,8 @@ def _train_here(config: RunConfig) -> TrainResult:
             (folder / run_folder.DONE).unlink(missing_ok=True)
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
-        half_written = folder.glob(f".*{files.PARTIAL_SUFFIX}")
-        for leftover in (
-            folder / run_folder.FAILED,
-            folder / run_folder.DIVERGED,
-            folder / run_folder.STOPPED,
-            folder / run_folder.PAUSED,
-            *half_written,
-        ):
-            leftover.unlink(missing_ok=True)
+        for mark in (run_folder.FAILED, run_folder.DIVERGED, run_folder.STOPPED, run_folder.PAUSED):
+            (folder / mark).unlink(missing_ok=True)
         with _logged(folder):
             trainer = _train_on_a_path_that_works(config, device, earlier)
             result = _result(folder, trainer.header, trainer.records)

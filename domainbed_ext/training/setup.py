@@ -102,7 +102,7 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
     batch = config.domains_per_step(len(dataset)), hparams["batch_size"], dataset.input_shape
     devices.check_batch_fits(*batch, device)
-    parent = warm_start.Parent(args.init_from) if args.init_from else None
+    parent = warm_start.parent_of(config)
     try:
         algorithm = parent.continued(config, dataset) if parent else config.build_algorithm(dataset)
     except (RuntimeError, MemoryError) as error:
@@ -164,10 +164,13 @@ def _describe_images(
     index = dataset.index
     info.grouped = any(domain.groups is not None for domain in index.domains) or None
     info.split_passed_over = index.split_passed_over or None
-    sources = {name: split for env, (name, split) in enumerate(zip(info.domains, splits, strict=True)) if env not in targets}
+    sources = {
+        name: split for env, (name, split) in enumerate(zip(info.domains, splits, strict=True)) if env not in targets
+    }
     if 0 < len(seeded := [name for name, split in sources.items() if split.stand_in_holdout]) < len(sources):
         info.stand_in_domains = seeded
     info.not_validated = {name: list(own.not_validated) for name, own in sources.items() if own.not_validated} or None
+    info.not_trained = {name: list(own.not_trained) for name, own in sources.items() if own.not_trained} or None
     info.left_out_of_sources = sum(split.left_out for split in splits) or None
     info.copied_counts, info.unseen_classes = overlap.of_targets(index, splits, targets)
     for env in targets:

@@ -1,5 +1,6 @@
-"""`--init_from`: a run starts from another run's model, head included."""
+"""A run starts from another run's model, head included: `--init_from`, or `"weights"` with `"keep_head"`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,16 @@ def _load(run: str) -> dict[str, Any]:
     return torch_files.load(model_file.model_path(Path(run)), formats.MODEL)
 
 
+def parent_of(config: RunConfig) -> "Parent | None":
+    if config.args.init_from:
+        return Parent(config.args.init_from)
+    if not config.hparams.get("keep_head"):
+        return None
+    if not (weights := config.hparams["weights"] or "").endswith(".pkl"):
+        raise UserError('"keep_head" needs "weights" to be the model of a run, such as its model_best.pkl.')
+    return Parent(os.path.expanduser(weights))
+
+
 class Parent:
     def __init__(self, run: str) -> None:
         self._run, self._saved = run, _load(run)
@@ -63,18 +74,23 @@ class Parent:
         if isinstance(parent, Derived) or len(addons.trained_featurizers(parent)) != 1:
             raise UserError(f"{self._run} is not one network with a featurizer, so no run can start from it.")
         bookkeeping.adopt_average(parent)
-        child = config.build_algorithm(dataset, pretrained=False)
+        child = config.build_algorithm(dataset, pretrained=not config.args.init_from)
         average = bookkeeping.average_of(child)
-        try:
-            for featurizer in (module for module in child.modules() if isinstance(module, Featurizer)):
-                featurizer.network.load_state_dict(addons.trained_featurizers(parent)[0].network.state_dict())
-        except RuntimeError as error:
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"The backbone of {self._run} does not fit this run's settings: {cause}") from None
+        if config.args.init_from:
+            self._copy_backbone(parent, child)
         self._copy_heads(parent, child, skipped=average)
         if average is not None:
             torch._foreach_copy_(float_tensors(average.model), float_tensors(bookkeeping.online_model(child)))
         return child
+
+    def _copy_backbone(self, parent: Algorithm, child: Algorithm) -> None:
+        weights = addons.trained_featurizers(parent)[0].network.state_dict()
+        try:
+            for featurizer in (module for module in child.modules() if isinstance(module, Featurizer)):
+                featurizer.network.load_state_dict(weights)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:200]
+            raise UserError(f"The backbone of {self._run} does not fit this run's settings: {cause}") from None
 
     def _copy_heads(self, parent: Algorithm, child: Algorithm, skipped: nn.Module | None) -> None:
         """Head by head where the two have the same ones, and otherwise each gets the mean of the parent's."""
@@ -83,7 +99,9 @@ class Parent:
         same = type(parent) is type(child) and theirs.keys() == ours.keys()
         if not heads or not (same or (addons.linear_heads(parent) and addons.linear_heads(child))):
             raise UserError(f"The head of {self._run} does not fit {type(child).__name__}. Train with its algorithm.")
-        rows = {label: parent.class_names.index(n) for label, n in enumerate(child.class_names) if n in parent.class_names}
+        rows = {
+            label: parent.class_names.index(n) for label, n in enumerate(child.class_names) if n in parent.class_names
+        }
         if new := [name for label, name in enumerate(child.class_names) if label not in rows]:
             (info if rows else warn)(f"Classes that {self._run} lacks, and that are added: {examples(new)}.")
         for name, layer in ours.items():
