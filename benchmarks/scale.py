@@ -117,8 +117,8 @@ def runs(scratch: Path) -> None:
 def _fill(sweep: Path, records: list[Record]) -> None:
     """With the plan, and the header that each job would write."""
     from domainbed_ext import api
+    from domainbed_ext.run_config import RunConfig
     from domainbed_ext.sweeping.launching import Survey
-    from domainbed_ext.training import fingerprints, setup
 
     flags = {"datasets": "DemoDigits", "steps": 18, "checkpoint_freq": 1, "n_trials": 5, "n_hparams": 50}
     survey = Survey(api.sweep_request(flags | {"skip_model_save": True})[0], sweep, needs_data=True)
@@ -128,9 +128,8 @@ def _fill(sweep: Path, records: list[Record]) -> None:
     for job in survey.missing:
         args: TrainArgs = job.args
         config = RunConfig.of(args)
-        hparams, steps = config.hparams, config.steps
-        info.drawn = sorted(fingerprints.setting_of(args, hparams, steps).drawn or ())
-        fields = RunHeader(args, hparams, info).as_fields()
+        info.drawn = sorted(config.setting.drawn or ())
+        fields = RunHeader(args, config.hparams, info).as_fields()
         varied = [r | {key: random.random() for key in r if key.startswith("env")} | fields for r in records]
         folder = fresh(sweep / job.folder)
         (folder / run_folder.RECORDS).write_text("".join(json.dumps(r, sort_keys=True) + "\n" for r in varied))

@@ -13,7 +13,7 @@ import torch
 import domainbed_ext
 from domainbed_ext import hparams_registry
 from domainbed_ext.errors import UserError
-from domainbed_ext.networks import Featurizer, backbones, heads
+from domainbed_ext.networks import Featurizer, backbones
 from tests import hub_models
 from tests.helpers import SMALL_RESNET, make_algorithm, picture, records, train
 

@@ -82,3 +82,17 @@ def test_jobs_that_die_on_the_node_show_as_failed_with_the_cause(data, tmp_path,
     assert command("sweep", "status", output_dir=sweep) == 1 and "2 jobs: 1 failed, 1 not started." in said()
     assert command("sweep", "delete_incomplete", output_dir=sweep, skip_confirmation=True) == 0
     assert command("sweep", "status", output_dir=sweep) == 0 and "2 jobs: 2 not started." in said()
+
+
+def test_a_derived_job_waits_in_the_queue_for_its_parents(data, tmp_path, said):
+    (tmp_path / "mine.toml").write_text(
+        'n_trials = 1\nn_hparams = 2\nsteps = 2\n[[tables]]\ndataset = "ImageFolder"\n'
+        '[[rows]]\nalgorithm = "ERM"\n[[rows]]\nensemble_of = "ERM"\n'
+    )
+    sweep, unset = tmp_path / "sweep", dict.fromkeys(["algorithms", "n_hparams", "single_test_envs"])
+    assert (
+        launch(data, sweep, recipe=tmp_path / "mine.toml", test_envs=0, **unset, **CLUSTER | {"parallel_jobs": None})
+        == 0
+    )
+    wait_for(lambda: not in_queue(sweep), seconds=400)
+    assert command("sweep", "status", output_dir=sweep) == 0 and "3 jobs: 3 done." in said()
