@@ -18,7 +18,7 @@ from domainbed_ext.hparam import Hparam
 PAGE = Path(__file__).with_name("reference.md")
 _ROW = re.compile(r"^\| `(\w+)` \|(?:[^|]*\|){3} ([^|]*) \|$", re.M)
 _BUILT_IN = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM")
-_KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", list: "list"}
+_KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", list: "list", dict: "object"}
 _DRAWS, _LISTED_DRAWS = 2000, 4
 
 

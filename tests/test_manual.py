@@ -68,7 +68,7 @@ def test_reproduce_a_table_and_add_your_own_method(follow, said, own_registries)
 
 
 def test_from_a_csv_to_a_deployed_model(follow):
-    files = sorted(make_folder(Path("PACS"), PACS).glob("*/*/*"))
+    files = sorted(make_folder(Path("PACS"), PACS, per_class=7).glob("*/*/*"))
     rows = pd.DataFrame({"path": file, "label": file.parts[2], "domain": file.parts[1]} for file in files)
     rows[rows.domain != "sketch"].to_csv("labels.csv", index=False)
     rows[rows.domain == "sketch"].to_csv("new_site.csv", index=False)

@@ -55,7 +55,21 @@ _Class = TypeVar("_Class", bound=type[MultipleDomainDataset])
 
 
 def register_dataset(dataset_class: _Class) -> _Class:
-    """A class decorator that makes a dataset available under its class name."""
+    """A class decorator that makes a dataset available under its class name.
+
+    Args:
+        dataset_class: A subclass of `MultipleDomainDataset`, such as a `Benchmark`.
+
+    Returns:
+        The same class.
+
+    Example:
+        >>> @register_dataset
+        ... class Cameras(ImageFolder):
+        ...     N_STEPS = 2001
+        >>> get_dataset_class("Cameras") is Cameras
+        True
+    """
     name = dataset_class.__name__
     plugins.admit("dataset", name, dataset_class, _CLASSES.get(name), register_dataset, MultipleDomainDataset)
     if name not in _CLASSES:

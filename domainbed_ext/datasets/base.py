@@ -16,7 +16,18 @@ AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentati
 
 
 class MultipleDomainDataset:
-    """Indexes to one torch dataset of (x, y) per domain. Subclasses set the three annotated attributes."""
+    """Indexes to one torch dataset of (x, y) per domain. Subclasses set the three attributes.
+
+    Args:
+        root: `--data_dir`.
+        test_envs: The numbers of the held-out domains, which get no augmentation.
+        hparams: The run's hyperparameters.
+
+    Attributes:
+        datasets: One for each of `ENVIRONMENTS`.
+        input_shape: Of one x.
+        num_classes: The labels y run from 0 to one less.
+    """
 
     N_STEPS = 5001
     CHECKPOINT_FREQ = 100

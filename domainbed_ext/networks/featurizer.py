@@ -48,7 +48,20 @@ def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Conte
 
 
 class Featurizer(nn.Module):
-    """A backbone without its classifier. Features leave it in full precision."""
+    """A backbone without its classifier. Features leave it in full precision.
+
+    Args:
+        input_shape: Of one image: channels, height and width.
+        hparams: Those of the backbone, such as `backbone`, `weights` and `train_last_blocks`.
+
+    Attributes:
+        n_outputs: The number of features.
+
+    Example:
+        >>> featurizer = Featurizer((3, 32, 32), {"backbone": "convnet"})
+        >>> featurizer(torch.rand(2, 3, 32, 32)).shape == (2, featurizer.n_outputs)
+        True
+    """
 
     TRANSIENT = ("runner",)
 
@@ -128,6 +141,17 @@ class Featurizer(nn.Module):
 
 
 def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) -> nn.Module:
+    """A head from features to class scores, as in DomainBed.
+
+    Args:
+        in_features: A featurizer's `n_outputs`.
+        out_features: The number of classes.
+        is_nonlinear: Three layers in place of one.
+
+    Example:
+        >>> Classifier(512, 7)(torch.rand(2, 512)).shape
+        torch.Size([2, 7])
+    """
     if not is_nonlinear:
         return nn.Linear(in_features, out_features)
     half, quarter = in_features // 2, in_features // 4
