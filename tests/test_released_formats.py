@@ -1,6 +1,8 @@
-"""What users stored with each format still opens. Release 0.1.0 wrote tests/fixtures/v1, and 0.2.0 wrote v2."""
+"""What users stored with each format still opens. Releases 0.1.0, 0.2.0 and 0.3.0 wrote tests/fixtures/v1 to v3."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ import domainbed_ext
 from tests.helpers import ROOT, command, launch, main_tables, records, run_folders, train
 
 
-@pytest.fixture(autouse=True, params=["v1", "v2"])
+@pytest.fixture(autouse=True, params=["v1", "v2", "v3"])
 def _in_a_copy(request, tmp_path, monkeypatch):
     """The stored paths are relative. The copy has new times, as a user's would. Images and recipe are the same."""
     fixtures = ROOT / "tests/fixtures"
@@ -84,3 +86,16 @@ def test_an_interrupted_run_resumes_to_the_unbroken_runs_records(said):
     columns = [name for name in unbroken if name.endswith(("step", "loss", "_gap", "_acc"))]
     pd.testing.assert_frame_equal(resumed[columns], unbroken[columns], rtol=1e-3, check_dtype=False)
     assert domainbed_ext.load_model("interrupted").step in (0, 4, 8)
+
+
+@pytest.mark.parametrize("_in_a_copy", ["v3"], indirect=True)
+def test_a_halved_sweep_with_a_soup_and_a_calibrations_reference(said):
+    flags = {"recipe": "derived.toml", "data_dir": "animals", "test_envs": 0, "halving": True, "keep_models": "best"}
+    assert command("sweep", "launch", output_dir="derived", skip_confirmation=True, **flags) == 0
+    assert "About to launch 0 jobs" in said()
+    assert command("collect_results", input_dir="derived", csv=True) == 0
+    columns = ["row", "column", "accuracy", "folders"]
+    pd.testing.assert_frame_equal(*(pd.read_csv(p)[columns] for p in ("derived/results.csv", "expected/derived.csv")))
+    stored, report = json.loads(Path("expected/site.json").read_text()), domainbed_ext.inspect_site("model", "animals")
+    assert stored.keys() - report.keys() == {"format_version"}
+    assert report["source_distances"] == pytest.approx(stored["source_distances"], abs=1e-3)
