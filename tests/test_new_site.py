@@ -152,3 +152,10 @@ def test_a_page_is_self_contained_and_names_stay_text(script, run, mislabelled, 
     assert script == "inspect_site" or "99.2 (95.4 to 99.9)" in text  # Wilson's, for 119 of 120
     assert command(script, model=run, images=mislabelled, output=page, no_thumbnails=True) == 0
     assert "image/jpeg" not in page.read_text()
+
+
+def test_one_sure_answer_for_all_images_casts_doubt_on_the_estimate(run, tmp_path):
+    folder = site(tmp_path / "new", 120)
+    assert domainbed_ext.inspect_site(run, folder)["doubts"] == []
+    (doubt,) = domainbed_ext.inspect_site(run, [folder / f"<i>{n}.png" for n in range(1, 120, 3)])["doubts"]
+    assert "100% of the answers are dog" in doubt

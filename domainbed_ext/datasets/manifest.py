@@ -105,7 +105,9 @@ class Manifest(ImageDataset):
             _number_shared_groups(listed, index)
         if len(index.domains) == 1:
             advice = cls.configured(hparams).why_one_domain(root)
-            index.notes.append(f"{listed.path} has one site, so no score on it is evidence about a new one. {advice}")
+            index.notes.append(
+                f"{listed.path} has one site, so no score on it is evidence about a new one. {advice}".strip()
+            )
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{listed.path} has one label, {index.classes[0]!r}. Training needs two or more.")
         if tests := sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains):

@@ -125,7 +125,7 @@ def _report(model: TrainedModel, fitted: Calibration, here: Calibration, answers
     p_value, distances = shift.compare(reference, answers.features)
     shares = np.bincount(answers.labels, minlength=len(names)) / len(paths)
     trained = model.seen_images.get("trained")
-    return {
+    report = {
         "site": here.thresholds_from,
         "images": len(paths),
         "trained_on": None if trained is None else int(np.isin(digests.of_files(paths), trained.view(np.uint64)).sum()),
@@ -157,6 +157,7 @@ def _report(model: TrainedModel, fitted: Calibration, here: Calibration, answers
             for at in np.argsort(-answers.unfamiliarity, kind="stable")[:_LISTED]
         ],
     }
+    return report | {"doubts": _doubts(report)}
 
 
 def findings(report: Report) -> list[str]:
@@ -171,6 +172,7 @@ def findings(report: Report) -> list[str]:
         * shifted,
         f"Estimated accuracy: {report['estimated_accuracy']:.1%}, against {report['source_accuracy']:.1%} measured on "
         f"{report['reference']}. {report['estimated_accuracy_caveat']}",
+        *report["doubts"],
         f"The model's thresholds for abstaining answer {reached}. --save_calibration sets them on these images.",
     ]
     if len(report["source_distances"]) > 1:
@@ -178,6 +180,22 @@ def findings(report: Report) -> list[str]:
     if report["trained_on"]:
         lines.append(f"{report['trained_on']:,} of these images trained the model, so they tell nothing of a new site.")
     return lines
+
+
+def _doubts(report: Report) -> list[str]:
+    """A model that fails at a site often gives one answer to all images, and is sure of it."""
+    here, there = report["class_shares"], report["source_class_shares"]
+    most_right = sum(min(share, there[name]) for name, share in here.items())
+    # A bound on the mean distance between the shares of two samples from one population.
+    noise = (len(here) * (1 / report["images"] + 1 / report["reference_images"])) ** 0.5 / 2
+    if report["estimated_accuracy"] <= most_right + noise:
+        return []
+    gained = max(here, key=lambda name: here[name] - there[name])
+    return [
+        f"Doubt the estimate unless the site's classes really have these shares: {here[gained]:.0%} of the answers are "
+        f"{gained}, against {there[gained]:.0%} at the sources. With the sources' shares, at most about "
+        f"{most_right:.0%} of the answers can be right."
+    ]
 
 
 def share_rows(report: Report) -> tuple[list[str], list[list[str]]]:

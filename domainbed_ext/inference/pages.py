@@ -43,6 +43,9 @@ def write_evaluation(found: scoring.Evaluation, output: Path, thumbnails: bool) 
     rows = [[name, f"{len(own.labels):,}", *_with_intervals(own.for_metrics)] for name, own in sites.items()]
     parts = [*_trained_on(found.models), element("h2", "Results"), table(headings, rows)]
     notes = ["In brackets are 95% intervals: Wilson's for the accuracy, and from a bootstrap for the rest."]
+    notes += ["Figures on the images that calibrated the model are optimistic."] * any(
+        m.calibration for m in found.models
+    )
     notes += [f"The curves and confusions are of the {len(worst)} worst sites."] * (len(sites) > len(worst))
     parts += [bullets([*notes, *scoring.cautions(found.scores)]), element("h2", "Reliability and coverage")]
     parts += [_curves(detailed), element("h2", "Confusions")]
@@ -113,7 +116,8 @@ def _with_intervals(predictions: Predictions) -> Iterator[str]:
         if name == metrics.ACCURACY:
             ends = stats.binomtest(int(predictions.correct.sum()), count).proportion_ci(method="wilson")
         shown = [f"{100 * np.clip(v, 0, 1):.1f}" if metric.percent else f"{v:.3g}" for v in (value, *ends)]
-        yield "{} ({} to {})".format(*shown)
+        # Resampling images that are all right, or all wrong, shows no spread.
+        yield shown[0] if ends[0] == ends[1] else "{} ({} to {})".format(*shown)
 
 
 def _curves(sites: dict[str, Scored]) -> str:

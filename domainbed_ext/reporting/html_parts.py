@@ -19,7 +19,7 @@ h2 {{ font-size: 1.15rem; margin-top: 2.2rem; }}
 .wide {{ overflow-x: auto; }}
 table {{ border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums; }}
 th, td {{ padding: .2rem .8rem; text-align: center; white-space: nowrap; }}
-th {{ border-bottom: 1px solid; }}
+th {{ border-bottom: 1px solid; white-space: normal; vertical-align: bottom; }}
 th:first-child, td:first-child {{ text-align: left; }}
 ul {{ font-size: .87rem; color: #444; padding-left: 1.1rem; overflow-wrap: anywhere; }}
 pre {{ background: #f3f3f3; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere; }}
