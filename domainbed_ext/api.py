@@ -18,6 +18,7 @@ from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.states import State
+from domainbed_ext.typed_text import visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -412,7 +413,7 @@ def plot(
 
     Example:
         >>> import domainbed_ext
-        >>> len(domainbed_ext.plot("curves", runs="runs/erm").axes) > 0
+        >>> len(domainbed_ext.plot("uncertainty", runs="runs/erm").axes) > 0
         True
     """
     from domainbed_ext.reporting import figures
@@ -448,7 +449,7 @@ def rescoring(images: PathLike | None, metric: str) -> Rescoring | None:
     from domainbed_ext.inference.rescoring import Rescorer  # imports torch
     from domainbed_ext.reporting.presenting import Rescoring
 
-    return Rescoring(Path(images).resolve().name, Rescorer(Path(images), metric))
+    return Rescoring(visible(Path(images).resolve().name), Rescorer(Path(images), metric))
 
 
 def sweep_request(flags: dict[str, Any]) -> tuple[Request, Launcher]:

@@ -14,7 +14,7 @@ import domainbed_ext
 from domainbed_ext.algorithms import derived
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.training import linear_probe
-from tests.helpers import SMALL_RESNET, TINY, command, main_tables, records, run_folders, train, weights
+from tests.helpers import SMALL_RESNET, TINY, command, main_tables, make_folder, records, run_folders, train, weights
 
 RECIPE = """
 n_trials = 1
@@ -199,7 +199,7 @@ def test_it_waits_for_its_parents_and_its_command_runs_by_itself(data, tmp_path,
 def test_a_soups_live_batch_norm_statistics_are_estimated_again_on_the_sources(data, tmp_path):
     text, hparams = (
         RECIPE.partition('[[rows]]\nlabel = "greedy"')[0],
-        TINY | SMALL_RESNET | {"freeze_bn": False, "class_balanced": True},
+        TINY | SMALL_RESNET | {"freeze_bn": False, "class_balanced": True, "data_augmentation": False},
     )
     assert launch_recipe(tmp_path, data, text, algorithms="ERM", n_hparams=2, hparams=hparams) == 0
     soup = model(rows_of(tmp_path)["soup"])
@@ -230,3 +230,16 @@ def test_parents_whose_models_are_gone_are_refused_before_the_launch(copied, dat
     (rows["ERM"].runs[0].folder / "model_best.pkl").unlink()
     shutil.rmtree(rows["soup"].runs[0].folder)
     assert launch_recipe(copied, data) == 2 and "whose model was not kept" in said()
+
+
+def test_the_recipe_pacs_soups_fills_its_table(hub_model, tmp_path):
+    make_folder(tmp_path / "PACS", ("art_painting", "cartoon", "photo", "sketch"), "abcdefg", per_class=2)
+    flags = {"hparams": {"backbone": hub_model("dinov2"), "image_size": 16}, "test_envs": 0, "steps": 2}
+    flags |= {"n_trials": 1, "n_hparams": 2, "command_launcher": "in_process", "skip_confirmation": True}
+    assert (
+        command("sweep", "launch", recipe="pacs_soups", data_dir=tmp_path, output_dir=tmp_path / "sweep", **flags) == 0
+    )
+    rows = rows_of(tmp_path)
+    assert len(rows) == 10 and all(row.cells[0] for row in rows.values())
+    accuracy = domainbed_ext.evaluate(rows["VAUE, ensemble"].shown[0].folder)["art_painting (target)"]["accuracy"]
+    assert accuracy == records(rows["VAUE, ensemble"].shown[0].folder)[0]["env0_in_acc"]

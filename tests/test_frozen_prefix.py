@@ -143,7 +143,7 @@ def test_a_sweep_computes_each_image_once_and_its_table_says_how_it_trained(data
     notes = " ".join(main_tables(tmp_path / "sweep")[0].notes)
     assert "Trained: the last block, with cached features and no augmentation." in notes and "off for VAUE" in notes
     for own, count, words in (
-        ({"cached_views": 2}, 60, "a cached prefix and 2 cached views of each image"),
+        ({"cached_views": 2}, 60, "cached features and 2 cached views of each image"),
         ({"data_augmentation": True}, 0, "no cache and fresh augmentation"),
         ({"lora_rank": 2}, 0, "adapters of rank 2 on the last block, with cached features"),
     ):
@@ -232,7 +232,7 @@ def test_sweep_check_tells_the_prefixs_cost_without_computing_it(data, last_bloc
     (missing,) = estimate.check(request, sweep_dir, launcher).prefixes.values()
     ((_, before),) = prefixes.entries()
     assert len(missing.keys) > 80 and command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
-    assert prefixes.entries()[0][1] - before == len(missing.keys) * (missing.bytes_each + 8)
+    assert prefixes.entries()[0][1] - before == len(missing.keys) * (missing.bytes_each + 16)
     assert_serves_the_prefix(data, **last_block)
 
 

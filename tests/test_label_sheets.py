@@ -31,6 +31,7 @@ def advised(path):
     given = {}
     for _ in range(3):
         try:
+            datasets.resolve_test_envs("Manifest", str(path), [0], given)
             return index_of("Manifest", path, **given), given
         except UserError as error:
             given |= json.loads(shlex.split(re.findall(r"--hparams ('.*?')", str(error))[-1])[0])
@@ -180,7 +181,8 @@ def test_one_file_under_two_labels_is_named(data, tmp_path, said):
     shutil.copy(root / "art/cat/0.png", root / "art/dog/copy.png")
     shutil.copy(root / "art/fox/0.png", root / "art/fox/harmless.png")
     command("inspect_data", dataset="ImageFolder", data_dir=root, output_dir=tmp_path / "out", hparams=TINY)
-    assert f"labels:\n  {root}/art/cat/0.png (cat) = {root}/art/dog/copy.png (dog)\nF" in said()
+    assert f"labels:\n  {root}/art/cat/0.png (cat) = {root}/art/dog/copy.png (dog)\n" in (output := said())
+    assert "1 file with the same content" in output
 
 
 def source_splits(name, root, **given):

@@ -166,7 +166,7 @@ def test_a_cut_model_is_named(data, tmp_path):
     assert train(data, tmp_path) == 0
     for content in cuts(tmp_path / "model_best.pkl", 2, 12):
         (tmp_path / "model_best.pkl").write_bytes(content)
-        with pytest.raises(UserError, match=r"model_best.pkl is cut off.*train its run again"):
+        with pytest.raises(UserError, match=r"model_best.pkl is cut off.*run its train command again"):
             domainbed_ext.load_model(tmp_path)
 
 

@@ -96,7 +96,7 @@ REFUSED = {
     "has one label": lambda rows: rows.assign(label="x"),
     "no rows below its header": lambda rows: rows[:0],
     "the split 'later' in line 6": lambda rows: changed(rows.assign(split="train"), 6, split="later"),
-    "1 group two domains: p ('art' in line 2, 'photo' in line 17)": lambda rows: rows.assign(group="p"),
+    "All groups of photo are in a target too": lambda rows: rows.assign(group="p"),
     "1 group two splits: art ('train' in line 2, 'val' in line 3)": lambda rows: changed(
         rows.assign(split="train", group=rows.domain), 3, split="val"
     ),

@@ -125,12 +125,12 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert "repeat others, and are trained once" in said()
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
-    assert command("sweep", "launch", recipe="pacs_short", data_dir=data, **flags) == 0
+    assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu"], data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = collect(sweep).tables
-    launched = set(recipes.builtin_names()) - {"compare", "pacs_dinov2"}  # in test_compare and test_frozen_prefix
+    launched = set(recipes.builtin_names()) - {"compare", "pacs_dinov2", "pacs_soups"}  # they have tests of their own
     assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)
     assert all(all(row.cells) and not table.commands for table in tables for row in table.rows if not row.quoted)
     identities = {run.header.identity.digest for table in tables for row in table.rows for run in row.runs}
@@ -138,7 +138,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     for table in tables:
         methods = [row for row in table.rows if row.label in ("CMCL", "VAUE") and not row.quoted]
         # One control cannot serve two methods whose lengths --steps has set apart, or whose optimisers differ.
-        shares_a_control = table.title.startswith(("Demo", "PACS, short", "Rivals"))
+        shares_a_control = table.title.startswith(("Demo", "PACS, short", "PACS with ResNet-18, 1,000", "Rivals"))
         assert methods and (any if shares_a_control else all)(row.against_control for row in methods)
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")

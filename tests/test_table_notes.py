@@ -83,7 +83,10 @@ def test_a_typed_default_is_in_a_search_of_its_own_and_shares_the_first_draw(dat
     assert launch(data, tmp_path, test_envs=0, n_hparams=2) == 0
     assert launch(data, tmp_path, test_envs=0, n_hparams=2, hparams=TINY | {"lr": 1e-3}) == 0
     assert "About to launch 1 job" in said()
-    assert {row.label: len(row.shown) for row in main_tables(tmp_path)[0].rows} == {"ERM": 2, "ERM (lr=0.001)": 2}
+    assert {row.label: len(row.shown) for row in main_tables(tmp_path)[0].rows} == {
+        "ERM (lr searched)": 2,
+        "ERM (lr=0.001)": 2,
+    }
 
 
 @pytest.mark.parametrize(

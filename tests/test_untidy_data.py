@@ -1,6 +1,7 @@
 """One site, patients at two sites, and near duplicates."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -23,16 +24,23 @@ def sheet(folder, **columns):
     return folder / "labels.csv"
 
 
-@pytest.mark.parametrize("heading", ["domain", "hospital"])
+@pytest.mark.parametrize("heading", ["domain", "note"])
 def test_one_site_trains_what_needs_no_domains_and_says_what_that_shows(heading, tmp_path, said):
     labels = sheet(tmp_path, **{heading: ["north"] * 20})
     assert train(labels, tmp_path / "run", dataset="Manifest") == 0
     output = said()
-    assert "no evidence about a new site" in output and ("has the sites" in output) == (heading == "hospital")
+    assert "no evidence about a new site" in output and ("no column named" in output) == (heading == "note")
     assert records(tmp_path / "run")[0]["args"]["test_envs"] == []
     assert train(labels, tmp_path / "cmcl", dataset="Manifest", algorithm="CMCL") == 2 and "such as ERM" in said()
     assert train(labels, tmp_path / "held", dataset="Manifest", test_envs=0) == 2 and "none can be held" in said()
     assert launch(labels, tmp_path / "sweep", datasets="Manifest") == 2 and "none can be held" in said()
+
+
+def test_a_column_that_may_hold_the_sites_is_not_passed_over_unasked(tmp_path, said):
+    labels = sheet(tmp_path, hospital=["north", "south"] * 10)
+    assert train(labels, tmp_path / "run", dataset="Manifest") == 2
+    assert re.search('"domain_column": "".*"domain_column": "hospital"', said())
+    assert train(labels, tmp_path / "run", dataset="Manifest", hparams={"domain_column": ""}) == 0
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -14,6 +14,7 @@ import numpy as np
 from domainbed_ext import limits
 from domainbed_ext.datasets import folders, label_kinds, listed_paths, sheet, spelling
 from domainbed_ext.datasets.base import ImageDataset
+from domainbed_ext.datasets.columns import Headings
 from domainbed_ext.datasets.index import Domain, Entry, Index, Part, make_index, name_key
 from domainbed_ext.datasets.sheet import Reading, Sheet
 from domainbed_ext.errors import UserError, counted, examples
@@ -73,12 +74,7 @@ class Manifest(ImageDataset):
     @classmethod
     def why_one_domain(cls, root: str | None) -> str:
         listed = _for_training(root, cls.COLUMNS, cls.READING)[0]
-        if "domain" in listed.columns or not cls.COLUMNS.domain:
-            return ""
-        return (
-            f"It has no column {cls.COLUMNS.domain!r}. If one of {examples(listed.header, 20)} has the sites, say so "
-            f"with {listed.reading.setting('domain_column', 'HEADING')}. "
-        )
+        return "" if "domain" in listed.columns else _how_to_name_domains(listed, cls.COLUMNS)
 
     @classmethod
     def title(cls, root: str | None) -> str:
@@ -131,7 +127,20 @@ def _with_domains(path: Path, marks: tuple[int, int], columns: Columns, reading:
     # A heading that the user has named must be there.
     named = [role for role in _OPTIONAL if getattr(columns, role) not in (role, "")]
     listed = read(path, columns, [*_REQUIRED, *named], _OPTIONAL, reading)
+    if "domain" not in listed.columns and columns.domain and Headings(list(listed.header)).likely("domain"):
+        one_site = reading.setting("domain_column", "")
+        raise UserError(f"If all rows are of one site, say so with {one_site}. {_how_to_name_domains(listed, columns)}")
     return listed, sorted(set(listed.columns.get("domain") or [path.stem]))
+
+
+def _how_to_name_domains(listed: Sheet, columns: Columns) -> str:
+    """What a reader that needs the column says of its absence."""
+    try:
+        if columns.domain:
+            read(listed.path, columns, [*_REQUIRED, "domain"], (), listed.reading)
+    except UserError as error:
+        return f"{error} "
+    return ""
 
 
 def _existing(path: Path) -> Path:

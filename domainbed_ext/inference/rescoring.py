@@ -18,6 +18,7 @@ from domainbed_ext.runs import formats, metrics, selection
 from domainbed_ext.runs.model_file import model_path
 from domainbed_ext.runs.records import pack_answers
 from domainbed_ext.runs.selection import Choice, Tested
+from domainbed_ext.typed_text import visible
 
 
 class Rescorer:
@@ -56,7 +57,7 @@ class Rescorer:
     def _for_target(self, domains: list[str], target: int, model_file: Path) -> tuple[Index, str]:
         if self._index is None:
             self._index = labelled.index_of(load_tuned([model_file], None)[0], self._images, False, {})
-        index, name = self._index, self._images.resolve().name
+        index, name = self._index, visible(self._images.resolve().name)
         named = {name_key(domain.name): domain for domain in index.domains}
         if len(named) == 1 or named.keys().isdisjoint(map(name_key, domains)):
             return index, f"all of {name}"

@@ -127,6 +127,8 @@ class Planner:
         title = config.dataset_class.title(template.data_dir)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
         domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
+        if domains == 1:  # says why none can be held out
+            datasets.resolve_test_envs(template.dataset, template.data_dir, [0], hparams)
         if search.single_source:
             choices = [[env for env in range(domains) if env != source] for source in range(domains)]
         elif search.folds is not None:
