@@ -57,7 +57,7 @@ def load_model(
     Returns:
         An `nn.Module` from images, as uint8 or in [0, 1], to class scores.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import domainbed_ext
         >>> model = domainbed_ext.load_model("runs/erm")

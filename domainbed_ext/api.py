@@ -110,7 +110,7 @@ def train(
         UserError: For bad input.
         Diverged: If a loss or a source domain's score is not finite.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> result = domainbed_ext.train(
         ...     dataset="DemoDigits", algorithm="VAUE", test_envs="photo", steps=3, output_dir="runs/vaue",
@@ -202,7 +202,7 @@ def sweep(
         UserError: For bad input, before any job starts.
         JobsFailed: Once all jobs have ended, if some failed.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> result = domainbed_ext.sweep(
         ...     "runs/sweep", datasets="DemoDigits", algorithms=["ERM", "CORAL"], n_trials=1, n_hparams=1,
@@ -256,7 +256,7 @@ def collect(
         A line for each cell, with its figure in the column named after the metric. Shares are in percent.
         `folders` has those of the runs that the cell selected, one for each trial, joined by `os.pathsep`.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> cells = domainbed_ext.collect("runs/erm")
         >>> cells.dropna(subset="accuracy")[["row", "column"]].values[0].tolist()
@@ -306,7 +306,7 @@ def evaluate(
     Returns:
         By domain: every metric, the confusions, and under `"errors"` the wrong answers, the most confident first.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> scores = domainbed_ext.evaluate("runs/erm")
         >>> 0 <= scores["photo (target)"]["accuracy"] <= 1
@@ -370,7 +370,7 @@ def inspect_site(
     Raises:
         UserError: If there are too few images, or the model is not calibrated.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> report = domainbed_ext.inspect_site("runs/erm", "new_site")  # doctest: +SKIP
         >>> report["shift_p_value"], report["estimated_accuracy"]  # doctest: +SKIP
@@ -411,7 +411,7 @@ def plot(
     Returns:
         The Matplotlib figure.
 
-    Example:
+    Examples:
         >>> import domainbed_ext
         >>> len(domainbed_ext.plot("uncertainty", runs="runs/erm").axes) > 0
         True

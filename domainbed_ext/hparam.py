@@ -42,7 +42,7 @@ class Hparam:
         low: The least value of a number, or of a list's items.
         high: The greatest.
 
-    Example:
+    Examples:
         >>> Hparam(0.1, log_uniform(-2, 0), low=0).check("penalty", 0.5)
     """
 

@@ -53,7 +53,7 @@ def register_algorithm(algorithm_class: _Class) -> _Class:
     Returns:
         The same class.
 
-    Example:
+    Examples:
         >>> @register_algorithm
         ... class TwoSourceERM(ERM):
         ...     MIN_SOURCES = 2

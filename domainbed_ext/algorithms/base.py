@@ -27,7 +27,7 @@ class Algorithm(nn.Module, AlgorithmTraits):
         num_domains: The number of source domains.
         hparams: The hyperparameters. `self.hparams` has them, with the defaults of those that are left out.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from domainbed_ext import algorithms, networks
         >>> class Plain(algorithms.Algorithm):
@@ -84,7 +84,7 @@ class BatchedAlgorithm(Algorithm):
     The constructor, which takes `Algorithm`'s arguments, sets `network` (images to class scores) and the optimisers.
     Styles and averaging act on that network.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from domainbed_ext import algorithms, networks
         >>> class Brier(algorithms.BatchedAlgorithm):
@@ -214,7 +214,7 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
         loss: A scalar. Under fp16 it is scaled here.
         *optimizers: Their gradients are zeroed first.
 
-    Example:
+    Examples:
         >>> import torch
         >>> weight = torch.nn.Parameter(torch.ones(()))
         >>> descend(weight**2, torch.optim.SGD([weight], lr=0.25))

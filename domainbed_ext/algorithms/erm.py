@@ -15,7 +15,7 @@ class ERM(BatchedAlgorithm):
 
     It takes `Algorithm`'s arguments, and has `featurizer`, `classifier`, `network` (the two in turn) and `optimizer`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> algorithm = ERM((3, 32, 32), 10, 3, {"backbone": "convnet"})
         >>> algorithm.predict(torch.rand(5, 3, 32, 32)).shape

@@ -63,7 +63,7 @@ def register_dataset(dataset_class: _Class) -> _Class:
     Returns:
         The same class.
 
-    Example:
+    Examples:
         >>> @register_dataset
         ... class Cameras(ImageFolder):
         ...     N_STEPS = 2001

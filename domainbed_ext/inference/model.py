@@ -42,7 +42,7 @@ class TrainedModel(nn.Module):
         input_shape: The channels, height and width of one image.
         step: The training step whose weights these are.
 
-    Example:
+    Examples:
         >>> import torch, domainbed_ext
         >>> model = domainbed_ext.load_model("runs/erm")
         >>> probabilities, uncertainty = model.predict(torch.rand(2, *model.input_shape))

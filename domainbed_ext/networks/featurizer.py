@@ -57,7 +57,7 @@ class Featurizer(nn.Module):
     Attributes:
         n_outputs: The number of features.
 
-    Example:
+    Examples:
         >>> featurizer = Featurizer((3, 32, 32), {"backbone": "convnet"})
         >>> featurizer(torch.rand(2, 3, 32, 32)).shape == (2, featurizer.n_outputs)
         True
@@ -148,7 +148,7 @@ def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) 
         out_features: The number of classes.
         is_nonlinear: Three layers in place of one.
 
-    Example:
+    Examples:
         >>> Classifier(512, 7)(torch.rand(2, 512)).shape
         torch.Size([2, 7])
     """

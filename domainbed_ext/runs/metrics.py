@@ -83,7 +83,7 @@ def register_metric(
     Returns:
         The same function.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> @register_metric(title="mean confidence")
         ... def confidence(predictions):

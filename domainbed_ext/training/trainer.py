@@ -26,7 +26,7 @@ class Hook:
 
     Override any of the methods, and add the class with `register_hook`.
 
-    Example:
+    Examples:
         >>> class CountSteps(Hook):
         ...     steps = 0
         ...
@@ -72,7 +72,7 @@ def register_hook(hook_class: _Class) -> _Class:
     Returns:
         The same class.
 
-    Example:
+    Examples:
         >>> @register_hook
         ... class Greeting(Hook):
         ...     def on_start(self, trainer):

@@ -20,7 +20,7 @@ class Launcher:
         TRAINS: Whether its jobs are trained at all.
         WAITS: Whether they have ended when `launch` returns. If not, they count as queued until they start.
 
-    Example:
+    Examples:
         >>> @register_launcher("one_by_one")
         ... class OneByOne(Launcher):
         ...     limit: int = 100
