@@ -38,6 +38,7 @@ def measure(run: Path, data_dir: str | None) -> list[object]:
     splits = RunSplits(model, data_dir, takes_prefixes=True)
     scored = {env: labelled.score_split(model, splits, env, with_features=True) for env in splits.domains()}
     target, reference = scored.pop(splits.targets[0]), fitted.reference
+    assert reference is not None and target.features is not None
     estimate = shift.estimated_accuracy(reference, shift.entropy(target.for_metrics.probabilities))
     features = np.concatenate([own.features for own in scored.values()])
     domain_of = np.repeat(np.arange(len(scored)), [len(own.labels) for own in scored.values()])

@@ -27,7 +27,8 @@ Report = dict[str, Any]
 ESTIMATE_CAVEAT = (
     "The estimate is the share of images on which the model is as sure as it had to be on the sources (Garg et al. "
     "2022). With DINOv2 on the four domains of PACS it was off by 2.6 points on average, and 8.7 too high on sketches. "
-    "With a small network that failed on sketches it was 67 too high. It cannot see errors that the model is sure of, or classes that it lacks: only labels can."
+    "With a small network that failed on sketches it was 67 too high. It cannot see errors that the model is sure of, "
+    "or classes that it lacks: only labels can."
 )
 _SHIFTED_BELOW = 0.05
 _COVERAGES = (0.9, 0.8)

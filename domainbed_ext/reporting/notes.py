@@ -213,7 +213,9 @@ def _derived_notes(rows: Sequence[Row]) -> list[str]:
             notes.append(f"{row.label} takes {models} models for each prediction, and averages their probabilities.")
         elif row.algorithm == lineage.SOUP:
             chosen = f", chosen from {parents} by source validation" * row.shown[0].header.hparams["greedy"]
-            notes.append(f"{row.label} is one model, with the mean weights of {models} runs{chosen}.")
+            notes.append(
+                f"{row.label} is one model, with the mean weights of {models} run{'s' * (models != '1')}{chosen}."
+            )
         else:
             notes.append(
                 f"{row.label} adapted its class prototypes to the target's test images, without their labels, which no "
