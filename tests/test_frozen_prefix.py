@@ -1,12 +1,15 @@
 """Training the last blocks, and the cache of what comes before them."""
 
+import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 from domainbed_ext import algorithms, api
 from domainbed_ext.cache_dir import prefixes_dir
@@ -221,6 +224,26 @@ def test_jobs_that_start_together_share_the_work(data, last_block, computed, mon
         list(pool.map(lambda prefix: prefixes.PrefixCache(prefix).fill(wanted), described))
     assert_serves_the_prefix(data, **last_block)
     assert computed() == 45
+
+
+def test_the_progress_bar_counts_what_other_jobs_have_cached(data, last_block, monkeypatch):
+    parts = open_run(data, "ERM", **last_block, cache_prefix=False)
+    ours, theirs = parts.data.wanted_prefixes([1, 2])[:2]
+    prefix = replace(feature_cache._describe(parts.algorithm, parts.data, "dinov2", "fp32"), batch_size=15)
+    bars, shown = [], []
+
+    def progress(*_, total):
+        bars.append(tqdm(total=total, file=io.StringIO()))
+        return bars[-1]
+
+    def compute_beside_another_job(pixels, draws):
+        shown.append(bars[0].n)
+        prefixes.PrefixCache(prefix).sample(theirs)  # adds one batch, which is all 15
+        return prefix.compute(pixels, draws)
+
+    monkeypatch.setattr(prefixes, "progress", progress)
+    prefixes.PrefixCache(replace(prefix, batch_size=5, compute=compute_beside_another_job)).fill([ours, theirs])
+    assert shown == [0, 20, 25] and bars[0].n == bars[0].total == 30
 
 
 def test_sweep_check_tells_the_prefixs_cost_without_computing_it(data, last_block, tmp_path, said, monkeypatch):

@@ -102,14 +102,20 @@ class PrefixCache:
                 absent = np.flatnonzero(self.file.find(keys) < 0)
                 groups = np.split(absent, np.flatnonzero(np.diff(absent // _CHUNK)) + 1)
                 chunks += [(own, view, keys[some], some) for some in groups if len(some)]
-        with progress("Caching features", " images", total=sum(len(chunk[2]) for chunk in chunks)) as bar:
+        before, total = len(self.file), sum(len(chunk[2]) for chunk in chunks)
+        with progress("Caching features", " images", total=total) as bar:
+
+            def show_progress() -> None:
+                # With other jobs' rows, or the bar would foretell the time that this job needs alone.
+                bar.update(min(len(self.file) - before, total) - bar.n)
+
             for timeout in (0, -1):
                 taken = []
                 for own, view, keys, positions in chunks:
                     lock = FileLock(self.file.folder / f"{(view + positions[0] // _CHUNK) % _CHUNK_LOCKS}.lock")
                     try:
                         with lock.acquire(timeout):
-                            self._add(own, view, keys, positions, bar.update)
+                            self._add(own, view, keys, positions, show_progress)
                     except Timeout:
                         taken.append((own, view, keys, positions))
                 chunks = taken
@@ -132,19 +138,16 @@ class PrefixCache:
         keys = np.concatenate([wanted.keys(view) for view in wanted.views])
         numbers = self.file.find(keys)
         if stand_ins:
-            numbers = np.where(numbers < 0, np.arange(len(numbers)) % len(self.file.keys()), numbers)
+            numbers = np.where(numbers < 0, np.arange(len(numbers)) % len(self.file), numbers)
         assert (numbers >= 0).all()
         return Rows(f"{self.file.folder.name}/{stand_ins}/{hashlib.sha256(keys.data).hexdigest()}", self.file, numbers)
 
-    def _add(
-        self, own: Wanted, view: int, keys: np.ndarray, positions: np.ndarray, done: Callable[[int], object]
-    ) -> None:
+    def _add(self, own: Wanted, view: int, keys: np.ndarray, positions: np.ndarray, added: Callable[[], None]) -> None:
         new = ~np.isin(keys, self.file.keys())
-        done(int((~new).sum()))
         keys, positions, size = keys[new], positions[new], self.prefix.batch_size
         for start in range(0, len(keys), size):
             self.file.add(keys[start : start + size], self._compute(own, view, positions[start : start + size]))
-            done(len(keys[start : start + size]))
+            added()
 
     def _compute(self, own: Wanted, view: int, positions: np.ndarray) -> np.ndarray:
         output = self.prefix.compute(own.pixels.read(positions), own.draws(view, positions) if view else None)

@@ -31,14 +31,18 @@ class RowFile:
         with FileLock(folder / LOCK):
             self._rows, self._keys = ((folder / name).open("a+b", buffering=0) for name in (ROWS, KEYS))
 
+    def __len__(self) -> int:
+        """The rows that are whole and have a key, whichever process added them."""
+        rows, keys = (os.fstat(file.fileno()).st_size for file in (self._rows, self._keys))
+        return min(rows // self.row_bytes, keys // _ENTRY.itemsize)
+
     def keys(self) -> np.ndarray:
         keys = self._entries()["key"].copy()
         keys[self._damaged] = _NO_KEY
         return keys
 
     def _entries(self) -> np.ndarray:
-        whole = os.fstat(self._rows.fileno()).st_size // self.row_bytes
-        content = os.pread(self._keys.fileno(), whole * _ENTRY.itemsize, 0)
+        content = os.pread(self._keys.fileno(), len(self) * _ENTRY.itemsize, 0)
         return np.frombuffer(content, _ENTRY, len(content) // _ENTRY.itemsize)
 
     def check(self, keys: np.ndarray) -> int:
@@ -58,7 +62,7 @@ class RowFile:
         rows = np.ascontiguousarray(rows)
         entries = np.array([(key, _checksum(row, key)) for key, row in zip(keys, rows, strict=True)], _ENTRY)
         with FileLock(self.folder / LOCK):
-            count = len(self._entries())
+            count = len(self)
             self._keys.truncate(count * _ENTRY.itemsize)
             self._rows.truncate(count * self.row_bytes)
             self._checked.update(range(count, count + len(keys)))
