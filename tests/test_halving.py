@@ -78,7 +78,10 @@ def test_status_and_tables_say_so_and_a_replay_gives_the_same_cell(sweeps, said)
     assert "samples per trial: 16" in " ".join(table.notes) and "selects otherwise than halving" in " ".join(
         oracle.notes
     )
-    whole, replayed = main_tables(sweeps / "whole", look=Presentation(columns=["steps"], replay_halving=True))[0].rows
+    replay = main_tables(sweeps / "whole", look=Presentation(columns=["steps"], replay_halving=True))[0]
+    (whole, replayed), told = replay.rows, " ".join(replay.notes)
+    assert 'would have stopped 14 of 16 runs of "ERM, halved"' in told and "The search was halved" not in told
+    assert "Steps per cell are" in told and "Memory is" not in told
     assert replayed.label == "ERM, halved" and replayed.cells == table.rows[0].cells
     assert (whole.costs, replayed.costs) == ({"Steps per cell": "256"}, report.tables[0].rows[0].costs)
     assert replayed.folders(0)[0].name == table.rows[0].folders(0)[0].name and replayed.costs["Steps per cell"] == "94"

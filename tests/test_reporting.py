@@ -11,6 +11,7 @@ from scipy import stats
 
 from domainbed_ext.reporting import figures
 from domainbed_ext.reporting.collecting import collect
+from domainbed_ext.reporting.presenting import Presentation
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.folder import read_records
 from tests.helpers import ROOT, TINY, command, compile_latex, launch, make_folder, python, records, run_folders, untimed
@@ -290,6 +291,15 @@ def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_
     flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
     assert command("collect_results", input_dir=copy, **flag) == 0
     assert (copy / table.name).read_text() == table.read_text()
+
+
+def test_labels_with_commas_can_be_told_apart_in_the_notes(tmp_path):
+    write_row(tmp_path, 0.5, info={"precision": "bf16"})
+    for algorithm in ("CORAL", "VAUE"):
+        write_row(tmp_path, 0.6, algorithm=algorithm, info={"precision": "fp32"})
+    assert "fp32 for CORAL, VAUE." in " ".join(first_table(tmp_path).notes)
+    renamed = collect(tmp_path, look=Presentation(rename={"VAUE": "VAUE, ours"})).tables[0]
+    assert 'fp32 for "CORAL", "VAUE, ours".' in " ".join(renamed.notes)
 
 
 def test_data_that_two_formats_fingerprint_differently_is_named_once(tmp_path):

@@ -38,7 +38,7 @@ def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
             )
 
     def named(rows: list[str]) -> str:
-        return "each row" if len(rows) == len(shown_rows) > 1 else ", ".join(rows)
+        return "each row" if len(rows) == len(shown_rows) > 1 else labels.listed(rows)
 
     if mixed:
         found.append(f"the runs of {named(mixed)} were not all in the same precision.")

@@ -14,6 +14,11 @@ _SAID_ELSEWHERE = {"split", "backbone", "freeze_bn", "steps"}
 _WITHOUT_BATCH_NORM = ("convnet", "mnist_cnn", "dinov2")
 
 
+def listed(names: Sequence[str]) -> str:
+    """Rows' labels within a sentence. Where one has a comma all are quoted, or the reader could not tell them apart."""
+    return ", ".join([f'"{name}"' for name in names] if any("," in name for name in names) else names)
+
+
 def backbone_of(run: Run) -> str:
     """With the state of batch norm, which changes results as much as the weights do."""
     name = run.header.backbone
@@ -27,8 +32,8 @@ def distinguishing_labels(groups: Sequence[Sequence[Run]]) -> tuple[list[str], l
     shared = [item for item in details[0] if all(item in others for others in details)]
     labels = []
     for runs, own in zip(groups, details, strict=True):
-        listed = ", ".join(item for item in own if item not in shared)
-        labels.append(runs[0].setting.algorithm + (f" ({listed})" if listed else ""))
+        differing = ", ".join(item for item in own if item not in shared)
+        labels.append(runs[0].setting.algorithm + (f" ({differing})" if differing else ""))
     return labels, shared
 
 

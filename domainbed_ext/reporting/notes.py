@@ -7,6 +7,7 @@ from domainbed_ext import datasets
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import cautions, labels, loading
 from domainbed_ext.reporting.controls import with_interval
+from domainbed_ext.reporting.presenting import COSTS
 from domainbed_ext.reporting.rows import group_by_data
 from domainbed_ext.reporting.table import SITES_SHOWN, Row, Table, with_items
 from domainbed_ext.runs import lineage
@@ -14,6 +15,7 @@ from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
+from domainbed_ext.runs.states import State
 
 PROTOCOLS = {"domainbed": "DomainBed's split", "official": "the dataset's official split"}
 
@@ -91,13 +93,10 @@ def presentation_notes(table: Table) -> list[str]:
             f'vs. baseline: over the targets shown, the mean difference from "{baseline}", whatever its settings, '
             "with a 95% t interval over paired trials."
         )
-    if any(row.costs for row in table.rows):
+    if headings := {heading for row in table.rows for heading in row.costs}:
         devices = _either(r.header.info.device if r.header.info else UNKNOWN for row in table.rows for r in row.shown)
-        notes.append(
-            f"Costs are those of one run, on: {devices}. Time is the mean, without scoring; memory is the greatest, of "
-            "the GPU or else of the process; parameters are those trained. Steps are those of all runs behind "
-            "one trial of one cell."
-        )
+        meanings = " ".join(cost.meaning for cost in COSTS.values() if cost.heading in headings)
+        notes.append(f"{meanings} The runs were on: {devices}.")
     if table.left_out_rows:
         notes.append(f"Not shown: {counted(table.left_out_rows, 'further row')}.")
     return notes
@@ -184,7 +183,7 @@ def _pooling(table: Table, rows: Sequence[Row]) -> str:
     if not pooled or not table.rule.startswith("training"):
         return ""
     how = "pooled over the source domains" if table.metric.name == ACCURACY else "with domains weighted by their images"
-    return f", {how}" + ("" if len(pooled) == len(rows) else f" for {', '.join(row.label for row in pooled)}")
+    return f", {how}" + ("" if len(pooled) == len(rows) else f" for {labels.listed([row.label for row in pooled])}")
 
 
 def _style_notes(rows: Sequence[Row]) -> list[str]:
@@ -199,7 +198,9 @@ def _style_notes(rows: Sequence[Row]) -> list[str]:
         return f"after {', '.join(restyled)}" if run.header.trained_part else None
 
     found = [row for row in rows if any(map(unusual, row.shown))]
-    places = "; ".join(f"{_either(filter(None, map(unusual, row.shown)))} for {row.label}" for row in found)
+    places = "; ".join(
+        f"{_either(filter(None, map(unusual, row.shown)))} for {labels.listed([row.label])}" for row in found
+    )
     return [f"The alignment or mixing of styles is {places}."] if found else []
 
 
@@ -227,8 +228,18 @@ def _derived_notes(rows: Sequence[Row]) -> list[str]:
 def _halving_notes(table: Table, rows: Sequence[Row]) -> list[str]:
     if not (halved := [row for row in rows if row.stopped]):
         return []
-    counts = "; ".join(f"{len(row.stopped):,} of {len(row.runs):,} runs of {row.label}" for row in halved)
-    notes = [f"The search was halved: source validation stopped {counts} early."]
+
+    def counts(some: Iterable[Row]) -> str:
+        return "; ".join(f"{len(r.stopped):,} of {len(r.runs):,} runs of {labels.listed([r.label])}" for r in some)
+
+    notes = []
+    if launched := [row for row in halved if any(run.state is State.STOPPED for run in row.stopped)]:
+        notes.append(f"The search was halved: source validation stopped {counts(launched)} early.")
+    if replayed := [row for row in halved if not any(run.state is State.STOPPED for run in row.stopped)]:
+        notes.append(
+            "Halving is replayed from the records of the whole search: source validation would have stopped "
+            f"{counts(replayed)} early."
+        )
     by = {run.header.args.metric for row in halved for run in row.stopped if not run.finished} - {table.metric.name}
     if table.rule != TRAINING_DOMAIN.name or by:
         notes.append(
@@ -270,7 +281,7 @@ def _by_row(rows: Sequence[Row], value_of: Callable[[Run], str]) -> str:
         by_value[_either(map(value_of, row.shown))].append(row.label)
     if len(by_value) == 1:
         return next(iter(by_value))
-    return "; ".join(f"{value} for {', '.join(names)}" for value, names in by_value.items())
+    return "; ".join(f"{value} for {labels.listed(names)}" for value, names in by_value.items())
 
 
 def _span(numbers: Iterable[int]) -> str:
@@ -285,7 +296,7 @@ def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
     for row in methods:
         if row.against_control:
             controls[row.against_control.control, row.shared_with_control].append(row.label)
-    pairs = "; ".join(f'"{name}" for {", ".join(own)}: {shared}' for (name, shared), own in controls.items())
+    pairs = "; ".join(f'"{name}" for {labels.listed(own)}: {shared}' for (name, shared), own in controls.items())
     if is_baseline:
         notes.append(f"The baseline is a matched control, with the same gradient steps and shared settings ({pairs}).")
     elif controls:
@@ -294,7 +305,7 @@ def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
             f"the settings that the two share ({pairs}), with a 95% t interval over paired trials."
         )
     if unmatched := [row.label for row in methods if not row.against_control]:
-        notes.append(f"No finished ERM row has the gradient steps and shared settings of {', '.join(unmatched)}.")
+        notes.append(f"No finished ERM row has the gradient steps and shared settings of {labels.listed(unmatched)}.")
     return notes
 
 

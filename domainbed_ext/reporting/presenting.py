@@ -40,12 +40,21 @@ def _steps(run: Run) -> float | None:
     return run.header.lineage.parent_steps if run.header.lineage else run.steps
 
 
-# The heading, a run's value, and how a row's runs are summed up.
-COSTS: dict[str, tuple[str, Callable[[Run], float | None], Callable[[list[float]], float]]] = {
-    "time": ("Training (min)", _training_minutes, statistics.fmean),
-    "memory": ("Peak memory (GiB)", _peak_memory, max),
-    "parameters": ("Parameters (M)", _parameters, max),
-    "steps": ("Steps per cell", _steps, sum),
+class Cost(NamedTuple):
+    heading: str
+    value_of: Callable[[Run], float | None]
+    # Over a row's runs.
+    summed_up: Callable[[list[float]], float]
+    meaning: str
+
+
+COSTS = {
+    "time": Cost("Training (min)", _training_minutes, statistics.fmean, "Time is the mean of a run, without scoring."),
+    "memory": Cost(
+        "Peak memory (GiB)", _peak_memory, max, "Memory is the greatest of any run, on the GPU or else in the process."
+    ),
+    "parameters": Cost("Parameters (M)", _parameters, max, "Parameters are those that a run trains."),
+    "steps": Cost("Steps per cell", _steps, sum, "Steps per cell are those of all runs behind one trial of one cell."),
 }
 
 
@@ -104,7 +113,7 @@ class Presentation:
         for row in table.rows:
             if baseline and row is not baseline and row.blank == baseline.blank:
                 row.against_baseline = difference(row, baseline)
-            row.costs = {COSTS[name][0]: _cost(row, name) for name in self.columns}
+            row.costs = {COSTS[name].heading: _cost(row, name) for name in self.columns}
 
     def check_names(self) -> None:
         """After all tables: each name must be a row of at least one."""
@@ -128,7 +137,7 @@ def _name(row: Row) -> str:
 
 
 def _cost(row: Row, name: str) -> str:
-    _, value_of, summed_up = COSTS[name]
+    _, value_of, summed_up, _ = COSTS[name]
     values = [value_of(run) for run in row.shown]
     if not values:
         return ""
