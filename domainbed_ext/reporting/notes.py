@@ -219,8 +219,8 @@ def _derived_notes(rows: Sequence[Row]) -> list[str]:
             )
         else:
             notes.append(
-                f"{row.label} adapted its class prototypes to the target's test images, without their labels, which no "
-                f"other row saw. The sources chose {_either(own.choice or '' for own in made)} for each class."
+                f"{row.label} adapted its class prototypes to the target's test images, without their labels. "
+                f"Across its cells, the sources chose {_either(own.choice or '' for own in made)} for each class."
             )
     return notes
 
