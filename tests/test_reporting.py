@@ -289,6 +289,8 @@ def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_
         table.parent, table.parent.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pkl", table.name)
     )
     flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
+    if table.parent.name == "pacs_soups":
+        flag |= {"replay_halving": True, "columns": ["steps"]}
     assert command("collect_results", input_dir=copy, **flag) == 0
     assert (copy / table.name).read_text() == table.read_text()
 
