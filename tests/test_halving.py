@@ -1,5 +1,6 @@
 """Successive halving, and sweeps with one source."""
 
+import shlex
 import shutil
 
 import pytest
@@ -112,6 +113,16 @@ def test_a_launch_without_the_flag_continues_the_stopped_runs(sweeps, data, tmp_
     assert launch(data, sweep, halving=True, **SEARCH) == 0 and "About to launch 0 jobs" in said()
     assert launch(data, sweep, **SEARCH) == 0 and said().count("Resuming after step") == 14
     assert [untimed(run) for run in run_folders(sweep)] == [untimed(run) for run in run_folders(sweeps / "whole")]
+
+
+def test_the_command_under_a_halved_table_halves_the_missing_cells_and_leaves_the_others(data, tmp_path):
+    assert launch(data, tmp_path, halving=True, metric="macro_f1", **SEARCH | {"n_hparams": 2}) == 0
+    before, (table,) = [untimed(run) for run in run_folders(tmp_path)], main_tables(tmp_path)
+    (line,), earlier = table.commands, run_folders(tmp_path)
+    assert command("sweep", *shlex.split(line)[3:], command_launcher="in_process", skip_confirmation=True) == 0
+    assert [untimed(run) for run in earlier] == before
+    assert (len(run_folders(tmp_path)), len(finished(tmp_path))) == (6, 3)
+    assert {records(run)[0]["args"]["metric"] for run in run_folders(tmp_path)} == {"macro_f1"}
 
 
 def test_sweep_check_foretells_the_steps(data, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from domainbed_ext import datasets, hparam
 from domainbed_ext.runs.arguments import flag
 from domainbed_ext.runs.identity import ARGUMENTS
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.states import State
 
 
 def launch_command(flags: Sequence[str], sweep_dir: Path, package: str = "domainbed_ext") -> str:
@@ -24,7 +25,7 @@ def without(flags: Sequence[str], *names: str) -> list[str]:
     return kept
 
 
-def fill_command(runs: Sequence[Run], trials: int, sweep_dir: Path, pairs: bool) -> str:
+def fill_command(runs: Sequence[Run], trials: int, sweep_dir: Path, pairs: bool, folds: int | None = None) -> str:
     """The launch that runs what a row lacks. Finished jobs are recognised, and not run again."""
     # A run of the defaults may have come from another search's command.
     header = runs[-1].header
@@ -33,8 +34,15 @@ def fill_command(runs: Sequence[Run], trials: int, sweep_dir: Path, pairs: bool)
     values |= {"n_trials": trials, "n_hparams": max(draws) + 1}
     if min(draws):
         values["n_hparams_from"] = min(draws)
-    if not pairs:
+    if folds:
+        values["folds"] = folds
+    elif not pairs:
         values["single_test_envs"] = True
+    # Without the flag the stopped runs would go on. Halving cannot hold out pairs.
+    if not pairs and (stopped := [run for run in runs if run.state is State.STOPPED]):
+        values["halving"] = True
+        if metric := stopped[-1].header.args.given.get("metric"):
+            values["metric"] = metric
     values |= {
         name: value for name, value in args.given.items() if name in ("data_dir", "hparams", *ARGUMENTS, "plugins")
     }

@@ -170,7 +170,7 @@ def _folds_table(data: _OnOneData, folds: int, metric: Metric, sweep_dir: Path, 
     _finish(table, data, shared, look)
     trials = 1 + max(run.header.args.trial_seed for group in groups for run in group)
     for row in (row for row in table.rows if not row.is_derived and rows.is_incomplete(row, trials)):
-        table.commands.append(f"{commands.fill_command(row.runs, trials, sweep_dir, pairs=True)} --folds {folds}")
+        table.commands.append(commands.fill_command(row.runs, trials, sweep_dir, pairs=False, folds=folds))
     return table
 
 
