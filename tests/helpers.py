@@ -144,6 +144,14 @@ def weights(folder, name="model.pkl"):
     return torch.load(Path(folder) / name, weights_only=True)["model_dict"]
 
 
+def exported_scores(file, images):
+    if file.suffix == ".pt2":
+        return torch.export.load(file).module()(images)
+    import onnxruntime
+
+    return torch.from_numpy(onnxruntime.InferenceSession(file).run(["scores"], {"images": images.numpy()})[0])
+
+
 def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []

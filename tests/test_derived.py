@@ -14,7 +14,18 @@ import domainbed_ext
 from domainbed_ext.algorithms import derived
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.training import linear_probe
-from tests.helpers import SMALL_RESNET, TINY, command, main_tables, make_folder, records, run_folders, train, weights
+from tests.helpers import (
+    SMALL_RESNET,
+    TINY,
+    command,
+    exported_scores,
+    main_tables,
+    make_folder,
+    records,
+    run_folders,
+    train,
+    weights,
+)
 
 RECIPE = """
 n_trials = 1
@@ -173,10 +184,10 @@ def test_a_derived_run_is_scored_and_exported_as_any_other(label, home, tmp_path
     assert command("evaluate", model=run.folder, output=tmp_path / "scores.json") == 0
     found = json.loads((tmp_path / "scores.json").read_text())["domains"]["art (target)"]
     assert found["calibration_error"] == pytest.approx(records(run.folder)[0]["env0_in_calibration_error"], abs=1e-5)
-    assert command("export", model=run.folder, output=tmp_path / "m.pt2") == 0
-    torch.testing.assert_close(
-        torch.export.load(tmp_path / "m.pt2").module()(IMAGES), model(rows_of(home)[label])(IMAGES)
-    )
+    expected = model(rows_of(home)[label])(IMAGES)
+    for file in (tmp_path / "m.pt2", tmp_path / "m.onnx"):
+        assert command("export", model=run.folder, output=file) == 0
+        torch.testing.assert_close(exported_scores(file, IMAGES), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_it_is_missing_while_a_parent_is_and_made_again_when_one_changes(copied, data, said):

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import domainbed_ext
+from domainbed_ext import algorithms
 from domainbed_ext.inference import onnx_export
-from tests.helpers import METHODS, ROOT, SMALL_RESNET, command, train
+from tests.helpers import METHODS, ROOT, SMALL_RESNET, command, exported_scores, train
 
 BACKBONES = {
     "convnet": lambda hub_model: {},
@@ -40,6 +41,28 @@ def test_onnxruntime_gives_what_predict_gives(name, backbone, data, hub_model, t
     assert about["uncertainty_thresholds"]["0.8"] == model.calibration.threshold(0.8)
     content = (tmp_path / "m.onnx").read_bytes()
     assert not any(str(place).encode() in content for place in (ROOT, sys.prefix, tmp_path.parent))
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_an_own_predict_is_exported_with_its_averaged_adapters(suffix, data, hub_model, tmp_path, own_registries):
+    @algorithms.register_algorithm
+    class Sharpened(algorithms.ERM):
+        def predict(self, x):
+            return 2 * self.network(x)
+
+        def get_extra_state(self):
+            return {"not": "a tensor"}
+
+        def set_extra_state(self, state):
+            pass
+
+    hparams = BACKBONES["lora"](hub_model) | {"averaging": "sma", "sma_start": 1, "lr": 0.05}
+    assert train(data, tmp_path, algorithm="Sharpened", hparams=hparams) == 0
+    last, file = tmp_path / "model.pkl", tmp_path / f"m.{suffix}"
+    assert command("export", model=last, output=file) == 0
+    model = domainbed_ext.load_model(last)
+    images = model.read_images(sorted(data.glob("art/*/0.png")))
+    torch.testing.assert_close(exported_scores(file, images), model(images), atol=1e-4, rtol=1e-4)
 
 
 def test_evidence_beyond_the_range_of_exp_stays_finite(data, tmp_path):

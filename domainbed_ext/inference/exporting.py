@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from domainbed_ext import extras, files, log
-from domainbed_ext.algorithms import BatchedAlgorithm, bookkeeping
+from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm, bookkeeping
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference import model as trained
@@ -84,11 +84,13 @@ def _metadata(model: TrainedModel) -> dict[str, Any]:
 
 
 def _keep_what_predicts(model: TrainedModel) -> None:
-    adapters.merge(model.algorithm)
     if type(model.algorithm).predict is BatchedAlgorithm.predict:
         model.algorithm = _Predicting(model.algorithm)  # type: ignore[assignment, arg-type]
-    else:
-        bookkeeping.adopt_average(model.algorithm)
+    # The members of a soup or an ensemble too.
+    for algorithm in [module for module in model.modules() if isinstance(module, Algorithm)]:
+        bookkeeping.adopt_average(algorithm)
+    # Last, since merged weights count as frozen, and an average leaves those alone.
+    adapters.merge(model)
 
 
 def _as_program(model: TrainedModel, metadata: dict[str, Any]) -> bytes:

@@ -50,7 +50,7 @@ class _WithUncertainty(nn.Module):
 
 def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     """Each value of `metadata` is stored as JSON."""
-    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     limits.check("The model's size in bytes", weight_bytes, limits.ONNX_BYTES, "Export it as .pt2.")
     with _quiet():
         program = torch.onnx.export(

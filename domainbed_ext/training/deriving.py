@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from domainbed_ext.algorithms import Algorithm, addons, bookkeeping
 from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Member, Soup, prototypes
-from domainbed_ext.errors import UserError, examples
+from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.networks import frozen
 from domainbed_ext.progress import progress
 from domainbed_ext.runs import folder as run_folder
@@ -165,7 +165,7 @@ def _adapt(parts: RunContext, adapted: T3A) -> None:
     features, scores, _ = _seen(parts, member, targets)
     adapted.prototypes = prototypes(*head, features, scores, supports).to(heads[0].weight)
     assert parts.info.lineage is not None
-    parts.info.lineage.choice = f"{supports or 'all'} supports"
+    parts.info.lineage.choice = counted(supports, "support") if supports else "all supports"
 
 
 def _seen(parts: RunContext, member: Algorithm, positions: dict[int, np.ndarray]) -> tuple[Tensor, Tensor, Tensor]:
