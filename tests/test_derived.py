@@ -187,7 +187,8 @@ def test_a_derived_run_is_scored_and_exported_as_any_other(label, home, tmp_path
     expected = model(rows_of(home)[label])(IMAGES)
     for file in (tmp_path / "m.pt2", tmp_path / "m.onnx"):
         assert command("export", model=run.folder, output=file) == 0
-        torch.testing.assert_close(exported_scores(file, IMAGES), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(exported_scores(tmp_path / "m.pt2", IMAGES), expected)
+    torch.testing.assert_close(exported_scores(tmp_path / "m.onnx", IMAGES), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_it_is_missing_while_a_parent_is_and_made_again_when_one_changes(copied, data, said):
