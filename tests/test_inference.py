@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import domainbed_ext
-from domainbed_ext.algorithms import ERM
+from domainbed_ext.algorithms import ERM, register_algorithm
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.model import predict_together
 from domainbed_ext.reporting.collecting import collect
-from tests.helpers import METHODS, command, make_folder, python, records, train, write_picture
+from tests.helpers import METHODS, command, exported_scores, make_folder, python, records, train, write_picture
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +79,42 @@ def test_exported_programs_give_the_same_scores_without_this_package(runs, data,
                 torch.testing.assert_close(program(images[:count]), scores[:count], atol=1e-4, rtol=1e-4)
             print(*json.loads(extra["model.json"])["class_names"])"""
     assert python(code, tmp_path) == "cat dog fox\n" * 5
+
+
+def test_a_program_that_disagrees_with_the_model_is_not_written(data, tmp_path, own_registries, said):
+    @register_algorithm
+    class Counting(ERM):
+        calls = 0
+
+        def predict(self, x):
+            self.calls += 1  # tracing freezes it
+            return self.network(x) + self.calls
+
+    assert train(data, tmp_path, algorithm="Counting", steps=1) == 0
+    (tmp_path / "m.pt2").write_text("earlier")
+    assert command("export", model=tmp_path, output=tmp_path / "m.pt2") == 2
+    assert "differ from the model's by 1 in a batch of 3" in said() and (tmp_path / "m.pt2").read_text() == "earlier"
+
+
+def test_a_predict_that_adapts_and_samples_is_exported_as_it_was_trained(data, tmp_path, own_registries):
+    @register_algorithm
+    class Centring(ERM):
+        def __init__(self, input_shape, num_classes, *args):
+            super().__init__(input_shape, num_classes, *args)
+            self.register_buffer("centre", torch.zeros(num_classes))
+
+        def predict(self, x):
+            scores = torch.nn.functional.dropout(self.network(x) + 1, 0.3)
+            return scores - self.centre.lerp_(scores.mean(0), 0.5)
+
+    assert train(data, tmp_path, algorithm="Centring", steps=1) == 0
+    assert command("export", model=tmp_path, output=tmp_path / "m.pt2") == 0
+    model = domainbed_ext.load_model(tmp_path)
+    images = model.read_images(sorted(data.rglob("0.png")))
+    torch.manual_seed(1)
+    found = exported_scores(tmp_path / "m.pt2", images)
+    torch.manual_seed(1)
+    torch.testing.assert_close(found, model(images), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["ERM", "VAUE"])

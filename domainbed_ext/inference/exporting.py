@@ -1,7 +1,5 @@
 """A run as one file that needs no domainbed_ext: ONNX, or a `torch.export` program."""
 
-import io
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,13 @@ from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm, bookkeeping
 from domainbed_ext.datasets import decoding
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference import model as trained
-from domainbed_ext.inference import onnx_export
+from domainbed_ext.inference import onnx_export, pt2_export
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.networks import adapters
 from domainbed_ext.runs import formats, outputs
+from domainbed_ext.training.snapshot import Snapshot
 
-METADATA_FILE = "model.json"
+METADATA_FILE = pt2_export.METADATA_FILE
 _OTHER_FORMATS = (
     ".ort", ".tflite", ".pb", ".engine", ".trt",
     ".mlmodel", ".mlpackage", ".safetensors", ".h5", ".pkl", ".pth", ".ts", ".torchscript",
@@ -35,15 +34,19 @@ def export(run: Path, output: Path, calibration: Path | None = None) -> None:
         extras.require("onnx", "Exporting to ONNX")
     model = trained.load(run, calibration=calibration).requires_grad_(False)
     outputs.check([output], trained.files_of([run], [model], calibration))
+    # A predict may adapt to its input, and the file must hold the trained state.
+    snapshot = Snapshot(model.algorithm, model.device)
     trained.finite(model(torch.full((2, *model.input_shape), 0.5)))
-    metadata = _metadata(model)
+    snapshot.restore()
+    exporter, metadata = onnx_export if as_onnx else pt2_export, _metadata(model)
     # Opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
-        expected = onnx_export.expected_outputs(model) if as_onnx else []
+        expected = exporter.expected_outputs(model)
+        snapshot.restore()
         _keep_what_predicts(model)
         try:
-            content = onnx_export.convert(model, metadata) if as_onnx else _as_program(model, metadata)
-            gap = onnx_export.check(content, expected) if as_onnx else None
+            content = exporter.convert(model, metadata)
+            gap = exporter.check(content, expected)
         except UserError:
             raise
         except Exception as error:  # tracing fails with many unrelated types
@@ -51,9 +54,11 @@ def export(run: Path, output: Path, calibration: Path | None = None) -> None:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UserError(f"{model.args.algorithm} on {model.info['backbone']} cannot be exported: {cause}") from None
         file.write(content)
-    if gap is not None:
+    if as_onnx:
         calibrated = "calibrated" if model.calibration else "not calibrated: see the command calibrate"
         log.info(f"In onnxruntime its probabilities are within {gap:.1e} of the model's. They are {calibrated}.")
+    else:
+        log.info(f"Loaded again, its scores are within {gap:.1e} of the model's.")
 
 
 def _metadata(model: TrainedModel) -> dict[str, Any]:
@@ -91,17 +96,6 @@ def _keep_what_predicts(model: TrainedModel) -> None:
         bookkeeping.adopt_average(algorithm)
     # Last, since merged weights count as frozen, and an average leaves those alone.
     adapters.merge(model)
-
-
-def _as_program(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
-    batch = {0: torch.export.Dim.AUTO}  # type: ignore[attr-defined]
-    program = torch.export.export(model, (torch.zeros(2, *model.input_shape),), dynamic_shapes=(batch,))
-    # Stack traces would put this machine's paths into the file.
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    archive = io.BytesIO()
-    torch.export.save(program, archive, extra_files={METADATA_FILE: json.dumps(metadata)})
-    return archive.getvalue()
 
 
 class _Predicting(nn.Module):

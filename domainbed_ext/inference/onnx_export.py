@@ -7,20 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from domainbed_ext import limits
-from domainbed_ext.errors import UserError
+from domainbed_ext.inference import export_check
+from domainbed_ext.inference.export_check import Expected
 from domainbed_ext.inference.model import TrainedModel, combine
 
 INPUT, OUTPUTS = "images", ("scores", "probabilities", "uncertainty")
 _OPSET = 18
-# Other than the size that is traced.
-_CHECKED_BATCH_SIZES = (1, 3)
-_TOLERANCE = 1e-3
 
 
 class _StableLogAddExp(TorchFunctionMode):
@@ -74,19 +71,14 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
 
 
 @torch.no_grad()
-def expected_outputs(model: TrainedModel) -> list[tuple[Tensor, list[Tensor]]]:
-    """Batches of random images with shapes at several scales, and what `predict` gives for them."""
-    generator, found = torch.Generator().manual_seed(0), []
-    for size in _CHECKED_BATCH_SIZES:
-        images = torch.rand(size, *model.input_shape, generator=generator)
-        if images.ndim == 4:
-            coarse = torch.rand(size, images.shape[1], 4, 4, generator=generator)
-            images = 0.2 * images + 0.8 * nn.functional.interpolate(coarse, images.shape[2:])
-        found.append((images, [model(images), *model.predict(images)]))
-    return found
+def expected_outputs(model: TrainedModel) -> Expected:
+    """Batches of random images, and what `predict` gives for them."""
+    return [
+        (images, [model(images), *model.predict(images)]) for images in export_check.random_batches(model.input_shape)
+    ]
 
 
-def check(content: bytes, expected: list[tuple[Tensor, list[Tensor]]]) -> float:
+def check(content: bytes, expected: Expected) -> float:
     """The greatest difference of a probability."""
     import onnxruntime
 
@@ -95,12 +87,8 @@ def check(content: bytes, expected: list[tuple[Tensor, list[Tensor]]]) -> float:
     session, greatest = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"]), 0.0
     for images, outputs in expected:
         for name, ours, theirs in zip(OUTPUTS, outputs, session.run(None, {INPUT: images.numpy()}), strict=True):
-            gap = float(np.abs(ours.numpy() - theirs).max()) if ours.shape == theirs.shape else np.inf
-            if not gap <= _TOLERANCE * max(1.0, float(ours.abs().max())):
-                raise UserError(
-                    f"In onnxruntime the export's {name} differ from the model's by {gap:.3g} in a batch of "
-                    f"{len(images)}, so nothing was written. Export it as .pt2."
-                )
+            what = f"In onnxruntime the export's {name}"
+            gap = export_check.checked_gap(ours, torch.from_numpy(theirs), what, "Export it as .pt2.")
             greatest = max(greatest, gap) if name == "probabilities" else greatest
     return greatest
 
