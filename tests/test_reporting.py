@@ -295,13 +295,15 @@ def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_
     assert (copy / table.name).read_text() == table.read_text()
 
 
-def test_labels_with_commas_can_be_told_apart_in_the_notes(tmp_path):
+def test_labels_that_read_as_lists_can_be_told_apart_in_the_notes(tmp_path):
     write_row(tmp_path, 0.5, info={"precision": "bf16"})
     for algorithm in ("CORAL", "VAUE"):
         write_row(tmp_path, 0.6, algorithm=algorithm, info={"precision": "fp32"})
     assert "fp32 for CORAL, VAUE." in " ".join(first_table(tmp_path).notes)
     renamed = collect(tmp_path, look=Presentation(rename={"VAUE": "VAUE, ours"})).tables[0]
     assert 'fp32 for "CORAL", "VAUE, ours".' in " ".join(renamed.notes)
+    renamed = collect(tmp_path, look=Presentation(rename={"ERM": "A and B", "CORAL": "C and D"})).tables[0]
+    assert 'bf16 for A and B; fp32 for "C and D", "VAUE".' in " ".join(renamed.notes)
 
 
 def test_data_that_two_formats_fingerprint_differently_is_named_once(tmp_path):

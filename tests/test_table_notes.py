@@ -138,6 +138,13 @@ def test_a_forks_setting_that_changed_within_a_search_is_not_taken_for_a_draw(tm
     assert "The samples differ in lr." in notes(tmp_path)
 
 
+@pytest.mark.parametrize("hparams, has_tau", [({}, True), ({"align_min_side": 99}, False)])
+def test_samples_are_not_said_to_differ_in_what_has_no_effect(data, tmp_path, hparams, has_tau):
+    assert launch(data, tmp_path, algorithms=["VAUE"], test_envs=0, n_hparams=2, hparams=TINY | hparams) == 0
+    (named,) = re.findall(r"The samples differ in (.*)\.", notes(tmp_path))
+    assert "lr" in named and "resnet_dropout" not in named and ("tau" in named) == has_tau
+
+
 def test_precisions_that_share_a_row_are_noted(data, tmp_path):
     for env, precision in enumerate(["bf16", "fp32"]):
         assert launch(data, tmp_path, test_envs=env, hparams=TINY | {"precision": precision}) == 0

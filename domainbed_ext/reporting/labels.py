@@ -11,12 +11,14 @@ from domainbed_ext.runs.run import Run
 
 # The notes give these.
 _SAID_ELSEWHERE = {"split", "backbone", "freeze_bn", "steps"}
-_WITHOUT_BATCH_NORM = ("convnet", "mnist_cnn", "dinov2")
+SMALL_NETWORKS = ("convnet", "mnist_cnn")
+_WITHOUT_BATCH_NORM = (*SMALL_NETWORKS, "dinov2")
 
 
 def listed(names: Sequence[str]) -> str:
-    """Rows' labels within a sentence. Where one has a comma all are quoted, or the reader could not tell them apart."""
-    return ", ".join([f'"{name}"' for name in names] if any("," in name for name in names) else names)
+    """Rows' labels within a sentence. All are quoted where one would read as several."""
+    ambiguous = any("," in name or (" and " in name and len(names) > 1) for name in names)
+    return ", ".join([f'"{name}"' for name in names] if ambiguous else names)
 
 
 def backbone_of(run: Run) -> str:
