@@ -96,6 +96,17 @@ def test_a_program_that_disagrees_with_the_model_is_not_written(data, tmp_path, 
     assert "differ from the model's by 1 in a batch of 3" in said() and (tmp_path / "m.pt2").read_text() == "earlier"
 
 
+def test_a_program_for_one_batch_size_is_not_written(data, tmp_path, own_registries, said):
+    @register_algorithm
+    class Sized(ERM):
+        def predict(self, x):
+            return self.network(x) + torch.ones(len(x), 1)
+
+    assert train(data, tmp_path, algorithm="Sized", steps=1) == 0
+    assert command("export", model=tmp_path, output=tmp_path / "m.pt2") == 2
+    assert "one batch size alone" in said() and not (tmp_path / "m.pt2").exists()
+
+
 def test_a_predict_that_adapts_and_samples_is_exported_as_it_was_trained(data, tmp_path, own_registries):
     @register_algorithm
     class Centring(ERM):

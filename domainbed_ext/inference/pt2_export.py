@@ -22,6 +22,8 @@ _ADVICE = (
 def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     batch = {0: torch.export.Dim.AUTO}  # type: ignore[attr-defined]
     program = torch.export.export(model, (torch.zeros(2, *model.input_shape),), dynamic_shapes=(batch,))
+    if not program.range_constraints:
+        raise ValueError("its predict would take one batch size alone. len(x) has that effect, and x.shape[0] has not.")
     # Stack traces would put this machine's paths into the file.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
