@@ -31,6 +31,11 @@ def test_each_cell_is_its_selected_models_score_on_its_targets_copies(sweep, tmp
         domainbed_ext.collect(sweep, images=copies)
 
 
+def test_the_protocol_names_no_share_of_the_target_that_was_not_scored(sweep, data, said):
+    assert command("collect_results", input_dir=sweep, images=data) == 0
+    assert "Protocol: DomainBed's split. Selection" in said()
+
+
 def test_images_that_trained_a_model_are_marked(sweep, data, said):
     assert command("collect_results", input_dir=sweep, images=data / "art") == 0
     assert "all of art (12 of whose images trained a model" in said()

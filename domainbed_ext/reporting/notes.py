@@ -36,8 +36,10 @@ def describe(table: Table) -> list[str]:
     cell = f"the {table.metric.heading} of one trial"
     if max(map(len, rankings)) > 1:
         cell = f"the mean {table.metric.heading} over trials +/- their population deviation / sqrt(trials)"
+    others = {c[0].tested.description for ranking in rankings for c in ranking.values() if c[0].tested}
+    protocol = _by_row(rows, _split if others else lambda run: f"{_split(run)}, tested on {_tested_part(run)}")
     notes = [
-        f"Protocol: {_by_row(rows, _protocol)}. Selection: {table.rule}{by}{_pooling(table, rows)}.",
+        f"Protocol: {protocol}. Selection: {table.rule}{by}{_pooling(table, rows)}.",
         f"Data: {_data(shown)}. Test images: {_test_sizes(table, rows)}.",
         f"Backbone: {_by_row(rows, labels.backbone_of)}. Precision: {_by_row(rows, _precision)}.",
         f"Steps: {_by_row(rows, _steps)}.",
@@ -50,7 +52,7 @@ def describe(table: Table) -> list[str]:
             f"The {len(table.columns) - 1:,} sites were held out in {table.folds} folds. Avg is the mean over the "
             f"sites, and the worst site is that with the worst mean over trials.{each}"
         )
-    if others := {c[0].tested.description for ranking in rankings for c in ranking.values() if c[0].tested}:
+    if others:
         notes.append(
             f"Each cell's selected model is scored on {_either(others)}, in place of its target's test images."
         )
@@ -121,13 +123,10 @@ def _data(runs: Sequence[Run]) -> str:
     return _either(described)
 
 
-def _protocol(run: Run) -> str:
+def _split(run: Run) -> str:
     args, info = run.header.args, run.header.info
     if run.header.protocol != "official" or info is None:
-        share = (1 - args.holdout_fraction) * (1 - args.uda_holdout_fraction)
-        if info and info.grouped:
-            return f"a seeded split by group, tested on about {share:.0%} of the target"
-        return f"{PROTOCOLS['domainbed']}, tested on {share:.0%} of the target"
+        return "a seeded split by group" if info and info.grouped else PROTOCOLS["domainbed"]
     dataset_class = datasets.find_dataset_class(args.dataset)
     split = PROTOCOLS["official"]
     if args.dataset == datasets.Manifest.__name__:
@@ -140,13 +139,21 @@ def _protocol(run: Run) -> str:
         split = f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
     elif info.stand_in_holdout is None and getattr(dataset_class, "OFFICIAL_FALLBACK_HOLDOUT", True):
         split = f"the official split or a seeded stand-in ({UNKNOWN} which)"
+    return split
+
+
+def _tested_part(run: Run) -> str:
+    args, info = run.header.args, run.header.info
+    if run.header.protocol != "official" or info is None:
+        share = (1 - args.holdout_fraction) * (1 - args.uda_holdout_fraction)
+        return f"{'about ' if info and info.grouped else ''}{share:.0%} of the target"
     target = args.test_envs[0]
     tested = _tested(run, target)
     if tested == info.counts[target]:
-        return f"{split}, tested on all of the target{getattr(dataset_class, 'OFFICIAL_TEST_REMARK', '')}"
+        return f"all of the target{getattr(datasets.find_dataset_class(args.dataset), 'OFFICIAL_TEST_REMARK', '')}"
     if tested == info.validation_counts[target]:
-        return f"{split}, tested on the target's own test list"
-    return f"{split}, tested on {f'{tested / info.counts[target]:.0%}' if tested else 'an unknown share'} of the target"
+        return "the target's own test list"
+    return f"{f'{tested / info.counts[target]:.0%}' if tested else 'an unknown share'} of the target"
 
 
 def _tested(run: Run, env: int) -> int | None:

@@ -143,7 +143,8 @@ def _make_table(
     measured, quoted = ([row for row in table.rows if row.quoted == kind] for kind in (False, True))
     table.notes = notes.describe(table)
     if len(targets) < domains and not latest.together:
-        table.notes.append(f"Only {len(targets)} of the {domains} targets were launched, so there is no average.")
+        were = "was" if len(targets) == 1 else "were"
+        table.notes.append(f"Only {len(targets)} of the {domains} targets {were} launched, so there is no average.")
     widest = max(launches, key=lambda launch: len({job.args.trial_seed for job in launch.plan.jobs}))
     if departures := widest.table.departures:
         source = "the paper" if planned.quoted else "the recipe"
