@@ -9,17 +9,21 @@ from tqdm import tqdm
 
 
 class _LoggedBar(tqdm):
-    """For a log file: the first line comes as early as on a terminal, and the rest every half minute."""
+    """For a log file: whole lines, the first after a few seconds and the rest every half minute."""
 
     _next_line = 0.0
 
     # Not through `mininterval`: tqdm miscounts an iterable if that changes on the way.
-    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
-        if msg is None:
-            if self.format_dict["elapsed"] < self._next_line:
-                return False
-            self._next_line = self.format_dict["elapsed"] + 30
-        return super().display(msg, pos)
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is not None or self.format_dict["elapsed"] < self._next_line:
+            return False
+        self._next_line = self.format_dict["elapsed"] + 30
+        self.fp.write(f"{self}\n")
+        self.fp.flush()
+        return True
+
+    def clear(self, nolock: bool = False) -> None:
+        """A log's lines stay."""
 
 
 class _WhileRead:
