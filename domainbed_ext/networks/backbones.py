@@ -17,9 +17,9 @@ from domainbed_ext.log import warn_once
 from domainbed_ext.networks import hub, hub_files, hub_images
 from domainbed_ext.networks import weights as weight_files
 from domainbed_ext.networks.small import ConvNet, MnistCnn
+from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
 
 SMALL_NETWORKS = {"convnet": ConvNet, "mnist_cnn": MnistCnn}
-SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}
 RANDOM_WEIGHTS = "random"
 _TIMM_TRANSFORMERS = ("vit_", "deit", "beit", "eva", "flexivit", "test_vit")
 

@@ -8,11 +8,11 @@ from domainbed_ext.reporting.table import Row
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import ARGUMENTS, shown
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
 
 # The notes give these.
 _SAID_ELSEWHERE = {"split", "backbone", "freeze_bn", "steps"}
-SMALL_NETWORKS = ("convnet", "mnist_cnn")
-_WITHOUT_BATCH_NORM = (*SMALL_NETWORKS, "dinov2")
+_WITHOUT_BATCH_NORM = (*SMALL_NETWORK_SIDES, "dinov2")
 
 
 def listed(names: Sequence[str]) -> str:

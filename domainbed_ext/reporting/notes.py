@@ -73,7 +73,7 @@ def describe(table: Table) -> list[str]:
             "SWAD averages the window of the paper's Algorithm 1. Its authors' code also takes in up to three earlier "
             "evaluations, counts one twice and can end sooner, so their figures may differ."
         )
-    if drawn := sorted({name for run in shown for name in _drawn_with_effect(run)}):
+    if drawn := sorted({name for run in shown for name in run.drawn_with_effect}):
         notes.append(f"The samples differ in {', '.join(drawn)}.")
     if theirs := sum(not run.header.info for run in shown):
         notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
@@ -254,15 +254,6 @@ def _halving_notes(table: Table, rows: Sequence[Row]) -> list[str]:
             "so its figures are not those of the whole search."
         )
     return notes
-
-
-def _drawn_with_effect(run: Run) -> frozenset[str]:
-    """A search draws these even where the network has no dropout, or no stage whose style is changed."""
-    header = run.header
-    idle = ["resnet_dropout"] if header.backbone in labels.SMALL_NETWORKS else []
-    if header.info and header.info.restyled == [] and header.hparams.get("style", "none") != "none":
-        idle.append("tau")
-    return (run.setting.drawn or frozenset()).difference(idle)
 
 
 def _start(run: Run) -> str:

@@ -16,6 +16,7 @@ from domainbed_ext.runs import lineage, states
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
+from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
 from domainbed_ext.runs.states import State
 
 
@@ -65,6 +66,15 @@ class Run:
             return setting
         values = {name: value for name, value in setting.values.items() if name != "steps"}
         return msgspec.structs.replace(setting, values=values | ({"steps": self.steps} if self.steps else {}))
+
+    @property
+    def drawn_with_effect(self) -> frozenset[str]:
+        """What a random search drew, less dropout in a network that has none, and `tau` if no stage is restyled."""
+        header = self.header
+        idle = ["resnet_dropout"] if header.backbone in SMALL_NETWORK_SIDES else []
+        if header.info and header.info.restyled == [] and header.hparams.get("style", "none") != "none":
+            idle.append("tau")
+        return (self.setting.drawn or frozenset()).difference(idle)
 
     @cached_property
     def digest(self) -> str:

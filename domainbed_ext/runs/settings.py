@@ -3,6 +3,8 @@
 from domainbed_ext import limits
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 
+# The networks that train from scratch, with the side of the images that each is made for.
+SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}
 _AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 RUN_SPACE: Space = {
     "class_balanced": Hparam(False),
