@@ -55,7 +55,8 @@ def resolve(
         hparams = hparam.defaults(valid)
     else:
         hparams = sample(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
-    hparams.update(overrides)
+    algorithm_class = algorithms.get_algorithm_class(algorithm)
+    hparams.update(overrides | algorithm_class.implied_by(overrides))
     backbone = backbones.full_name(hparams, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
         hparams.update(backbones.pixel_statistics(backbone) | overrides)
@@ -63,7 +64,7 @@ def resolve(
             raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
     hparams["backbone"] = backbone
     given_rate = overrides.get("ema_rate")
-    hparams |= algorithms.get_algorithm_class(algorithm).settled(hparams, valid)
+    hparams |= algorithm_class.settled(hparams, valid)
     if given_rate and not hparams["ema_rate"]:
         warn_once(f'"ema_rate" has no effect with "averaging": "{hparams["averaging"]}".')
     if (given := hparams.get("pixel_range")) is not None and not (len(given) == 2 and given[0] < given[1]):

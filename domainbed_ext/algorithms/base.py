@@ -56,7 +56,7 @@ class Algorithm(nn.Module, AlgorithmTraits):
         context = networks.context(hparams, input_shape[-1])
         space = networks.SPACE | hparam.expanded(self.whole_space(context), hparams)
         _warn_of_unknown_names(type(self).__name__, hparams, space)
-        self.hparams = hparam.defaults(space) | hparams
+        self.hparams = hparam.defaults(space) | self.implied_by(hparams) | hparams
         self.hparams |= self.settled(self.hparams, space)
         self._has_frozen_part = context.trains != "all"
         self._begin(num_classes, num_domains)

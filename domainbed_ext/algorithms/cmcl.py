@@ -12,7 +12,7 @@ from domainbed_ext.algorithms import cmcl_losses as losses
 from domainbed_ext.algorithms.base import descend, papers_space
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.moments import moment_gaps
-from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log_uniform
+from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform
 
 # Outer loops, and steps of stages B and C, in the paper.
 _SCHEDULES = {
@@ -21,7 +21,6 @@ _SCHEDULES = {
     "OfficeHome": (1200, 6, 2),
     "miniDomainNet": (2000, 6, 2),
 }
-_OWN_RATE = Needs('"head_lr_follows_lr": false', lambda hparams: not hparams["head_lr_follows_lr"])
 
 
 class CMCL(ERM):
@@ -47,10 +46,11 @@ class CMCL(ERM):
             "n_c": Hparam(n_c, low=0, high=limits.STAGE_STEPS),
             "lambda_mean": _lambda(mean_exponent),
             "lambda_cov": _lambda(mean_exponent + 1),
-            "head_lr": Hparam(1e-5, low=0, needs=_OWN_RATE),
+            "head_lr": Hparam(1e-5, low=0),
             "head_lr_follows_lr": Hparam(context.trains != "all"),
             "head_weight_decay": Hparam(5e-4, low=0),
             "ce_reduction": Hparam("auto", choices=("auto", "sum", "mean")),
+            "divide_moment_loss": Hparam(True),
             "mean_classifier": Hparam(True),
             "variant": Hparam("cmcl", choices=("cmcl", "kl", "e2e_kl")),
         }
@@ -66,10 +66,8 @@ class CMCL(ERM):
         return steps - whole * cycle.count("B") - cycle[:rest].count("B")
 
     @classmethod
-    def settled(cls, hparams: Hparams, space: Space) -> Hparams:
-        """Where following is the default, a `head_lr` of the user's own still counts."""
-        own_rate = space["head_lr_follows_lr"].default and hparams["head_lr"] != space["head_lr"].default
-        return super().settled(hparams, space) | ({"head_lr_follows_lr": False} if own_rate else {})
+    def implied_by(cls, given: Hparams) -> Hparams:
+        return {"head_lr_follows_lr": False} if "head_lr" in given else {}
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -104,7 +102,7 @@ class CMCL(ERM):
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         features = self._frozen_features(x) if stage == "B" else self.featurizer(x)
         mean_gap, covariance_gap = moment_gaps(features.split(sizes))
-        loss = self._likelihood_loss(stage, features, y, sizes)
+        loss = self._likelihood_loss(stage, features, y, sizes) / self._divisor(stage)
         if stage == "B":
             descend(loss, self.head_optimizer)
             if self.hparams["mean_classifier"]:
@@ -112,26 +110,25 @@ class CMCL(ERM):
         elif stage == "C":
             descend(loss, self.optimizer)
         else:  # Eq. 16 and 19
-            loss = loss + self.hparams["lambda_mean"] * mean_gap + self.hparams["lambda_cov"] * covariance_gap
+            divisor = self._divisor(stage) if self.hparams["divide_moment_loss"] else 1
+            lambda_mean, lambda_cov = self.hparams["lambda_mean"] / divisor, self.hparams["lambda_cov"] / divisor
+            loss = loss + lambda_mean * mean_gap + lambda_cov * covariance_gap
             descend(loss, self.optimizer, self.head_optimizer)
         return {"loss": loss.detach(), "mean_gap": mean_gap.detach(), "cov_gap": covariance_gap.detach()}
 
     def _likelihood_loss(self, stage: str, features: Tensor, y: Tensor, sizes: list[int]) -> Tensor:
-        n = len(self.domain_heads)
         domain_logits = torch.stack([head(features) for head in self.domain_heads])
         if stage == "A":
-            loss, terms = losses.all_heads_loss(domain_logits, self.classifier(features), y), n + 1
-        elif stage == "B":
-            loss, terms = losses.own_domain_loss(domain_logits, y, sizes), n
-        else:
-            by_variant = {
-                "cmcl": losses.cross_domain_loss,
-                "kl": losses.kl_loss,
-                "e2e_kl": losses.end_to_end_loss,
-            }
-            loss = by_variant[self.hparams["variant"]](domain_logits, self.classifier(features), y, sizes)
-            terms = n * n
-        return loss / terms if self.averages_terms else loss
+            return losses.all_heads_loss(domain_logits, self.classifier(features), y)
+        if stage == "B":
+            return losses.own_domain_loss(domain_logits, y, sizes)
+        by_variant = {"cmcl": losses.cross_domain_loss, "kl": losses.kl_loss, "e2e_kl": losses.end_to_end_loss}
+        return by_variant[self.hparams["variant"]](domain_logits, self.classifier(features), y, sizes)
+
+    def _divisor(self, stage: str) -> int:
+        """Returns what the stage's loss is divided by: the number of its cross-entropy terms, or 1 for their sum."""
+        n = len(self.domain_heads)
+        return {"A": n + 1, "B": n}.get(stage, n * n) if self.averages_terms else 1
 
     @torch.no_grad()
     def _frozen_features(self, x: Tensor) -> Tensor:

@@ -132,6 +132,11 @@ class AlgorithmTraits(metaclass=_Completing):
             )
 
     @classmethod
+    def implied_by(cls, given: Hparams) -> Hparams:
+        """Returns the values that other hyperparameters must have for the given ones to take effect."""
+        return {}
+
+    @classmethod
     def settled(cls, hparams: Hparams, space: Space) -> Hparams:
         """The values that follow from others, so that two ways to say the same give the same run."""
         return addons.settled_averaging(hparams) if "ema_rate" in hparams and addons.has(space, "averaging") else {}

@@ -40,7 +40,8 @@ RESUME_STATE = Format(3)
 # Version 2 lists each row's folders. Version 3 adds derived rows, halving, single sources and folds.
 PLAN = Format(3)
 # Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`. Version 3: as plans.
-RECIPE = Format(3)
+# In version 4 all rows of a trial share their seed.
+RECIPE = Format(4)
 CLAIM = Format(1)
 # Version 2 of these two adds the calibration, and of the scores the confusions and the coverage. Version 3 adds the
 # steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks,

@@ -11,7 +11,7 @@ import msgspec
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.plugin_code import PluginCode
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import formats, settings
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
@@ -117,6 +117,7 @@ class RunHeader:
         try:
             typed = msgspec.convert({n: args[n] for n in args.keys() - extra.keys()} if extra else args, TrainArgs)
             typed.overrides  # noqa: B018
+            hparams = settings.migrated(hparams) if ours else hparams
             header = cls(typed, hparams, msgspec.convert(info, RunInfo) if ours else None, extra)
         except (msgspec.ValidationError, UserError) as error:
             raise Damaged(f"{source} is not laid out as DomainBed's or ours: {error}") from None

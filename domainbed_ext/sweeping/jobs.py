@@ -92,6 +92,8 @@ class Search:
     single_source: bool = False
     folds: int | None = None
     halving: bool = False
+    # Whether all algorithms get the same seed, and so the same initial weights and batches.
+    shared_seeds: bool = False
 
     def __post_init__(self) -> None:
         ways = self.single_source + (self.folds is not None) + (self.test_envs is not None)
@@ -133,13 +135,21 @@ def fold_choices(domains: int, folds: int) -> list[list[int]]:
 
 def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[list[int]], search: Search) -> list[Job]:
     places = itertools.product(range(search.n_trials), held_out, search.draws)
-    return [make_job(template, title, steps, *place) for place in places]
+    return [make_job(template, title, steps, *place, search.shared_seeds) for place in places]
 
 
-def make_job(template: TrainArgs, title: str, steps: int, trial: int, test_envs: list[int], draw: int) -> Job:
-    seed = seed_hash(template.dataset, template.algorithm, test_envs, draw, trial)
-    args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial, seed=seed)
+def make_job(
+    template: TrainArgs, title: str, steps: int, trial: int, test_envs: list[int], draw: int, shared_seeds: bool = False
+) -> Job:
+    args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial)
+    args.seed = seed_of(args, shared_seeds)
     return Job(args, folder_name(args), title, steps)
+
+
+def seed_of(args: TrainArgs, shared: bool) -> int:
+    """Returns the seed that DomainBed gives the job. A shared seed is the one that it gives ERM."""
+    algorithm = "ERM" if shared else args.algorithm
+    return seed_hash(args.dataset, algorithm, args.test_envs, args.hparams_seed, args.trial_seed)
 
 
 def in_launch_order(jobs: Iterable[Job]) -> list[Job]:

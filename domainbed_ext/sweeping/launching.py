@@ -54,7 +54,7 @@ class Survey:
     @collector_paused()
     def __init__(self, request: Request, sweep_dir: Path, needs_data: bool, launcher: Launcher | None = None) -> None:
         self.sweep_dir, self._request, self._launcher = sweep_dir, request, launcher
-        self.plans, self._explanation = make_plans(request)
+        self.plans, self._explanation = make_plans(request, plans.load_all(sweep_dir) if request.recipe else ())
         for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
             datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
         self.halved = rounds.halved_cells(self.plans) if request.search.get("halving") else []

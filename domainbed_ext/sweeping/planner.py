@@ -1,5 +1,6 @@
 """Turns flags or recipes into plans. Every name and value is checked here; no image is read, and nothing written."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,9 @@ from domainbed_ext.sweeping.request import Request, known_to, refuse_unused
 from domainbed_ext.sweeping.table_settings import TableSettings
 
 
-def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
-    """The plans, and the lines that explain their size."""
-    planner = Planner(request)
+def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan], list[str]]:
+    """Returns the plans, and the lines that explain their size. `stored` are those of the sweep's earlier launches."""
+    planner = Planner(request, stored)
     if request.recipe:
         loaded = [recipes.load(name).on(request.datasets) for name in recipes.expand_names(request.recipe)]
         made = [planner.from_recipe(recipe) for recipe in loaded]
@@ -33,8 +34,8 @@ def make_plans(request: Request) -> tuple[list[Plan], list[str]]:
 class Planner:
     """`explanation` says, line by line, how the number of jobs comes about."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, stored: Sequence[Plan] = ()) -> None:
+        self.request, self._stored = request, stored
         self.explanation: list[str] = []
         self._job_count = 0
 
@@ -68,13 +69,23 @@ class Planner:
         own: dict[str, Any] = {"n_trials": recipe.n_trials, "n_hparams": recipe.n_hparams, "single_test_envs": True}
         plan = Plan([], request.flags, recipe.name)
         try:
-            search = Search(**own | request.search)
+            search = Search(**own | request.search, shared_seeds=self._shares_seeds(recipe))
             for table in recipe.tables:
                 if table.dataset in (request.datasets or [table.dataset]):
                     self._add_table(plan, recipe, table, search)
         except UserError as error:
             raise UserError(f"Recipe {recipe.name}: {error}") from None
         return plan
+
+    def _shares_seeds(self, recipe: Recipe) -> bool:
+        """Says whether the recipe's rows get one seed. A sweep that was begun with other seeds keeps them."""
+        if recipe.shares_seeds and any(plan.recipe == recipe.name and not plan.shares_seeds for plan in self._stored):
+            self.explanation.append(
+                f"This sweep began {recipe.name} with a seed for each algorithm, and keeps those seeds. In a new "
+                "--output_dir, all rows of a trial share one."
+            )
+            return False
+        return recipe.shares_seeds
 
     def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search) -> None:
         if recipe.recommend and (search.single_source or any(row.parents for row in recipe.rows)):

@@ -15,7 +15,7 @@ from domainbed_ext.plugin_code import PluginCode
 from domainbed_ext.runs import formats
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Setting
-from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.jobs import Job, seed_of
 
 PLANS = "plans"
 
@@ -60,6 +60,11 @@ class Plan(Struct):
     @property
     def folds(self) -> int | None:
         return int(self.flags[self.flags.index("--folds") + 1]) if "--folds" in self.flags else None
+
+    @property
+    def shares_seeds(self) -> bool:
+        """Whether no job that trains has a seed of its algorithm's own."""
+        return all(job.args.seed == seed_of(job.args, shared=True) for job in self.jobs if not job.parents)
 
 
 def kind_of(args: TrainArgs) -> str:

@@ -75,6 +75,11 @@ class Recipe(Struct):
     # The file's, and no key.
     name: str = ""
 
+    @property
+    def shares_seeds(self) -> bool:
+        """Whether all rows of a trial have one seed. Up to format 3, each algorithm has DomainBed's own."""
+        return self.format_version >= 4
+
     def on(self, datasets: list[str] | None) -> "Recipe":
         """With a dataset in every table."""
         if not datasets and not all(table.dataset for table in self.tables):

@@ -15,7 +15,7 @@ _TRAIN = (
     "data_dir", "task", "steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction",
     "skip_model_save", "keep_models", "device", "metric", "log_to", "plugins",
 )  # fmt: skip
-_SEARCH = tuple(Search.__dataclass_fields__)
+_SEARCH = tuple(name for name in Search.__dataclass_fields__ if name != "shared_seeds")
 FLAGS = (*_CHOOSING, *_TRAIN, *_SEARCH)
 # They act on one launch, and are no part of the command that fills a table.
 ACTIONS = ("retrain_edited", "resubmit")

@@ -106,7 +106,8 @@ def _train_here(config: RunConfig) -> TrainResult:
         (folder / run_folder.QUEUED).unlink(missing_ok=True)
         if earlier := resuming.earlier_header(folder):
             if earlier.info:
-                config = replace(config, hparams=settings.as_started(config.hparams, earlier.hparams))
+                hparams = settings.as_started(config.hparams, earlier.hparams, config.overrides)
+                config = replace(config, hparams=hparams)
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
             resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
