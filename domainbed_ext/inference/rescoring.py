@@ -16,7 +16,6 @@ from domainbed_ext.inference.model import load_tuned
 from domainbed_ext.log import warn_once
 from domainbed_ext.runs import formats, metrics, selection
 from domainbed_ext.runs.model_file import model_path
-from domainbed_ext.runs.records import pack_answers
 from domainbed_ext.runs.selection import Choice, Tested
 from domainbed_ext.typed_text import visible
 
@@ -52,7 +51,7 @@ class Rescorer:
             raise UserError(f"{self._metric} has no value on {description}.")
         if found["trained_on"]:
             description += f" ({found['trained_on']:,} of whose images trained a model, so that it scores too well)"
-        return choice._replace(test=found[self._metric], tested=Tested(description, found["images"], found["answers"]))
+        return choice._replace(test=found[self._metric], tested=Tested(description, found["images"]))
 
     def _for_target(self, domains: list[str], target: int, model_file: Path) -> tuple[Index, str]:
         if self._index is None:
@@ -76,6 +75,5 @@ class Rescorer:
         predictions = metrics.Predictions(labels, probabilities)
         return metrics.score(predictions) | {
             "images": len(labels),
-            "answers": pack_answers(predictions.correct),
             "trained_on": sum(int(scored.seen["trained"].sum()) for scored in each if scored.seen),
         }

@@ -29,6 +29,8 @@ SPACE: Space = {
 }
 # Of a backbone that trains only in part. They need no more to fit, and it keeps a run on a CPU short.
 _STEPS_OF_A_PART = 1001
+# The partly frozen backbone that was built last, with its cut and its number of features, for a worker's next job.
+_last_frozen: dict[object, tuple[nn.Module, cut.Cut | None, int]] = {}
 
 
 def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Context.n_steps) -> Context:
@@ -64,13 +66,15 @@ class Featurizer(nn.Module):
     """
 
     TRANSIENT = ("runner",)
+    network: nn.Module
+    n_outputs: int
 
     def __init__(self, input_shape: Sequence[int], hparams: Hparams) -> None:
         super().__init__()
         hparams = hparam.defaults(SPACE) | hparams
         self.input_shape = tuple(input_shape)
         self.name = backbones.full_name(hparams, input_shape[-1])
-        self.network = backbones.build(input_shape, hparams)
+        self.network = nn.Identity()  # holds the first place among the submodules
         self.freeze_bn = hparams["freeze_bn"]
         # As in DomainBed, the small networks have no dropout.
         self.dropout = nn.Dropout(0.0 if self.name in backbones.SMALL_NETWORKS else hparams["resnet_dropout"])
@@ -78,6 +82,21 @@ class Featurizer(nn.Module):
         # training/speed/optimize.py sets this to run the network in a faster way.
         self.runner: Callable[[Backbone, Tensor], Tensor] | None = None
         self.cut: cut.Cut | None = None
+        if not _has_fixed_frozen_blocks(self.name, hparams):
+            self._build(hparams)
+            return
+        weights = backbones.describe(hparams | {"backbone": self.name})
+        key = weights, self.input_shape, hparams["train_last_blocks"], self.freeze_bn
+        if key not in _last_frozen:
+            _last_frozen.clear()
+            self._build(hparams)
+            _last_frozen[key] = self.network, self.cut, self.n_outputs
+        network, self.cut, self.n_outputs = _last_frozen[key]
+        self.network = frozen.copy_on_write(network)
+        self.train()
+
+    def _build(self, hparams: Hparams) -> None:
+        self.network = backbones.build(self.input_shape, hparams)
         self.n_outputs = self.probe().shape[1]
         if hparams["train_last_blocks"] is not None or hparams["lora_rank"]:
             self._freeze(hparams["train_last_blocks"], hparams["lora_rank"])
@@ -138,6 +157,12 @@ class Featurizer(nn.Module):
             raise UserError(f"{self.name} cannot take images of shape {self.input_shape}: {error}") from None
         finally:
             self.train(training)
+
+
+def _has_fixed_frozen_blocks(name: str, hparams: Hparams) -> bool:
+    """Says whether part of the backbone is frozen, and building it draws no random weights."""
+    is_random = name in backbones.SMALL_NETWORKS or hparams["weights"] == backbones.RANDOM_WEIGHTS
+    return hparams["train_last_blocks"] is not None and not (is_random or hparams["lora_rank"])
 
 
 def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) -> nn.Module:

@@ -12,6 +12,10 @@ from torch import Tensor, nn
 # On the module and not the tensor, since a buffer is replaced when it moves to a device.
 _MARK = "is_frozen"
 _Module = TypeVar("_Module", bound=nn.Module)
+# By the tensors' places in memory: their digest, and clones that keep that memory from being changed or used again.
+_digests: dict[object, tuple[str, list[Tensor]]] = {}
+# A run takes two: of its frozen parameters, and of the blocks whose output is cached.
+_DIGESTS_KEPT = 2
 
 
 def mark(network: nn.Module, keep: Collection[nn.Module]) -> None:
@@ -35,6 +39,15 @@ def tensors(model: nn.Module) -> list[Tensor]:
 
 def copy_sharing(model: _Module) -> _Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors(model)})
+
+
+def copy_on_write(model: _Module) -> _Module:
+    """Copies a model at next to no cost: a frozen tensor shares its memory with the original until one is written to."""
+    clones = {}
+    for tensor in tensors(model):
+        clone = torch._lazy_clone(tensor.detach())
+        clones[id(tensor)] = nn.Parameter(clone, requires_grad=False) if isinstance(tensor, nn.Parameter) else clone
+    return copy.deepcopy(model, clones)
 
 
 def state_names(model: nn.Module) -> set[str]:
@@ -76,7 +89,23 @@ def digest_of(model: nn.Module) -> str | None:
 
 
 def digest(content: Iterable[Tensor]) -> str:
-    """The same on any device, and in any memory layout."""
+    """Hashes tensors, with the same result on any device and in any memory layout.
+
+    Tensors that `copy_on_write` made, and that nothing has written to, are hashed once for all their copies.
+    """
+    content = list(content)
+    if not all(map(torch._C._is_cow_tensor, content)):
+        return _hash(content)
+    memory = tuple((torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype) for t in content)
+    if memory not in _digests:
+        if len(_digests) == _DIGESTS_KEPT:
+            del _digests[next(iter(_digests))]
+        # Handing a shared tensor to NumPy would count as writing to it.
+        _digests[memory] = _hash(tensor.clone() for tensor in content), [torch._lazy_clone(t) for t in content]
+    return _digests[memory][0]
+
+
+def _hash(content: Iterable[Tensor]) -> str:
     found = hashlib.sha256()
     for tensor in content:
         found.update(str(tuple(tensor.shape)).encode())

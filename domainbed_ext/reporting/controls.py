@@ -4,9 +4,8 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from domainbed_ext.reporting.image_intervals import Gap
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.states import State
@@ -48,23 +47,15 @@ def shared(control: Setting) -> str:
 
 @dataclass(frozen=True)
 class Difference:
-    """In the table's units. `margin` is half the 95% interval over trials, and None with too few of them."""
+    """In the table's units. `margin` is half the 95% interval over trials, and None for a single trial."""
 
     mean: float
     margin: float | None
     control: str
-    # With one trial: by target, the difference with its interval over that target's test images.
-    by_target: Mapping[int, Gap] = field(default_factory=dict)
-
-    @property
-    def image_margin(self) -> float | None:
-        """Half the 95% interval of `mean` over the test images, which are independent between targets."""
-        gaps = self.by_target.values()
-        return math.hypot(*(gap.margin for gap in gaps)) / len(gaps) if gaps else None
 
 
-def with_interval(mean: float, margin: float, digits: int = 1, remark: str = "") -> str:
-    return f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f}{remark})"
+def with_interval(mean: float, margin: float, digits: int = 1) -> str:
+    return f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f})"
 
 
 def renamed(difference: Difference, control: str) -> Difference:

@@ -113,9 +113,7 @@ def _difference(difference: Difference | None, digits: int) -> str:
         return ""
     if difference.margin is not None:
         return with_interval(difference.mean, difference.margin, digits)
-    if difference.image_margin is not None:
-        return with_interval(difference.mean, difference.image_margin, digits, ", images only")
-    return f"{difference.mean:+.{digits}f} (too few trials)"
+    return f"{difference.mean:+.{digits}f} (one trial)"
 
 
 def marked_notes(table: Table) -> list[str]:
@@ -191,7 +189,6 @@ def as_frame(report: Report) -> pd.DataFrame:
                             "trials": cell and cell.trials,
                             "vs_control": difference and difference.mean,
                             "vs_control_margin": difference and difference.margin,
-                            "vs_control_image_margin": difference and difference.image_margin,
                             "vs_paper": row.against_paper if is_average else None,
                             **(_extras(row) if is_average else {}),
                             **({"worst_site": column == row.worst} if table.folds else {}),

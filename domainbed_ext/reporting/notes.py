@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from domainbed_ext import datasets
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting import cautions, labels, loading
-from domainbed_ext.reporting.controls import with_interval
+from domainbed_ext.reporting.controls import Difference
 from domainbed_ext.reporting.presenting import COSTS
 from domainbed_ext.reporting.rows import group_by_data
-from domainbed_ext.reporting.table import SITES_SHOWN, Row, Table, with_items
+from domainbed_ext.reporting.table import SITES_SHOWN, Row, Table
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.header import DOMAINBED_STEPS, UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
@@ -79,21 +79,17 @@ def describe(table: Table) -> list[str]:
         notes.append(f"DomainBed's own train, or a fork's, made {theirs:,} of the {len(shown):,} runs.")
     if ignored := sorted({name for run in shown for name in loading.passed_over(run)}):
         notes.append(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
-    return (
-        notes
-        + cautions.about(table, rows)
-        + _control_notes(rows, table.baseline_is_control)
-        + _one_trial_notes(table)
-        + presentation_notes(table)
-    )
+    notes += cautions.about(table, rows) + _control_notes(rows, table.baseline_is_control)
+    return notes + presentation_notes(table)
 
 
 def presentation_notes(table: Table) -> list[str]:
     notes = []
     if baseline := next((row.against_baseline.control for row in table.rows if row.against_baseline), None):
+        interval = _how_certain(row.against_baseline for row in table.rows)
         notes.append(
-            f'vs. baseline: over the targets shown, the mean difference from "{baseline}", whatever its settings, '
-            "with a 95% t interval over paired trials."
+            f'vs. baseline: over the targets shown, the mean difference from "{baseline}", whatever its settings'
+            f"{interval}"
         )
     if headings := {heading for row in table.rows for heading in row.costs}:
         devices = _either(r.header.info.device if r.header.info else UNKNOWN for row in table.rows for r in row.shown)
@@ -296,6 +292,13 @@ def _span(numbers: Iterable[int]) -> str:
     return str(min(found)) if len(found) == 1 else f"{min(found)} to {max(found)}"
 
 
+def _how_certain(differences: Iterable[Difference | None]) -> str:
+    """Returns the end of a sentence that explains a column of differences."""
+    if any(difference and difference.margin is not None for difference in differences):
+        return ", with a 95% t interval over paired trials."
+    return ". One trial cannot tell a difference from chance, so there is no interval."
+
+
 def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
     methods = [row for row in rows if row.algorithm != "ERM" and row.trial_averages and not row.is_derived]
     notes = []
@@ -309,28 +312,8 @@ def _control_notes(rows: Sequence[Row], is_baseline: bool) -> list[str]:
     elif controls:
         notes.append(
             "vs. control: over the targets shown, the mean difference from ERM with the same gradient steps and all "
-            f"the settings that the two share ({pairs}), with a 95% t interval over paired trials."
+            f"the settings that the two share ({pairs}){_how_certain(row.against_control for row in methods)}"
         )
     if unmatched := [row.label for row in methods if not row.against_control]:
         notes.append(f"No finished ERM row has the gradient steps and shared settings of {labels.listed(unmatched)}.")
     return notes
-
-
-def _one_trial_notes(table: Table) -> list[str]:
-    found = [(r, d) for r in table.rows for d in (r.against_control, r.against_baseline) if d and d.by_target]
-    if not found:
-        return []
-    paired = all(gap.paired for _, difference in found for gap in difference.by_target.values())
-    how = "paired by image" if paired else "unpaired, and so wider, where runs have no answers for the same images"
-    items = {
-        f"{row.label} minus {difference.control}: "
-        + examples(
-            [f"{table.columns[e]} {with_interval(*gap[:2])}" for e, gap in difference.by_target.items()], SITES_SHOWN
-        )
-        for row, difference in found
-    }
-    text = (
-        f'"Images only" marks a 95% interval over the test images of one trial ({how}). It leaves out the seed\'s '
-        "share of the noise, so another trial may well fall outside it. By target:"
-    )
-    return [with_items(text, sorted(items))]

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from domainbed_ext.reporting import controls, image_intervals, searches
+from domainbed_ext.reporting import controls, searches
 from domainbed_ext.reporting.loading import REPEATED, LeftOut
 from domainbed_ext.reporting.table import Cell, Row
 from domainbed_ext.runs import halving, selection
 from domainbed_ext.runs.identity import Data
-from domainbed_ext.runs.metrics import ACCURACY, Metric
+from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Choice
 from domainbed_ext.runs.states import State
@@ -183,15 +183,5 @@ def compare_with_controls(rows: Sequence[Row]) -> None:
 
 
 def difference(row: Row, other: Row) -> controls.Difference | None:
-    """With an interval over the trials that both rows have or, if that is one trial, over its test images."""
-    found = controls.paired_difference(row.trial_averages, other.trial_averages, other.label)
-    if found is None or found.margin is not None or row.metric.name != ACCURACY:
-        return found
-    (trial,) = row.trial_averages.keys() & other.trial_averages.keys()
-    targets = [env for env, ranking in enumerate(row.rankings) if ranking]
-    gaps = {
-        env: gap
-        for env in targets
-        if (gap := image_intervals.between(row.rankings[env][trial][0], other.rankings[env][trial][0], env))
-    }
-    return replace(found, by_target=gaps) if len(gaps) == len(targets) else found
+    """Returns the mean difference over the trials that both rows have, with an interval if those are several."""
+    return controls.paired_difference(row.trial_averages, other.trial_averages, other.label)

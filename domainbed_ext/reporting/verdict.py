@@ -23,6 +23,8 @@ def recommend(rows: Sequence[Row], complete: bool, sweep_dir: Path) -> Closing:
     scored = [row for row in rows if row.cells[-1] and row.trial_averages]
     if not scored:
         return Closing("No row has a figure for each held-out domain, so none is recommended.", [])
+    if len(scored) > 1 and len(set.intersection(*(set(row.trial_averages) for row in scored))) < 2:
+        return Closing("One trial cannot tell the rows apart, so none is recommended. Finish two trials or more.", [])
     images = _test_images(scored[0])
     if sum(images.values()) < _LEAST_IMAGES:
         total = counted(sum(images.values()), "test image")
@@ -74,16 +76,13 @@ def _trial_averages(row: Row, pools: list[list[int]], images: Mapping[int, int])
 
 
 def _noise(ranked: Sequence[Row], averages: Mapping[str, dict[int, float]], least_gap: float) -> str:
-    pairs, clear, tested = list(itertools.combinations(ranked, 2)), [], 0
+    pairs, clear = list(itertools.combinations(ranked, 2)), []
     for better, worse in pairs:
         # Bonferroni: any pair may be the one that stands out by chance.
         gap = controls.paired_difference(averages[better.label], averages[worse.label], "", 1 - 0.05 / len(pairs))
-        if gap and gap.margin is not None:
-            tested += 1
-            if better.metric.merit(gap.mean) > max(gap.margin, least_gap):
-                clear.append(f"{better.label} beats {worse.label}")
-    if not tested:
-        return "With one trial, no difference can be told from noise."
+        assert gap is not None and gap.margin is not None
+        if better.metric.merit(gap.mean) > max(gap.margin, least_gap):
+            clear.append(f"{better.label} beats {worse.label}")
     method = f"paired over trials, at 95% for the {counted(len(pairs), 'pair')} of rows together"
     if not clear:
         return f"No difference between rows is beyond the noise ({method})."

@@ -42,11 +42,6 @@ def pack_answers(correct: np.ndarray) -> str:
     return base64.b64encode(np.packbits(correct).tobytes()).decode()
 
 
-def count_disagreements(answers: str, other: str) -> int:
-    """The images that exactly one of two runs classified correctly."""
-    return (int.from_bytes(base64.b64decode(answers)) ^ int.from_bytes(base64.b64decode(other))).bit_count()
-
-
 def environment_count(record: Record) -> int:
     count = 0
     while score_key(count, OUT) in record:

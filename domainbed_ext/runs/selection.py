@@ -59,11 +59,10 @@ def select_record(
 
 
 class Tested(NamedTuple):
-    """The images behind a score that is not the run's own: what they are, their number, and which were right."""
+    """The images behind a score that is not the run's own: what they are, and their number."""
 
     description: str
     images: int
-    answers: str
 
 
 class Choice(NamedTuple):

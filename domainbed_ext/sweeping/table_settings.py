@@ -27,15 +27,17 @@ class TableSettings:
         self._recipe, self._dataset, self._search = recipe, table.dataset, search
         self._as_written = recipe.hparams | table.hparams
         refuse_unused(self._as_written, [(row.algorithm, table.dataset) for row in recipe.rows])
-        self._shared = self._as_written | request.template.overrides
+        self._given = request.template.overrides
+        self._shared = self._as_written | self._given
+        self._warms_up = False
         if request.weights_tag:
             backbone = self._resolved("ERM", known_to(self._shared, "ERM", table.dataset))["backbone"]
             if backbone not in SMALL_NETWORKS and not is_hub(backbone):
                 self._shared["backbone"] = f"{backbone.split('.')[0]}.{request.weights_tag}"
         from_scratch = self._shared.get("backbone") in SMALL_NETWORKS or self._shared.get("weights") == RANDOM_WEIGHTS
-        if from_scratch and {"backbone", "weights"} & request.template.overrides.keys():
+        if from_scratch and {"backbone", "weights"} & self._given.keys():
             # The recipe froze pretrained weights, and the launch has put random ones in their place.
-            for name in {"train_last_blocks", "lora_rank", "cached_views"} - request.template.overrides.keys():
+            for name in {"train_last_blocks", "lora_rank", "cached_views"} - self._given.keys():
                 self._shared.pop(name, None)
         own = {"checkpoint_freq": recipe.checkpoint_freq, "holdout_fraction": recipe.holdout_fraction}
         self._base = TrainArgs.from_dict(own | request.train | {"dataset": table.dataset})
@@ -75,7 +77,25 @@ class TableSettings:
                 algorithms.get_algorithm_class(row.algorithm).gradient_steps,
             )
             args.steps = bisect.bisect_left(range(limits.STEPS + 1), steps, key=lambda length: moved(length, hparams))
+        if self._needs_warmup(row, args):
+            args.hparams = hparam.format_overrides(overrides | {"ema_warmup": True})
+            self._warms_up = True
         return args
+
+    def _needs_warmup(self, row: RecipeRow, args: TrainArgs) -> bool:
+        """Says whether the launch has shortened a row whose average, as the papers' do, needs the recipe's length.
+
+        Without a warm-up, the average of a short run is mostly the initial weights.
+        """
+        if self._as_written.get("ema_warmup", True) or "ema_warmup" in self._given | row.hparams:
+            return False
+        args.check()
+        launched = RunConfig.of(args)
+        written = known_to(self._as_written, row.algorithm, self._dataset) | row.hparams
+        usual_steps = hparams_registry.default_steps(
+            row.algorithm, self._dataset, self._resolved(row.algorithm, written)
+        )
+        return bool(launched.hparams.get("ema_rate")) and launched.steps < (row.steps or self._length or usual_steps)
 
     def departures(self) -> list[str]:
         """How the launch differs from the recipe."""
@@ -87,6 +107,8 @@ class TableSettings:
         ]
         if self._base.steps not in (None, None if recipe.epochs else recipe.steps):
             departures.append(f"the length is {self._base.steps:,} steps")
+        if self._warms_up:
+            departures.append("the shortened runs' averages have a warm-up")
         for name, usual in (("holdout_fraction", recipe.holdout_fraction), ("task", TrainArgs.task)):
             if getattr(self._base, name) != usual:
                 departures.append(f"{name} is {getattr(self._base, name)}")

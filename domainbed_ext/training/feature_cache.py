@@ -24,6 +24,7 @@ from domainbed_ext.training import devices
 from domainbed_ext.training.speed import configs, optimize
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TRANSFORMER_BATCH_SIZE = 32
 
 
 class Missing(NamedTuple):
@@ -107,14 +108,22 @@ def _describe(algorithm: Algorithm, data: RunData, backbone: str, precision: str
         [architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
         cut.shape,
         _DTYPES[precision],
-        optimize.evaluation_batch_size(algorithm, featurizer.input_shape, device)
-        // (4 if device.type == "cuda" else 1),
+        _batch_size(algorithm, featurizer, device),
         _Computer(featurizer, hparams, precision, device),
     )
 
 
+def _batch_size(algorithm: Algorithm, featurizer: Featurizer, device: torch.device) -> int:
+    """Returns how many images go through the frozen blocks at once."""
+    usual = optimize.evaluation_batch_size(algorithm, featurizer.input_shape, device)
+    if device.type == "cuda":
+        return usual // 4
+    # A CPU repacks the weights for every batch, and a transformer's are large beside its activations.
+    return max(usual, _TRANSFORMER_BATCH_SIZE) if backbones.is_transformer(featurizer.name) else usual
+
+
 class _Computer:
-    """It puts a copy of the network on the device when the first image is missing."""
+    """Runs the frozen blocks. It puts a copy of the network on the device when the first image is missing."""
 
     def __init__(self, featurizer: Featurizer, hparams: Hparams, precision: str, device: torch.device) -> None:
         self._featurizer, self._device, self._runner = featurizer, device, optimize.BackboneRunner(precision)
@@ -123,7 +132,12 @@ class _Computer:
     @functools.cached_property
     def _network(self) -> torch.nn.Module:
         self._prepare.to(self._device)
-        return copy.deepcopy(self._featurizer.network).eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network = copy.deepcopy(self._featurizer.network).eval()
+        # Autocast would cast these weights for every batch, to the same values.
+        for module in network.modules():
+            if self._runner.half and type(module) in (torch.nn.Linear, torch.nn.Conv2d):
+                module.to(self._runner.half)
+        return network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def __call__(self, pixels: np.ndarray, draws: np.ndarray | None) -> Tensor:

@@ -189,7 +189,7 @@ def _train_on(parts: setup.RunContext, choice: Choice, folder: Path, starting: l
     # Users' hooks come first, so that the checkpoint holds what they have just done.
     added = [*HOOKS.values(), *(LOGGERS[name] for name in dict.fromkeys(parts.header.args.log_to))]
     trainer = Trainer(parts, folder, [*starting, *(hook() for hook in added), Checkpoints(), Records(), Progress()])
-    if saved := resuming.saved_state(folder, parts.header, trainer.frozen_digest):
+    if saved := resuming.saved_state(folder, parts.header, parts.frozen_digest):
         trainer.load_state_dict(saved)
     del saved
     trainer.train()

@@ -14,6 +14,7 @@ from domainbed_ext.datasets.splits import Split, split_domain
 from domainbed_ext.errors import UserError, is_out_of_memory
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
+from domainbed_ext.networks import frozen
 from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import formats, selection
@@ -42,6 +43,8 @@ class RunContext:
     missing_prefix: feature_cache.Missing | None = None
     # As `overlap.seen_images` gives them, with those of the model that it started from.
     seen_images: dict[str, np.ndarray] = field(default_factory=dict)
+    # The resume state holds this in place of the frozen weights.
+    frozen_digest: str | None = None
 
     @cached_property
     def config(self) -> RunConfig:
@@ -62,7 +65,7 @@ class RunContext:
 
     def take(self, path: SpeedPath, reason: str) -> None:
         """Moves the algorithm to the device, and sets it up for the path."""
-        self.path = path
+        self.path, self.frozen_digest = path, frozen.digest_of(self.algorithm)
         optimize.apply(self.algorithm, path, self.data.device)
         self.data.place(path.data_placement)
         self.info.precision, self.info.speed = path.precision, path.as_hparams() | {"reason": reason}

@@ -104,8 +104,6 @@ class Trainer:
         # The best of the first so many records, so that a checkpoint need not look at them all again.
         self._best: list[Record] = []
         self._compared = 0
-        # The resume state holds this in place of the frozen weights.
-        self.frozen_digest = frozen.digest_of(self.algorithm)
         self._attributes = Attributes(self.algorithm)
         self._hook_attributes = {type(hook).__name__: Attributes(hook) for hook in hooks}
 
@@ -159,7 +157,7 @@ class Trainer:
             "header": self.header.as_fields(),
             "records": self.records,
             "algorithm": {"model": frozen.changing_state(self.algorithm), **self._attributes.capture()},
-            "frozen": self.frozen_digest,
+            "frozen": self.parts.frozen_digest,
             "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
             "random": state.capture_random_state(self.device),
             "loss_scale": scaler and scaler.state_dict(),
