@@ -8,6 +8,12 @@ EXIT_BAD_INPUT = 2
 EXIT_DIVERGED = 3
 EXIT_INTERRUPTED = 130
 
+CUDNN_ADVICE = (
+    "torch brings its own cuDNN, so take any other out of LD_LIBRARY_PATH, or unload the cluster's CUDA module."
+)
+# What torch says when no algorithm has room for its workspace, and also when it has loaded another cuDNN than its own.
+_NO_CUDNN_ALGORITHM = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
+
 
 class UserError(Exception):
     """Bad input. The commands print it without a traceback."""
@@ -48,16 +54,24 @@ class UnknownName(UserError, NotImplementedError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's own GPU allocator has an error type for it."""
-    phrases = (
-        *("can't allocate memory", "Cannot allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc"),
-        # cuDNN 9, and torch when no algorithm of cuDNN's has room for its workspace.
-        *("ALLOCATION_FAILED", "unable to find an engine", "Unable to find a valid cuDNN algorithm"),
-    )
+    """Says whether a lack of memory can be the error's cause. Only torch's own GPU allocator has a type for it."""
+    phrases = ("can't allocate memory", "Cannot allocate memory", "out of memory", "std::bad_alloc")
+    phrases_of_cuda_libraries = ("ALLOC_FAILED", "ALLOCATION_FAILED", *_NO_CUDNN_ALGORITHM)
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError)
-        and (type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases))
+        and (
+            type(error).__name__ == "OutOfMemoryError"
+            or any(phrase in str(error) for phrase in (*phrases, *phrases_of_cuda_libraries))
+        )
     )
+
+
+def with_other_causes(advice: str, error: BaseException) -> str:
+    """Adds the original error to advice about memory, and any other cause that the error can have."""
+    text = f"{advice} The error was: {str(error).strip() or type(error).__name__}"
+    if any(phrase in str(error) for phrase in _NO_CUDNN_ALGORITHM):
+        text += f"\nThat error also comes, however much memory is free, from a mismatch of cuDNN. {CUDNN_ADVICE}"
+    return text
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:

@@ -1,6 +1,5 @@
 """Atomic writes, locks and checksums."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -11,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from domainbed_ext.errors import Damaged, UserError
 
@@ -21,42 +20,48 @@ _PARTIAL_NAME = re.compile(rf"\..*\.[0-9a-f]{{8}}\{PARTIAL_SUFFIX}", re.DOTALL)
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """Opens a file that takes the place of `path` only once it is whole and on the disk."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
-    partial, file = _locked_partial(path)
+    # Not the process's number, which threads share, and which repeats across the nodes of a cluster.
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    # The lock tells other writers that this one lives. Where there are no locks, nothing is removed either.
+    lock = _lock_of(partial)
+    with suppress(OSError, NotImplementedError):
+        lock.acquire()
     try:
-        with file:
+        with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            partial.replace(path)
+        partial.replace(path)
     finally:
+        _remove(partial, lock)
+
+
+def _lock_of(partial: Path) -> BaseFileLock:
+    return FileLock(f"{partial}.lock", timeout=0)
+
+
+def _remove(partial: Path, lock: BaseFileLock) -> None:
+    try:
         partial.unlink(missing_ok=True)
-
-
-def _locked_partial(path: Path) -> tuple[Path, IO[bytes]]:
-    """The lock tells other writers that this one lives."""
-    while True:
-        # Not the process's number, which threads share, and which repeats across the nodes of a cluster.
-        partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
-        file = partial.open("wb")
-        with suppress(OSError):  # where there are no locks, nothing is removed either
-            fcntl.flock(file, fcntl.LOCK_EX)
-        if partial.exists():
-            return partial, file
-        file.close()  # it was taken for abandoned before it was locked
+    finally:
+        lock.release()
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """What killed writers left."""
+    """Removes what killed writers left."""
     with suppress(OSError):
         for name in filter(_PARTIAL_NAME.fullmatch, os.listdir(folder)):
-            with suppress(OSError), (folder / name).open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                (folder / name).unlink()
+            with suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
+                lock = _lock_of(folder / name)
+                lock.acquire()
+                _remove(folder / name, lock)
 
 
 def check_archive(path: Path, advice: str = "Copy or fetch it again.") -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,8 @@ class Context:
     transformer: bool = False
     # Whether the papers' and DomainBed's settings for the dataset apply.
     as_in_papers: bool = True
+    # Whether all of a pretrained ResNet trains, which is what published methods' settings were chosen for.
+    pretrained_resnet: bool = False
 
 
 def log_uniform(low_exponent: float, high_exponent: float) -> Draw:
@@ -116,6 +118,11 @@ def one_of(*values: Any) -> Draw:
 def defaults(space: Space) -> Hparams:
     # Lists are copied so that no caller can change a default.
     return {name: h.default[:] if isinstance(h.default, list) else h.default for name, h in space.items()}
+
+
+def with_defaults(space: Space, **values: Any) -> Space:
+    """Returns the definitions of these names, each with another default."""
+    return {name: replace(space[name], default=value) for name, value in values.items()}
 
 
 def expanded(space: Space, given: Hparams) -> Space:

@@ -1,6 +1,7 @@
 """The hyperparameters of an algorithm on a dataset: DomainBed's two functions, and checked overrides."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,7 +32,19 @@ def space(algorithm: str, dataset: str, overrides: Hparams | None = None) -> Spa
     given = overrides or {}
     augments = bool(given.get("cached_views")) or not (context.small or given.get("train_last_blocks") is not None)
     augmentation = {"data_augmentation": Hparam(augments, needs=from_files)}
+    if "mild_search" in own and given.get("mild_search"):
+        own = own | _mild_ranges(own)
     return {**augmentation, **RUN_SPACE, **networks.SPACE, **SPEED_SPACE, **data_space, **own}
+
+
+def _mild_ranges(own: Space) -> Space:
+    """Returns DiWA's search ranges (Rame et al. 2022), within which fine-tuned networks can still be averaged."""
+    rates = (1e-5, 3e-5, 5e-5)
+    return {
+        "lr": replace(own["lr"], default=min(own["lr"].default, max(rates)), draw=hparam.one_of(*rates)),
+        "weight_decay": replace(own["weight_decay"], draw=hparam.one_of(1e-4, 1e-6)),
+        "batch_size": replace(own["batch_size"], draw=None),
+    }
 
 
 def accepted_names(algorithm: str, dataset: str, overrides: Hparams) -> set[str]:

@@ -18,6 +18,7 @@ from domainbed_ext.errors import (
     Diverged,
     UserError,
     is_out_of_memory,
+    with_other_causes,
 )
 from domainbed_ext.typed_text import visible
 
@@ -64,7 +65,8 @@ def exit_code(action: Callable[[], int | None], interruptible: bool = False) -> 
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        LOGGER.error(f"There is too little memory. Close other programs, or use a larger machine. {error}".strip())
+        advice = "There is too little memory. Close other programs, or use a larger machine."
+        LOGGER.error(with_other_causes(advice, error))
         return EXIT_FAILED
     except KeyboardInterrupt:
         if not interruptible:

@@ -1,7 +1,6 @@
 """An algorithm whose graphs go wrong in a chosen way, in whichever process runs them."""
 
 import os
-import random
 import signal
 import time
 
@@ -15,6 +14,8 @@ from domainbed_ext.training.speed import cuda_graphs
 
 @algorithms.register_algorithm
 class Faulty(algorithms.ERM):
+    STEP_IS_REPLAYABLE = True
+
     @classmethod
     def hparam_space(cls, context):
         return super().hparam_space(context) | {"fault": Hparam("")}
@@ -33,10 +34,6 @@ class Faulty(algorithms.ERM):
             raise torch.OutOfMemoryError
         if fault == "capture":
             x.sum().item()
-        if self.hparams["fault"] == "counter":
-            self.calls = getattr(self, "calls", 0) + 1
         loss = torch.nn.functional.cross_entropy(self.network(x), y)
-        if self.hparams["fault"] == "draws":  # on the host, and too slight to show in one loss
-            loss = loss * (1 + 1e-3 * random.random())
         descend(-loss if fault == "updates" else loss, self.optimizer)
         return {"loss": loss.detach() * {"losses": 2, "nan": torch.nan}.get(fault, 1)}

@@ -39,7 +39,7 @@ SMALL_RESNET = {"backbone": "test_resnet", "weights": "random", "image_size": 32
 # Taken before any test's plugin registers its own.
 METHODS = algorithms.swept_by_default()
 BASELINES = ["MixStyle", "DSU", "EFDMix", "SWAD"]
-TIMINGS = ("step_time", "eval_time", "elapsed", "host_gb", "args")
+TIMINGS = ("step_time", "eval_time", "elapsed", "host_gb", "includes_startup", "args")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

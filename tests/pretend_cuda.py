@@ -45,6 +45,16 @@ class Stream:
         return getattr(_local, "capturing", False)
 
 
+class Event:
+    def record(self):
+        gpu.events += 1
+        self.number = gpu.events
+
+    def synchronize(self):
+        """Waiting for earlier work leaves the later work queued, so it does not stall the device."""
+        gpu.events_awaited = self.number
+
+
 class Generator:
     capturing = False
 
@@ -255,6 +265,7 @@ def pretend_cuda(capability=(8, 0)):
     for address in [address for address, storage in _tagged.items() if storage.expired()]:
         del _tagged[address]
     vars(gpu).update(waits_raise=False, replays=0, stream=Stream(), generator=Generator(), free_bytes=2**34, lock=None)
+    vars(gpu).update(events=0, events_awaited=0)
     stand_ins = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -272,6 +283,7 @@ def pretend_cuda(capability=(8, 0)):
         "set_stream": lambda stream: setattr(gpu, "stream", stream),
         "is_current_stream_capturing": Stream().is_capturing,
         "Stream": Stream,
+        "Event": Event,
         "stream": _on_stream,
         "CUDAGraph": Graph,
         "graph": _capture,

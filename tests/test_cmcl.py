@@ -48,10 +48,10 @@ def test_each_stages_loss_and_gradients_are_the_papers(variant, stage, equation,
     plain, batch = copy.deepcopy(model), minibatches(1, sizes, dtype=torch.float64)
     zs, ys = [plain.featurizer(x) for x, _ in batch], [y for _, y in batch]
     expected = equation(plain.domain_heads, plain.classifier, zs, ys)
-    if optimizer == "sgd":
-        expected = expected / {"A": n + 1, "B": n}.get(stage, n * n)
     if stage in "AE":
         expected = expected + 3 * equations.cmcl_14(zs) + 7 * equations.cmcl_15(zs)
+    if optimizer == "sgd":
+        expected = expected / {"A": n + 1, "B": n}.get(stage, n * n)
     expected.backward()
 
     model.cycle = stage

@@ -45,12 +45,14 @@ def test_the_length_fits_the_data_and_is_the_same_for_every_row(per_class, batch
 def test_the_table_ends_with_the_command_that_trains_its_choice_on_all_domains(data, tmp_path, said):
     sweep = tmp_path / "my compare"
     assert launch_recipe("compare", data, sweep, steps=2, n_trials=1) == 0
+    (table,) = main_tables(sweep)
+    assert not table.verdict.commands and not any(row.optimistic for row in table.rows)
+    assert launch_recipe("compare", data, sweep, steps=2, n_trials=2) == 0
     said()
     assert command("collect_results", input_dir=sweep, latex=True, markdown=True, html=True, csv=True) == 0
     (table,) = main_tables(sweep)
     (chosen,) = [row for row in table.rows if row.optimistic]
     assert chosen.cells[-1].mean == max(row.cells[-1].mean for row in table.rows)
-    assert "With one trial, no difference can be told from noise" in table.verdict.text
     for suffix in ("tex", "md", "html", "csv"):
         text = (sweep / f"results.{suffix}").read_text()
         assert "optimistic" in text and "on all domains" in text
@@ -92,7 +94,7 @@ def test_a_difference_counts_only_beyond_the_noise(gains, message, two_rows):
 
 def test_with_two_domains_the_methods_that_need_two_sources_are_left_out(tmp_path):
     data = make_folder(tmp_path / "data", ("a", "b"))
-    assert launch_recipe("compare", data, tmp_path / "sweep", steps=1, n_trials=1) == 0
+    assert launch_recipe("compare", data, tmp_path / "sweep", steps=1, n_trials=2) == 0
     (table,) = main_tables(tmp_path / "sweep")
     assert [row.label for row in table.rows if row.runs] == ["ERM with averaging", "CORAL"]
-    assert "provisional" not in table.verdict.text and "To train ERM with averaging" in table.verdict.text
+    assert "provisional" not in table.verdict.text and "on all domains" in table.verdict.text

@@ -144,7 +144,8 @@ def test_an_ensemble_averages_the_probabilities_and_the_table_counts_its_models(
 
 
 @pytest.mark.parametrize("supports", [1, 3, None])
-def test_t3as_prototypes_are_those_of_the_papers_image_by_image_rule(supports):
+@pytest.mark.parametrize("batch_size", [1, 16, 40])
+def test_t3a_classifies_each_batch_with_the_images_that_have_come_so_far(supports, batch_size):
     torch.manual_seed(0)
     weight, bias, features = (torch.randn(*shape, dtype=torch.float64) for shape in ([3, 6], [3], [40, 6]))
 
@@ -152,13 +153,38 @@ def test_t3as_prototypes_are_those_of_the_papers_image_by_image_rule(supports):
         p = (weight @ vector + bias).softmax(0)
         return -(p * p.log()).sum()
 
-    kept = [[row] for row in weight]
-    for z in features:
-        label = (weight @ z + bias).argmax()
-        kept[label] = sorted([*kept[label], z], key=entropy)[:supports]
-    centres = torch.stack([sum(z / z.norm() for z in own) / len(own) for own in kept])
-    found = derived.prototypes(weight, bias, features, features @ weight.T + bias, supports)
-    torch.testing.assert_close(found, centres / centres.norm(dim=1, keepdim=True))
+    kept, expected = [[row] for row in weight], []
+    for batch in features.split(batch_size):
+        for z in batch:
+            label = (weight @ z + bias).argmax()
+            kept[label] = sorted([*kept[label], z], key=entropy)[:supports]
+        centres = torch.stack([sum(z / z.norm() for z in own) / len(own) for own in kept])
+        expected += [centres / centres.norm(dim=1, keepdim=True) @ z for z in batch]
+    found = derived.Supports(weight, bias, supports).classify(features, features @ weight.T + bias, batch_size)
+    torch.testing.assert_close(found, torch.stack(expected))
+
+
+def test_a_t3a_run_records_its_scores_while_adapting_and_a_stored_one_is_offline(home, copied, tmp_path, said):
+    (run,) = rows_of(copied)["T3A"].runs
+    args = records(run.folder)[0]["args"]
+
+    def target_score(batch_size):
+        hparams = json.loads(args["hparams"]) | {"t3a_batch_size": batch_size}
+        folder = run.folder.parent / f"batches_of_{batch_size}"
+        assert train(args["data_dir"], folder, algorithm=args["algorithm"], parents=args["parents"], steps=1,
+                     seed=args["seed"], hparams=hparams) == 0  # fmt: skip
+        assert command("evaluate", model=folder, output=tmp_path / f"{batch_size}.json") == 0
+        finished = json.loads((tmp_path / f"{batch_size}.json").read_text())["domains"]["art (target)"]
+        recorded = records(folder)[0]["env0_in_calibration_error"]
+        shutil.rmtree(folder)
+        return recorded == pytest.approx(finished["calibration_error"], abs=1e-5)
+
+    assert target_score(0) and not target_score(2) and "scored offline" in said()
+    assert run.header.hparams["t3a_batch_size"] == 32 and not rows_of(copied)["T3A"].is_offline
+    (record,) = records(run.folder)
+    del record["hparams"]["t3a_batch_size"]
+    (run.folder / "results.jsonl").write_text(json.dumps(record, sort_keys=True) + "\n")
+    assert command("collect_results", input_dir=copied / "sweep") == 0 and "T3A (offline;" in said()
 
 
 def test_t3a_sees_the_targets_images_and_never_their_labels_and_is_marked(home, copied, data, monkeypatch, said):

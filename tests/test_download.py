@@ -58,6 +58,7 @@ def server(monkeypatch):
 
         # No test can reach a public address.
         monkeypatch.setattr(sources, "SOURCES", {name: [] for name in sources.SOURCES})
+        monkeypatch.setattr(sources, "SPLIT_LISTS", {})
         running.offer = offer
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
@@ -111,6 +112,25 @@ def test_when_all_fail_nothing_stays_and_an_archive_by_hand_works(server, tmp_pa
     assert visible(tmp_path / "data") == ["demo_digits"]
     assert command("download", data_dir=tmp_path / "data", datasets="PACS", archive=tmp_path / "my PACS.zip") == 0
     assert visible(tmp_path / "data" / "PACS") == [*layouts.PACS, "splits"] and (tmp_path / "my PACS.zip").exists()
+
+
+def test_pacs_gets_its_split_lists_from_a_source_of_their_own(server, tmp_path, said):
+    source, data = layouts.build(tmp_path / "source", "PACS", "dassl"), tmp_path / "data"
+    expected = [domain.parts.tolist() for domain in index_of("PACS", source, split="official").domains]
+    lists = {f"/{file.name}": file.read_bytes() for file in source.rglob("*_kfold.txt")}
+    shutil.rmtree(next(source.rglob("splits")))
+    server.offer("PACS", "/images")
+    sources.SPLIT_LISTS["PACS"] = [server.url + path for path in lists]
+
+    server.files = {"/images": packed(source)} | dict.fromkeys(lists, b"<!DOCTYPE html>Not here")
+    assert command("download", data_dir=data, datasets="PACS") == 0
+    assert "lacks its split lists" in said() and visible(data / "PACS") == list(layouts.PACS)
+
+    server.files = lists
+    assert command("download", data_dir=data, datasets="PACS") == 0
+    assert [domain.parts.tolist() for domain in index_of("PACS", data, split="official").domains] == expected
+    server.requests.clear()
+    assert command("download", data_dir=data, datasets="PACS") == 0 and server.requests == []
 
 
 def test_a_dropped_download_resumes(server, tmp_path):

@@ -1,11 +1,13 @@
 """The graph path on the pretended GPU, where it can be compared bit for bit."""
 
 import json
+import random
 import weakref
 
 import pytest
 import torch
 
+from domainbed_ext import algorithms
 from domainbed_ext.garbage import collector_paused
 from domainbed_ext.pipeline.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
@@ -15,9 +17,11 @@ from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep
 from domainbed_ext.training.stepping import Stepper
 from tests.helpers import (
+    BASELINES,
     METHODS,
     TINY,
     assert_same_weights,
+    make_algorithm,
     open_run,
     records,
     short_cycle,
@@ -92,9 +96,33 @@ def test_a_worker_whose_capture_failed_is_replaced_so_that_an_exclusive_gpu_is_f
     assert (tmp_path / "run/done").exists() and not records(tmp_path / "run")[-1]["run"]["speed"]["cuda_graphs"]
 
 
-def test_a_python_counter_is_not_frozen_by_a_graph(gpu, data, tmp_path, said):
-    assert train(data, tmp_path, **FAULTY, hparams={"fault": "counter", "cuda_graphs": True}) == 0
-    assert "Faulty.calls changes in Python" in said() and not gpu.replays
+class RampedInNextStage(algorithms.ERM):
+    weight = 0.0
+
+    def next_stage(self):
+        self.weight += 0.1
+        return "train"
+
+    def step(self, stage, x, y, sizes):
+        loss = self.weight * torch.nn.functional.cross_entropy(self.network(x), y)
+        algorithms.descend(loss, self.optimizer)
+        return {"loss": loss.detach()}
+
+
+class DrawsInAHelper(algorithms.CMCL):
+    def _likelihood_loss(self, *arguments):
+        return super()._likelihood_loss(*arguments) * (1 + (random.random() < 0.5))
+
+
+@pytest.mark.parametrize("plugin", [RampedInNextStage, DrawsInAHelper])
+def test_a_step_that_is_not_declared_replayable_gets_no_graph(plugin, gpu, data, tmp_path, own_registries, said):
+    algorithms.register_algorithm(plugin)
+    train_both_ways(data, tmp_path, plugin.__name__, short_cycle(plugin.__name__))
+    assert not gpu.replays and "STEP_IS_REPLAYABLE" in said()
+
+
+def test_the_built_in_steps_are_replayable_and_so_is_a_subclass_that_only_changes_defaults():
+    assert all(make_algorithm(name).step_is_replayable() for name in [*METHODS, *BASELINES, "FACT", "SAGM"])
 
 
 def test_a_steppers_graphs_are_free_as_soon_as_it_is_dropped(gpu, data):

@@ -115,7 +115,6 @@ def test_the_defaults_suit_what_trains(hub_model):
     assert [resolved("ERM", **given)["data_augmentation"] for given in parts] == [True, False, False, True]
     assert resolved("ERM", train_last_blocks=1, cached_views=2)["data_augmentation"]
     assert resolved("CMCL", train_last_blocks=0)["head_lr_follows_lr"]
-    assert not resolved("CMCL", train_last_blocks=0, head_lr=0.01)["head_lr_follows_lr"]
     assert [resolved(name, train_last_blocks=1)["steps"] for name in ("ERM", "VAUE", "CMCL")] == [1001, 1001, 143 * 15]
 
 

@@ -84,6 +84,36 @@ def test_jobs_that_die_on_the_node_show_as_failed_with_the_cause(data, tmp_path,
     assert command("sweep", "status", output_dir=sweep) == 0 and "2 jobs: 2 not started." in said()
 
 
+CAPPED_SBATCH = """#!/bin/sh
+# Refuses as a cluster with MaxSubmitJobs=1 does. This one has no accounting database to keep such a limit in.
+if [ -e "$0.taken" ] || grep -q -e '--array=0-[1-9]' "$1"; then
+    echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2
+    exit 1
+fi
+touch "$0.taken"
+exec {sbatch} "$@"
+"""
+
+
+def test_a_launch_submits_what_the_cap_allows_with_any_option_of_sbatch(data, tmp_path, said, monkeypatch):
+    capped, sweep = tmp_path / "bin" / "sbatch", tmp_path / "sweep"
+    capped.parent.mkdir()
+    capped.write_text(CAPPED_SBATCH.format(sbatch=shutil.which("sbatch")))
+    capped.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{capped.parent}{os.pathsep}{os.environ['PATH']}")
+    flags = CLUSTER | {"slurm_options": "hold comment='two words' --cpus-per-task 2"}
+    for queued in (1, 2):
+        assert launch(data, sweep, **flags) == 0
+        output = said()
+        assert f"Slurm took 1 of {4 - queued} jobs" in output and f"{queued} queued" in output
+        assert launch(data, sweep, **flags) == 0 and "Slurm took 0 of" in said()
+        capped.with_suffix(".taken").unlink()
+    jobs = in_queue(sweep)
+    shown = [slurm("squeue", "--noheader", f"--job={job}", "--format=%k|%C|%r").strip() for job in jobs]
+    slurm("scancel", *jobs)
+    assert len(shown) == 2 and all(line.startswith("two words|2|JobHeld") for line in shown)
+
+
 def test_a_derived_job_waits_in_the_queue_for_its_parents(data, tmp_path, said):
     (tmp_path / "mine.toml").write_text(
         'n_trials = 1\nn_hparams = 2\nsteps = 2\n[[tables]]\ndataset = "ImageFolder"\n'

@@ -55,16 +55,18 @@ def space(context: Context, style: str = "none", averaging: str = "auto") -> Spa
         "swad_n_start": Hparam(3, low=1, high=100),
         "swad_n_end": Hparam(6, low=1, high=100),
         "swad_tolerance": Hparam(1.2 if context.dataset == "VLCS" else 1.3, one_of(1.1, 1.2, 1.3), low=1),
+        "swad_final": Hparam(True),
     }
     step = {"lr_step_at": Hparam([0.8], low=0, high=1), "lr_step_factor": Hparam(0.1, low=0, high=1)}
     starting = {"sma_start": Hparam(100, low=0, high=limits.STEPS)}
+    probed = {"mild_search": Hparam(False)}
     return {
         "style": Hparam(style, choices=_STYLE_NAMES, brings=styles),
         "fourier_mix": Hparam(0.0, low=0, high=1),
         "averaging": Hparam(averaging, choices=_AVERAGINGS, brings={"sma": starting, "swad": swad}),
         "lr_schedule": Hparam("constant", choices=_SCHEDULES, brings={"step": step}),
         "lr_warmup": Hparam(0, low=0, high=limits.STEPS),
-        "head_init": Hparam("random", choices=("random", "linear_probe")),
+        "head_init": Hparam("random", choices=("random", "linear_probe"), brings={"linear_probe": probed}),
     }
 
 

@@ -16,6 +16,7 @@ from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
+_OPTIMIZERS = ("adam", "adamw", "sgd", "nesterov")
 
 
 class Algorithm(nn.Module, AlgorithmTraits):
@@ -113,10 +114,8 @@ class BatchedAlgorithm(Algorithm):
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
         return super().hparam_space(context) | {
-            "optimizer": Hparam("adam", choices=("adam", "adamw", "sgd")),
-            "momentum": Hparam(
-                0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', lambda h: h["optimizer"] == "sgd")
-            ),
+            "optimizer": Hparam("adam", choices=_OPTIMIZERS),
+            "momentum": Hparam(0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
             **addons.EMA_SPACE,
             **addons.space(context),
         }
@@ -183,8 +182,10 @@ class BatchedAlgorithm(Algorithm):
         """The optimiser that the hyperparameters ask for, over those of the parameters that are not frozen."""
         parameters = [parameter for parameter in parameters if parameter.requires_grad or not self._has_frozen_part]
         lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
-        if self.hparams["optimizer"] == "sgd":
-            return torch.optim.SGD(parameters, lr, momentum=self.hparams["momentum"], weight_decay=decay)
+        if uses_sgd(self.hparams):
+            momentum = self.hparams["momentum"]
+            nesterov = self.hparams["optimizer"] == "nesterov" and momentum > 0
+            return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=decay, nesterov=nesterov)
         adam = torch.optim.AdamW if self.hparams["optimizer"] == "adamw" else torch.optim.Adam
         return adam(parameters, lr, weight_decay=decay)
 
@@ -236,10 +237,15 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
         scaler.update()
 
 
+def uses_sgd(hparams: Hparams) -> bool:
+    """Says whether the optimiser is SGD, with plain momentum or Nesterov's."""
+    return hparams.get("optimizer") in ("sgd", "nesterov")
+
+
 def papers_space(context: Context, lr: float) -> Space:
     """The optimiser, batch and averaging that CMCL and VAUE share. `lr` is for a pretrained backbone."""
     return {
-        "optimizer": Hparam("adamw", choices=("adam", "adamw", "sgd")),
+        "optimizer": Hparam("adamw", choices=_OPTIMIZERS),
         "lr": Hparam(1e-3, log_uniform(-3.5, -2.5), low=0) if context.small else pretrained_rate(context, lr),
         "weight_decay": Hparam(5e-4, log_uniform(-6, -2), low=0),
         "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2, high=limits.BATCH_SIZE),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from domainbed_ext import limits, networks
 from domainbed_ext.algorithms import cmcl_losses as losses
-from domainbed_ext.algorithms.base import descend, papers_space
+from domainbed_ext.algorithms.base import descend, papers_space, uses_sgd
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.moments import moment_gaps
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform
@@ -27,7 +27,7 @@ class CMCL(ERM):
     """Cycles through three stages, one minibatch per step. `classifier` is the global head."""
 
     MIN_SOURCES = 2
-    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -84,7 +84,7 @@ class CMCL(ERM):
             weight_decay=self.hparams["head_weight_decay"],
         )
         reduction = self.hparams["ce_reduction"]
-        self.averages_terms = reduction == "mean" or (reduction == "auto" and self.hparams["optimizer"] == "sgd")
+        self.averages_terms = reduction == "mean" or (reduction == "auto" and uses_sgd(self.hparams))
         self.cycle = _cycle(self.hparams)
         self.place_in_cycle = 0
 

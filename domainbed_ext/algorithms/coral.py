@@ -14,7 +14,7 @@ class CORAL(ERM):
     """ERM plus a penalty on the gaps between the domains' feature means and covariances."""
 
     MIN_BATCH_SIZE = 2
-    TAKES_CACHED_FEATURES = SCALES_LOSS = True
+    TAKES_CACHED_FEATURES = SCALES_LOSS = STEP_IS_REPLAYABLE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:

@@ -119,9 +119,17 @@ class Ensemble(Derived):
 
 
 class T3A(Derived):
-    """The member's features against a prototype of each class (Iwasawa and Matsuo 2021)."""
+    """The member's features against a prototype of each class (Iwasawa and Matsuo 2021).
+
+    It holds the prototypes as they are after the target's last image, and adapts no further.
+    """
 
     prototypes: Tensor
+
+    @classmethod
+    def hparam_space(cls, context: Context) -> Space:
+        # The images that arrive at once, as in the authors' code. With 0 the whole target does, which is offline.
+        return super().hparam_space(context) | {"t3a_batch_size": Hparam(32, low=0)}
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -131,15 +139,42 @@ class T3A(Derived):
         return F.linear(self.extract_features(x), self.prototypes)
 
 
-def prototypes(weight: Tensor, bias: Tensor, features: Tensor, scores: Tensor, supports: int | None) -> Tensor:
-    """A class's supports are its row of the head, and the features that `scores` gave to it.
+class Supports:
+    """T3A's supports of each class: its row of the head, and the features of the images that the head gave to it.
 
-    Of those it keeps the `supports` with the least entropy, or all. Its prototype is their normalised sum.
+    Of those it keeps the `limit` with the least entropy, or all. A class's prototype is their normalised sum.
     """
-    classes = len(weight)
-    vectors = F.normalize(torch.cat([weight, features]), dim=1)
-    labels = torch.cat([torch.arange(classes), scores.argmax(1)])
-    entropies = torch.special.entr(torch.cat([F.linear(weight, weight, bias), scores]).softmax(1)).sum(1)
-    order = entropies.argsort(stable=True)
-    sums = [vectors[order[labels[order] == label][:supports]].sum(0) for label in range(classes)]
-    return F.normalize(torch.stack(sums), dim=1)
+
+    def __init__(self, weight: Tensor, bias: Tensor, limit: int | None) -> None:
+        self._limit, self._sums = limit, F.normalize(weight, dim=1)
+        self._vectors = list(self._sums.clone().split(1))
+        self._entropies = list(_entropy(F.linear(weight, weight, bias)).split(1))
+
+    @property
+    def prototypes(self) -> Tensor:
+        return F.normalize(self._sums, dim=1)
+
+    def add(self, features: Tensor, scores: Tensor) -> None:
+        """Takes in some images, by their features and the head's scores."""
+        vectors, entropies, labels = F.normalize(features, dim=1), _entropy(scores), scores.argmax(1)
+        if self._limit is None:
+            self._sums.index_add_(0, labels, vectors)
+            return
+        for label in labels.unique().tolist():
+            all_entropies = torch.cat([self._entropies[label], entropies[labels == label]])
+            kept = all_entropies.argsort(stable=True)[: self._limit]
+            self._entropies[label] = all_entropies[kept]
+            self._vectors[label] = torch.cat([self._vectors[label], vectors[labels == label]])[kept]
+            self._sums[label] = self._vectors[label].sum(0)
+
+    def classify(self, features: Tensor, scores: Tensor, batch_size: int) -> Tensor:
+        """Takes in one batch after another, and scores each against the prototypes as they then are."""
+        adapted = []
+        for batch_features, batch_scores in zip(features.split(batch_size), scores.split(batch_size), strict=True):
+            self.add(batch_features, batch_scores)
+            adapted.append(F.linear(batch_features, self.prototypes))
+        return torch.cat(adapted)
+
+
+def _entropy(scores: Tensor) -> Tensor:
+    return torch.special.entr(scores.softmax(1)).sum(1)

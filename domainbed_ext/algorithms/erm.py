@@ -22,7 +22,7 @@ class ERM(BatchedAlgorithm):
         torch.Size([5, 10])
     """
 
-    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)

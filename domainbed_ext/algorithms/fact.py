@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from domainbed_ext import networks
 from domainbed_ext.algorithms.base import descend
 from domainbed_ext.algorithms.erm import ERM
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform, one_of
+from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform, one_of, with_defaults
 from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.networks.styles.fourier import FourierMix
 
@@ -35,13 +36,18 @@ def ramp(taken: Tensor, length: float) -> Tensor:
 
 
 class FACT(ERM):
-    """The student predicts. The defaults are those of the authors' code for PACS."""
+    """The student predicts. The defaults are the authors' for PACS; their optimiser is for a pretrained ResNet."""
 
-    SCALES_LOSS = PREDICT_IS_PURE = True
+    SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
-        return super().hparam_space(context) | {
+        space = super().hparam_space(context)
+        if context.pretrained_resnet:
+            authors = {"optimizer": "nesterov", "weight_decay": 5e-4, "lr_schedule": "step", "freeze_bn": False}
+            space |= with_defaults(networks.SPACE | space, **authors)
+            space["lr"] = Hparam(1e-3, log_uniform(-3.5, -2.5), low=0)
+        return space | {
             "fact_mix": Hparam(1.0, one_of(0.2, 0.5, 1.0), low=0, high=1),
             "fact_weight": Hparam(2.0, log_uniform(0, 2), low=0),
             "fact_ramp": Hparam(0.1, low=0, high=1),

@@ -4,9 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from domainbed_ext import networks
 from domainbed_ext.algorithms.erm import ERM
-from domainbed_ext.hparam import Context, Hparam, Space, one_of
+from domainbed_ext.hparam import Context, Hparam, Space, one_of, with_defaults
 from domainbed_ext.networks.frozen import statistics_kept
+
+# The learning rate, the weight decay and alpha, for a pretrained ResNet.
+_AUTHORS_SETTINGS = {
+    "PACS": (3e-5, 1e-4, 0.001),
+    "VLCS": (1e-5, 1e-4, 0.001),
+    "OfficeHome": (1e-5, 1e-4, 0.0005),
+    "TerraIncognita": (1e-5, 1e-4, 0.001),
+    "DomainNet": (3e-5, 1e-6, 0.0005),
+}
 
 
 class SAGM(ERM):
@@ -15,14 +25,19 @@ class SAGM(ERM):
     It takes its gradients without `descend`, so it does not run in fp16.
     """
 
-    TAKES_CACHED_FEATURES = True
+    TAKES_CACHED_FEATURES = STEP_IS_REPLAYABLE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
-        return super().hparam_space(context) | {
+        space = super().hparam_space(context) | {
             "sagm_rho": Hparam(0.05, one_of(0.01, 0.02, 0.05, 0.1), low=0),
             "sagm_alpha": Hparam(0.001, one_of(0.0005, 0.001), low=0),
         }
+        if context.pretrained_resnet:
+            lr, decay, alpha = _AUTHORS_SETTINGS.get(context.dataset, _AUTHORS_SETTINGS["PACS"])
+            authors = {"lr": lr, "weight_decay": decay, "sagm_alpha": alpha, "resnet_dropout": 0.5}
+            space |= with_defaults(networks.SPACE | space, **authors)
+        return space
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         weights = [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]

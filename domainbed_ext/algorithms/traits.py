@@ -3,6 +3,7 @@
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from types import FunctionType
 from typing import Any, Self
 
 from torch import Tensor
@@ -32,8 +33,10 @@ class AlgorithmTraits(metaclass=_Completing):
         TAKES_CACHED_FEATURES: `x` goes to the featurizer untouched, so it may be the cached output of frozen blocks.
         SCALES_LOSS: Every gradient comes from `descend`, which scales the loss, so fp16 is safe.
         PREDICT_IS_PURE: `predict` changes nothing, so the state need not be saved and restored around scoring.
+        STEP_IS_REPLAYABLE: Each stage's `step` does the same tensor operations every time, and reads no Python value
+            that changes, such as a counter or `random.random()`. Only then may it run as a CUDA graph.
 
-    The last three speak of a class's own code. A subclass that overrides that code must declare them again.
+    The last four speak of a class's own code. A subclass that overrides that code must declare them again.
     """
 
     MIN_SOURCES = 1
@@ -43,6 +46,7 @@ class AlgorithmTraits(metaclass=_Completing):
     TAKES_CACHED_FEATURES = False
     SCALES_LOSS = False
     PREDICT_IS_PURE = False
+    STEP_IS_REPLAYABLE = False
 
     hparams: Hparams
     class_names: list[str]
@@ -196,6 +200,12 @@ class AlgorithmTraits(metaclass=_Completing):
 
     def predict_is_pure(self) -> bool:
         return self._declared("PREDICT_IS_PURE", "__init__", "predict")
+
+    def step_is_replayable(self) -> bool:
+        """A step may call any method, so the declaration holds only until a subclass defines one."""
+        own = (item for base in type(self).__mro__ for item in vars(base).items())
+        methods = {name for name, value in own if isinstance(value, FunctionType | property | staticmethod)}
+        return self._declared("STEP_IS_REPLAYABLE", *methods)
 
     @classmethod
     def _declared(cls, name: str, *about: str) -> bool:

@@ -53,7 +53,7 @@ class VAUE(BatchedAlgorithm):
     """Resamples the styles of feature maps in training, and combines the domains' heads by Dempster's rule."""
 
     MIN_SOURCES = 2
-    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = True
+    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:

@@ -15,6 +15,7 @@ from domainbed_ext.datasets import Benchmark, folders
 from domainbed_ext.datasets.benchmark import NotDownloaded
 from domainbed_ext.datasets.demo import demo_folder
 from domainbed_ext.datasets.index import name_key
+from domainbed_ext.datasets.names import LIST_FOLDERS
 from domainbed_ext.downloading import arranging, sources, unpacking
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.log import warn
@@ -56,6 +57,8 @@ def _install(name: str, data_dir: Path, archives: Sequence[Path], chosen: str | 
     dataset = datasets.get_dataset_class(name)
     if issubclass(dataset, Benchmark):
         _install_benchmark(dataset, data_dir, archives, chosen)
+        if name in sources.SPLIT_LISTS and not archives:
+            _add_split_lists(dataset, data_dir)
         return
     target = data_dir / ("demo_digits" if name == "DemoDigits" else "MNIST")
     if not target.exists():
@@ -113,6 +116,28 @@ def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Seque
     raise UserError("\n".join([f"{name} could not be installed.", *failures, *([] if archives else [advice])]))
 
 
+def _add_split_lists(dataset: type[Benchmark], data_dir: Path) -> None:
+    """Fetches the official split lists, if the images came without them. They are kept only if they fit the images."""
+    name, official = dataset.__name__, _lenient(dataset) | {"split": "official"}
+    with suppress(UserError):
+        dataset.build_index(str(data_dir), official)
+        return
+    target = dataset.list_folders(data_dir, official, LIST_FOLDERS[name])[0]
+    try:
+        if target.exists():
+            raise UserError(f"{target} is in the way. Move it aside.")
+        with _scratch(data_dir) as scratch:
+            (scratch / target.name).mkdir()
+            for url in sources.SPLIT_LISTS[name]:
+                _fetch_file(url, scratch / target.name / url.rpartition("/")[2])
+            dataset.build_index(str(data_dir), official | {"split_dir": str(scratch / target.name)})
+            shutil.move(scratch / target.name, target)
+    except (UserError, OSError) as error:
+        warn(f"{name} lacks its split lists, which --split official and the papers' recipes need: {error}")
+    else:
+        log.info(f"{name}'s split lists are in {target}.")
+
+
 @contextmanager
 def _scratch(data_dir: Path) -> Iterator[Path]:
     """On the data folder's own disk, so that moving out of it is atomic."""
@@ -133,7 +158,6 @@ def _unpack_all(archives: Sequence[Path], target: Path) -> None:
 def _fetch(source: sources.Source, work: Path, home: Path, target: Path) -> None:
     """What arrives stays in `work` until the dataset is in place, so that another try resumes."""
     extras.require("download", "Downloading")
-    import gdown
     import huggingface_hub
 
     work.mkdir(exist_ok=True)
@@ -151,13 +175,20 @@ def _fetch(source: sources.Source, work: Path, home: Path, target: Path) -> None
         if name_key(url.rpartition("/")[2]) in present:
             continue
         archive = work / f"download_{hashlib.sha256(url.encode()).hexdigest()[:10]}"
-        with _network_errors():
-            gdown.download(url, str(archive), resume=True, use_cookies=False, timeout=_SECONDS_OF_SILENCE)
+        _fetch_file(url, archive)
         try:
             unpacking.unpack(archive, target)
         except UserError:
             archive.unlink()  # or it would pass for a finished download next time
             raise
+
+
+def _fetch_file(url: str, path: Path) -> None:
+    extras.require("download", "Downloading")
+    import gdown
+
+    with _network_errors():
+        gdown.download(url, str(path), resume=True, use_cookies=False, timeout=_SECONDS_OF_SILENCE)
 
 
 @contextmanager

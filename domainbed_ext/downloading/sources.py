@@ -59,5 +59,14 @@ SOURCES: dict[str, list[Source]] = {
     ],
     "DomainNet": [Archives(_domain_net("clipart", "infograph", "painting", "quickdraw", "real", "sketch"))],
 }
+_RSC = "https://raw.githubusercontent.com/DeLightCMU/RSC/bf6d280c5d74910f009ea8963c59167252659666"
+# The official split lists, file by file, for a copy of the images that comes without them.
+SPLIT_LISTS: dict[str, list[str]] = {
+    "PACS": [
+        f"{_RSC}/Domain_Generalization/data/correct_txt_lists/{domain}_{part}_kfold.txt"
+        for domain in ("art_painting", "cartoon", "photo", "sketch")
+        for part in ("train", "crossval")
+    ]
+}
 # The papers' datasets but for miniDomainNet, which is many times larger than the rest.
 DEFAULT_DATASETS = ["PACS", "OfficeHome", "VLCS", "TerraIncognita", "DigitsDG"]

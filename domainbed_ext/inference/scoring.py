@@ -10,6 +10,8 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 from tabulate import tabulate
 
+from domainbed_ext import log
+from domainbed_ext.algorithms.derived import T3A
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference import calibration as calibrations
@@ -78,6 +80,11 @@ def evaluated(
         return Evaluation(models, domains, scores)
     members, domains = run_splits.of_ensemble(models, data_dir), {}
     outputs.check(written, (file for splits in members for file in splits.files()))
+    if any(isinstance(model.algorithm, T3A) for model in models):
+        log.warn(
+            "This T3A model has already adapted to all of its target's test images, so it is scored offline. Its "
+            "table has the score of classifying them batch by batch, while it adapted."
+        )
     for env in members[0].domains():
         each = [score_split(model, splits, env) for model, splits in zip(models, members, strict=True)]
         domains[members[0].label(env)] = replace(each[0], models=models, scores=[one.scores[0] for one in each])

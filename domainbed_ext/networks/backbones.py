@@ -64,6 +64,10 @@ def is_transformer(name: str) -> bool:
     return name.startswith(_TIMM_TRANSFORMERS)
 
 
+def is_resnet(name: str) -> bool:
+    return hub_files.config(name)["model_type"] == "resnet" if hub_files.is_hub(name) else name.startswith("resnet")
+
+
 def pixel_statistics(name: str) -> Hparams:
     """The normalisation that a pretrained backbone expects."""
     if name in SMALL_NETWORKS:

@@ -46,7 +46,8 @@ def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Conte
     # All of a timm transformer trains at the usual settings, as stored runs did.
     as_in_papers = trains == "all" and not (transformer and hub_files.is_hub(name))
     steps = n_steps if trains == "all" else min(n_steps, _STEPS_OF_A_PART)
-    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, transformer, as_in_papers)
+    resnet = trains == "all" and hparams["weights"] != backbones.RANDOM_WEIGHTS and backbones.is_resnet(name)
+    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, transformer, as_in_papers, resnet)
 
 
 class Featurizer(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 # On the module and not the tensor, since a buffer is replaced when it moves to a device.
-_MARK = "is_frozen"
+_MARK, _WHOLLY_FROZEN = "is_frozen", "is_wholly_frozen"
 _Module = TypeVar("_Module", bound=nn.Module)
 # By the tensors' places in memory: their digest, and clones that keep that memory from being changed or used again.
 _digests: dict[object, tuple[str, list[Tensor]]] = {}
@@ -23,6 +23,23 @@ def mark(network: nn.Module, keep: Collection[nn.Module]) -> None:
     for module in network.modules():
         if module not in keep and (own := own_tensors(module)) and not any(tensor.requires_grad for tensor in own):
             setattr(module, _MARK, True)
+
+
+def mark_wholly_frozen(model: nn.Module) -> bool:
+    """Marks the parts of a finished model that hold frozen tensors and no others. Returns whether all of it is one."""
+    parts = [mark_wholly_frozen(child) or not any(map(own_tensors, child.modules())) for child in model.children()]
+    holds_frozen = is_frozen(model) or any(_WHOLLY_FROZEN in vars(child) for child in model.children())
+    if holds_frozen and all(parts) and (is_frozen(model) or not own_tensors(model)):
+        setattr(model, _WHOLLY_FROZEN, True)
+    return _WHOLLY_FROZEN in vars(model)
+
+
+def changing_modules(model: nn.Module) -> list[nn.Module]:
+    """Lists the modules that are not frozen. Every step calls it, so it skips what is marked as wholly frozen."""
+    if _WHOLLY_FROZEN in vars(model):
+        return []
+    below = [module for child in model.children() for module in changing_modules(child)]
+    return below if is_frozen(model) else [model, *below]
 
 
 def is_frozen(module: nn.Module) -> bool:
@@ -42,7 +59,7 @@ def copy_sharing(model: _Module) -> _Module:
 
 
 def copy_on_write(model: _Module) -> _Module:
-    """Copies a model at next to no cost: a frozen tensor shares its memory with the original until one is written to."""
+    """Copies a model cheaply: a frozen tensor shares its memory with the original until either is written to."""
     clones = {}
     for tensor in tensors(model):
         clone = torch._lazy_clone(tensor.detach())

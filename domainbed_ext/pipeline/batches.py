@@ -25,7 +25,9 @@ from domainbed_ext.pipeline.row_file import Rows
 
 _PREFETCH_DEPTH = 2
 # By then every stage of CMCL has run, and been captured.
-_STEPS_TO_PEAK = 64
+STEPS_TO_PEAK = 64
+# Each batch that waits in a GPU's queue holds pinned memory on the host.
+_BATCHES_AHEAD_OF_THE_GPU = 4
 # Separate random streams, so that the one never shifts the other.
 _TRAINING, _UNLABELED, _EVALUATION = range(3)
 
@@ -59,6 +61,7 @@ class RunData:
         self._views = 0
         self._placement = "stream"
         self._dataset = dataset
+        self._peak_without_data = 0
         if isinstance(dataset, ImageDataset):
             self._open_images(dataset)
         if opened:
@@ -122,7 +125,15 @@ class RunData:
     def uses_device_memory(self) -> bool:
         return self._placement == "device" or stores.holds_resident()
 
+    def peak_memory_without_data(self) -> int:
+        """Returns the most bytes that the run has had on its GPU, beside the data that is kept there."""
+        beside_data = torch.cuda.max_memory_allocated(self.device) - stores.resident_bytes()
+        self._peak_without_data = max(self._peak_without_data, beside_data)
+        return self._peak_without_data
+
     def _settle(self) -> None:
+        if self.device.type == "cuda":
+            self.peak_memory_without_data()  # the peak so far holds none of what is about to be moved
         cached = [c for c, _ in self._cached]
         if not cached or self._placement == "stream" or not self._plain[0].prefetch:
             return
@@ -144,8 +155,8 @@ class RunData:
             chosen = [(sources[place], samplers[place](random, size)) for place in places]
             return self._gather(chosen, random if self.augments else None)
 
-        yield from self._ahead(batch, steps[:_STEPS_TO_PEAK])
-        if later := steps[_STEPS_TO_PEAK:]:
+        yield from self._ahead(batch, steps[:STEPS_TO_PEAK])
+        if later := steps[STEPS_TO_PEAK:]:
             self._settle()
             yield from self._ahead(batch, later)
 
@@ -190,7 +201,8 @@ class RunData:
         return Batch(torch.cat(inputs), torch.cat(labels), draws)
 
     def _ahead(self, make: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
-        return _prefetched(make, keys) if self._plain[0].prefetch else map(make, keys)
+        batches = _prefetched(make, keys) if self._plain[0].prefetch else map(make, keys)
+        return _paced_by_the_gpu(batches) if self.device.type == "cuda" else batches
 
 
 def open_cache(dataset: ImageDataset, side: int) -> list[cache.CachedDomain]:
@@ -229,6 +241,17 @@ def problem_files(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -
     pairs = list(zip(dataset.index.domains, cached, strict=True))
     truncated = [str(domain.file(position)) for domain, c in pairs for position in c.truncated]
     return truncated, [f"{domain.file(at)} ({cause})" for domain, c in pairs for at, cause in c.unreadable.items()]
+
+
+def _paced_by_the_gpu(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Holds the host back until the GPU has finished with the batch from a few steps ago, so that neither idles."""
+    in_flight: deque[torch.cuda.Event] = deque()
+    for batch in batches:
+        yield batch
+        in_flight.append(torch.cuda.Event())
+        in_flight[-1].record()
+        if len(in_flight) > _BATCHES_AHEAD_OF_THE_GPU:
+            in_flight.popleft().synchronize()
 
 
 def _prefetched(make: Callable[[int], _Item], keys: Iterable[int]) -> Iterator[_Item]:

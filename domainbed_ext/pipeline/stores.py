@@ -107,6 +107,10 @@ def holds_resident() -> bool:
     return bool(_resident)
 
 
+def resident_bytes() -> int:
+    return sum(tensor.nbytes for tensor in _resident.values())
+
+
 def resident_stores(domains: Sequence[tuple[Cached, np.ndarray]], device: torch.device) -> list[Store]:
     """A store on the device for each cached domain and its labels."""
     wanted = {(cached.key, device): cached for cached, _ in domains}

@@ -18,7 +18,6 @@ from domainbed_ext.reporting.table import SITES_SHOWN, Report, Row, Table
 from domainbed_ext.runs.header import UNKNOWN
 
 _NAMED_PER_PROBLEM = 50
-_SAW_TARGET = " (saw the target's images)"
 _REMEDIES = {
     UNFINISHED: " Launching again resumes those of domainbed_ext.",
     OUTDATED: " A launch makes them again.",
@@ -56,7 +55,7 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
     ]
     content = [
         [
-            style.escape(escaping.readable(row.label) + " (quoted)" * row.quoted + _SAW_TARGET * row.saw_target),
+            style.escape(_marked_label(row)),
             *(
                 style.linked(_cell(row, column, ranks[column], trials, digits, style), row.folders(column))
                 for column in range(len(table.columns))
@@ -86,6 +85,15 @@ def frame(table: Table, style: Style) -> pd.DataFrame:
         if any(column):
             cells.insert(len(cells.columns), name, column, allow_duplicates=True)
     return cells
+
+
+def _marked_label(row: Row) -> str:
+    label = escaping.readable(row.label)
+    if row.is_offline:
+        return f"{label} (offline; saw the target's images)"
+    if row.saw_target:
+        return f"{label} (saw the target's images)"
+    return f"{label} (quoted)" if row.quoted else label
 
 
 def _cell(row: Row, column: int, ranks: list[float], trials: int, digits: int, style: Style) -> str:
@@ -208,10 +216,10 @@ def _all_notes(table: Table) -> list[str]:
 def _extras(row: Row) -> dict[str, object]:
     costs = {name: None if text in ("", UNKNOWN) else float(text.replace(",", "")) for name, text in row.costs.items()}
     baseline = row.against_baseline
-    chosen = ({"optimistic": True} if row.optimistic else {}) | ({"saw_target": True} if row.saw_target else {})
+    marks = {"optimistic": row.optimistic, "saw_target": row.saw_target, "offline": row.is_offline}
     return {
         **costs,
-        **chosen,
+        **{name: True for name, applies in marks.items() if applies},
         **({"vs_baseline": baseline.mean, "vs_baseline_margin": baseline.margin} if baseline else {}),
     }
 

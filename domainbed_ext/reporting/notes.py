@@ -73,6 +73,8 @@ def describe(table: Table) -> list[str]:
             "SWAD averages the window of the paper's Algorithm 1. Its authors' code also takes in up to three earlier "
             "evaluations, counts one twice and can end sooner, so their figures may differ."
         )
+    if chosen := [row.label for row in rows if any(run.header.hparams.get("swad_final") is False for run in row.shown)]:
+        notes.append(f"For {labels.listed(chosen)} a checkpoint was selected, where SWAD's authors take the last.")
     if drawn := sorted({name for run in shown for name in run.drawn_with_effect}):
         notes.append(f"The samples differ in {', '.join(drawn)}.")
     if theirs := sum(not run.header.info for run in shown):
@@ -221,8 +223,9 @@ def _derived_notes(rows: Sequence[Row]) -> list[str]:
                 f"{row.label} is one model, with the mean weights of {models} run{'s' * (models != '1')}{chosen}."
             )
         else:
+            how = "all at once, which T3A's authors do not" if row.is_offline else "batch by batch"
             notes.append(
-                f"{row.label} adapted its class prototypes to the target's test images, without their labels. "
+                f"{row.label} adapted its class prototypes to the target's unlabelled test images, {how}. "
                 f"Across its cells, the sources chose {_either(own.choice or '' for own in made)} for each class."
             )
     return notes

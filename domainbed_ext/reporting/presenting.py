@@ -17,18 +17,22 @@ from domainbed_ext.runs.selection import TRAINING_DOMAIN, Choice, Rule
 
 
 def _training_minutes(run: Run) -> float | None:
-    ends = [-1, *(record["step"] for record in run.records)]
+    """Returns the time of all steps, at the rate of those whose timing includes no start-up work on a GPU."""
     if not all(isinstance(record.get("step_time"), int | float) for record in run.records):
         return None
+    ends = [-1, *(record["step"] for record in run.records)]
     spans = zip(run.records, itertools.pairwise(ends), strict=True)
-    return sum(record["step_time"] * (end - start) for record, (start, end) in spans) / 60
+    steady = [
+        (record["step_time"], end - start) for record, (start, end) in spans if not record.get("includes_startup")
+    ]
+    return statistics.fmean(*zip(*steady, strict=True)) * (ends[-1] + 1) / 60 if steady else None
 
 
 def _peak_memory(run: Run) -> float | None:
-    peaks = [
-        max([v for r in run.records if isinstance(v := r.get(key), float)], default=0) for key in ("mem_gb", "host_gb")
-    ]
-    return peaks[0] or peaks[1] or None
+    for key in ("train_mem_gb", "mem_gb", "host_gb"):
+        if peak := max((record[key] for record in run.records if isinstance(record.get(key), float)), default=0):
+            return peak
+    return None
 
 
 def _parameters(run: Run) -> float | None:
@@ -49,9 +53,17 @@ class Cost(NamedTuple):
 
 
 COSTS = {
-    "time": Cost("Training (min)", _training_minutes, statistics.fmean, "Time is the mean of a run, without scoring."),
+    "time": Cost(
+        "Training (min)",
+        _training_minutes,
+        statistics.fmean,
+        "Time is the mean of a run, without scoring or compiling.",
+    ),
     "memory": Cost(
-        "Peak memory (GiB)", _peak_memory, max, "Memory is the greatest of any run, on the GPU or else in the process."
+        "Peak memory (GiB)",
+        _peak_memory,
+        max,
+        "Memory is the greatest of any run: on the GPU, without the data kept there, or else in the process.",
     ),
     "parameters": Cost("Parameters (M)", _parameters, max, "Parameters are those that a run trains."),
     "steps": Cost("Steps per cell", _steps, sum, "Steps per cell are those of all runs behind one trial of one cell."),

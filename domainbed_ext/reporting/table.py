@@ -79,6 +79,11 @@ class Row:
     def saw_target(self) -> bool:
         return bool(self.runs) and self.algorithm == ADAPTED
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether it saw all of the target's test images before it classified the first."""
+        return self.saw_target and not self.runs[0].header.hparams["t3a_batch_size"]
+
     def folders(self, column: int) -> list[Path]:
         """Of the run that a target's cell selected in each trial."""
         return (

@@ -117,7 +117,7 @@ class RunHeader:
         try:
             typed = msgspec.convert({n: args[n] for n in args.keys() - extra.keys()} if extra else args, TrainArgs)
             typed.overrides  # noqa: B018
-            hparams = settings.migrated(hparams) if ours else hparams
+            hparams = settings.migrated(typed.algorithm, hparams) if ours else hparams
             header = cls(typed, hparams, msgspec.convert(info, RunInfo) if ours else None, extra)
         except (msgspec.ValidationError, UserError) as error:
             raise Damaged(f"{source} is not laid out as DomainBed's or ours: {error}") from None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from domainbed_ext.errors import examples
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
+from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric, get_metric
 from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
 from domainbed_ext.runs.run import Run
 
@@ -49,10 +49,24 @@ def validation_scores(
     return [sum(map(operator.mul, map(record.__getitem__, keys), factors)) / total for record in records]
 
 
+def source_merit(header: RunHeader, source_scores: Record) -> float:
+    """Returns the merit, by the run's metric, of a record that holds the sources' validation scores alone."""
+    assert header.info is not None
+    metric = get_metric(header.args.metric)
+    record = {score_key(env, OUT): None for env in range(len(header.info.domains))} | source_scores
+    return metric.merit(validation_scores(header, [record], metric.name)[0])
+
+
+def candidates(header: RunHeader, records: Sequence[Record]) -> Sequence[Record]:
+    """Returns the records that a rule may choose from. SWAD has made its own choice, and reports its last average."""
+    return records[-1:] if header.info and header.hparams.get("swad_final") else records
+
+
 def select_record(
     header: RunHeader, records: Sequence[Record], metric: Metric = METRICS[ACCURACY]
 ) -> tuple[Record, float]:
-    """The earliest record with the best source validation score, and that score."""
+    """Returns the earliest of the candidates with the best source validation score, and that score."""
+    records = candidates(header, records)
     scores = validation_scores(header, records, metric.name)
     best = max(scores) if metric.higher_is_better else min(scores)
     return records[scores.index(best)], best
@@ -95,7 +109,7 @@ def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric
     test = score_key(target, IN, metric.name)
     choices = [
         Choice(sum(scores[r["step"]] for scores in by_step) / len(others), r[test], r["step"], run)
-        for r in run.records
+        for r in candidates(run.header, run.records)
         if all(r["step"] in scores for scores in by_step)
     ]
     return max(choices, key=lambda choice: metric.merit(choice.validation), default=None)

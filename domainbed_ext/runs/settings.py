@@ -1,9 +1,8 @@
 """The hyperparameters that belong to every run, whatever its algorithm and data."""
 
-from collections.abc import Collection
-
 from domainbed_ext import limits
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
+from domainbed_ext.runs import lineage
 
 # The networks that train from scratch, with the side of the images that each is made for.
 SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}
@@ -39,20 +38,26 @@ DOMAINBED_UNUSED = {
 }  # fmt: skip
 # They are on by default, and off in a run that did not record them.
 _OFF_UNLESS_RECORDED = ("stratify_groups",)
-_CHANGED_DEFAULTS = ("divide_moment_loss", "head_lr_follows_lr")
+# Runs of releases before 0.4 lack these.
+ADDED_HPARAMS = ("divide_moment_loss", "swad_final", "mild_search")
 
 
-def migrated(recorded: Hparams) -> Hparams:
+def migrated(algorithm: str, recorded: Hparams) -> Hparams:
     """Completes a stored run's hyperparameters with those that say how the release which trained it differed."""
-    if "ce_reduction" not in recorded or "divide_moment_loss" in recorded:
-        return recorded
-    reduction = recorded["ce_reduction"]
+    added: Hparams = {}
+    reduction = recorded.get("ce_reduction")
     was_divided = reduction == "mean" or (reduction == "auto" and recorded.get("optimizer") == "sgd")
-    has_moment_loss = recorded.get("lambda_mean") or recorded.get("lambda_cov")
-    return recorded | {"divide_moment_loss": False} if was_divided and has_moment_loss else recorded
+    if was_divided and (recorded.get("lambda_mean") or recorded.get("lambda_cov")):
+        added["divide_moment_loss"] = False
+    if recorded.get("averaging") == "swad":
+        added["swad_final"] = False
+    if algorithm == lineage.ADAPTED:
+        added["t3a_batch_size"] = 0
+    return added | recorded if added else recorded
 
 
-def as_started(hparams: Hparams, recorded: Hparams, given: Collection[str] = ()) -> Hparams:
-    """Returns the hyperparameters with which a stored run resumes: where a default has changed, it keeps its own."""
-    kept = {name: recorded[name] for name in _CHANGED_DEFAULTS if name in recorded and name not in given}
-    return {name: v for name, v in (hparams | kept).items() if name in recorded or name not in _OFF_UNLESS_RECORDED}
+def as_started(hparams: Hparams, recorded: Hparams, defaults_may_differ: bool = False) -> Hparams:
+    """Returns the hyperparameters with which a stored run resumes, so that it keeps its splits and its defaults."""
+    if defaults_may_differ:
+        hparams = hparams | {name: value for name, value in recorded.items() if name not in INCIDENTAL}
+    return {name: value for name, value in hparams.items() if name in recorded or name not in _OFF_UNLESS_RECORDED}

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from domainbed_ext import hparam, hparams_registry
 from domainbed_ext.errors import UserError
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.settings import ADDED_HPARAMS
 from domainbed_ext.sweeping import jobs
 from domainbed_ext.sweeping.jobs import Job, Search
 from domainbed_ext.sweeping.recipes import RecipeRow
@@ -34,7 +37,7 @@ def template(row: RecipeRow, parents: Mapping[str, TrainArgs], search: Search) -
         if differing := [name for name in _SHARED if config.hparams.get(name) != first.hparams.get(name)]:
             raise UserError(f"{row.label} needs rows with the same {differing[0]}, and {label} has another.")
     samples = {label: 1 if "derived_from" in c.hparams else len(search.draws) for label, c in configs.items()}
-    described = [(c.setting.spelled, search.n_hparams > 1 and c.search_digest, search.draws) for c in configs.values()]
+    described = [(_spelled(c), search.n_hparams > 1 and c.search_digest, search.draws) for c in configs.values()]
     names = " and ".join(config.args.algorithm for config in configs.values())
     own = {
         "derived_from": f"{names} {hashlib.sha256(repr(described).encode()).hexdigest()[:6]}",
@@ -44,6 +47,12 @@ def template(row: RecipeRow, parents: Mapping[str, TrainArgs], search: Search) -
     inherited = {name: value for name, value in first.overrides.items() if name in space and name != "greedy"}
     hparams = hparam.format_overrides(inherited | own)
     return replace(first.args, algorithm=row.algorithm, hparams=hparams, steps=None, checkpoint_freq=None)
+
+
+def _spelled(config: RunConfig) -> str:
+    """Spells a parent's setting as all releases do, so that a stored derived run is still known by its digest."""
+    values = {name: value for name, value in config.setting.values.items() if name not in ADDED_HPARAMS}
+    return msgspec.structs.replace(config.setting, values=values).spelled
 
 
 def make_jobs(shared: TrainArgs, planned: Sequence[Job], parent_rows: Sequence[Sequence[int]]) -> list[Job]:

@@ -214,7 +214,7 @@ def _time_steps(parts: setup.RunContext) -> float:
             seconds, parts.algorithm = probe.seconds_per_step(), probe.algorithm
             return seconds
         except Exception as error:
-            parts.path = configs.after(error, parts.path, data_on_device=False) or parts.give_up()
+            parts.path = configs.after(error, parts.path, data_on_device=False) or parts.give_up(error)
         probe = None  # type: ignore[assignment]
         gc.collect()
 

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,6 +89,11 @@ class Survey:
             if job.folder not in waiting and rounds.can_start(job, self.states, missing)
         ]
 
+    @property
+    def has_further_rounds(self) -> bool:
+        """Whether more jobs may become ready once those that are ready now have ended."""
+        return bool(self.halved) or len(self.ready) < len(self.missing)
+
     def _mark(self, name: str) -> Path:
         return self.sweep_dir / name / run_folder.QUEUED
 
@@ -159,8 +164,9 @@ def launch(request: Request, sweep_dir: Path, launcher: Launcher, confirm: Confi
     survey.check_data_and_weights()
     # A job has one try at each rung, so that one that fails ends the launch.
     tried: set[tuple[str, int | None]] = set()
-    while _launch_round(survey, launcher, tried) and (survey.halved or len(survey.ready) < len(survey.missing)):
-        pass
+    with launcher.over_rounds() if survey.has_further_rounds else nullcontext():
+        while _launch_round(survey, launcher, tried) and survey.has_further_rounds:
+            pass
     found = states.states(survey.jobs, sweep_dir)
     lines = status.describe(survey.jobs, found, sweep_dir)
     left = [name for name, state in found.items() if state in states.TO_LAUNCH and state is not State.STOPPED]

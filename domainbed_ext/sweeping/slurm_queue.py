@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,9 @@ LOGS = "slurm_logs"
 _DEFAULT_ARRAY_LIMIT = 1000
 # The last is srun's note of the exit code, and the cause comes before it.
 _LOG_LINES_SHOWN = 3
+_SET_BY_THE_LAUNCHER = ("array", "output", "error", "wrap")
+# As in QOSMaxSubmitJobPerUserLimit, AssocMaxSubmitJobLimit and AssocGrpSubmitJobsLimit.
+_SUBMIT_LIMIT = re.compile(r"\w*SubmitJob\w*")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,25 @@ class SlurmOptions:
     cpus: int = 4
     memory_gb: int | None = None
     account: str | None = None
+    # Further options of sbatch, as `sbatch_parameters` reads them.
+    options: str = ""
+
+
+def sbatch_parameters(text: str) -> dict[str, str | bool]:
+    """Reads options of sbatch, typed as `qos=long exclusive` or `--qos=long --exclusive`, under submitit's names."""
+    try:
+        words = shlex.split(re.sub(r"(?<!\S)(--[\w-]+)\s+(?=[^\s-])", r"\1=", text))
+    except ValueError as error:
+        raise UserError(f"--slurm_options cannot be read ({error}): {text}") from None
+    parameters: dict[str, str | bool] = {}
+    for word in words:
+        name, has_value, value = word.removeprefix("--").partition("=")
+        if not re.fullmatch(r"[a-z][\w-]+", name) or "\n" in value:
+            raise UserError(f'--slurm_options takes the long names of sbatch, as in "qos=long", not {word!r}.')
+        if name in _SET_BY_THE_LAUNCHER:
+            raise UserError(f"--slurm_options cannot set {name}, which the launcher needs for itself.")
+        parameters[name.replace("-", "_")] = value if has_value else True
+    return parameters
 
 
 class SlurmJob:
@@ -55,23 +78,28 @@ def submit(
     parallel_jobs: int | None,
     after: Sequence[str] = (),
 ) -> Iterator[dict[int, str]]:
-    """Yields the job id of each task by its number, array by array. None starts before the jobs `after` have ended."""
+    """Yields the job id of each task by its number, array by array. None starts before the jobs `after` have ended.
+
+    Where the cluster caps a user's queued jobs, only the first tasks are submitted, as many as the cap allows.
+    """
     import submitit
 
     executor = submitit.SlurmExecutor(log_dir, max_num_timeout=100)
+    further = sbatch_parameters(options.options)
+    asks_for_gpus = any(name.startswith("gpus") for name in further)
     parameters = {
         "partition": options.partition,
         "account": options.account,
-        "gres": f"gpu:{options.gpus}" if options.gpus else None,
+        "gres": f"gpu:{options.gpus}" if options.gpus and not asks_for_gpus else None,
         "mem": f"{options.memory_gb}G" if options.memory_gb else None,
     }
-    limit, previous = array_limit(), None
-    for start in range(0, len(tasks), limit):
-        chunk = tasks[start : start + limit]
-        extra: dict[str, Any] = {"requeue": True}
+    size, submitted, previous = array_limit(), 0, None
+    while chunk := tasks[submitted : submitted + size]:
+        extra = {"requeue": True} | further
         # Slurm caps each array alone, so under a cap the arrays run one after another.
         if awaited := [*after, *([previous] if parallel_jobs and previous else [])]:
-            extra["dependency"] = ":".join(["afterany", *awaited])
+            ours = ":".join(["afterany", *awaited])
+            extra["dependency"] = f"{further['dependency']},{ours}" if "dependency" in further else ours
         executor.update_parameters(
             job_name="domainbed_ext",
             time=options.minutes,
@@ -84,9 +112,19 @@ def submit(
             with _outside_the_allocation():
                 jobs = executor.map_array(SlurmJob(), chunk)
         except submitit.core.utils.FailedJobError as error:
-            raise UserError(f"Slurm refused the jobs, after taking {start:,}: {str(error).strip()}") from None
+            if not (limit := _SUBMIT_LIMIT.search(str(error))):
+                raise UserError(f"Slurm refused the jobs, after taking {submitted:,}: {str(error).strip()}") from None
+            # The room that is left depends on several limits and on the user's other jobs, so it is found by trying.
+            if size := len(chunk) // 2:
+                continue
+            log.info(
+                f"Slurm took {submitted:,} of {counted(len(tasks), 'job')}, which is all that its cap on queued jobs "
+                f"({limit[0]}) allows now. Once some have ended, launch again with the same flags."
+            )
+            return
         previous = jobs[0].job_id.split("_")[0]
-        yield {number: job.job_id for number, job in enumerate(jobs, start)}
+        yield {number: job.job_id for number, job in enumerate(jobs, submitted)}
+        submitted += len(chunk)
         log.info(f"Submitted {counted(len(chunk), 'job')} as Slurm job {previous}.")
 
 

@@ -6,7 +6,8 @@ import math
 import statistics
 from dataclasses import replace
 
-from domainbed_ext import algorithms, datasets, hparam, hparams_registry, limits
+from domainbed_ext import algorithms, datasets, hparam, hparams_registry, limits, networks
+from domainbed_ext.algorithms.base import uses_sgd
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import RANDOM_WEIGHTS, SMALL_NETWORKS
@@ -63,6 +64,8 @@ class TableSettings:
             method = next(other for other in self._recipe.rows if other.label == row.control_for and not other.vary)
             return self._control(self.row_args(method))
         overrides = known_to(self._shared, row.algorithm, self._dataset) | row.hparams
+        if self._needs_mild_search(row, overrides):
+            overrides["mild_search"] = True
         if varied:
             name, value = varied
             # At the default, a varied row is the plain one, and shares its runs.
@@ -81,6 +84,16 @@ class TableSettings:
             args.hparams = hparam.format_overrides(overrides | {"ema_warmup": True})
             self._warms_up = True
         return args
+
+    def _needs_mild_search(self, row: RecipeRow, overrides: Hparams) -> bool:
+        """Says whether the row searches the parents of a soup of whole pretrained networks, under Adam or AdamW."""
+        is_searched_for_a_soup = self._search.n_hparams > 1 and any(r.soup_of == row.label for r in self._recipe.rows)
+        if not is_searched_for_a_soup or "mild_search" in overrides:
+            return False
+        hparams = self._resolved(row.algorithm, overrides)
+        context = networks.context(hparams, hparams.get("image_size", 0))
+        is_pretrained = not context.small and hparams["weights"] != RANDOM_WEIGHTS
+        return "mild_search" in hparams and is_pretrained and context.as_in_papers and not uses_sgd(hparams)
 
     def _needs_warmup(self, row: RecipeRow, args: TrainArgs) -> bool:
         """Says whether the launch has shortened a row whose average, as the papers' do, needs the recipe's length.

@@ -1,31 +1,27 @@
 """Makes a derived run's model from its parents' selected models. Every choice rests on the source domains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from domainbed_ext.algorithms import Algorithm, addons, bookkeeping
-from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Member, Soup, prototypes
-from domainbed_ext.errors import UserError, counted, examples
+from domainbed_ext.algorithms import Algorithm, bookkeeping
+from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Member, Soup
+from domainbed_ext.errors import UserError, examples
 from domainbed_ext.networks import frozen
 from domainbed_ext.progress import progress
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import formats, metrics, run, selection, states
 from domainbed_ext.runs.lineage import Lineage
-from domainbed_ext.runs.metrics import Predictions
-from domainbed_ext.runs.records import OUT, Record, score_key
+from domainbed_ext.runs.records import OUT, Record
 from domainbed_ext.runs.run import Run
-from domainbed_ext.training import checkpoints, evaluation, feature_cache
+from domainbed_ext.training import adapting, batch_norm, checkpoints, devices, evaluation, feature_cache
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.trainer import Hook, Trainer
 
 _STATISTICS_BATCHES = 100
-# The paper's choices for the supports of each class. None keeps all.
-_SUPPORTS = (1, 5, 20, 50, 100, None)
 
 
 def load_parents(parts: RunContext) -> list[Run]:
@@ -43,11 +39,20 @@ def load_parents(parts: RunContext) -> list[Run]:
     parents.sort(key=lambda parent: -metric.merit(selection.select_record(parent.header, parent.records, metric)[1]))
     for parent in parents if isinstance(algorithm, Ensemble) else parents[:1]:
         algorithm.add(*_selected_model(algorithm, parent))
+    _take_precision_of(parents[0], parts)
     spent = sum(_steps_spent(parent) for parent, _, _ in found.values() if parent and parent.records)
     models = sum(_models(parent) for parent in (parents[:1] if isinstance(algorithm, T3A) else parents))
     parts.info.lineage = Lineage({parent.folder.name: parent.digest for parent in parents}, spent, models)
     parts.info.cached_prefix = feature_cache.is_cached(algorithm, parts.dataset, parts.header.hparams)
     return parents
+
+
+def _take_precision_of(parent: Run, parts: RunContext) -> None:
+    """Has the derived run compute as its parent did, where the device can, so that their scores compare."""
+    assert parent.header.info is not None
+    precision = parent.header.info.precision.split()[-1]  # a run that has moved records "bf16, then fp32"
+    if parts.header.hparams["precision"] == "auto" and precision in devices.native_precisions(parts.data.device):
+        parts.header.hparams["precision"] = precision
 
 
 def _steps_spent(parent: Run) -> int:
@@ -72,16 +77,21 @@ def _selected_model(algorithm: Derived, parent: Run) -> tuple[Member, Algorithm]
 
 
 class Deriving(Hook):
-    TRANSIENT = ("_parents",)
+    TRANSIENT = ("_parents", "_scores_while_adapting")
 
     def __init__(self, parents: Sequence[Run]) -> None:
         self._parents = parents
+        self._scores_while_adapting: Record = {}
 
     def on_start(self, trainer: Trainer) -> None:
         if not trainer.records and isinstance(trainer.algorithm, Soup):
             _make_soup(trainer.parts, trainer.algorithm, self._parents)
         elif not trainer.records and isinstance(trainer.algorithm, T3A):
-            _adapt(trainer.parts, trainer.algorithm)
+            self._scores_while_adapting = adapting.adapt(trainer.parts, trainer.algorithm)
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        # The finished prototypes have seen images that came after the one being classified.
+        record.update(self._scores_while_adapting)
 
 
 @torch.no_grad()
@@ -93,7 +103,7 @@ def _make_soup(parts: RunContext, soup: Soup, parents: Sequence[Run]) -> None:
     def become(total: dict[str, Tensor], count: int) -> None:
         for key, tensor in own.items():
             tensor.copy_(total[key] / count)
-        _estimate_statistics(parts, member)
+        batch_norm.estimate_statistics(parts, member, _STATISTICS_BATCHES)
 
     total, count = {key: tensor.to("cpu", torch.float64, copy=True) for key, tensor in own.items()}, 1
     become(total, count)
@@ -118,66 +128,6 @@ def _is_averaged(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _estimate_statistics(parts: RunContext, member: Algorithm) -> None:
-    """The mean of live batch-norm statistics is not the statistics of the mean of the weights."""
-    live = [m for m in member.train().modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
-    if not live:
-        return
-    member.eval()
-    for norm in live:
-        norm.train().reset_running_stats()
-        norm.momentum = None
-    for batch in parts.data.training_batches(parts.sources, parts.header.args.seed, range(_STATISTICS_BATCHES)):
-        member.predict(parts.data.prepare(batch.inputs, batch.draws))
-
-
 def _source_merit(parts: RunContext) -> float:
     work = [item for item in evaluation.passes(parts) if item.split == OUT and item.env in parts.sources]
-    return _merit(parts, evaluation.score(parts, work, 0))
-
-
-def _merit(parts: RunContext, source_scores: Record) -> float:
-    metric = metrics.get_metric(parts.header.args.metric)
-    record = {score_key(env, OUT): None for env in range(len(parts.data.splits))} | source_scores
-    return metric.merit(selection.validation_scores(parts.header, [record], metric.name)[0])
-
-
-@torch.no_grad()
-def _adapt(parts: RunContext, adapted: T3A) -> None:
-    """The number of supports is that which does best when each source's validation images stand for a target."""
-    member = adapted.members[0].eval()
-    trained = member.members[0] if isinstance(member, Soup) else member
-    # VAUE and CMCL have several heads, which all score the same classes from the same features.
-    if not (heads := addons.linear_heads(trained)):
-        raise UserError(f"T3A needs a linear head, and {type(trained).__name__} has none here.")
-    weight = torch.stack([head.weight for head in heads]).mean(0).cpu().double()
-    bias = torch.stack([h.weight.new_zeros(len(weight)) if h.bias is None else h.bias for h in heads]).mean(0)
-    head = weight, bias.cpu().double()
-    records: dict[int | None, Record] = {supports: {} for supports in _SUPPORTS}
-    for env in (env for env in parts.sources if len(parts.data.splits[env].out)):
-        features, scores, labels = _seen(parts, member, {env: parts.data.splits[env].out})
-        for supports, record in records.items():
-            probabilities = (features @ prototypes(*head, features, scores, supports).T).softmax(1)
-            values = metrics.score(Predictions(labels.numpy(), probabilities.numpy()))
-            record |= {score_key(env, OUT, name): value for name, value in values.items()}
-    supports = max(records, key=lambda supports: _merit(parts, records[supports]))
-    targets = {env: parts.data.splits[env].inner for env in parts.header.args.test_envs}
-    features, scores, _ = _seen(parts, member, targets)
-    adapted.prototypes = prototypes(*head, features, scores, supports).to(heads[0].weight)
-    assert parts.info.lineage is not None
-    parts.info.lineage.choice = counted(supports, "support") if supports else "all supports"
-
-
-def _seen(parts: RunContext, member: Algorithm, positions: dict[int, np.ndarray]) -> tuple[Tensor, Tensor, Tensor]:
-    """The features, scores and labels of these images, in an order that is seeded, and not that of their classes."""
-    random, size = np.random.default_rng(parts.header.args.trial_seed), evaluation.batch_size(parts)
-
-    def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        for env, own in positions.items():
-            yield from parts.data.evaluation_batches(env, random.permutation(own), size)
-
-    with progress("Adapting", " images", total=sum(map(len, positions.values()))) as bar:
-        both, labels = evaluation.gather(
-            lambda x: torch.cat([member.extract_features(x), member.predict(x)], 1), batches(), bar
-        )
-    return both[:, : -parts.dataset.num_classes], both[:, -parts.dataset.num_classes :], labels
+    return selection.source_merit(parts.header, evaluation.score(parts, work, 0))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import CUDNN_ADVICE, UserError
 from domainbed_ext.log import warn_once
 
 _WHEELS = "Install the torch wheel that suits the GPU and its driver (docs/performance.md), or pass --device cpu."
@@ -76,6 +76,10 @@ def check(name: str | None) -> torch.device:
             f"because the driver is older than that. {_WHEELS}"
         )
     _check_kernels(device)
+    try:
+        torch.backends.cudnn.version()
+    except RuntimeError as error:
+        raise UserError(f"torch cannot use the cuDNN that it has found. {CUDNN_ADVICE} torch says: {error}") from None
     return device
 
 

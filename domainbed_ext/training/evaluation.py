@@ -83,11 +83,17 @@ def score(parts: RunContext, work: list[Pass], step: int) -> Record:
     record: Record = {}
     seed = (parts.header.args.seed, step) if parts.header.hparams.get("augment_validation") else None
     for item, (scores, labels) in _scores(parts, work, "Evaluating", seed):
-        predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
-        values = metrics.score(predictions)
-        record |= {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
-        if item.split == IN and item.env not in parts.sources and len(labels):
-            record[answers_key(item.env)] = pack_answers(predictions.correct)
+        record |= as_record(parts, item, scores, labels)
+    return record
+
+
+def as_record(parts: RunContext, item: Pass, scores: Tensor, labels: Tensor) -> Record:
+    """Returns every metric of one pass's class scores, under the record's keys."""
+    predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
+    values = metrics.score(predictions)
+    record: Record = {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
+    if item.split == IN and item.env not in parts.sources and len(labels):
+        record[answers_key(item.env)] = pack_answers(predictions.correct)
     return record
 
 

@@ -68,18 +68,12 @@ class Attributes:
         )
 
 
-def host_values(owner: Any) -> dict[str, object]:
-    """By path, the numbers and text that `owner` and its submodules hold outside of tensors and optimisers."""
-    return {f"{type(owner).__name__}{path}": repr(value) for path, value in _Walk(owner).values.items()}
-
-
 class _Walk:
     def __init__(self, owner: Any) -> None:
         # By path: a digest of each value that cannot be saved (None if even that fails).
         self.opaque: dict[str, str | None] = {}
         # The paths of what only a constructor can make.
         self.built: set[str] = set()
-        self.values: dict[str, object] = {}
         self.submodules: dict[str, dict[str, Node]] = {}
         self._open = {id(owner)}
         self.root: Node = "attributes", self._attributes(owner, "")
@@ -101,7 +95,6 @@ class _Walk:
     def _node(self, value: Any, path: str) -> Node:
         value = hparam.plain(value)
         if value is None or type(value) in (bool, int, float, str, torch.dtype):
-            self.values[path] = value
             return "value", value
         if isinstance(value, torch.device):
             return "device", value.type
@@ -110,7 +103,6 @@ class _Walk:
         if isinstance(value, Tensor):
             return "tensor", value.detach()
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            self.values[path] = value.tobytes()
             return "array", torch.tensor(value)
         if isinstance(value, torch.optim.Optimizer):
             self.built.add(path)

@@ -4,13 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
 from domainbed_ext.plugin_code import PluginCode
+from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import formats, metrics, selection, states
+from domainbed_ext.runs import formats, metrics, selection, settings, states
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
 from domainbed_ext.training import checkpoints
+from domainbed_ext.version import __version__
 
 
 def earlier_header(folder: Path) -> RunHeader | None:
@@ -28,6 +32,18 @@ def earlier_header(folder: Path) -> RunHeader | None:
         return RunHeader.from_fields(checkpoints.load(path, formats.RESUME_STATE)["header"], path)
     except Damaged:
         return None
+
+
+def hparams_as_started(config: RunConfig, earlier: RunHeader) -> Hparams:
+    """A run that an earlier release began with the same command keeps that release's defaults."""
+
+    def command(args: TrainArgs) -> tuple[object, ...]:
+        typed = {name: value for name, value in args.overrides.items() if name not in settings.INCIDENTAL}
+        return args.algorithm, args.dataset, typed
+
+    other_release = earlier.info is not None and earlier.info.package_version != __version__
+    same_command = command(config.args) == command(earlier.args)
+    return settings.as_started(config.hparams, earlier.hparams, other_release and same_command)
 
 
 def check_same_run(

@@ -17,7 +17,7 @@ from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProce
 from domainbed_ext.pipeline import stores
 from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, run, selection, settings, states
+from domainbed_ext.runs import metrics, run, selection, states
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
@@ -106,8 +106,7 @@ def _train_here(config: RunConfig) -> TrainResult:
         (folder / run_folder.QUEUED).unlink(missing_ok=True)
         if earlier := resuming.earlier_header(folder):
             if earlier.info:
-                hparams = settings.as_started(config.hparams, earlier.hparams, config.overrides)
-                config = replace(config, hparams=hparams)
+                config = replace(config, hparams=resuming.hparams_as_started(config, earlier))
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
             resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
@@ -168,7 +167,9 @@ def _train_on_a_path_that_works(config: RunConfig, device: torch.device, earlier
             cause = (
                 str(error) if isinstance(error, PathFailed) else f"memory ran out on the path before ({choice.path})"
             )
-            choice = Choice(configs.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(), cause)
+            choice = Choice(
+                configs.after(error, choice.path, parts.data.uses_device_memory) or parts.give_up(error), cause
+            )
         del parts
         stores.release_resident()
         devices.release_cached_memory()

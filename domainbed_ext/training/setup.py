@@ -11,7 +11,7 @@ from domainbed_ext import aliases, datasets
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import MultipleDomainDataset, overlap, shared_groups
 from domainbed_ext.datasets.splits import Split, split_domain
-from domainbed_ext.errors import UserError, is_out_of_memory
+from domainbed_ext.errors import UserError, is_out_of_memory, with_other_causes
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.log import warn
 from domainbed_ext.networks import frozen
@@ -70,12 +70,11 @@ class RunContext:
         self.data.place(path.data_placement)
         self.info.precision, self.info.speed = path.precision, path.as_hparams() | {"reason": reason}
 
-    def give_up(self) -> NoReturn:
-        """When memory is short on every path."""
+    def give_up(self, error: BaseException) -> NoReturn:
+        """Ends a run for which memory is short on every path."""
         batch = self.domains_per_step, self.header.hparams["batch_size"], self.dataset.input_shape
-        raise devices.too_little_memory(
-            *batch, self.data.device, "streamed data and activation checkpointing"
-        ) from None
+        advice = devices.too_little_memory(*batch, self.data.device, "streamed data and activation checkpointing")
+        raise UserError(with_other_causes(str(advice), error)) from None
 
 
 def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
@@ -111,7 +110,8 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time") from None
+        advice = devices.too_little_memory(*batch, torch.device("cpu"), "one image at a time")
+        raise UserError(with_other_causes(str(advice), error)) from None
     data = RunData(dataset, splits, hparams, device, opened=False)
     _check_splits(args, data.splits, sources, names)
     setting, identity, source = (

@@ -1,7 +1,6 @@
 """Takes steps of any algorithm on a path, and sums what they report without waiting for the device."""
 
 from collections import Counter
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from domainbed_ext.algorithms.bookkeeping import training_step
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.networks.styles import draws
 from domainbed_ext.pipeline.batches import Batch, RunData
-from domainbed_ext.training import object_state
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, steps_in_batches
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep, Step
@@ -27,7 +25,7 @@ class Stepper:
         # Neither refers back to this object, so that the graphs' memory is free as soon as it is dropped.
         self._step: Step = _BatchedStep(algorithm, data, self._sizes, path.compile)
         if path.cuda_graphs:
-            self._step = GraphedStep(self._step, partial(object_state.host_values, algorithm))
+            self._step = GraphedStep(self._step)
         # Compiled or captured code cannot branch on a draw.
         self.draws_on_device = path.compile or path.cuda_graphs
         self._sums: dict[str, Any] = {}

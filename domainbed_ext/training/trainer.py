@@ -12,9 +12,10 @@ import torch
 from domainbed_ext import plugins
 from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.networks import frozen
+from domainbed_ext.pipeline.batches import STEPS_TO_PEAK
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
-from domainbed_ext.training import devices, evaluation, state
+from domainbed_ext.training import batch_norm, devices, evaluation, state
 from domainbed_ext.training.object_state import Attributes
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import optimize
@@ -133,10 +134,16 @@ class Trainer:
                 self._call("on_step", values)
             if self.algorithm.wants_validation(step, steps):
                 self.algorithm.observe_validation(evaluation.validation_loss(parts))
+            if step == steps - 1 and self.header.hparams.get("swad_final"):
+                batch_norm.estimate_for_swad(parts)
             if not is_checkpoint(step, steps, parts.checkpoint_freq, self.header.hparams["score_first_step"]):
                 continue
             means = stepper.take_means()
             record = self._make_record(means, (time.perf_counter() - interval_started) / (step + 1 - interval_first))
+            if self.device.type == "cuda":
+                record["train_mem_gb"] = parts.data.peak_memory_without_data() / 2**30
+                # The first steps of a process compile, capture graphs and move the data to the GPU.
+                record["includes_startup"] = interval_first <= remaining.start + STEPS_TO_PEAK
             record["elapsed"] = time.perf_counter() - started
             self._call("on_record", record)
             self.records.append(_storable(record))

@@ -19,6 +19,7 @@ class WeightAverage(nn.Module):
 
     def __init__(self, online: nn.Module, rate: float, warmup: bool) -> None:
         super().__init__()
+        frozen.mark_wholly_frozen(online)
         self.model = frozen.copy_sharing(online).requires_grad_(False).eval()
         self.rate = rate
         self.warmup = warmup
@@ -59,7 +60,7 @@ def move_towards(average: nn.Module, online: nn.Module, rate: Tensor) -> None:
 
 def float_tensors(model: nn.Module) -> list[Tensor]:
     """Those that can change."""
-    own = [module for module in model.modules() if not frozen.is_frozen(module)]
+    own = frozen.changing_modules(model)
     found = [
         tensor for kind in ("_parameters", "_buffers") for module in own for tensor in getattr(module, kind).values()
     ]

@@ -1,6 +1,7 @@
 """The protocol that all launchers stand behind."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -50,6 +51,10 @@ class Launcher:
         The others are launched again. Override this to ask your scheduler; by default it has them all.
         """
         return jobs
+
+    def over_rounds(self) -> AbstractContextManager[None]:
+        """Returns a context around the several calls of `launch` that halving and derived rows take."""
+        return nullcontext()
 
     def check(self, template: TrainArgs) -> None:
         """Raises UserError, before any work, if jobs like this cannot run here."""

@@ -1,7 +1,8 @@
 """The launchers for this machine."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar
 
 from domainbed_ext import log
@@ -22,6 +23,19 @@ class Dummy(Launcher):
 
 
 class InWorkers(Launcher):
+    _idle: list[workers.Worker] | None = None
+
+    @contextmanager
+    def over_rounds(self) -> Iterator[None]:
+        idle: list[workers.Worker] = []
+        self._idle = idle
+        try:
+            yield
+        finally:
+            self._idle = None
+            for worker in idle:
+                worker.stop()
+
     def devices(self) -> list[dict[str, str]]:
         """What each worker's environment needs for its device."""
         return [{}] * self.jobs_at_once()
@@ -31,7 +45,7 @@ class InWorkers(Launcher):
 
     def run(self, tasks: Sequence[workers.Task], on_failure: workers.OnFailure | None = None) -> None:
         threads = {"OMP_NUM_THREADS": str(self.threads_per_job())} if self._shares_cores() else {}
-        workers.run_in_workers(tasks, [device | threads for device in self.devices()], on_failure)
+        workers.run_in_workers(tasks, [device | threads for device in self.devices()], on_failure, self._idle)
 
     def check(self, template: TrainArgs) -> None:
         from domainbed_ext.training import devices  # imports torch

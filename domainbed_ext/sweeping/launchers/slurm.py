@@ -30,8 +30,10 @@ class Slurm(Launcher):
     slurm_gpus: Literal[0, 1] = option(SlurmOptions.gpus, "per job, 0 or 1; a run uses one")
     slurm_cpus: Positive = SlurmOptions.cpus
     slurm_memory_gb: Positive | None = None
+    slurm_options: str = option("", 'any other options of sbatch, such as "qos=long gres=gpu:a100:1"')
 
     def check(self, template: TrainArgs) -> None:
+        slurm_queue.sbatch_parameters(self.slurm_options)
         slurm_queue.check_available()
 
     def launch(self, jobs: Sequence[Job]) -> Iterator[dict[str, str]]:

@@ -32,7 +32,7 @@ _SECONDS_TO_STOP = 10
 _AGAIN = 256
 
 
-class _Worker:
+class Worker:
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment, self.task = environment, -1
         self.tasks_begun, self.began = 0, 0.0
@@ -61,6 +61,9 @@ class _Worker:
         log.LOGGER.log(*message)
         return None
 
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
     def stop(self, now: bool = False) -> None:
         self.pipe.close()
         if now:
@@ -71,15 +74,21 @@ class _Worker:
 
 
 def run_in_workers(
-    tasks: Sequence[Task], environments: Sequence[dict[str, str]], on_failure: OnFailure | None = None
+    tasks: Sequence[Task],
+    environments: Sequence[dict[str, str]],
+    on_failure: OnFailure | None = None,
+    idle: list[Worker] | None = None,
 ) -> None:
-    """One worker per environment. A failure does not stop the rest, and an interrupt stops all."""
+    """Runs the tasks in one worker per environment. A failure does not stop the rest, and an interrupt stops all.
+
+    With `idle`, workers are taken from that list where it has them, and are left in it for a later call.
+    """
     pending, finished = deque(enumerate(tasks)), 0
     task_seconds: list[float] = []
-    workers: dict[Any, _Worker] = {}
+    workers: dict[Any, Worker] = {}
 
     def add_worker(environment: dict[str, str]) -> None:
-        worker = _Worker(environment)
+        worker = _reused(idle or [], environment) or Worker(environment)
         workers[worker.pipe] = worker
         worker.start(*pending.popleft())
 
@@ -108,6 +117,9 @@ def run_in_workers(
                     if pending and not code:
                         worker.start(*pending.popleft())
                         continue
+                    if idle is not None and not code:
+                        idle.append(workers.pop(worker.pipe))
+                        continue
                     # After a failure the process, or its GPU context, may be in any state.
                     workers.pop(worker.pipe).stop()
                     if pending:
@@ -115,6 +127,15 @@ def run_in_workers(
     finally:
         for worker in workers.values():
             worker.stop(now=True)
+
+
+def _reused(idle: list[Worker], environment: dict[str, str]) -> Worker | None:
+    """Takes a worker with this environment out of the list, unless it has died while it waited."""
+    for worker in idle:
+        if worker.environment == environment and worker.is_alive():
+            idle.remove(worker)
+            return worker
+    return None
 
 
 def _time_left(task_seconds: Sequence[float], tasks_left: int, at_once: int) -> str:

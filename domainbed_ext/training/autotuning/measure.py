@@ -20,8 +20,6 @@ _STEPS_SEARCHED_FOR_STAGES = 2000
 _SAMPLES = 3
 _SAMPLE_SECONDS = 0.1
 _MAX_SAMPLE_STEPS = 20
-# Enough for a style that acts in one step of ten.
-_MAX_REPEATS = 24
 
 
 @dataclass
@@ -68,20 +66,6 @@ class Probe:
             if name in before and tensor.shape == before[name].shape:
                 changes[name.partition(".")[0]].append((tensor.detach().cpu() - before[name]).flatten())
         return Trace(torch.tensor(losses, dtype=torch.float64), {part: torch.cat(c) for part, c in changes.items()})
-
-    def draws_vary(self) -> bool:
-        """Whether the loss changes when a step is repeated from the same weights on the same batch."""
-        stage = next(iter(self._stages))
-        tensors = [tensor.detach() for tensor in self._tensors().values()]
-        kept = [tensor.clone() for tensor in tensors]
-        state.seed_everything(0)
-        losses = []
-        for _ in range(_MAX_REPEATS):
-            torch._foreach_copy_(tensors, kept)
-            losses.append(self._loss(stage, 0))
-            if abs(losses[-1] - losses[0]) > 1e-6 * abs(losses[0]):
-                return True
-        return False
 
     def warm_up(self) -> None:
         for turn in range(self._rounds - 1):

@@ -48,12 +48,12 @@ def disagreement(errors: dict[str, float], rounding: dict[str, float]) -> str | 
     return None
 
 
-def _run_plain(parts: setup.RunContext, path: SpeedPath, checks_draws: bool, reference: Path) -> autotune.Outcome:
+def _run_plain(parts: setup.RunContext, path: SpeedPath, reference: Path) -> autotune.Outcome:
     probe = Probe(parts, path, _clock(parts))
     trace = probe.trace()
     if not trace.losses.isfinite().all():
         return autotune.Outcome(path, problem="its loss is not finite")
-    seconds, varies = probe.seconds_per_step(), checks_draws and probe.draws_vary()
+    seconds = probe.seconds_per_step()
     del probe
     devices.release_cached_memory()
     rounding = {}
@@ -61,7 +61,7 @@ def _run_plain(parts: setup.RunContext, path: SpeedPath, checks_draws: bool, ref
         # Recomputed, so that it fits wherever half precision does.
         full = replace(path, precision="fp32", activation_checkpointing=True)
         rounding = relative_errors(Probe(parts, full).trace(), trace)
-    torch.save({"trace": vars(trace), "rounding": rounding, "varies": varies}, reference)
+    torch.save({"trace": vars(trace), "rounding": rounding}, reference)
     return autotune.Outcome(path, seconds)
 
 
@@ -72,8 +72,6 @@ def _run_candidate(parts: setup.RunContext, path: SpeedPath, reference: Path) ->
     loss_error, update_error = errors["losses"], max(list(errors.values())[1:], default=0)
     problem = disagreement(errors, plain["rounding"])
     seconds = None if problem else probe.seconds_per_step()
-    if not problem and plain["varies"] and not probe.draws_vary():
-        problem = "its random draws are the same in every step"
     return autotune.Outcome(path, seconds, problem, loss_error, update_error)
 
 
@@ -90,19 +88,19 @@ def _end_with_the_parent() -> None:
 
 
 def _outcomes(request: autotune.Request, folder: Path, first: int) -> Iterator[autotune.Outcome]:
-    checks_draws, parts = any(path.compile or path.cuda_graphs for path in request.paths), None
+    parts = None
     for path in request.paths[first:]:
         try:
             if parts is None:
                 config = RunConfig.of(request.args, request.hparams | {"data_placement": "stream"}, request.steps)
                 parts = setup.prepare(config, torch.device(request.device)).open(for_timing=True)
             if path is request.paths[0]:
-                outcome = _run_plain(parts, path, checks_draws, folder / "plain.pt")
+                outcome = _run_plain(parts, path, folder / "plain.pt")
             else:
                 outcome = _run_candidate(parts, path, folder / "plain.pt")
         except Exception as error:
             cause, short = str(error) if isinstance(error, PathFailed) else first_line(error), is_out_of_memory(error)
-            problem = "it ran out of memory" if short else cause
+            problem = f"it seems to have run out of memory ({cause})" if short else cause
             outcome = autotune.Outcome(path, problem=problem, crashed=True, shortages=int(short))
         devices.release_cached_memory()
         yield outcome

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
+from domainbed_ext.algorithms.derived import Derived
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import warn
+from domainbed_ext.log import warn, warn_once
 from domainbed_ext.training import devices
 from domainbed_ext.training.speed import fold_bn
 
@@ -67,7 +68,10 @@ def candidates(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> 
     """Each way to set the switches that are `auto` and apply here. In the first they are all off."""
     on_gpu, batched = device.type == "cuda", steps_in_batches(algorithm)
     checkpointing = hparams.get("activation_checkpointing", False)
-    possible = {"fold_bn": fold_bn.can_fold(algorithm), "compile": batched, "cuda_graphs": batched and on_gpu}
+    replayable = batched and on_gpu and algorithm.step_is_replayable()
+    if on_gpu and hparams["cuda_graphs"] is True and not replayable:
+        warn_once(f"{type(algorithm).__name__} runs without CUDA graphs: it does not declare STEP_IS_REPLAYABLE.")
+    possible = {"fold_bn": fold_bn.can_fold(algorithm), "compile": batched, "cuda_graphs": replayable}
     # On a CPU the time is in the convolutions, and compiling takes minutes to leave them as they are.
     promising = {"fold_bn": hparams["freeze_bn"], "compile": on_gpu, "cuda_graphs": True}
 
@@ -79,7 +83,9 @@ def candidates(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> 
             return [hparams[name] in (True, "on")]
         return [False, True] if promising[name] else [False]
 
-    precision = devices.precision(hparams["precision"], device, batched and algorithm.scales_loss())
+    # A derived model takes no gradient, so there is no loss to scale.
+    takes_fp16 = isinstance(algorithm, Derived) or (batched and algorithm.scales_loss())
+    precision = devices.precision(hparams["precision"], device, takes_fp16)
     return [
         SpeedPath(precision, fold, compiled, graphs, checkpointing, hparams["data_placement"])
         for compiled, graphs, fold in itertools.product(*map(values, ("compile", "cuda_graphs", "fold_bn")))
@@ -101,6 +107,7 @@ def after(error: Exception, path: SpeedPath, data_on_device: bool) -> SpeedPath 
         return replace(path, **{error.switch: False})  # type: ignore[arg-type]
     if not is_out_of_memory(error):
         raise error
+    warn(f"Memory seems to have run out on the path ({path}): {first_line(error)}")
     if data_on_device and path.data_placement != "stream":
         return replace(path, data_placement="stream")
     if not path.activation_checkpointing:

@@ -26,9 +26,8 @@ class GraphedStep:
     every stage is warm, and a stage that turns up later drops the graphs until it is.
     """
 
-    def __init__(self, step: Step, host_state: Callable[[], dict[str, object]] = dict) -> None:
-        """`host_state` gives the step's Python values by name. A step that changes one cannot be replayed."""
-        self._step, self._host_state = step, host_state
+    def __init__(self, step: Step) -> None:
+        self._step = step
         self._stream = torch.cuda.Stream()
         self._calls: Counter[str] = Counter()
         self._last_seen: dict[str, int] = {}
@@ -66,7 +65,7 @@ class GraphedStep:
         graph = torch.cuda.CUDAGraph()
         inputs = Batch(batch.inputs.clone(), batch.labels.clone(), None if batch.draws is None else batch.draws.clone())
         stream, generator = torch.cuda.current_stream(), torch.cuda.default_generators[torch.cuda.current_device()]
-        untouched, before = generator.clone_state(), self._host_state()
+        untouched = generator.clone_state()
         try:
             # thread_local lets the prefetch thread go on copying meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -79,7 +78,4 @@ class GraphedStep:
             if is_out_of_memory(error):
                 raise
             raise PathFailed("cuda_graphs", error) from error
-        if changed := [name for name, value in self._host_state().items() if before.get(name) != value]:
-            frozen = f"{changed[0]} changes in Python, and a replay would freeze it. Keep it in a buffer"
-            raise PathFailed("cuda_graphs", RuntimeError(frozen))
         self._graphs[stage] = (graph, inputs, outputs)
