@@ -15,11 +15,11 @@ from tabulate import tabulate
 from benchmarks import steps
 from benchmarks.measuring import Usage, measure
 from domainbed_ext import hparam
-from domainbed_ext.cache_dir import VARIABLE
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training.speed.configs import SWITCHES
+from domainbed_ext.utils.cache_dir import VARIABLE
 
 _SOURCES = 3
 

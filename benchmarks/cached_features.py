@@ -17,10 +17,11 @@ from tabulate import tabulate
 
 import domainbed_ext
 from domainbed_ext import datasets, networks
-from domainbed_ext.cache_dir import VARIABLE
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import devices, setup
+from domainbed_ext.training import setup
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import devices
+from domainbed_ext.utils.cache_dir import VARIABLE
 
 _MODEL = "google/siglip-base-patch16-224"
 _SOURCES, _BATCH_SIZE, _STEPS = 3, 16, 1001
@@ -48,7 +49,7 @@ def plain_features(tower: torch.nn.Module, files: list[Path], dtype: torch.dtype
     features = []
     for start in range(0, len(files), 8):
         images = [
-            Image.open(file).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
+            np.asarray(Image.open(file).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
             for file in files[start : start + 8]
         ]
         x = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from tabulate import tabulate
 
-from domainbed_ext.datasets import decoding
-from domainbed_ext.inference.predicting import find_images
-from domainbed_ext.pipeline import augment
+from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.loader import augment
+from domainbed_ext.inference.predict import find_images
 
 _SIDE = 224
 

@@ -19,15 +19,16 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.scale import make_images
-from domainbed_ext import datasets, files, log
-from domainbed_ext.cache_dir import VARIABLE
+from domainbed_ext import datasets
 from domainbed_ext.errors import UserError
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import devices, setup
+from domainbed_ext.training import setup
 from domainbed_ext.training.autotuning import autotune, chooser
-from domainbed_ext.training.speed import configs
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import configs, devices
 from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.utils import files, log
+from domainbed_ext.utils.cache_dir import VARIABLE
 from domainbed_ext.version import __version__
 
 _ROOT = Path(__file__).parents[1]
@@ -100,7 +101,7 @@ class Report:
 
     def _tests(self) -> str:
         words = ["-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider", "-k", self._options.tests]
-        return _as_block(self._run([*words, "tests/test_gpu.py"], _TESTS_END)[1])
+        return _as_block(self._run([*words, "tests/training/speed/test_gpu.py"], _TESTS_END)[1])
 
     def _trial(self, algorithm: str) -> str:
         seconds = self._seconds_until(_TRIALS_END if self._options.domainbed else _DOMAINBED_END)
@@ -160,7 +161,9 @@ def _as_block(output: str) -> str:
 def _report(options: argparse.Namespace) -> int:
     if options.domainbed and not (options.domainbed / "domainbed" / "algorithms.py").is_file():
         raise UserError(f"{options.domainbed} is not a DomainBed checkout.")
-    pretence = importlib.import_module("tests.pretend_cuda").pretend_cuda() if options.pretend else nullcontext()
+    pretence = (
+        importlib.import_module("tests.support.pretend_cuda").pretend_cuda() if options.pretend else nullcontext()
+    )
     with tempfile.TemporaryDirectory() as scratch, pretence:
         os.environ[VARIABLE] = str(Path(scratch, "cache"))
         report = Report(options, Path(scratch))

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from domainbed_ext.datasets import near_duplicates
-from domainbed_ext.inference import fit_calibration, labelled, shift
+from domainbed_ext.datasets.checks import near_duplicates
+from domainbed_ext.inference import calibrate, labelled, shift
 from domainbed_ext.inference.model import load_tuned
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.runs import folder as run_folder
@@ -33,7 +33,7 @@ def false_alarms(features: np.ndarray, domain_of: np.ndarray, of_one_domain: boo
 
 
 def measure(run: Path, data_dir: str | None) -> list[object]:
-    fitted = fit_calibration.calibrate(run, data_dir=data_dir)
+    fitted = calibrate.calibrate(run, data_dir=data_dir)
     (model,) = load_tuned([run], None)
     splits = RunSplits(model, data_dir, takes_prefixes=True)
     scored = {env: labelled.score_split(model, splits, env, with_features=True) for env in splits.domains()}

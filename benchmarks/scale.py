@@ -16,13 +16,14 @@ from tabulate import tabulate
 
 from benchmarks.measuring import fresh, measure
 from domainbed_ext import hparam
-from domainbed_ext.cache_dir import VARIABLE
-from domainbed_ext.datasets import ImageFolder, Manifest, digests
+from domainbed_ext.datasets import ImageFolder, Manifest
+from domainbed_ext.datasets.images import digests
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.records import Record
-from domainbed_ext.sweeping import plans
+from domainbed_ext.sweeping.planning import plans
+from domainbed_ext.utils.cache_dir import VARIABLE
 
 _MODULE = [sys.executable, "-m"]
 
@@ -44,12 +45,12 @@ def make_images(root: Path, count: int, side: int = 256) -> None:
 
 def open_images(root: str, side: int) -> None:
     """What a run does with its data before the first step, in a process of its own."""
-    from domainbed_ext.pipeline import cache
+    from domainbed_ext.datasets.loader import image_cache
 
     started = time.perf_counter()
     index = ImageFolder.build_index(root, {})
     indexed = time.perf_counter()
-    cache.open_domains("ImageFolder", index.domains, min(side, 224))
+    image_cache.open_domains("ImageFolder", index.domains, min(side, 224))
     digests.content_fingerprint(index, with_parts=False)
     print("\n" + json.dumps([indexed - started, time.perf_counter() - indexed]))
 
@@ -116,9 +117,9 @@ def runs(scratch: Path) -> None:
 
 def _fill(sweep: Path, records: list[Record]) -> None:
     """With the plan, and the header that each job would write."""
-    from domainbed_ext import api
-    from domainbed_ext.run_config import RunConfig
+    from domainbed_ext.api import sweeps as api
     from domainbed_ext.sweeping.launching import Survey
+    from domainbed_ext.training.config import RunConfig
 
     flags = {"datasets": "DemoDigits", "steps": 18, "checkpoint_freq": 1, "n_trials": 5, "n_hparams": 50}
     survey = Survey(api.sweep_request(flags | {"skip_model_save": True})[0], sweep, needs_data=True)

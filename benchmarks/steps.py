@@ -11,12 +11,12 @@ from tabulate import tabulate
 
 from domainbed_ext import hparam
 from domainbed_ext.algorithms import CMCL
-from domainbed_ext.pipeline.batches import Batch
-from domainbed_ext.run_config import RunConfig
+from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import devices, setup
-from domainbed_ext.training.speed import configs
-from domainbed_ext.training.stepping import Stepper
+from domainbed_ext.training import setup
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import configs, devices
+from domainbed_ext.training.stepper import Stepper
 
 # VAUE's and CMCL's optimiser and averaging, so that the ratios show the methods' own cost.
 _MATCHED = {"optimizer": "adamw", "ema_rate": 0.001, "ema_warmup": False}

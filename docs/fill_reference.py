@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_ext import files, hparams_registry
+from domainbed_ext import hparams_registry
 from domainbed_ext.hparam import Hparam
+from domainbed_ext.utils import files
 
 PAGE = Path(__file__).with_name("reference.md")
 _ROW = re.compile(r"^\| `(\w+)` \|(?:[^|]*\|){3} ([^|]*) \|$", re.M)

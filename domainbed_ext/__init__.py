@@ -5,28 +5,32 @@ Importing the package does not import torch, so that the reporting commands star
 
 from __future__ import annotations
 
+import importlib
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from domainbed_ext import aliases
 from domainbed_ext.version import __version__
 
 if TYPE_CHECKING:
-    from domainbed_ext.api import collect, evaluate, inspect_site, plot, sweep, train
+    from domainbed_ext.api.models import evaluate, inspect_site
+    from domainbed_ext.api.sweeps import sweep
+    from domainbed_ext.api.tables import collect, plot
+    from domainbed_ext.api.training import train
     from domainbed_ext.inference.model import TrainedModel
 
 __all__ = ["__version__", "collect", "evaluate", "inspect_site", "load_model", "plot", "register", "sweep", "train"]
 
-aliases.install()
+_API_MODULES = ("training", "sweeps", "tables", "models", "data")
 
 
 def __getattr__(name: str) -> object:
-    """The API is imported on first use, so that any one module can be imported without the rest."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from domainbed_ext import api
-
-    return getattr(api, name)
+    """Imports a function of the API on first use, so that any one module can be imported without the rest."""
+    if name in __all__:
+        for module_name in _API_MODULES:
+            module = importlib.import_module(f"{__name__}.api.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

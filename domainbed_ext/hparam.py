@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.typed_text import typing_advice
+from domainbed_ext.utils.text import typing_advice
 
 Hparams = dict[str, Any]
 Draw = Callable[[np.random.RandomState], Any]

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from domainbed_ext import algorithms, datasets, hparam, limits, networks
+from domainbed_ext import algorithms, datasets, hparam, networks
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
-from domainbed_ext.log import warn_once
-from domainbed_ext.networks import backbones
+from domainbed_ext.networks.backbones import build
 from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
-from domainbed_ext.seeding import seed_hash
+from domainbed_ext.utils import limits
+from domainbed_ext.utils.log import warn_once
+from domainbed_ext.utils.seeding import seed_hash
 
 
 def default_hparams(algorithm: str, dataset: str) -> Hparams:
@@ -70,9 +71,9 @@ def resolve(
         hparams = sample(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
     algorithm_class = algorithms.get_algorithm_class(algorithm)
     hparams.update(overrides | algorithm_class.implied_by(overrides))
-    backbone = backbones.full_name(hparams, _image_side(dataset, overrides))
+    backbone = build.full_name(hparams, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
-        hparams.update(backbones.pixel_statistics(backbone) | overrides)
+        hparams.update(build.pixel_statistics(backbone) | overrides)
         if not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
             raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
     hparams["backbone"] = backbone
@@ -154,7 +155,7 @@ def _image_side(dataset: str, overrides: Hparams) -> int:
     side = dataset_class.INPUT_SHAPE[-1]
     if "image_size" not in _data_space(dataset_class):  # type: ignore[arg-type]
         return side
-    return overrides.get("image_size", backbones.SMALL_NETWORK_SIDES.get(str(overrides.get("backbone")), side))
+    return overrides.get("image_size", build.SMALL_NETWORK_SIDES.get(str(overrides.get("backbone")), side))
 
 
 def _context(dataset: str, overrides: Hparams) -> tuple[Context, Space]:

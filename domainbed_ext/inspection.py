@@ -12,17 +12,20 @@ from PIL import Image
 from tabulate import tabulate
 from torch import Tensor
 
-from domainbed_ext import datasets, files, hparams_registry, log
-from domainbed_ext.datasets import ImageDataset, digests, near_duplicates, overlap
+from domainbed_ext import datasets, hparams_registry
+from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.checks import near_duplicates, overlap
+from domainbed_ext.datasets.images import digests
+from domainbed_ext.datasets.loader import augment, batches, image_cache
 from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.pipeline import augment, batches, cache
-from domainbed_ext.progress import progress
-from domainbed_ext.reporting.escaping import csv_line, spreadsheet
+from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
 from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.typed_text import visible
+from domainbed_ext.utils import files, log
+from domainbed_ext.utils.progress import progress
+from domainbed_ext.utils.text import visible
 
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
@@ -76,7 +79,7 @@ def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Pat
     return all(map(dataset.is_known_bad, unreadable)) and not (dataset.index.absent or meaningless)
 
 
-def _without_contrast(dataset: ImageDataset, cached: Sequence[cache.CachedDomain]) -> list[str]:
+def _without_contrast(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain]) -> list[str]:
     try:
         batches.check_contrast(dataset, cached)
     except UserError as error:
@@ -95,7 +98,7 @@ def _overlaps(dataset: ImageDataset) -> list[str]:
     return found
 
 
-def _report_near_duplicates(dataset: ImageDataset, cached: Sequence[cache.CachedDomain], path: Path) -> None:
+def _report_near_duplicates(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain], path: Path) -> None:
     """Those that lie in two domains, or on both sides of the first trial's split."""
     domains = dataset.index.domains
     readable = [np.setdiff1d(np.arange(len(d)), list(own.unreadable)) for d, own in zip(domains, cached, strict=True)]
@@ -178,7 +181,7 @@ def _class_table(dataset: ImageDataset) -> str:
     )
 
 
-def _contact_sheet(cached: cache.CachedDomain, augmented: bool) -> Image.Image:
+def _contact_sheet(cached: image_cache.CachedDomain, augmented: bool) -> Image.Image:
     """Images from across the classes, each above one sample of the training transform."""
     count = _SHEET_COLUMNS * _SHEET_ROWS
     positions = np.linspace(0, len(cached.original_sizes) - 1, count).round().astype(int)

@@ -7,16 +7,15 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from domainbed_ext import aliases, plugin_code
 from domainbed_ext.errors import UserError
-from domainbed_ext.plugin_code import is_importable
+from domainbed_ext.utils import plugin_code
+from domainbed_ext.utils.plugin_code import is_importable
 
 ENTRY_POINT_GROUP = "domainbed_ext.plugins"
 
 # By kind and name: each registered object of a user's, and the call that registers it again.
 _registered: dict[tuple[str, str], tuple[Any, Callable[[Any], Any]]] = {}
 _FOR_EVERY_RUN = ("metric", "hook")
-__getattr__ = aliases.moved_names(__name__)
 
 
 def load(modules: Iterable[str]) -> None:

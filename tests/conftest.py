@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 import torch
 
-from domainbed_ext import algorithms, datasets, log, metrics, plugins
+from domainbed_ext import algorithms, datasets, metrics, plugins
 from domainbed_ext.sweeping import launchers
 from domainbed_ext.training import trainer
-from tests import helpers, hub_models
-from tests.pretend_cuda import pretend_cuda
+from domainbed_ext.utils import log
+from tests.support import helpers, hub_models
+from tests.support.pretend_cuda import pretend_cuda
 
 
 @pytest.fixture(scope="session", autouse=True)

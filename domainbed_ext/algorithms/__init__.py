@@ -5,13 +5,13 @@ from typing import TypeVar
 from domainbed_ext import plugins
 from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.algorithms.base import Algorithm, BatchedAlgorithm, descend
-from domainbed_ext.algorithms.baselines import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.cmcl import CMCL
 from domainbed_ext.algorithms.coral import CORAL
 from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Soup
 from domainbed_ext.algorithms.erm import ERM
-from domainbed_ext.algorithms.fact import FACT
-from domainbed_ext.algorithms.sagm import SAGM
+from domainbed_ext.algorithms.rivals.baselines import DSU, SWAD, EFDMix, MixStyle
+from domainbed_ext.algorithms.rivals.fact import FACT
+from domainbed_ext.algorithms.rivals.sagm import SAGM
 from domainbed_ext.algorithms.vaue import VAUE
 
 __all__ = [

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import datasets, hparam, limits, networks
-from domainbed_ext.algorithms import addons
+from domainbed_ext import datasets, hparam, networks
+from domainbed_ext.algorithms.addons import catalog
 from domainbed_ext.algorithms.traits import AlgorithmTraits, pretrained_rate
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
-from domainbed_ext.log import warn_once
 from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
+from domainbed_ext.utils import limits
+from domainbed_ext.utils.log import warn_once
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 _OPTIMIZERS = ("adam", "adamw", "sgd", "nesterov")
@@ -116,8 +117,8 @@ class BatchedAlgorithm(Algorithm):
         return super().hparam_space(context) | {
             "optimizer": Hparam("adam", choices=_OPTIMIZERS),
             "momentum": Hparam(0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
-            **addons.EMA_SPACE,
-            **addons.space(context),
+            **catalog.EMA_SPACE,
+            **catalog.space(context),
         }
 
     def __getattr__(self, name: str) -> Any:
@@ -191,7 +192,7 @@ class BatchedAlgorithm(Algorithm):
 
     def start_averaging(self) -> None:
         """Starts the average from the present weights. Without this call, it starts when the constructor returns."""
-        self.average = addons.make_average(self.network, self._addon_hparams())
+        self.average = catalog.make_average(self.network, self._addon_hparams())
 
     def update_average(self) -> None:
         """Never needed. From its first call, a `step` that calls this decides itself when the average moves."""

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import limits, networks
+from domainbed_ext import networks
 from domainbed_ext.algorithms import cmcl_losses as losses
 from domainbed_ext.algorithms.base import descend, papers_space, uses_sgd
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.moments import moment_gaps
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log_uniform
+from domainbed_ext.utils import limits
 
 # Outer loops, and steps of stages B and C, in the paper.
 _SCHEDULES = {

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_ext import limits
 from domainbed_ext.algorithms.base import Algorithm, Minibatches
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
 from domainbed_ext.networks import frozen
-from domainbed_ext.networks.backbones import RANDOM_WEIGHTS
+from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
+from domainbed_ext.utils import limits
 
 
 class Member(NamedTuple):

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_ext import limits, networks
+from domainbed_ext import networks
 from domainbed_ext.algorithms.base import Algorithm, AlgorithmTraits
 from domainbed_ext.errors import NeedsGpu, UnknownName, UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
-from domainbed_ext.log import warn_once
 from domainbed_ext.runs.header import NAMES_A_NETWORK
+from domainbed_ext.utils import limits
+from domainbed_ext.utils.log import warn_once
 
 HOW_TO_GET = (
     "To use DomainBed's algorithms, run `git clone https://github.com/facebookresearch/DomainBed` "

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from domainbed_ext import limits
-from domainbed_ext.algorithms import addons, bookkeeping
-from domainbed_ext.algorithms.schedule import Schedule
+from domainbed_ext.algorithms.addons import bookkeeping, catalog
+from domainbed_ext.algorithms.addons.schedule import Schedule
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log2_uniform_int, log_uniform
+from domainbed_ext.utils import limits
 
 
 class _Completing(ABCMeta):
@@ -74,18 +74,18 @@ class AlgorithmTraits(metaclass=_Completing):
         vars(self).update(_num_sources=num_domains, _books=bookkeeping.Books())
 
     def _completed(self) -> Self:
-        addons.attach(self, self._addon_hparams(), self._num_sources)
+        catalog.attach(self, self._addon_hparams(), self._num_sources)
         return self
 
     def _addon_hparams(self) -> Hparams:
         space = self.whole_space(Context())
-        averages = addons.has(space, "averaging") or self.declares_network()
-        return addons.chosen(self.hparams, space) | ({} if averages else {"averaging": "none"})
+        averages = catalog.has(space, "averaging") or self.declares_network()
+        return catalog.chosen(self.hparams, space) | ({} if averages else {"averaging": "none"})
 
     @classmethod
     def whole_space(cls, context: Context) -> Space:
         """`hparam_space`, and the hyperparameters of the add-ons that every algorithm takes."""
-        return addons.completed(cls.hparam_space(context), context)
+        return catalog.completed(cls.hparam_space(context), context)
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -143,7 +143,7 @@ class AlgorithmTraits(metaclass=_Completing):
     @classmethod
     def settled(cls, hparams: Hparams, space: Space) -> Hparams:
         """The values that follow from others, so that two ways to say the same give the same run."""
-        return addons.settled_averaging(hparams) if "ema_rate" in hparams and addons.has(space, "averaging") else {}
+        return catalog.settled_averaging(hparams) if "ema_rate" in hparams and catalog.has(space, "averaging") else {}
 
     @classmethod
     def has_other_steps(cls) -> bool:
@@ -186,7 +186,7 @@ class AlgorithmTraits(metaclass=_Completing):
 
     def extract_features(self, x: Tensor) -> Tensor:
         """One row of features per image, from `featurizer` with the weights that predict."""
-        found = [self.featurizer] if hasattr(self, "featurizer") else addons.trained_featurizers(self)
+        found = [self.featurizer] if hasattr(self, "featurizer") else catalog.trained_featurizers(self)
         if len(found) != 1:
             raise UserError(f"{type(self).__name__} has no `featurizer` to take features from.")
         with bookkeeping.weights(self, averaged=True):

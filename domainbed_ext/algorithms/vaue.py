@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_ext import networks
-from domainbed_ext.algorithms import addons, evidence
+from domainbed_ext.algorithms import evidence
+from domainbed_ext.algorithms.addons import catalog
 from domainbed_ext.algorithms.base import BatchedAlgorithm, descend, papers_space
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, one_of
 
@@ -61,7 +62,7 @@ class VAUE(BatchedAlgorithm):
         return (
             super().hparam_space(context)
             | papers_space(context, lr)
-            | addons.space(context, style="vaue")
+            | catalog.space(context, style="vaue")
             | {
                 "visual_alignment": Hparam(not context.transformer and context.trains != "heads"),
                 "tau": Hparam(tau, one_of(0.1, 0.3, 0.5, 1.0), low=0, high=1, needs=_ALIGNS),

@@ -5,12 +5,10 @@ from typing import TypeVar
 
 from domainbed_ext import plugins
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.benchmark import Benchmark
-from domainbed_ext.datasets.demo import DemoDigits
-from domainbed_ext.datasets.image_folder import ImageFolder
-from domainbed_ext.datasets.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
-from domainbed_ext.datasets.manifest import Manifest
-from domainbed_ext.datasets.published import (
+from domainbed_ext.datasets.benchmarks.base import Benchmark
+from domainbed_ext.datasets.benchmarks.demo import DemoDigits
+from domainbed_ext.datasets.benchmarks.in_memory import ColoredMNIST, Debug28, Debug224, RotatedMNIST
+from domainbed_ext.datasets.benchmarks.published import (
     PACS,
     VLCS,
     DigitsDG,
@@ -19,6 +17,8 @@ from domainbed_ext.datasets.published import (
     TerraIncognita,
     miniDomainNet,
 )
+from domainbed_ext.datasets.custom.image_folder import ImageFolder
+from domainbed_ext.datasets.custom.manifest import Manifest
 from domainbed_ext.datasets.targets import resolve_targets
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.hparam import Hparams

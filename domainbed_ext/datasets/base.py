@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_ext import hparam, limits
+from domainbed_ext import hparam
 from domainbed_ext.datasets.index import Domain, Index
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
-from domainbed_ext.log import warn
+from domainbed_ext.utils import limits
+from domainbed_ext.utils.log import warn
 
 AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 
@@ -113,7 +114,7 @@ class ImageDataset(MultipleDomainDataset):
     stratifies_groups = False
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        from domainbed_ext.datasets.image_files import ImageFiles
+        from domainbed_ext.datasets.images.torch_dataset import ImageFiles
 
         self.hparams = hparam.defaults(self.hparam_space()) | hparams
         self.index = self.build_index(root, self.hparams)

@@ -9,7 +9,7 @@ from pathlib import Path
 from domainbed_ext.datasets import names
 from domainbed_ext.datasets.index import Entry, Index, Part, make_index, name_key
 from domainbed_ext.errors import UserError, counted, examples
-from domainbed_ext.progress import progress
+from domainbed_ext.utils.progress import progress
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
 SPLIT_FOLDERS = {word: part for part, words in names.SPLIT_WORDS.items() for word in words}

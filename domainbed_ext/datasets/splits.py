@@ -9,9 +9,9 @@ from domainbed_ext.datasets import stratifying
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.index import Part
 from domainbed_ext.errors import UserError, examples
-from domainbed_ext.log import warn_once
-from domainbed_ext.seeding import seed_hash
-from domainbed_ext.typed_text import visible
+from domainbed_ext.utils.log import warn_once
+from domainbed_ext.utils.seeding import seed_hash
+from domainbed_ext.utils.text import visible
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.log import warn_once
-from domainbed_ext.typed_text import visible
+from domainbed_ext.utils.log import warn_once
+from domainbed_ext.utils.text import visible
 
 
 def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence[str], dataset: str) -> int:

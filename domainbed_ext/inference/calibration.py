@@ -10,7 +10,7 @@ from scipy import optimize, special
 
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.inference.shift import Reference
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import versions
 from domainbed_ext.runs.model_file import digest
 from domainbed_ext.runs.outputs import CALIBRATION_SUFFIX
 
@@ -71,7 +71,7 @@ def path_of(model_file: Path) -> Path:
 
 
 def save(calibration: Calibration, model_file: Path, path: Path | None = None) -> None:
-    formats.CALIBRATION.write_json(path or path_of(model_file), msgspec.to_builtins(calibration))
+    versions.CALIBRATION.write_json(path or path_of(model_file), msgspec.to_builtins(calibration))
 
 
 def load(model_file: Path, path: Path | None = None) -> Calibration | None:
@@ -82,7 +82,7 @@ def load(model_file: Path, path: Path | None = None) -> Calibration | None:
     if not path.exists():
         return None
     try:
-        calibration = msgspec.convert(formats.CALIBRATION.read_json(path), Calibration)
+        calibration = msgspec.convert(versions.CALIBRATION.read_json(path), Calibration)
     except (Damaged, msgspec.ValidationError):
         raise Damaged(f"{path} is cut off or damaged, or is no calibration. {remedy}") from None
     if calibration.model_sha256 != digest(model_file):

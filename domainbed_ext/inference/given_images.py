@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from domainbed_ext.datasets import folders, manifest, sheet
-from domainbed_ext.datasets.sheet import Reading, Sheet
+from domainbed_ext.datasets import folders
+from domainbed_ext.datasets.custom import manifest, sheet
+from domainbed_ext.datasets.custom.sheet import Reading, Sheet
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import warn
+from domainbed_ext.utils.log import warn
 
 
 @dataclass

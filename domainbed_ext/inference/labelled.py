@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_ext.datasets import folders, manifest, sheet
-from domainbed_ext.datasets.digests import file_digests
+from domainbed_ext.datasets import folders
+from domainbed_ext.datasets.custom import manifest, sheet
+from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.index import Index, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference import given_images, projected_features, seen
 from domainbed_ext.inference.model import Prediction, TrainedModel, combine, finite
-from domainbed_ext.inference.predicting import score_files
+from domainbed_ext.inference.predict import score_files
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.log import warn
-from domainbed_ext.progress import progress
 from domainbed_ext.runs import metrics, outputs
-from domainbed_ext.training import evaluation
-from domainbed_ext.training.snapshot import Snapshot
+from domainbed_ext.training import evaluator
+from domainbed_ext.training.checkpoint.snapshot import Snapshot
+from domainbed_ext.utils.log import warn
+from domainbed_ext.utils.progress import progress
 
 
 @dataclass
@@ -61,7 +62,7 @@ def score_split(model: TrainedModel, splits: RunSplits, env: int, with_features:
     network = projected_features.appended(splits.network, model) if with_features else splits.network
     snapshot = Snapshot(model.algorithm, model.device)  # as in training, each split meets the trained state
     with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
-        scores, labels = evaluation.gather(network, splits.batches(env), bar)
+        scores, labels = evaluator.gather(network, splits.batches(env), bar)
     snapshot.restore()
     scores, features = projected_features.parted(finite(scores)) if with_features else (finite(scores), None)
     return Scored([model], labels.numpy(), [scores], paths=splits.paths(env), features=features)

@@ -11,16 +11,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms.evidence import precise
-from domainbed_ext.datasets import decoding
+from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import calibration as calibrations
 from domainbed_ext.inference.calibration import Calibration
-from domainbed_ext.pipeline.augment import Preprocessor, to_unit_range
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import versions
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.model_file import model_path
-from domainbed_ext.training import devices, torch_files
-from domainbed_ext.training.speed import configs, optimize
+from domainbed_ext.training.checkpoint import torch_files
+from domainbed_ext.training.speed import configs, devices, optimize
 
 
 class Prediction(NamedTuple):
@@ -226,7 +226,7 @@ def load(
         The model, in evaluation mode.
     """
     path = model_path(Path(run))
-    saved = torch_files.load(path, formats.MODEL)
+    saved = torch_files.load(path, versions.MODEL)
     fitted = calibrations.load(path, Path(calibration) if calibration else None) if calibrated or calibration else None
     return TrainedModel(saved, fitted).to(device)
 

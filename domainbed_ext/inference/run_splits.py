@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.loader.augment import to_unit_range
+from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
-from domainbed_ext.log import warn
-from domainbed_ext.pipeline.augment import to_unit_range
-from domainbed_ext.pipeline.batches import RunData
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import feature_cache, fingerprints, setup
-from domainbed_ext.training.speed import optimize
-from domainbed_ext.typed_text import visible
+from domainbed_ext.training import fingerprints, setup
+from domainbed_ext.training.speed import feature_cache, optimize
+from domainbed_ext.utils.log import warn
+from domainbed_ext.utils.text import visible
 
 
 def dataset_of(model: TrainedModel, args: TrainArgs) -> tuple[MultipleDomainDataset, list[Split]]:

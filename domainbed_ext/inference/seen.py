@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from domainbed_ext.datasets import ImageDataset, digests, overlap
+from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.images import digests
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.run_splits import dataset_of
-from domainbed_ext.log import warn
+from domainbed_ext.utils.log import warn
 
 USES = ("trained", "validated")
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_ext.networks import adapters
-from domainbed_ext.networks.hub import HubNetwork, WholeHubNetwork
+from domainbed_ext.networks.backbones import adapters
+from domainbed_ext.networks.backbones.hub import HubNetwork, WholeHubNetwork
 
 
 class _Layout(NamedTuple):

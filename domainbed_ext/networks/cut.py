@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.networks import adapters, frozen
+from domainbed_ext.networks import frozen
+from domainbed_ext.networks.backbones import adapters
 
 
 class _Call(NamedTuple):

@@ -7,14 +7,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import extras, hparam, limits
+from domainbed_ext import hparam
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
-from domainbed_ext.networks import backbones, class_token, cut, frozen, hub, hub_files
+from domainbed_ext.networks import class_token, cut, frozen
+from domainbed_ext.networks.backbones import build, hub, hub_files
+from domainbed_ext.utils import extras, limits
 
 Backbone = Callable[[Tensor], Tensor]
 
-_PRETRAINED = Needs("a timm or hf: backbone", lambda hparams: hparams["backbone"] not in backbones.SMALL_NETWORKS)
+_PRETRAINED = Needs("a timm or hf: backbone", lambda hparams: hparams["backbone"] not in build.SMALL_NETWORKS)
 SPACE: Space = {
     "backbone": Hparam("auto"),
     "weights": Hparam(None, kind=str),
@@ -36,18 +38,18 @@ _last_frozen: dict[object, tuple[nn.Module, cut.Cut | None, int]] = {}
 def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Context.n_steps) -> Context:
     """What the defaults depend on."""
     hparams = hparam.defaults(SPACE) | hparams
-    name, blocks = backbones.chosen_name(hparams, side), hparams["train_last_blocks"]
+    name, blocks = build.chosen_name(hparams, side), hparams["train_last_blocks"]
     if hparams["lora_rank"]:
         extras.require("lora", '"lora_rank"')
         if blocks == 0:
             raise UserError('"lora_rank" puts adapters on the blocks that train, and "train_last_blocks" is 0.')
     trains = "adapters" if hparams["lora_rank"] else "all" if blocks is None else "blocks" if blocks else "heads"
-    transformer = backbones.is_transformer(name)
+    transformer = build.is_transformer(name)
     # All of a timm transformer trains at the usual settings, as stored runs did.
     as_in_papers = trains == "all" and not (transformer and hub_files.is_hub(name))
     steps = n_steps if trains == "all" else min(n_steps, _STEPS_OF_A_PART)
-    resnet = trains == "all" and hparams["weights"] != backbones.RANDOM_WEIGHTS and backbones.is_resnet(name)
-    return Context(dataset, name in backbones.SMALL_NETWORKS, steps, trains, transformer, as_in_papers, resnet)
+    resnet = trains == "all" and hparams["weights"] != build.RANDOM_WEIGHTS and build.is_resnet(name)
+    return Context(dataset, name in build.SMALL_NETWORKS, steps, trains, transformer, as_in_papers, resnet)
 
 
 class Featurizer(nn.Module):
@@ -74,11 +76,11 @@ class Featurizer(nn.Module):
         super().__init__()
         hparams = hparam.defaults(SPACE) | hparams
         self.input_shape = tuple(input_shape)
-        self.name = backbones.full_name(hparams, input_shape[-1])
+        self.name = build.full_name(hparams, input_shape[-1])
         self.network = nn.Identity()  # holds the first place among the submodules
         self.freeze_bn = hparams["freeze_bn"]
         # As in DomainBed, the small networks have no dropout.
-        self.dropout = nn.Dropout(0.0 if self.name in backbones.SMALL_NETWORKS else hparams["resnet_dropout"])
+        self.dropout = nn.Dropout(0.0 if self.name in build.SMALL_NETWORKS else hparams["resnet_dropout"])
         self.activation: nn.Module = nn.Identity()  # DomainBed's URM replaces it
         # training/speed/optimize.py sets this to run the network in a faster way.
         self.runner: Callable[[Backbone, Tensor], Tensor] | None = None
@@ -86,7 +88,7 @@ class Featurizer(nn.Module):
         if not _has_fixed_frozen_blocks(self.name, hparams):
             self._build(hparams)
             return
-        weights = backbones.describe(hparams | {"backbone": self.name})
+        weights = build.describe(hparams | {"backbone": self.name})
         key = weights, self.input_shape, hparams["train_last_blocks"], self.freeze_bn
         if key not in _last_frozen:
             _last_frozen.clear()
@@ -97,7 +99,7 @@ class Featurizer(nn.Module):
         self.train()
 
     def _build(self, hparams: Hparams) -> None:
-        self.network = backbones.build(self.input_shape, hparams)
+        self.network = build.build(self.input_shape, hparams)
         self.n_outputs = self.probe().shape[1]
         if hparams["train_last_blocks"] is not None or hparams["lora_rank"]:
             self._freeze(hparams["train_last_blocks"], hparams["lora_rank"])
@@ -162,7 +164,7 @@ class Featurizer(nn.Module):
 
 def _has_fixed_frozen_blocks(name: str, hparams: Hparams) -> bool:
     """Says whether part of the backbone is frozen, and building it draws no random weights."""
-    is_random = name in backbones.SMALL_NETWORKS or hparams["weights"] == backbones.RANDOM_WEIGHTS
+    is_random = name in build.SMALL_NETWORKS or hparams["weights"] == build.RANDOM_WEIGHTS
     return hparams["train_last_blocks"] is not None and not (is_random or hparams["lora_rank"])
 
 

@@ -111,9 +111,9 @@ def digest(content: Iterable[Tensor]) -> str:
     Tensors that `copy_on_write` made, and that nothing has written to, are hashed once for all their copies.
     """
     content = list(content)
-    if not all(map(torch._C._is_cow_tensor, content)):
+    if not all(map(torch._C._is_cow_tensor, content)):  # type: ignore[attr-defined]
         return _hash(content)
-    memory = tuple((torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype) for t in content)
+    memory = tuple((torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype) for t in content)  # type: ignore[attr-defined]
     if memory not in _digests:
         if len(_digests) == _DIGESTS_KEPT:
             del _digests[next(iter(_digests))]

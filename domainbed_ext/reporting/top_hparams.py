@@ -5,18 +5,19 @@ from pathlib import Path
 
 from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting import labels, loading, rows
+from domainbed_ext.reporting import load
+from domainbed_ext.reporting.tables import labels, rows
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.metrics import ACCURACY, Metric, get_metric
-from domainbed_ext.sweeping import plans
+from domainbed_ext.sweeping.planning import plans
 
 
 def describe(
     sweep_dir: Path, dataset: str, algorithm: str, test_env: str, top: int, metric_name: str = ACCURACY
 ) -> str:
     metric = get_metric(metric_name)
-    runs = [run for run in loading.load_runs(sweep_dir, metric_name)[0] if run.counts]
-    loading.add_launches(runs, plans.load_all(sweep_dir))
+    runs = [run for run in load.load_runs(sweep_dir, metric_name)[0] if run.counts]
+    load.add_launches(runs, plans.load_all(sweep_dir))
     if not runs:
         raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
     for field, wanted in (("dataset", dataset), ("algorithm", algorithm)):
@@ -28,7 +29,7 @@ def describe(
     several_data = len({group[0].header.identity.data for group in groups}) > 1
     lines, by = [], "" if metric.name == ACCURACY else f", by {metric.title}"
     for label, group in zip(labels.distinguishing_labels(groups)[0], groups, strict=True):
-        header, names = group[0].header, loading.environments(group[0])
+        header, names = group[0].header, load.environments(group[0])
         target = resolve_domain(test_env, header.info.domains if header.info else names, names, dataset)
         for rule in selection.RULES:
             if rule is selection.ORACLE and header.protocol == "official":

@@ -3,49 +3,63 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from domainbed_ext import extras, hparam, limits
+from domainbed_ext import hparam
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.runs import metrics
+from domainbed_ext.utils import extras, limits
+from domainbed_ext.utils.options import as_flags, option
 
-TASKS = ("domain_generalization", "domain_adaptation")
-KEEP_MODELS = ("all", "best", "none")
+Task = Literal["domain_generalization", "domain_adaptation"]
+KeptModels = Literal["all", "best", "none"]
 # Each is also the name of its extra.
-LOGGERS = ("tensorboard", "wandb")
+Logger = Literal["tensorboard", "wandb"]
+TASKS, KEEP_MODELS, LOGGERS = get_args(Task), get_args(KeptModels), get_args(Logger)
 TRAIN_MODULE = "domainbed_ext.scripts.train"
 
 
 @dataclass
 class TrainArgs:
-    data_dir: str | None = None
-    dataset: str = "RotatedMNIST"
-    algorithm: str = "ERM"
-    task: str = TASKS[0]
-    hparams: str | None = None
-    hparams_seed: int = 0
-    trial_seed: int = 0
-    seed: int = 0
-    steps: int | None = None
-    checkpoint_freq: int | None = None
-    test_envs: list[int] = field(default_factory=lambda: [0])
-    output_dir: str = "train_output"
-    holdout_fraction: float = 0.2
-    uda_holdout_fraction: float = 0
-    skip_model_save: bool = False
-    save_model_every_checkpoint: bool = False
-    plugins: list[str] = field(default_factory=list)
-    keep_models: str = KEEP_MODELS[0]
-    device: str | None = None
-    metric: str = metrics.ACCURACY
-    log_to: list[str] = field(default_factory=list)
-    # For a derived run: the names of the folders beside its own that it is made from.
-    parents: list[str] = field(default_factory=list)
-    stop_after: int | None = None
-    init_from: str | None = None
+    """The options of `train`, as a run's records store them."""
+
+    data_dir: str | None = option(None, "The folder that holds the data, or a manifest of images.")
+    dataset: str = option("RotatedMNIST", "The name of the dataset. In Python, a class will also do.")
+    algorithm: str = option("ERM", "The name of the algorithm. In Python, a class will also do.")
+    task: Task = option(TASKS[0], "Under domain adaptation, training also sees some unlabelled images of the target.")
+    hparams: str | None = option(
+        None, """Hyperparameters that override the defaults, as JSON such as '{"lr": 1e-4}', or in Python as a dict."""
+    )
+    hparams_seed: int = option(0, "The number of a random-search sample. 0 takes the default hyperparameters.")
+    trial_seed: int = option(0, "The seed of the data's split and of the hyperparameter sample.")
+    seed: int = option(0, "The seed of everything else, such as the initial weights and the batches.")
+    steps: int | None = option(None, "The number of training steps. By default it is the algorithm's on this dataset.")
+    checkpoint_freq: int | None = option(
+        None, "The number of steps between evaluations. By default it is the dataset's."
+    )
+    test_envs: list[int] = option([0], "The numbers of the held-out domains.")
+    output_dir: str = option("train_output", "The run's folder.")
+    holdout_fraction: float = option(0.2, "The share of each domain that is set aside for validation.")
+    uda_holdout_fraction: float = option(0, "The share of the target that domain adaptation sees without labels.")
+    skip_model_save: bool = option(False, "Save no model. This is the same as setting `keep_models` to none.")
+    save_model_every_checkpoint: bool = option(False, "Also save the model of every checkpoint.")
+    plugins: list[str] = option([], "Modules to import first, which register algorithms, datasets, metrics or hooks.")
+    keep_models: KeptModels = option(
+        KEEP_MODELS[0], "Which models to keep: the last and the selected one (all), the selected one (best), or none."
+    )
+    device: str | None = option(
+        None, "Where to compute: cpu, cuda or cuda:N. By default a GPU is used if there is one."
+    )
+    metric: str = option(metrics.ACCURACY, "The metric that selects the best step, on the source domains.")
+    log_to: list[Logger] = option([], "Also send each checkpoint's record to TensorBoard or to Weights & Biases.")
+    parents: list[str] = option(
+        [], "The runs that a soup, an ensemble or T3A is made from, as folders beside this one. A recipe sets this."
+    )
+    stop_after: int | None = option(None, "Pause the run at the first checkpoint from this step on.")
+    init_from: str | None = option(None, "Start from the selected model of this run, including its head.")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":
@@ -104,7 +118,7 @@ class TrainArgs:
     def command(self, python: str = "python") -> str:
         """A shell command that runs this."""
         shown = {*self.given, "dataset", "algorithm", "test_envs"}
-        words = [word for name, value in vars(self).items() if name in shown for word in flag(name, value)]
+        words = as_flags({name: value for name, value in vars(self).items() if name in shown})
         return shlex.join([python, "-m", TRAIN_MODULE, *words])
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext import files
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.records import Record, metric_of
+from domainbed_ext.utils import files
 
 RECORDS = "results.jsonl"
 LAST_MODEL = "model.pkl"

@@ -10,11 +10,11 @@ import msgspec
 
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.plugin_code import PluginCode
-from domainbed_ext.runs import formats, settings
+from domainbed_ext.runs import settings, versions
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
+from domainbed_ext.utils.plugin_code import PluginCode
 
 UNKNOWN = "unknown"
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
@@ -111,7 +111,7 @@ class RunHeader:
             raise Damaged(f"{source} has no args and hparams.")
         ours = isinstance(info, dict) and "format_version" in info
         if isinstance(info, dict) and ours:
-            formats.RECORDS.check(info["format_version"], source)
+            versions.RECORDS.check(info["format_version"], source)
         # A fork may use the names that we have added for something else.
         extra = {} if ours else {name: value for name, value in args.items() if name not in _DOMAINBED_ARGUMENTS}
         try:

@@ -1,8 +1,8 @@
 """The hyperparameters that belong to every run, whatever its algorithm and data."""
 
-from domainbed_ext import limits
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.runs import lineage
+from domainbed_ext.utils import limits
 
 # The networks that train from scratch, with the side of the images that each is made for.
 SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}

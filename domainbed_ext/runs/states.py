@@ -6,9 +6,9 @@ from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
-from domainbed_ext import files
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.utils import files
 
 # DomainBed's runs hold no lock. One that wrote this recently is taken to be alive.
 _DOMAINBED_SILENCE_SECONDS = 3600

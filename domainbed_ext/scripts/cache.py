@@ -5,10 +5,10 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from domainbed_ext import log
-from domainbed_ext.cache_dir import cache_dir, demo_dir, digests_dir, earlier_versions, prefixes_dir, verdicts_dir
-from domainbed_ext.pipeline import cache, prefixes
+from domainbed_ext.datasets.loader import feature_store, image_cache
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
+from domainbed_ext.utils.cache_dir import cache_dir, demo_dir, digests_dir, earlier_versions, prefixes_dir, verdicts_dir
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -19,14 +19,16 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _cache(options: argparse.Namespace) -> None:
     small = [demo_dir(), digests_dir(), verdicts_dir()]
-    outdated = [old for folder in (cache.images_dir(), prefixes_dir(), *small) for old in earlier_versions(folder)]
+    outdated = [
+        old for folder in (image_cache.images_dir(), prefixes_dir(), *small) for old in earlier_versions(folder)
+    ]
     if options.command == "clear":
-        cache.clear()
-        prefixes.clear()
+        image_cache.clear()
+        feature_store.clear()
         for folder in (*small, *outdated):
             shutil.rmtree(folder, ignore_errors=True)
-    log.info(f"{cache_dir()}: {cache.size_on_disk() / 1e9:.2f} GB of decoded images")
-    for description, size in prefixes.entries():
+    log.info(f"{cache_dir()}: {image_cache.size_on_disk() / 1e9:.2f} GB of decoded images")
+    for description, size in feature_store.entries():
         log.info(f"{size / 1e9:.2f} GB of cached features of {description}")
     if size := sum(path.stat().st_size for folder in outdated for path in folder.rglob("*")):
         log.info(f"{size / 1e9:.2f} GB from earlier releases, which this one does not read")

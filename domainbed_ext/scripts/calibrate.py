@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext.inference import fit_calibration
+from domainbed_ext.inference import calibrate
 from domainbed_ext.scripts import common
 
 
@@ -18,7 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _calibrate(options: argparse.Namespace) -> None:
-    fit_calibration.calibrate(
+    calibrate.calibrate(
         options.model,
         options.images,
         options.data_dir,

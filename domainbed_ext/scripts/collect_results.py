@@ -5,13 +5,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import api, files
+from domainbed_ext.api import tables as api
 from domainbed_ext.errors import UserError
-from domainbed_ext.log import show, warn
-from domainbed_ext.reporting import cautions, formats, latex
-from domainbed_ext.reporting.collecting import collect
-from domainbed_ext.reporting.presenting import COSTS, Presentation
+from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.render import latex, text_formats
+from domainbed_ext.reporting.tables import cautions
+from domainbed_ext.reporting.tables.presentation import COSTS, Presentation
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import files
+from domainbed_ext.utils.log import show, warn
 
 _SUFFIXES = {"latex": "tex", "markdown": "md", "csv": "csv", "html": "html"}
 
@@ -61,7 +63,7 @@ def _collect(options: argparse.Namespace) -> None:
     for name in [name for name in _SUFFIXES if getattr(options, name)] or ["text"]:
         path = options.input_dir / f"{stem}.{_SUFFIXES.get(name, 'txt')}"
         if name == "html":
-            from domainbed_ext.reporting import page  # matplotlib is slow to import
+            from domainbed_ext.reporting.render import page  # matplotlib is slow to import
 
             files.write_text(path, page.as_html(report, options.input_dir))
             print(f"Wrote {path}", file=sys.stderr)
@@ -69,14 +71,14 @@ def _collect(options: argparse.Namespace) -> None:
         if name == "latex" and options.fragment:
             path, text = path.with_stem(f"{stem}_fragment"), latex.as_fragment(report)
         else:
-            text = getattr(latex if name == "latex" else formats, f"as_{name}")(report)
+            text = getattr(latex if name == "latex" else text_formats, f"as_{name}")(report)
         try:
             files.write_text(path, text)
         except OSError as error:
             warn(f"{path} was not written: {error.strerror}.")
         show(text.removesuffix("\n"), sys.stdout)
         if name == "csv" or (name == "latex" and options.fragment):
-            for line in formats.left_out_lines(report):
+            for line in text_formats.left_out_lines(report):
                 warn(line)
 
 

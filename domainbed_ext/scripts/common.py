@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import log, plugins
+from domainbed_ext import plugins
 from domainbed_ext.runs.arguments import KEEP_MODELS, LOGGERS
+from domainbed_ext.utils import log
 
 _READING = ("encoding", "image_root", "skip_unlabeled")
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext.downloading import installing, sources
+from domainbed_ext.datasets.download import install, sources
 from domainbed_ext.errors import EXIT_FAILED
 from domainbed_ext.scripts import common
 
@@ -22,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _download(options: argparse.Namespace) -> int:
     return (
         0
-        if installing.download(options.datasets, options.data_dir, options.archive, options.archive_folder)
+        if install.download(options.datasets, options.data_dir, options.archive, options.archive_folder)
         else EXIT_FAILED
     )
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import api, log
-from domainbed_ext.inference import scoring
+from domainbed_ext.api import models as api
+from domainbed_ext.inference import evaluate
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    log.info(scoring.as_text(api.evaluate(**vars(options))))
+    log.info(evaluate.as_text(api.evaluate(**vars(options))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import log
-from domainbed_ext.inference import exporting
+from domainbed_ext.inference.exports import export
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -19,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _export(options: argparse.Namespace) -> None:
-    exporting.export(options.model, options.output, options.calibration)
+    export.export(options.model, options.output, options.calibration)
     log.info(f"Wrote {options.output}")
 
 

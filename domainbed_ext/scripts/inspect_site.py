@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import api, log
-from domainbed_ext.inference import new_site
+from domainbed_ext.api import models as api
+from domainbed_ext.inference.site import new_site
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:

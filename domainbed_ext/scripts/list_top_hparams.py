@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import log
 from domainbed_ext.reporting import top_hparams
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:

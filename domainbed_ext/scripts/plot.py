@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import api
+from domainbed_ext.api import tables as api
 from domainbed_ext.scripts import common
 
 

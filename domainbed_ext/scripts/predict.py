@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_ext import log
-from domainbed_ext.inference import predicting
+from domainbed_ext.inference import predict
 from domainbed_ext.scripts import common
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    count = predicting.write_csv(
+    count = predict.write_csv(
         options.model,
         options.images,
         options.output,

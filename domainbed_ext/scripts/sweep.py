@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from domainbed_ext import api, log
+from domainbed_ext.api import sweeps as api
 from domainbed_ext.errors import EXIT_FAILED, UserError
 from domainbed_ext.runs.arguments import TASKS
 from domainbed_ext.scripts import common
 from domainbed_ext.sweeping import launchers, status
+from domainbed_ext.utils import log
 
 
 def make_parser() -> argparse.ArgumentParser:

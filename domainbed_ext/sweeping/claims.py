@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from domainbed_ext import files
 from domainbed_ext.errors import Damaged
-from domainbed_ext.log import warn
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import formats
+from domainbed_ext.runs import versions
 from domainbed_ext.sweeping import slurm_queue
+from domainbed_ext.utils import files
+from domainbed_ext.utils.log import warn
 
 CLAIMS = ".claims"
 
@@ -48,7 +48,7 @@ class Claim:
         self._path.with_suffix(".lock").unlink(missing_ok=True)
 
     def _write(self) -> None:
-        formats.CLAIM.write_json(self._path, {"folders": self._folders, "slurm_ids": self._slurm_ids})
+        versions.CLAIM.write_json(self._path, {"folders": self._folders, "slurm_ids": self._slurm_ids})
 
 
 def queued(sweep_dir: Path) -> set[str]:
@@ -78,7 +78,7 @@ def forget_slurm_ids(sweep_dir: Path, folders: Collection[str]) -> None:
     for path, claim in _read_all(sweep_dir):
         if forgotten & claim["slurm_ids"].keys():
             kept = {name: job for name, job in claim["slurm_ids"].items() if name not in forgotten}
-            formats.CLAIM.write_json(path, claim | {"slurm_ids": kept})
+            versions.CLAIM.write_json(path, claim | {"slurm_ids": kept})
 
 
 def _read_all(sweep_dir: Path) -> list[tuple[Path, dict[str, Any]]]:
@@ -86,7 +86,7 @@ def _read_all(sweep_dir: Path) -> list[tuple[Path, dict[str, Any]]]:
     for path in (sweep_dir / CLAIMS).glob("[!.]*.json"):
         try:
             with suppress(FileNotFoundError):  # released meanwhile
-                found.append((path, formats.CLAIM.read_json(path)))
+                found.append((path, versions.CLAIM.read_json(path)))
         except Damaged as error:
             raise Damaged(
                 f"{error} It lists jobs that a launch took on. Once none of those is queued, delete it."

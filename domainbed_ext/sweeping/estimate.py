@@ -15,23 +15,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from domainbed_ext import log
+from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.pipeline import cache
-from domainbed_ext.progress import duration
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import formats, halving
+from domainbed_ext.runs import halving, versions
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
 from domainbed_ext.sweeping.launching import Survey
-from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import checkpoints, devices, evaluation, feature_cache, setup
+from domainbed_ext.sweeping.planning.request import Request
+from domainbed_ext.training import evaluator, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.measure import Probe
-from domainbed_ext.training.speed import configs
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import configs, devices, feature_cache
 from domainbed_ext.training.trainer import Trainer
+from domainbed_ext.utils import log
+from domainbed_ext.utils.progress import duration
 
 _SCORING_SECONDS = 1.0
 _STEPS_LOOKED_AT = 100_000
@@ -92,7 +92,7 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
             f"The cached features of {description}: {counted(count, 'image')} to compute once, in "
             f"{duration(count * missing.seconds_each / at_once)} and {_size(count * missing.bytes_each)} of the cache."
         )
-    cache.check_space(sum(len(m.keys) * m.bytes_each for m in cost.prefixes.values()), "The feature cache")
+    image_cache.check_space(sum(len(m.keys) * m.bytes_each for m in cost.prefixes.values()), "The feature cache")
     cost.seconds /= at_once
     cost.host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = f", and {_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
@@ -101,7 +101,7 @@ def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost:
         f"{counted(at_once, 'job')} at a time.\n"
         f"Peak memory: {_size(cost.host_bytes)} a job{on_gpu}.\n"
         f"Disk space: {_size(cost.disk_bytes)} in {sweep_dir}, and {_size(cost.passing_bytes)} more for each job that "
-        f"is running. The image cache now holds {_size(cache.size_on_disk())}."
+        f"is running. The image cache now holds {_size(image_cache.size_on_disk())}."
     )
     needed = cost.disk_bytes + at_once * cost.passing_bytes
     free = shutil.disk_usage(next(p for p in (sweep_dir, *sweep_dir.resolve().parents) if p.exists())).free
@@ -180,12 +180,12 @@ def _measure(config: RunConfig, device: torch.device, cost: Cost) -> tuple[setup
     image_seconds, scores = _time_scoring(parts)
     with tempfile.TemporaryDirectory() as name:
         folder, trainer, started = Path(name), Trainer(parts, Path(name), []), time.perf_counter()
-        checkpoints.save_model(folder / run_folder.SELECTED_MODEL, parts, 0, whole=False)
+        saved_files.save_model(folder / run_folder.SELECTED_MODEL, parts, 0, whole=False)
         state = trainer.state_dict()
-        checkpoints.save(folder / run_folder.RESUME_STATE, state, formats.RESUME_STATE)
+        saved_files.save(folder / run_folder.RESUME_STATE, state, versions.RESUME_STATE)
         run_folder.write_records(folder, parts.header, [scores])
         saving_seconds = time.perf_counter() - started
-        checkpoints.save_model(folder / run_folder.LAST_MODEL, parts, 0)
+        saved_files.save_model(folder / run_folder.LAST_MODEL, parts, 0)
         sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
     model_bytes = sizes[run_folder.LAST_MODEL]
     cost.passing_bytes = max(cost.passing_bytes, 2 * sizes[run_folder.RESUME_STATE] + sizes[run_folder.SELECTED_MODEL])
@@ -221,16 +221,16 @@ def _time_steps(parts: setup.RunContext) -> float:
 
 def _time_scoring(parts: setup.RunContext) -> tuple[float, dict[str, float | None]]:
     """The seconds per image, and a record's scores."""
-    passes, size = evaluation.passes(parts), evaluation.batch_size(parts)
-    scores = evaluation.score(parts, [item._replace(positions=item.positions[:3]) for item in passes], 0)
+    passes, size = evaluator.passes(parts), evaluator.batch_size(parts)
+    scores = evaluator.score(parts, [item._replace(positions=item.positions[:3]) for item in passes], 0)
     longest = max(passes, key=lambda item: len(item.positions))
     while True:
         sample = longest._replace(positions=longest.positions[:size])
         # cuDNN searches for its kernels on the first batch of each shape, which a run pays for only once.
         if parts.data.device.type == "cuda":
-            evaluation.score(parts, [sample], 0)
+            evaluator.score(parts, [sample], 0)
         started = time.perf_counter()
-        evaluation.score(parts, [sample], 0)
+        evaluator.score(parts, [sample], 0)
         seconds = time.perf_counter() - started
         if seconds > _SCORING_SECONDS or size >= len(longest.positions):
             return seconds / len(sample.positions), scores
@@ -241,7 +241,7 @@ def _images_scored(parts: setup.RunContext, job: Job, hparams: Hparams) -> int:
     data = copy.copy(parts.data)
     data.splits = setup.split_domains(job.args, hparams, parts.dataset)
     sources = [env for env in range(len(data.splits)) if env not in job.args.test_envs]
-    return sum(len(item.positions) for item in evaluation.passes(replace(parts, data=data, sources=sources)))
+    return sum(len(item.positions) for item in evaluator.passes(replace(parts, data=data, sources=sources)))
 
 
 def _size(count: float) -> str:

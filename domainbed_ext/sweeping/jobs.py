@@ -12,11 +12,12 @@ from pathlib import Path
 
 import msgspec
 
-from domainbed_ext import files, limits, log, plugins
+from domainbed_ext import plugins
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.seeding import seed_hash
+from domainbed_ext.utils import files, limits, log
+from domainbed_ext.utils.seeding import seed_hash
 
 _ALWAYS_HASHED = (
     "dataset", "algorithm", "test_envs", "holdout_fraction", "hparams_seed", "data_dir", "task", "trial_seed", "seed",

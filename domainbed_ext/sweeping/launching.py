@@ -9,21 +9,25 @@ from pathlib import Path
 
 import msgspec
 
-from domainbed_ext import datasets, files, log, plugins
+from domainbed_ext import datasets, plugins
+from domainbed_ext.datasets.loader import batches
 from domainbed_ext.errors import NeedsGpu, UserError, counted
-from domainbed_ext.garbage import collector_paused
-from domainbed_ext.pipeline import batches
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import halving
 from domainbed_ext.runs.states import SETTLED, State
-from domainbed_ext.sweeping import claims, plans, rounds, states, status
+from domainbed_ext.sweeping import claims, rounds, status
+from domainbed_ext.sweeping import job_states as states
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
-from domainbed_ext.sweeping.match_runs import Locator
-from domainbed_ext.sweeping.planner import make_plans
-from domainbed_ext.sweeping.request import Request
-from domainbed_ext.training import feature_cache, setup
+from domainbed_ext.sweeping.planning import plans
+from domainbed_ext.sweeping.planning.match_runs import Locator
+from domainbed_ext.sweeping.planning.planner import make_plans
+from domainbed_ext.sweeping.planning.request import Request
+from domainbed_ext.training import setup
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import feature_cache
+from domainbed_ext.utils import files, log
+from domainbed_ext.utils.garbage import collector_paused
 
 # Asked before anything is written or deleted.
 Confirm = Callable[[], bool]

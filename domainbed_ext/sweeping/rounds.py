@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import halving, metrics, run
 from domainbed_ext.runs.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.plans import Plan
+from domainbed_ext.sweeping.planning.plans import Plan
+from domainbed_ext.training.config import RunConfig
 
 
 class Cell(NamedTuple):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from domainbed_ext import extras, log
 from domainbed_ext.errors import UserError, counted
+from domainbed_ext.utils import extras, log
 
 LOGS = "slurm_logs"
 _DEFAULT_ARRAY_LIMIT = 1000

@@ -5,22 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from domainbed_ext import log
 from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, Damaged, UserError, counted, examples
-from domainbed_ext.progress import duration
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.states import SETTLED, State
-from domainbed_ext.sweeping import states
+from domainbed_ext.sweeping import job_states
 from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.utils import log
+from domainbed_ext.utils.progress import duration
 
 _RUNS_TIMED_PER_KIND = 5
 
 
 def show(sweep_dir: Path) -> int:
-    jobs = states.known_jobs(sweep_dir)
+    jobs = job_states.known_jobs(sweep_dir)
     if not jobs:
         raise UserError(f"{sweep_dir} holds no sweep.")
-    found = states.states(jobs, sweep_dir)
+    found = job_states.states(jobs, sweep_dir)
     log.info("\n".join(describe(jobs, found, sweep_dir)))
     return exit_code(found)
 
@@ -37,7 +37,7 @@ def tally(found: Mapping[str, State]) -> str:
 
 def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
     lines = [tally(found)]
-    reasons = states.reasons([name for name in found if found[name] in (State.FAILED, State.DIVERGED)], sweep_dir)
+    reasons = job_states.reasons([name for name in found if found[name] in (State.FAILED, State.DIVERGED)], sweep_dir)
     by_reason = defaultdict(list)
     for name, state in found.items():
         if state == State.RUNNING:

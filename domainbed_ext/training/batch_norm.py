@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from domainbed_ext.algorithms import Algorithm, bookkeeping
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.algorithms.addons import bookkeeping
 from domainbed_ext.training.setup import RunContext
 
 # As in the code of SWAD's authors.

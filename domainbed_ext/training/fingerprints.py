@@ -8,19 +8,18 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from domainbed_ext import algorithms, aliases, datasets, hparams_registry, plugin_code
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, digests
-from domainbed_ext.pipeline import batches
-from domainbed_ext.plugin_code import PluginCode
-from domainbed_ext.run_config import RunConfig
+from domainbed_ext import algorithms, datasets, hparams_registry
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.images import digests
+from domainbed_ext.datasets.loader import batches
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data
-from domainbed_ext.training import state
+from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.utils import plugin_code
+from domainbed_ext.utils.plugin_code import PluginCode
 
 _ITEMS_PER_DOMAIN = 256
-
-
-__getattr__ = aliases.moved_names(__name__)
 
 
 def plugin_source(args: TrainArgs) -> str | None:
@@ -53,8 +52,8 @@ def _sampled_fingerprint(args: TrainArgs) -> str:
     dataset_class, cpu = datasets.get_dataset_class(args.dataset), torch.device("cpu")
     own = {name: value for name, value in args.overrides.items() if name in dataset_class.hparam_space()}
     hparams = hparams_registry.resolve(args.algorithm, args.dataset, 0, 0, own) | {"data_augmentation": False}
-    digest, before = hashlib.sha256(), state.capture_random_state(cpu)
-    state.seed_everything(0)
+    digest, before = hashlib.sha256(), random_state.capture_random_state(cpu)
+    random_state.seed_everything(0)
     for domain in dataset_class(args.data_dir, [0], hparams).datasets:
         places = np.linspace(0, len(domain) - 1, min(len(domain), _ITEMS_PER_DOMAIN))
         items = [domain.tensors] if type(domain) is TensorDataset else (domain[int(place)] for place in places)
@@ -62,5 +61,5 @@ def _sampled_fingerprint(args: TrainArgs) -> str:
         for item in items:
             for part in item:
                 digest.update(torch.as_tensor(part).float().numpy().tobytes())
-    state.restore_random_state(before, cpu)
+    random_state.restore_random_state(before, cpu)
     return digest.hexdigest()[:12]

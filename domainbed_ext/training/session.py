@@ -11,26 +11,28 @@ import msgspec
 import torch
 from filelock import FileLock, Timeout
 
-from domainbed_ext import files, log, plugins
+from domainbed_ext import plugins
 from domainbed_ext.algorithms.derived import Derived
+from domainbed_ext.datasets.loader import stores
 from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProcess, UserError, examples
-from domainbed_ext.pipeline import stores
-from domainbed_ext.run_config import RunConfig
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import metrics, run, selection, states
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
 from domainbed_ext.runs.records import IN, Record, score_key
-from domainbed_ext.training import checkpoints, deriving, devices, fingerprints, new_process, resuming, setup
+from domainbed_ext.training import fingerprints, resume, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.chooser import Choice
-from domainbed_ext.training.builtin_hooks import Checkpoints, Progress, Records
-from domainbed_ext.training.linear_probe import LinearProbe
-from domainbed_ext.training.loggers import LOGGERS
-from domainbed_ext.training.speed import configs, cuda_graphs
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.hooks.builtin import Checkpoints, Progress, Records
+from domainbed_ext.training.hooks.loggers import LOGGERS
+from domainbed_ext.training.init import derive
+from domainbed_ext.training.init.linear_probe import LinearProbe
+from domainbed_ext.training.speed import configs, cuda_graphs, devices, new_process
 from domainbed_ext.training.speed.configs import PathFailed
 from domainbed_ext.training.trainer import HOOKS, Hook, Trainer
+from domainbed_ext.utils import files, log
 from domainbed_ext.version import __version__
 
 _CLASSES_SHOWN = 20
@@ -53,6 +55,10 @@ class TrainResult:
     metric: str
     validation: float
     scores: dict[str, dict[str, float | None]]
+
+    def __fspath__(self) -> str:
+        """Lets the result stand for its folder, wherever a function takes a run or a model."""
+        return str(self.folder)
 
     def __str__(self) -> str:
         metric = metrics.get_metric(self.metric)
@@ -104,13 +110,13 @@ def _train_here(config: RunConfig) -> TrainResult:
     folder.mkdir(parents=True, exist_ok=True)
     with _exclusive(folder):
         (folder / run_folder.QUEUED).unlink(missing_ok=True)
-        if earlier := resuming.earlier_header(folder):
+        if earlier := resume.earlier_header(folder):
             if earlier.info:
-                config = replace(config, hparams=resuming.hparams_as_started(config, earlier))
+                config = replace(config, hparams=resume.hparams_as_started(config, earlier))
             data = fingerprints.data_of(args, setup.load_dataset(args, config.hparams)[0])
             identity = Identity.of(args, config.setting, data)
-            resuming.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
-        if earlier and earlier.info and (damaged := checkpoints.damaged_model(folder)):
+            resume.check_same_run(folder, earlier, identity, fingerprints.imported_source(config))
+        if earlier and earlier.info and (damaged := saved_files.damaged_model(folder)):
             log.warn(f"{damaged} is damaged, so its run is trained again.")
             (folder / run_folder.DONE).unlink(missing_ok=True)
         if (folder / run_folder.DONE).exists():
@@ -126,7 +132,7 @@ def _train_here(config: RunConfig) -> TrainResult:
                 return result
             log.info(str(result))
         files.write_text(folder / run_folder.DONE, "done")
-        checkpoints.remove_resume_state(folder)
+        saved_files.remove_resume_state(folder)
     return result
 
 
@@ -136,7 +142,7 @@ def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
         raise Damaged(f"{folder} is marked as done, but {detail.rstrip('.')}. Choose another --output_dir.")
     if finished.header.args.metric != args.metric:
         log.warn(f"The run in {folder} selected by {finished.header.args.metric}. collect_results takes any --metric.")
-    checkpoints.remove_resume_state(folder)
+    saved_files.remove_resume_state(folder)
     result = _result(folder, finished.header, finished.records)
     log.info(f"The run in {folder} is already done.\n{result}")
     return result
@@ -149,7 +155,7 @@ def _train_on_a_path_that_works(config: RunConfig, device: torch.device, earlier
         parts = setup.prepare(config, device)
         starting: list[Hook] = [LinearProbe()] * config.starts_from_a_probe
         if config.args.parents or isinstance(parts.algorithm, Derived):
-            starting = [deriving.Deriving(deriving.load_parents(parts))]
+            starting = [derive.Deriving(derive.load_parents(parts))]
         if choice is None:
             log.info(_introduction(parts))
             resumed = earlier if (folder / run_folder.RESUME_STATE).exists() else None
@@ -190,7 +196,7 @@ def _train_on(parts: setup.RunContext, choice: Choice, folder: Path, starting: l
     # Users' hooks come first, so that the checkpoint holds what they have just done.
     added = [*HOOKS.values(), *(LOGGERS[name] for name in dict.fromkeys(parts.header.args.log_to))]
     trainer = Trainer(parts, folder, [*starting, *(hook() for hook in added), Checkpoints(), Records(), Progress()])
-    if saved := resuming.saved_state(folder, parts.header, parts.frozen_digest):
+    if saved := resume.saved_state(folder, parts.header, parts.frozen_digest):
         trainer.load_state_dict(saved)
     del saved
     trainer.train()
@@ -249,7 +255,7 @@ def _logged(folder: Path) -> Iterator[None]:
             yield
         except Diverged as cause:
             files.write_text(folder / run_folder.DIVERGED, f"{cause}\n")
-            checkpoints.remove_resume_state(folder)
+            saved_files.remove_resume_state(folder)
             raise
         except Exception as error:
             expected = isinstance(error, UserError)

@@ -7,25 +7,25 @@ from typing import NoReturn, Self
 import numpy as np
 import torch
 
-from domainbed_ext import aliases, datasets
+from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import MultipleDomainDataset, overlap, shared_groups
+from domainbed_ext.datasets import MultipleDomainDataset, groups
+from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split, split_domain
 from domainbed_ext.errors import UserError, is_out_of_memory, with_other_causes
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import warn
 from domainbed_ext.networks import frozen
-from domainbed_ext.pipeline.batches import RunData
-from domainbed_ext.run_config import RunConfig
-from domainbed_ext.runs import formats, selection
+from domainbed_ext.runs import selection, versions
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.training import devices, feature_cache, fingerprints, state, warm_start
-from domainbed_ext.training.speed import optimize
+from domainbed_ext.training import fingerprints, warm_start
+from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import devices, feature_cache, optimize
 from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.utils.log import warn
 from domainbed_ext.version import __version__
-
-__getattr__ = aliases.moved_names(__name__)
 
 
 @dataclass
@@ -78,7 +78,7 @@ class RunContext:
 
 
 def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
-    state.seed_everything(args.seed)  # some datasets are drawn from it
+    random_state.seed_everything(args.seed)  # some datasets are drawn from it
     dataset = datasets.get_dataset_class(args.dataset)(args.data_dir, args.test_envs, hparams)
     return dataset, split_domains(args, hparams, dataset)
 
@@ -90,7 +90,7 @@ def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainData
         for env in range(len(dataset))
     ]
     if isinstance(dataset, datasets.ImageDataset):
-        return shared_groups.kept_whole(dataset.index, splits, args.test_envs)
+        return groups.kept_whole(dataset.index, splits, args.test_envs)
     return splits
 
 
@@ -120,7 +120,7 @@ def prepare(config: RunConfig, device: torch.device) -> RunContext:
         fingerprints.imported_source(config),
     )
     info = RunInfo(
-        format_version=formats.RECORDS.version,
+        format_version=versions.RECORDS.version,
         package_version=__version__,
         title=dataset.title(args.data_dir),
         environments=dataset.configured(hparams).environments(args.data_dir),

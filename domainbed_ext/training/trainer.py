@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 import torch
 
 from domainbed_ext import plugins
+from domainbed_ext.datasets.loader.batches import STEPS_TO_PEAK
 from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.networks import frozen
-from domainbed_ext.pipeline.batches import STEPS_TO_PEAK
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
-from domainbed_ext.training import batch_norm, devices, evaluation, state
-from domainbed_ext.training.object_state import Attributes
+from domainbed_ext.training import batch_norm, evaluator
+from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.checkpoint.object_state import Attributes
 from domainbed_ext.training.setup import RunContext
-from domainbed_ext.training.speed import optimize
-from domainbed_ext.training.stepping import Stepper
+from domainbed_ext.training.speed import devices, optimize
+from domainbed_ext.training.stepper import Stepper
 
 
 class Hook:
@@ -133,7 +134,7 @@ class Trainer:
             with self._waits_reported():
                 self._call("on_step", values)
             if self.algorithm.wants_validation(step, steps):
-                self.algorithm.observe_validation(evaluation.validation_loss(parts))
+                self.algorithm.observe_validation(evaluator.validation_loss(parts))
             if step == steps - 1 and self.header.hparams.get("swad_final"):
                 batch_norm.estimate_for_swad(parts)
             if not is_checkpoint(step, steps, parts.checkpoint_freq, self.header.hparams["score_first_step"]):
@@ -166,7 +167,7 @@ class Trainer:
             "algorithm": {"model": frozen.changing_state(self.algorithm), **self._attributes.capture()},
             "frozen": self.parts.frozen_digest,
             "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
-            "random": state.capture_random_state(self.device),
+            "random": random_state.capture_random_state(self.device),
             "loss_scale": scaler and scaler.state_dict(),
         }
 
@@ -176,7 +177,7 @@ class Trainer:
         self._attributes.restore(saved["algorithm"], self.device)
         for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
             self._hook_attributes[name].restore(saved["hooks"][name], self.device)
-        state.restore_random_state(saved["random"], self.device)
+        random_state.restore_random_state(saved["random"], self.device)
         if (scaler := optimize.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
             scaler.load_state_dict(saved["loss_scale"])
         info, began = self.parts.info, saved["header"]["run"]
@@ -204,7 +205,7 @@ class Trainer:
     def _make_record(self, means: dict[str, float], step_time: float) -> Record:
         parts, step, started = self.parts, self.step, time.perf_counter()
         _check_finite(means, step)
-        scores = evaluation.score(parts, evaluation.passes(parts), step)
+        scores = evaluator.score(parts, evaluator.passes(parts), step)
         # The target's scores must not decide anything, this included.
         _check_finite({f"a score on {parts.info.domains[e]}": scores[score_key(e, OUT)] for e in parts.sources}, step)
         metric = self.header.args.metric

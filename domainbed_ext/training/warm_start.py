@@ -10,21 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import datasets
-from domainbed_ext.algorithms import Algorithm, addons, bookkeeping
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.algorithms.addons import bookkeeping, catalog
 from domainbed_ext.algorithms.derived import Derived, Soup
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.digests import file_digests
+from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import info, warn
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import float_tensors
-from domainbed_ext.run_config import RunConfig
-from domainbed_ext.runs import formats, model_file
+from domainbed_ext.runs import model_file, versions
 from domainbed_ext.runs.header import RunInfo, StartingModel
-from domainbed_ext.training import torch_files
+from domainbed_ext.training.checkpoint import torch_files
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.utils.log import info, warn
 
 # These shape the weights, and must stay.
 _FIXED = ("backbone", "lora_rank", "nonlinear_classifier")
@@ -48,7 +49,7 @@ def inherited(run: str, dataset: str, typed: Hparams) -> Hparams:
 
 
 def _load(run: str) -> dict[str, Any]:
-    return torch_files.load(model_file.model_path(Path(run)), formats.MODEL)
+    return torch_files.load(model_file.model_path(Path(run)), versions.MODEL)
 
 
 def parent_of(config: RunConfig) -> "Parent | None":
@@ -71,7 +72,7 @@ class Parent:
         """The run's algorithm, with the weights that the parent predicts with."""
         parent = torch_files.algorithm_of(self._saved)
         parent = parent.members[0] if isinstance(parent, Soup) else parent
-        if isinstance(parent, Derived) or len(addons.trained_featurizers(parent)) != 1:
+        if isinstance(parent, Derived) or len(catalog.trained_featurizers(parent)) != 1:
             raise UserError(f"{self._run} is not one network with a featurizer, so no run can start from it.")
         bookkeeping.adopt_average(parent)
         child = config.build_algorithm(dataset, pretrained=not config.args.init_from)
@@ -84,7 +85,7 @@ class Parent:
         return child
 
     def _copy_backbone(self, parent: Algorithm, child: Algorithm) -> None:
-        weights = addons.trained_featurizers(parent)[0].network.state_dict()
+        weights = catalog.trained_featurizers(parent)[0].network.state_dict()
         try:
             for featurizer in (module for module in child.modules() if isinstance(module, Featurizer)):
                 featurizer.network.load_state_dict(weights)
@@ -97,7 +98,7 @@ class Parent:
         theirs, ours = _linear_layers(parent, None), _linear_layers(child, skipped)
         heads = [name for name, layer in theirs.items() if layer.out_features == len(parent.class_names)]
         same = type(parent) is type(child) and theirs.keys() == ours.keys()
-        if not heads or not (same or (addons.linear_heads(parent) and addons.linear_heads(child))):
+        if not heads or not (same or (catalog.linear_heads(parent) and catalog.linear_heads(child))):
             raise UserError(f"The head of {self._run} does not fit {type(child).__name__}. Train with its algorithm.")
         rows = {
             label: parent.class_names.index(n) for label, n in enumerate(child.class_names) if n in parent.class_names
@@ -107,8 +108,8 @@ class Parent:
         for name, layer in ours.items():
             if same and name not in heads:
                 layer.load_state_dict(theirs[name].state_dict())
-            elif same or layer in addons.linear_heads(child):
-                sources = [theirs[name]] if same else addons.linear_heads(parent)
+            elif same or layer in catalog.linear_heads(child):
+                sources = [theirs[name]] if same else catalog.linear_heads(parent)
                 _take_rows(layer.weight, [source.weight for source in sources], rows)
                 if layer.bias is not None:
                     zeros = torch.zeros(len(parent.class_names))

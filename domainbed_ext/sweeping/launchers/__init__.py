@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext import limits, plugins
+from domainbed_ext import plugins
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.log import warn
 from domainbed_ext.sweeping.launchers import commands
 from domainbed_ext.sweeping.launchers.base import LAUNCHERS, Launcher
+from domainbed_ext.utils import limits
+from domainbed_ext.utils.log import warn
 
 
 def options() -> dict[str, dataclasses.Field[Any]]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar
 
-from domainbed_ext import log
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers import workers
 from domainbed_ext.sweeping.launchers.base import Launcher, Positive, option, register_launcher
+from domainbed_ext.utils import log
 
 
 @register_launcher("dummy")
@@ -48,7 +48,7 @@ class InWorkers(Launcher):
         workers.run_in_workers(tasks, [device | threads for device in self.devices()], on_failure, self._idle)
 
     def check(self, template: TrainArgs) -> None:
-        from domainbed_ext.training import devices  # imports torch
+        from domainbed_ext.training.speed import devices  # imports torch
 
         devices.check(template.device)
 

@@ -8,12 +8,12 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from domainbed_ext import log
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher, Positive, option, register_launcher
 from domainbed_ext.sweeping.slurm_queue import SlurmOptions
+from domainbed_ext.utils import log
 
 
 @register_launcher("slurm")

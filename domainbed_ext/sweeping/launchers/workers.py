@@ -18,10 +18,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from domainbed_ext import log
 from domainbed_ext.errors import NeedsNewProcess
-from domainbed_ext.progress import duration
-from domainbed_ext.training import new_process
+from domainbed_ext.training.speed import new_process
+from domainbed_ext.utils import log
+from domainbed_ext.utils.progress import duration
 
 # It must pickle, and returns an exit code.
 Task = Callable[[], int]

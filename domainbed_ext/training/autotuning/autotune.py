@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from domainbed_ext import files
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.utils import files
 
 REQUEST = "request.pickle"
 PLAIN_SECONDS = 1800.0

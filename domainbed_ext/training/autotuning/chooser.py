@@ -13,15 +13,15 @@ import msgspec
 import torch
 from filelock import FileLock
 
-from domainbed_ext import files, log, plugins
-from domainbed_ext.cache_dir import verdicts_dir
+from domainbed_ext import plugins
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.training import devices
 from domainbed_ext.training.autotuning import autotune, worker
 from domainbed_ext.training.setup import RunContext
-from domainbed_ext.training.speed import configs
+from domainbed_ext.training.speed import configs, devices
 from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.utils import files, log
+from domainbed_ext.utils.cache_dir import verdicts_dir
 from domainbed_ext.version import __version__
 
 # Autotuning costs a GPU a few minutes of compiling, and a CPU some tens of steps.

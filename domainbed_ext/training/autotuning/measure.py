@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.networks import frozen
-from domainbed_ext.training import devices, setup, state
-from domainbed_ext.training.speed import optimize
+from domainbed_ext.training import setup
+from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.speed.cuda_graphs import STEPS_BEFORE_CAPTURE
-from domainbed_ext.training.stepping import Stepper
+from domainbed_ext.training.stepper import Stepper
 
 _STEPS_SEARCHED_FOR_STAGES = 2000
 _SAMPLES = 3
@@ -39,7 +40,7 @@ class Probe:
     ) -> None:
         self._device, self._clock = parts.data.device, clock
         args = parts.header.args
-        state.seed_everything(args.seed)
+        random_state.seed_everything(args.seed)
         self.algorithm = parts.config.build_algorithm(parts.dataset).train()
         optimize.apply(self.algorithm, path, self._device)
         self._stepper = Stepper(self.algorithm, parts.data, parts.domains_per_step, path)
@@ -58,7 +59,7 @@ class Probe:
         losses: list[float] = []
         for turn in range(self._rounds):
             for stage in self._stages:
-                state.seed_everything(len(losses))
+                random_state.seed_everything(len(losses))
                 losses.append(self._loss(stage, turn))
         self._stepper.draws_on_device = usual
         changes = defaultdict(list)
@@ -74,7 +75,7 @@ class Probe:
 
     def seconds_per_step(self) -> float:
         """Of a warm path, with each stage at its share of the run's steps."""
-        state.seed_everything(0)
+        random_state.seed_everything(0)
         total = 0.0
         for stage, count in self._stages.items():
             samples = [self._time(stage, 1)]

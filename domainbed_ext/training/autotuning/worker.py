@@ -16,10 +16,12 @@ from torch import Tensor
 
 from domainbed_ext import plugins
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.run_config import RunConfig
-from domainbed_ext.training import devices, setup, state
+from domainbed_ext.training import setup
 from domainbed_ext.training.autotuning import autotune
 from domainbed_ext.training.autotuning.measure import Probe, Trace
+from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import devices
 from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, first_line
 
 # A candidate may be this many times as far from the plain path as half precision itself is from full, within these
@@ -109,11 +111,11 @@ def _outcomes(request: autotune.Request, folder: Path, first: int) -> Iterator[a
 def run_here(request: autotune.Request) -> list[autotune.Outcome]:
     """For a GPU that no other process may open. Nothing guards against a crash or a hang."""
     device = devices.choose(request.device)
-    before = state.capture_random_state(device)
+    before = random_state.capture_random_state(device)
     with tempfile.TemporaryDirectory() as name:
         outcomes = _outcomes(request, Path(name), 0)
         found = [plain := next(outcomes), *([] if plain.problem else outcomes)]
-    state.restore_random_state(before, device)
+    random_state.restore_random_state(before, device)
     return found
 
 

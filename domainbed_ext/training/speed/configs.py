@@ -9,9 +9,8 @@ from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.derived import Derived
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.log import warn, warn_once
-from domainbed_ext.training import devices
-from domainbed_ext.training.speed import fold_bn
+from domainbed_ext.training.speed import devices, fold_bn
+from domainbed_ext.utils.log import warn, warn_once
 
 SWITCHES = ("fold_bn", "compile", "cuda_graphs")
 _WORDS = {

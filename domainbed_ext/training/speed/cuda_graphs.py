@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.pipeline.batches import Batch
 from domainbed_ext.training.speed.configs import PathFailed
 
 Step = Callable[[str, Batch], dict[str, Tensor]]

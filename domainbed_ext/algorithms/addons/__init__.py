@@ -1,0 +1,1 @@
+"""What any algorithm can take by hyperparameter: weight averaging, a schedule and style augmentation."""

@@ -1,0 +1,1 @@
+"""Published methods that CMCL and VAUE are compared with."""

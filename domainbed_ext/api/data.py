@@ -1,0 +1,1 @@
+"""The functions that fetch and inspect datasets."""

@@ -1,0 +1,54 @@
+"""The function that trains one run."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from domainbed_ext import datasets, hparam
+from domainbed_ext.api.command import SPLIT, command, merge_split
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.utils.options import MAY_BE_EMPTY
+
+if TYPE_CHECKING:
+    from domainbed_ext.training.session import TrainResult
+
+Domains = Annotated[list[int | str], MAY_BE_EMPTY]
+
+
+@command(TrainArgs, [SPLIT])
+def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, **options: Any) -> "TrainResult":
+    """Trains one algorithm with some domains held out. Run again, it resumes the run, or only reads a finished one.
+
+    Args:
+        test_envs: The held-out domains, by number or name. Give none to train on all domains. By default the first
+            domain is held out, if there are several.
+
+    Returns:
+        The selected step, its source validation score, and the targets' scores.
+
+    Raises:
+        UserError: For bad input.
+        Diverged: If a loss or a source domain's score is not finite.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> result = domainbed_ext.train(
+        ...     dataset="DemoDigits", algorithm="VAUE", test_envs="photo", steps=3, output_dir="runs/vaue",
+        ...     hparams={"batch_size": 8, "image_size": 16, "backbone": "convnet"},
+        ... )
+        >>> 0 <= result.scores["photo"]["accuracy"] <= 1
+        True
+    """
+    args = TrainArgs(**merge_split(options))
+    if args.init_from:
+        from domainbed_ext.training import warm_start  # imports torch
+
+        args.hparams = hparam.format_overrides(warm_start.inherited(args.init_from, args.dataset, args.overrides))
+    # DomainBed's README spells the flag `--test_env`.
+    targets = test_envs if test_env is None else test_env
+    if targets is None:
+        has_several_domains = datasets.num_environments(args.dataset, args.data_dir, args.overrides) > 1
+        targets = [0] if has_several_domains else []
+    args.test_envs = datasets.resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
+    args.check()
+    from domainbed_ext.training import session  # imports torch
+
+    return session.train(args)

@@ -1,0 +1,1 @@
+"""Checks for images that several domains share."""

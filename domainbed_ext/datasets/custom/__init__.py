@@ -1,0 +1,1 @@
+"""The user's own images, in folders or listed in a sheet."""

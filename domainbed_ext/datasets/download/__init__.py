@@ -1,0 +1,1 @@
+"""Downloads the benchmarks and puts their files in place."""

@@ -1,0 +1,1 @@
+"""Single image files: decoding, hashing and transforming them."""

@@ -1,0 +1,1 @@
+"""Turns an index of files into batches on the device, through a cache."""

@@ -1,1 +1,0 @@
-"""`download`: where the datasets are, and how they get into place."""

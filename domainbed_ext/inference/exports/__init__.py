@@ -1,0 +1,1 @@
+"""Exports a model to a file that loads without this package."""

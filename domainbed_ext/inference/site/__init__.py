@@ -1,0 +1,1 @@
+"""Checks a model at a new site."""

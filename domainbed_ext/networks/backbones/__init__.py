@@ -1,0 +1,1 @@
+"""Builds backbones and loads their weights."""

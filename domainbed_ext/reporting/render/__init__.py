@@ -1,0 +1,1 @@
+"""Writes tables as text, LaTeX, HTML and figures."""

@@ -1,0 +1,1 @@
+"""Builds tables from runs."""

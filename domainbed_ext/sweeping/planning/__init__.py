@@ -1,0 +1,1 @@
+"""Turns flags and recipes into jobs."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of domain generalization: files, logs, text and limits."""

@@ -1,0 +1,91 @@
+"""One site, patients at several sites, and near duplicates."""
+
+import io
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from domainbed_ext.datasets.checks import near_duplicates
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.training import setup
+from domainbed_ext.training.config import RunConfig
+from tests.support.helpers import TINY, command, launch, main_tables, make_folder, records, train, write_picture
+
+
+def sheet(folder, **columns):
+    frame = pd.DataFrame(columns)
+    frame["path"], frame["label"] = [f"{n}.png" for n in frame.index], ["ab"[n % 2] for n in frame.index]
+    for number, path in enumerate(frame.path):
+        write_picture(folder / path, label=number % 2)
+    frame.to_csv(folder / "labels.csv", index=False)
+    return folder / "labels.csv"
+
+
+@pytest.mark.parametrize("heading", ["domain", "note"])
+def test_one_site_trains_what_needs_no_domains_and_says_what_that_shows(heading, tmp_path, said):
+    labels = sheet(tmp_path, **{heading: ["north"] * 20})
+    assert train(labels, tmp_path / "run", dataset="Manifest") == 0
+    output = said()
+    assert "no evidence about a new site" in output and ("no column named" in output) == (heading == "note")
+    assert records(tmp_path / "run")[0]["args"]["test_envs"] == []
+    assert train(labels, tmp_path / "cmcl", dataset="Manifest", algorithm="CMCL") == 2 and "such as ERM" in said()
+    assert train(labels, tmp_path / "held", dataset="Manifest", test_envs=0) == 2 and "none can be held" in said()
+    assert launch(labels, tmp_path / "sweep", datasets="Manifest") == 2 and "none can be held" in said()
+
+
+def test_a_column_that_may_hold_the_sites_is_not_passed_over_unasked(tmp_path, said):
+    labels = sheet(tmp_path, hospital=["north", "south"] * 10)
+    assert train(labels, tmp_path / "run", dataset="Manifest") == 2
+    assert re.search('"domain_column": "".*"domain_column": "hospital"', said())
+    assert train(labels, tmp_path / "run", dataset="Manifest", hparams={"domain_column": ""}) == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_patient_at_several_sites_is_on_one_side_of_every_split(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    labels = sheet(tmp_path, domain=random.choice(list("xyzw"), 160), group=random.integers(70, size=160))
+    frame = pd.read_csv(labels).set_index("path")
+    config = RunConfig.of(TrainArgs(str(labels), "Manifest", trial_seed=seed, hparams='{"image_size": 16}'))
+    dataset, splits = setup.load_dataset(config.args, config.hparams)
+    sources = list(zip(dataset.index.domains, splits, strict=True))[1:]
+    trained, validated = ([d.paths[at] for d, own in sources for at in getattr(own, part)] for part in ("inner", "out"))
+    tested = set(frame.group[frame.domain == "w"])
+    sides = set(frame.group[trained]), set(frame.group[validated]), tested
+    assert all(sides) and len(set.union(*sides)) == sum(map(len, sides))
+    at_sources = frame[frame.domain != "w"]
+    assert sorted(trained + validated) == sorted(at_sources.index[~at_sources.group.isin(tested)])
+    assert sum(split.left_out for split in splits) == at_sources.group.isin(tested).sum()
+
+
+def test_the_images_left_out_are_counted_under_the_table(tmp_path, said):
+    labels = sheet(tmp_path, domain=["x"] * 20 + ["y"] * 20, group=[*range(20), 0, 0, 1, *range(23, 40)])
+    assert train(labels, tmp_path / "run", dataset="Manifest") == 0 and "Left out 3 source images" in said()
+    assert any(note.endswith("in its target too: 3.") for note in main_tables(tmp_path / "run")[0].notes)
+    own = {"groups_within_domains": True}
+    assert train(labels, tmp_path / "run", dataset="Manifest", hparams=own) == 2 and "the data has changed" in said()
+
+
+def test_the_search_finds_the_pairs_that_comparing_all_does():
+    random = np.random.default_rng(0)
+    bits = random.random((400, near_duplicates.BITS)) < 0.5
+    bits[300:] = bits[:100] ^ (random.random((100, near_duplicates.BITS)) < np.linspace(0, 0.05, 100)[:, None])
+    bits[200:210] = bits[200]
+    close = (bits[:, None] != bits).sum(2) <= near_duplicates.MOST_DIFFERENT_BITS
+    expected = {tuple(np.flatnonzero(row)) for row in close if row.sum() > 1}
+    assert set(map(tuple, near_duplicates.groups(np.packbits(bits, axis=1)))) == expected and len(expected) == 101
+
+
+def test_a_smaller_jpeg_copy_in_another_domain_is_listed(tmp_path, said):
+    data = make_folder(tmp_path / "data")
+    pixels = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
+    original, content = Image.fromarray(pixels).resize((200, 200), Image.Resampling.BICUBIC), io.BytesIO()
+    original.save(data / "art/cat/big.png")
+    original.resize((120, 120)).save(content, "JPEG", quality=70)
+    (data / "photo/dog/=small.jpg").write_bytes(content.getvalue())
+    flags = {"dataset": "ImageFolder", "data_dir": data, "hparams": TINY | {"image_size": 64}}
+    assert command("inspect_data", output_dir=tmp_path / "out", **flags) == 0 and "1 set of near duplicates" in said()
+    listed = pd.read_csv(tmp_path / "out/ImageFolder_near_duplicates.csv")
+    assert listed[["domain", "label"]].values.tolist() == [["art", "cat"], ["photo", "dog"]]

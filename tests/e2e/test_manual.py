@@ -1,0 +1,133 @@
+"""The tutorials' commands, on small data with a small DINOv2; the reference; and the links."""
+
+import doctest
+import importlib.util
+import inspect
+import io
+import json
+import pydoc
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import domainbed_ext
+from domainbed_ext import algorithms
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.scripts import cli
+from domainbed_ext.sweeping.planning import request
+from tests.support.helpers import ROOT, main_tables, make_folder, records, run_folders, train
+from tests.support.shapes_plugin import Plain
+
+PACS = ("art_painting", "cartoon", "photo", "sketch")
+
+
+@pytest.fixture
+def follow(hub_model, tmp_path, monkeypatch):
+    """Writes a tutorial's files, runs our commands in this process, and returns the other commands."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    small = {"backbone": hub_model("dinov2"), "image_size": 16}
+
+    def shortened(words):
+        if words[0] == "train":
+            return ["--steps", "4", "--hparams", json.dumps(json.loads(words[words.index("--hparams") + 1]) | small)]
+        flags = ["--steps", "2", "--n_trials", "1", "--hparams", json.dumps(small), "--command_launcher", "in_process"]
+        return flags if words[0] == "sweep" else []
+
+    def run(page):
+        others = []
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+            if named := re.match(r"# (\w+\.\w+)\n", block):
+                Path(named[1]).write_text(block)
+                importlib.invalidate_caches()
+            for line in block.replace("\\\n", "").splitlines() if language == "bash" else []:
+                program, *words = shlex.split(line)
+                if program == "domainbed-ext":
+                    assert cli.main([*words, *shortened(words)]) == 0, line
+                else:
+                    others.append(line)
+        return others
+
+    return run
+
+
+def test_reproduce_a_table_and_add_your_own_method(follow, said, own_registries):
+    make_folder(Path("data/PACS"), PACS, classes="abcdefg", per_class=2)
+    assert follow("reproducing.md") == []
+    assert re.findall(r"About to launch (\d+) jobs", said()) == ["16", "4"]
+    assert all(records(run)[0]["run"]["cached_prefix"] for run in run_folders("runs/pacs"))
+    (mine,) = main_tables("runs/pacs", recipe="mine")
+    assert mine.rows[1].label == "EvenLosses" and mine.rows[1].against_control is not None
+    assert "EvenLosses" in Path("runs/pacs/results_fragment.tex").read_text()
+
+
+def test_from_a_csv_to_a_deployed_model(follow):
+    files = sorted(make_folder(Path("PACS"), PACS, per_class=7).glob("*/*/*"))
+    rows = pd.DataFrame({"path": file, "label": file.parts[2], "domain": file.parts[1]} for file in files)
+    rows[rows.domain != "sketch"].to_csv("labels.csv", index=False)
+    rows[rows.domain == "sketch"].to_csv("new_site.csv", index=False)
+    (line,) = follow("deploying.md")
+    line = line.replace("python", f"{shlex.quote(sys.executable)} -X importtime", 1)
+    done = subprocess.run(line, shell=True, capture_output=True, text=True, check=True)
+    assert "| onnxruntime\n" in done.stderr and "| torch\n" not in done.stderr
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(done.stdout)), pd.read_csv("predictions.csv"), atol=1e-5)
+
+
+def test_the_plugin_page_and_the_readmes_method_run_as_written(tmp_path, monkeypatch, own_registries, data):
+    monkeypatch.syspath_prepend(tmp_path)
+    for module, page in (("my_lab", "docs/extending.md"), ("readme_method", "README.md")):
+        (tmp_path / f"{module}.py").write_text(
+            "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
+        )
+    algorithms.register_algorithm(Plain)
+    for name in ("SmoothedERM", "Smoothed", "Plain"):
+        assert train(data, tmp_path / name, algorithm=name, plugins=["my_lab", "readme_method"]) == 0
+        first, *_, last = records(tmp_path / name)
+        assert last["lowest_loss"] <= first["loss"] and last["env0_in_top2_accuracy"] >= last["env0_in_acc"]
+
+
+DOCUMENTED = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.M)
+
+
+@pytest.fixture(scope="module")
+def with_a_run(tmp_path_factory):
+    home, hparams = tmp_path_factory.mktemp("examples"), {"backbone": "convnet", "image_size": 16, "batch_size": 4}
+    domainbed_ext.train(dataset="DemoDigits", test_envs="photo", steps=1, hparams=hparams, output_dir=home / "runs/erm")
+    return home
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_the_examples_in_the_docstrings_run(name, with_a_run, monkeypatch, own_registries):
+    monkeypatch.chdir(with_a_run)
+    documented = pydoc.locate(name)
+    assert documented.__doc__
+    for example in doctest.DocTestFinder().find(documented, extraglobs={"__name__": "example"}):
+        assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_reference_has_the_registrys_hyperparameters_and_the_whole_api():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert runpy.run_path(str(ROOT / "docs/fill_reference.py"))["filled"](text) == text
+    assert all(f"domainbed_ext.{name}" in DOCUMENTED for name in domainbed_ext.__all__ if not name.startswith("_"))
+
+
+def test_the_api_names_each_of_the_commands_flags_as_a_keyword():
+    assert TrainArgs.__dataclass_fields__.keys() <= inspect.signature(domainbed_ext.train).parameters.keys()
+    assert {*request.FLAGS, *request.ACTIONS} <= inspect.signature(domainbed_ext.sweep).parameters.keys()
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), ROOT / "results/README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            broken += [(page.name, file, anchor)] * (not target.exists() or anchor not in {"", *anchors})
+    assert broken == []

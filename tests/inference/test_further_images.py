@@ -1,0 +1,47 @@
+"""A sweep's selected models on a further labelled folder."""
+
+import shutil
+
+import pytest
+
+import domainbed_ext
+from domainbed_ext.errors import UserError
+from domainbed_ext.inference import labelled
+from tests.support.helpers import command, launch, make_folder
+
+
+@pytest.fixture(scope="module")
+def sweep(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("further") / "sweep"
+    assert launch(data, folder, n_hparams=2) == 0
+    return folder
+
+
+def test_each_cell_is_its_selected_models_score_on_its_targets_copies(sweep, tmp_path, monkeypatch, said):
+    copies = make_folder(tmp_path / "noisy", classes=("dog", "cat", "fox"), per_class=4)
+    cells = domainbed_ext.collect(sweep, images=copies).dropna(subset="folders").query("column != 'Avg'")
+    assert len(cells) == 3
+    for cell in cells.itertuples():
+        expected = domainbed_ext.evaluate(cell.folders, images=copies)[cell.column]["accuracy"]
+        assert cell.accuracy == pytest.approx(100 * expected)
+    monkeypatch.delattr(labelled, "score_index")  # the scores are kept
+    assert command("collect_results", input_dir=sweep, images=copies) == 0 and "tested on noisy" in said()
+    shutil.rmtree(copies / "art")
+    with pytest.raises(UserError, match="lacks the target art"):
+        domainbed_ext.collect(sweep, images=copies)
+
+
+def test_the_protocol_names_no_share_of_the_target_that_was_not_scored(sweep, data, said):
+    assert command("collect_results", input_dir=sweep, images=data) == 0
+    assert "Protocol: DomainBed's split. Selection" in said()
+
+
+def test_images_that_trained_a_model_are_marked(sweep, data, said):
+    assert command("collect_results", input_dir=sweep, images=data / "art") == 0
+    assert "all of art (12 of whose images trained a model" in said()
+
+
+def test_a_sweep_without_models_says_so(data, tmp_path):
+    assert launch(data, tmp_path, test_envs="art", keep_models="none") == 0
+    with pytest.raises(UserError, match="--keep_models none"):
+        domainbed_ext.collect(tmp_path, images=data)

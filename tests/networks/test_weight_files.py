@@ -1,0 +1,89 @@
+"""Backbones' weights from checkpoint files."""
+
+import argparse
+import random
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+from domainbed_ext.errors import UserError
+from domainbed_ext.networks import Featurizer
+from tests.support.helpers import (
+    SMALL_RESNET,
+    assert_same_weights,
+    train,
+    weights,
+)
+
+
+@pytest.fixture(scope="module")
+def state():
+    return timm.create_model("test_resnet").state_dict()
+
+
+def prefixed(prefix, state, factor=1):
+    return {prefix + key: factor * value for key, value in state.items()}
+
+
+def loaded(path, backbone="test_resnet", side=32):
+    return Featurizer((3, side, side), {"backbone": backbone, "weights": str(path)}).network.state_dict()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda s: {"state_dict": s, "args": argparse.Namespace(lr=0.1), "epoch": 3, "metric": np.float64(0.5)},
+        lambda s: {"state_dict": prefixed("", s, 2), "state_dict_ema": s},
+        lambda s: {"state_dict": prefixed("module.encoder_k.", s, 2) | prefixed("module.encoder_q.", s)},
+        lambda s: {"model": s, "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
+        lambda s: prefixed("_orig_mod.module.", s),
+        lambda s: {"model_dict": prefixed("featurizer.network.", s) | prefixed("network.0.network.", s)},
+    ],
+    ids=["timm", "timm's average", "MoCo", "model", "compiled", "DomainBed"],
+)
+def test_checkpoints_as_training_scripts_save_them(form, state, tmp_path):
+    torch.save(form(state), tmp_path / "weights.pth")
+    assert_same_weights(loaded(tmp_path / "weights.pth"), {k: v for k, v in state.items() if not k.startswith("fc.")})
+
+
+@pytest.mark.parametrize("hparams", [SMALL_RESNET, {"backbone": "convnet"}])
+def test_our_own_model_gives_the_backbone_that_it_predicts_with(hparams, data, tmp_path):
+    assert train(data, tmp_path, algorithm="VAUE", steps=2, hparams=hparams) == 0
+    prefix = "average.model.0.network."
+    averaged = {key.removeprefix(prefix): value for key, value in weights(tmp_path).items() if key.startswith(prefix)}
+    assert_same_weights(loaded(tmp_path / "model.pkl", hparams["backbone"]), averaged)
+
+
+def test_timm_converts_the_keys_that_it_knows(tmp_path):
+    state = timm.create_model("test_convnext", num_classes=0).state_dict()
+    renamed = {
+        "stem.": "downsample_layers.0.",
+        "head.norm.": "norm.",
+        "conv_dw": "dwconv",
+        "mlp.fc": "pwconv",
+        "blocks.": "",
+    }
+    renamed = {f"stages.{n}.downsample.": f"downsample_layers.{n}." for n in (1, 2, 3)} | renamed
+    original = dict(state)
+    for ours, theirs in renamed.items():
+        original = {key.replace(ours, theirs): value for key, value in original.items()}
+    torch.save({"model": original}, tmp_path / "original.pth")
+    assert_same_weights(loaded(tmp_path / "original.pth", "test_convnext", 64), state)
+
+
+def test_weights_that_do_not_load_get_their_true_cause(state, tmp_path):
+    torch.save({"state_dict": state, "config": random.Random()}, tmp_path / "objects.pth")
+    (tmp_path / "pointer.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
+    torch.save({"epoch": 3}, tmp_path / "empty.pth")
+    torch.save({key: value for key, value in state.items() if "layer4" not in key}, tmp_path / "part.pth")
+    causes = {
+        "objects": "Python objects .random.Random",
+        "pointer": "Git LFS",
+        "empty": "no tensors",
+        "part": "missing.*layer4",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            loaded(tmp_path / f"{name}.pth")

@@ -1,0 +1,57 @@
+"""Trains in forked children, and kills each with SIGKILL at a random moment, until the run is done.
+
+python -m tests.support.killer SEED [train's flags]. Prints where each kill fell. Forking spares each try the imports.
+"""
+
+import os
+import random
+import signal
+import sys
+
+import torch._dynamo  # noqa: F401  (the optimisers import it on first use)
+
+from domainbed_ext.scripts import train
+from domainbed_ext.training import (
+    evaluator,
+    session,  # noqa: F401
+    stepper,
+)
+
+
+def die_at_call(owner, name, number, before_dying):
+    real, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def counted(*arguments):
+        if next(calls) == number:
+            before_dying(*arguments)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
+    setattr(owner, name, counted)
+
+
+def leave_half(descriptor):
+    os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+
+
+PLACES = {
+    "write": (os, "fsync", leave_half),
+    "step": (stepper.Stepper, "__call__", lambda *_: None),
+    "evaluation": (evaluator, "gather", lambda *_: None),
+    "rename": (os, "replace", lambda *_: None),
+}
+
+if __name__ == "__main__":
+    chance = random.Random(int(sys.argv[1]))
+    for attempt in range(200):
+        place = list(PLACES)[attempt % len(PLACES)]
+        owner, name, before_dying = PLACES[place]
+        number = chance.randint(1, 16 if place == "evaluation" else 7)
+        if (child := os.fork()) == 0:
+            die_at_call(owner, name, number, before_dying)
+            os._exit(train.main(sys.argv[2:]))
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if code != -signal.SIGKILL:
+            sys.exit(code)
+        print(f"killed in a {place}", flush=True)
+    sys.exit("The run makes no progress.")

@@ -1,0 +1,161 @@
+"""Successive halving, and sweeps with one source."""
+
+import shlex
+import shutil
+
+import pytest
+
+import domainbed_ext
+from domainbed_ext.api import sweeps as api
+from domainbed_ext.command_launchers import Launcher, register_launcher
+from domainbed_ext.errors import UserError
+from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.tables.presentation import Presentation
+from domainbed_ext.runs import halving
+from domainbed_ext.sweeping import estimate
+from tests.support.helpers import (
+    TINY,
+    assert_same_weights,
+    command,
+    interrupted_after,
+    launch,
+    main_tables,
+    records,
+    run_folders,
+    sweep_flags,
+    untimed,
+    weights,
+)
+
+SEARCH = {"n_hparams": 16, "steps": 16, "checkpoint_freq": 2, "test_envs": 0, "keep_models": "best"}
+SEARCH |= {"hparams": TINY | {"score_train_splits": False}}
+
+
+def finished(sweep):
+    return sorted(path.parent.name for path in sweep.glob("*/done"))
+
+
+@pytest.fixture(scope="module")
+def sweeps(data, tmp_path_factory):
+    home = tmp_path_factory.mktemp("halving")
+    assert launch(data, home / "whole", **SEARCH) == launch(data, home / "halved", halving=True, **SEARCH) == 0
+    return home
+
+
+@pytest.mark.parametrize(
+    ("steps", "frequency"), [(5001, 300), (5001, 100), (500, 125), (8, 1), (300, 100), (12000, 300)]
+)
+def test_sixteen_samples_or_more_train_at_most_two_fifths_of_the_steps(steps, frequency):
+    for samples in range(16, 200):
+        rungs = halving.rungs(samples, steps, frequency)
+        assert halving.share_trained(samples, steps, rungs) <= 0.4 and all(r.step % frequency == 0 for r in rungs)
+    with pytest.raises(UserError, match="--checkpoint_freq to 62 or less"):
+        halving.rungs(16, 500, 250)
+
+
+def test_the_survivors_are_the_best_on_the_sources_and_bit_for_bit_the_runs_they_would_have_been(sweeps):
+    alive = run_folders(sweeps / "whole")
+    for step, kept in [(2, 8), (4, 4), (8, 2)]:
+        ranked = {
+            run: (
+                max(r["env1_out_acc"] + r["env2_out_acc"] for r in records(run) if r["step"] <= step),
+                records(run)[0]["args"]["hparams_seed"],
+            )
+            for run in alive
+        }
+        alive = sorted(alive, key=ranked.get)[-kept:]
+    assert finished(sweeps / "halved") == sorted(run.name for run in alive)
+    for run in alive:
+        assert untimed(run) == untimed(sweeps / "halved" / run.name)
+        assert_same_weights(*(weights(folder, "model_best.pkl") for folder in (run, sweeps / "halved" / run.name)))
+    assert sum(records(run)[-1]["step"] + 1 for run in run_folders(sweeps / "halved")) == 94
+
+
+def test_status_and_tables_say_so_and_a_replay_gives_the_same_cell(sweeps, said):
+    assert command("sweep", "status", output_dir=sweeps / "halved") == 0 and "2 done, 14 stopped early." in said()
+    report = collect(sweeps / "halved", look=Presentation(columns=["steps"]))
+    (table,), oracle = main_tables(sweeps / "halved"), next(t for t in report.tables if "oracle" in t.rule)
+    assert "stopped 14 of 16 runs of ERM early" in " ".join(table.notes) and not report.left_out
+    assert "samples per trial: 16" in " ".join(table.notes) and "selects otherwise than halving" in " ".join(
+        oracle.notes
+    )
+    replay = main_tables(sweeps / "whole", look=Presentation(columns=["steps"], replay_halving=True))[0]
+    (whole, replayed), told = replay.rows, " ".join(replay.notes)
+    assert 'would have stopped 14 of 16 runs of "ERM, halved"' in told and "The search was halved" not in told
+    assert "Steps per cell are" in told and "Memory is" not in told
+    assert replayed.label == "ERM, halved" and replayed.cells == table.rows[0].cells
+    assert (whole.costs, replayed.costs) == ({"Steps per cell": "256"}, report.tables[0].rows[0].costs)
+    assert replayed.folders(0)[0].name == table.rows[0].folders(0)[0].name and replayed.costs["Steps per cell"] == "94"
+
+
+def test_the_same_samples_survive_any_order_interruption_or_launcher(sweeps, data, tmp_path, own_registries, said):
+    queue = []
+
+    @register_launcher("later")
+    class Later(Launcher):
+        WAITS = False
+
+        def launch(self, jobs):
+            queue.extend(jobs)
+
+    assert launch(data, tmp_path, **SEARCH | {"n_hparams": 1}) == 0  # one that is done before the others start
+    with interrupted_after(20):
+        assert launch(data, tmp_path, halving=True, **SEARCH) == 1
+    while launch(data, tmp_path, halving=True, command_launcher="later", **SEARCH) == 0 and queue:
+        while queue:
+            assert queue.pop().run() == 0
+    first = next(run.name for run in run_folders(tmp_path) if records(run)[0]["args"]["hparams_seed"] == 0)
+    assert finished(tmp_path) == sorted({first, *finished(sweeps / "halved")}) and "launch again" in said()
+
+
+def test_a_launch_without_the_flag_continues_the_stopped_runs(sweeps, data, tmp_path, said):
+    sweep = shutil.copytree(sweeps / "halved", tmp_path / "sweep")
+    assert launch(data, sweep, halving=True, **SEARCH) == 0 and "About to launch 0 jobs" in said()
+    assert launch(data, sweep, **SEARCH) == 0 and said().count("Resuming after step") == 14
+    assert [untimed(run) for run in run_folders(sweep)] == [untimed(run) for run in run_folders(sweeps / "whole")]
+
+
+def test_the_command_under_a_halved_table_halves_the_missing_cells_and_leaves_the_others(data, tmp_path):
+    assert launch(data, tmp_path, halving=True, metric="macro_f1", **SEARCH | {"n_hparams": 2}) == 0
+    before, (table,) = [untimed(run) for run in run_folders(tmp_path)], main_tables(tmp_path)
+    (line,), earlier = table.commands, run_folders(tmp_path)
+    assert command("sweep", *shlex.split(line)[3:], command_launcher="in_process", skip_confirmation=True) == 0
+    assert [untimed(run) for run in earlier] == before
+    assert (len(run_folders(tmp_path)), len(finished(tmp_path))) == (6, 3)
+    assert {records(run)[0]["args"]["metric"] for run in run_folders(tmp_path)} == {"macro_f1"}
+
+
+def test_sweep_check_foretells_the_steps(data, tmp_path, monkeypatch):
+    rates, real = estimate._Rates(4, 0, 1000, 0, 0, 0, 0), estimate._measure
+    monkeypatch.setattr(estimate, "_measure", lambda *arguments: (real(*arguments)[0], rates))
+    flags = sweep_flags(data, None, halving=True, **SEARCH)
+    del flags["output_dir"]
+    request, launcher = api.sweep_request(flags)
+    assert estimate.check(request, tmp_path, launcher).seconds == pytest.approx(94_000, abs=100)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({"single_test_envs": None, "n_hparams": 4}, "leave-one-domain-out"), ({}, "--n_hparams of 2 or more")],
+)
+def test_halving_is_refused_where_it_cannot_work(flags, message, data, tmp_path, said):
+    assert launch(data, tmp_path / "sweep", halving=True, **flags) == 2 and message in said()
+
+
+@pytest.mark.parametrize("by_recipe", [False, True])
+def test_single_source_gives_the_source_by_target_matrix(by_recipe, data, tmp_path):
+    (tmp_path / "mine.toml").write_text('[[tables]]\ndataset = "ImageFolder"\n[[rows]]\nalgorithm = "ERM"')
+    recipe = tmp_path / "mine.toml" if by_recipe else None
+    if not by_recipe:
+        assert launch(data, tmp_path / "sweep", test_envs=0) == 0
+    assert launch(data, tmp_path / "sweep", single_source=True, recipe=recipe) == 0
+    cells = domainbed_ext.collect(tmp_path / "sweep")
+    cells = cells[cells.row.str.contains("trained on") & (cells.column != "Avg")]
+    domains = ["art", "photo", "sketch"]
+    assert list(zip(cells.row, cells.column, strict=True)) == [
+        (f"ERM, trained on {source}", target) for source in domains for target in domains if target != source
+    ]
+    for cell in cells.itertuples():
+        assert pytest.approx(cell.accuracy) in [
+            100 * r[f"env{domains.index(cell.column)}_in_acc"] for r in records(cell.folders)
+        ]
