@@ -11,7 +11,8 @@ import pytest
 import torch
 from tqdm import tqdm
 
-from domainbed_ext import algorithms, api
+from domainbed_ext import algorithms
+from domainbed_ext.api import sweeps as api
 from domainbed_ext.datasets.loader import feature_store
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.sweeping import estimate
