@@ -132,6 +132,10 @@ class RunHeader:
         return {"args": args, "hparams": self.hparams, "run": msgspec.to_builtins(self.info)}
 
     @property
+    def is_foreign(self) -> bool:
+        return self.info is None
+
+    @property
     def title(self) -> str:
         return self.info.title if self.info else self.args.dataset
 
