@@ -169,7 +169,7 @@ def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_pat
     )
     assert command("collect_results", input_dir=tmp_path, latex=True) == 0
     output = said()
-    assert "+10.0 (too few trials)" in output and "No finished ERM row" in output
+    assert "+10.0 (one trial)" in output and "No finished ERM row" in output
     assert r"\textbf{90.0 $\pm$ 0.0}" in output and r"\underline{63.7" in output
 
 
