@@ -26,9 +26,11 @@ def new_figure(rows: int, columns: int, width: float = 4.2, height: float = 3.3,
     return figure, axes
 
 
-def literal(text: str) -> str:
-    """Matplotlib reads $...$ as mathematics, and hides legend entries that start with an underscore."""
-    return (" " if text.startswith("_") else "") + escape.readable(text).replace("$", r"\$")
+def literal(*lines: str) -> str:
+    """Returns lines of text that Matplotlib draws as they are. A line break within one of them is spelled out."""
+    # Matplotlib reads $...$ as mathematics, and hides legend entries that start with an underscore.
+    text = "\n".join(escape.readable(line).replace("$", r"\$") for line in lines)
+    return f" {text}" if text.startswith("_") else text
 
 
 def paths_of(output: Path) -> list[Path]:
@@ -98,7 +100,7 @@ def averaging_curves(folders: Sequence[Path]) -> Figure:
             accuracies = [100 * score for score in selection.validation_scores(header, records, online=online)]
             panel.plot(steps, accuracies, marker=".", label=label)
         targets = ", ".join(header.info.domains[env] for env in header.args.test_envs) or "none"
-        panel.set_title(literal(f"{header.args.algorithm} on {header.title}\ntarget {targets}"), fontsize=10)
+        panel.set_title(literal(f"{header.args.algorithm} on {header.title}", f"target {targets}"), fontsize=10)
         panel.set_xlabel("Step")
     for panel in axes[:, 0]:
         panel.set_ylabel("Source validation accuracy (%)")
@@ -129,7 +131,7 @@ def table_curves(table: Table) -> Figure:
     for target, name in enumerate(targets):
         axes[0, target].set_title(literal(f"Target {name}"), fontsize=10)
         axes[1, target].set_xlabel("Step")
-    axes[0, 0].set_ylabel(literal(f"Source validation\n{metric.heading}"))
+    axes[0, 0].set_ylabel(literal("Source validation", metric.heading))
     axes[1, 0].set_ylabel("Target; dot: selected")
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure

@@ -153,6 +153,10 @@ class Table:
     folds: int | None = None
 
     @property
+    def notes_text(self) -> str:
+        return "\n".join(self.notes)
+
+    @property
     def baseline_is_control(self) -> bool:
         """Then one column serves for both."""
         compared = [row for row in self.rows if row.against_control]
