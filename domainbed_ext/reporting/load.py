@@ -108,7 +108,7 @@ def passed_over(run: Run) -> list[str]:
 
 def _is_ours(folder: Path, run: Run | None) -> bool:
     if run:
-        return run.header.info is not None
+        return not run.header.is_foreign
     return (folder / run_folder.LOCK).exists() and not states.has_domainbeds_log(folder)
 
 

@@ -105,7 +105,7 @@ def presentation_notes(table: Table) -> list[str]:
 
 def data_of(run: Run) -> str:
     info = run.header.info
-    if info is None:
+    if run.header.is_foreign or info is None:
         return UNKNOWN
     return f"{sum(info.counts):,} images in {len(info.counts)} domains, fingerprint {run.header.identity.data}"
 
@@ -159,7 +159,7 @@ def _tested(run: Run, env: int) -> int | None:
     args, info = run.header.args, run.header.info
     if info and info.inner_counts:
         return info.inner_counts[env]
-    if info is None or args.uda_holdout_fraction:
+    if run.header.is_foreign or info is None or args.uda_holdout_fraction:
         return None
     # Format 1 did not count them, but they follow from the counts that it has.
     if run.header.protocol != "official":
