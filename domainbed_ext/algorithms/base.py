@@ -164,9 +164,13 @@ class BatchedAlgorithm(Algorithm):
         """
         raise NotImplementedError
 
+    def take_step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        """Runs `step` together with the schedule and the weight average."""
+        return self.step(stage, x, y, sizes)
+
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         images, labels = zip(*minibatches, strict=True)
-        values = self.step(self.next_stage(), torch.cat(images), torch.cat(labels), [len(y) for y in labels])
+        values = self.take_step(self.next_stage(), torch.cat(images), torch.cat(labels), [len(y) for y in labels])
         return {name: value.item() for name, value in values.items()}
 
     def predict(self, x: Tensor) -> Tensor:
