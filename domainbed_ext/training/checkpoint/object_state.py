@@ -1,174 +1,337 @@
-"""What an algorithm or a hook keeps outside a state dict, as data that loads with `weights_only=True`.
+"""Saves what an algorithm or a hook keeps outside a state dict, as data that loads with `weights_only=True`.
 
 Optimisers, counters and running averages in helper objects are found by walking the attributes, so a new algorithm
-resumes with no code of its own. What changes and cannot be restored is refused by name.
+resumes with no code of its own. A value that changes and cannot be restored is refused by name.
+
+A value is stored as a node, which is a pair of its kind and its content. A path, such as `.history[0]`, says where a
+value is held. A container, tensor or array also has an identity: the first path at which the constructor put it, or
+a new name if it was made later. On resuming, the content goes into the object of that identity. So a list that a
+forward hook fills is still the algorithm's list, and a list that the algorithm has replaced is left alone.
 """
 
+import copy
 import enum
 import hashlib
 import io
 import logging
 import pickle
-import random
 import types
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
+from domainbed_ext.algorithms import walker
 from domainbed_ext.algorithms.addons.schedule import FULL_RATE
 from domainbed_ext.errors import UserError
+from domainbed_ext.networks import frozen
 
-# A (kind, content) pair.
 Node = tuple[str, Any]
 
 _MODULE_INTERNALS = {*vars(nn.Module()), "hparams", "class_names", "run_length"}
-# The constructor or the state dict gives these.
-_GIVEN = (nn.Module, nn.Parameter, type, types.ModuleType, logging.Logger, io.IOBase)
+# The constructor or the state dict provides these.
+_NOT_SAVED = (nn.Module, nn.Parameter, type, types.ModuleType, logging.Logger, io.IOBase)
+# The node of a value that stays as the constructor made it.
 _KEPT: Node = ("kept", None)
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
 
 
 class Attributes:
-    """Made right after `owner`, so that it knows what the constructor gives."""
+    """Captures and restores the attributes of one object. Make it before the object takes its first step."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
-        self._name = type(owner).__name__
-        self._first = _Walk(owner)
+        self._frozen_modules = frozen.mark_wholly_frozen(owner) if isinstance(owner, nn.Module) else set()
+        self._initial = _Encoder(None)
+        self._initial.encode_owner(owner, self._frozen_modules)
 
     def capture(self) -> dict[str, Any]:
-        now, first = _Walk(self._owner), self._first
-        changed = [path for path, digest in now.opaque.items() if digest is None or digest != first.opaque.get(path)]
-        if changed:
-            self._refuse(changed[0], "is of a type that cannot be saved. Use numbers, tensors and plain containers")
-        if late := sorted(now.built - first.built):
-            self._refuse(late[0], "was made after the constructor, so there would be nothing to restore it into")
-        # A backbone's thousands of constants are left out.
-        submodules = {
-            path: ("attributes", moved)
-            for path, own in now.submodules.items()
-            if (moved := {n: v for n, v in own.items() if not _equal(v, first.submodules.get(path, {}).get(n))})
-        }
-        return {"attributes": now.root, "submodules": submodules}
+        """Returns the present state. Raises UserError if part of it could not be restored."""
+        present, initial = _Encoder(self._initial), self._initial
+        present.encode_owner(self._owner, self._frozen_modules)
+        for path, digest in present.unsavable.items():
+            if digest is None or digest != initial.unsavable.get(path):
+                self._refuse(path, "is of a type that cannot be saved. Use numbers, tensors and plain containers")
+        late_paths = present.constructed - initial.constructed
+        if late_paths:
+            self._refuse(
+                min(late_paths), "was made after the constructor, so there would be nothing to restore it into"
+            )
+
+        # A backbone has thousands of constants, so a submodule's attribute is saved only if it has changed.
+        submodules = {}
+        for name, nodes in present.submodules.items():
+            initial_nodes = initial.submodules.get(name, {})
+            changed = {key: node for key, node in nodes.items() if not _is_unchanged(node, initial_nodes.get(key))}
+            if changed:
+                submodules[name] = ("attributes", changed)
+        return {"attributes": present.root, "submodules": submodules, "identities": present.identities}
 
     def restore(self, saved: dict[str, Any], device: torch.device) -> None:
-        _restore(self._owner, saved["attributes"], device)
-        for path, node in saved.get("submodules", {}).items():
-            _restore(self._owner.get_submodule(path), node, device)
+        """Gives the object a state that `capture` returned."""
+        decoder = _Decoder(self._initial.objects, saved.get("identities", {}), device)
+        decoder.decode(saved["attributes"], self._owner, "")
+        for name, node in saved.get("submodules", {}).items():
+            decoder.decode(node, self._owner.get_submodule(name), f".{name}" if name else "")
 
-    def _refuse(self, path: str, problem: str) -> None:
+    def _refuse(self, path: str, problem: str) -> NoReturn:
         raise UserError(
-            f"{self._name}{path} would be lost on resuming: it {problem}. If it holds no state of the run, list its "
-            "name in the class's TRANSIENT."
+            f"{type(self._owner).__name__}{path} would be lost on resuming: it {problem}. If it holds no state of the "
+            "run, list its name in the class's TRANSIENT."
         )
 
 
-class _Walk:
-    def __init__(self, owner: Any) -> None:
-        # By path: a digest of each value that cannot be saved (None if even that fails).
-        self.opaque: dict[str, str | None] = {}
-        # The paths of what only a constructor can make.
-        self.built: set[str] = set()
+class _Encoder:
+    """Turns values into nodes.
+
+    Attributes:
+        root: The node of the owner's attributes.
+        submodules: The nodes of each submodule's attributes, by the submodule's name.
+        unsavable: A digest of each value that cannot be saved, by path. It is None if the value has no digest either.
+        constructed: The paths of the objects that only a constructor can make.
+        objects: Each container, tensor and array, by its identity.
+        identities: The identity at each path, where it is not the path itself.
+    """
+
+    def __init__(self, initial: "_Encoder | None") -> None:
+        self.root: Node = _KEPT
         self.submodules: dict[str, dict[str, Node]] = {}
-        self._open = {id(owner)}
-        self.root: Node = "attributes", self._attributes(owner, "")
-        if isinstance(owner, nn.Module) and "hparams" in vars(owner):
-            # Like a submodule's constants, saved only where the algorithm has changed them.
-            self.submodules[""] = {"hparams": self._node(owner.hparams, ".hparams")}
+        self.unsavable: dict[str, str | None] = {}
+        self.constructed: set[str] = set()
+        self.objects: dict[str, Any] = {}
+        self.identities: dict[str, str] = {}
+        self._identity_by_id: dict[int, str] = dict(initial._identity_by_id) if initial else {}
+        self._new_prefix = "new" if initial else ""
+        # The objects that are being encoded, to which a cycle would lead back.
+        self._ancestors: set[int] = set()
+
+    def encode_owner(self, owner: Any, frozen_modules: set[nn.Module]) -> None:
+        self._ancestors.add(id(owner))
+        self.root = "attributes", self._encode_attributes(owner, "")
+        if not isinstance(owner, nn.Module):
+            return
+        if "hparams" in vars(owner):
+            # Like a submodule's constants, they are saved only if the algorithm has changed them.
+            self.submodules[""] = {"hparams": self.encode(owner.hparams, ".hparams")}
         transient = getattr(owner, "TRANSIENT", ())
-        for path, module in owner.named_modules() if isinstance(owner, nn.Module) else ():
-            if path and path.partition(".")[0] not in transient:
-                self.built.add(f".{path}")
-                self.submodules[path] = self._attributes(module, f".{path}")
+        for name, module in owner.named_modules(memo=set(frozen_modules)):
+            if name and name.partition(".")[0] not in transient:
+                self.constructed.add(f".{name}")
+                self.submodules[name] = self._encode_attributes(module, f".{name}")
 
-    def _attributes(self, owner: Any, path: str) -> dict[str, Node]:
-        internals = _MODULE_INTERNALS if isinstance(owner, nn.Module) else {"hparams"}
-        left_out = internals.union(getattr(owner, "TRANSIENT", ()))
-        nodes = {name: self._node(v, f"{path}.{name}") for name, v in vars(owner).items() if name not in left_out}
-        return {name: node for name, node in nodes.items() if node is not _KEPT}
-
-    def _node(self, value: Any, path: str) -> Node:
+    def encode(self, value: Any, path: str) -> Node:
         value = hparam.plain(value)
         if value is None or type(value) in (bool, int, float, str, torch.dtype):
             return "value", value
         if isinstance(value, torch.device):
             return "device", value.type
-        if isinstance(value, _GIVEN) or id(value) in self._open or _is_function(value):
+        if isinstance(value, _NOT_SAVED) or id(value) in self._ancestors or _is_function(value):
             return _KEPT
+        if isinstance(value, Tensor | np.ndarray | dict | list | set | deque):
+            self._identify(value, path)
         if isinstance(value, Tensor):
             return "tensor", value.detach()
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return "array", torch.tensor(value)
         if isinstance(value, torch.optim.Optimizer):
-            self.built.add(path)
-            # A wrapper, such as SAM, leaves its inner optimiser's moments out of its own state.
-            inner = {n: self._node(v, path) for n, v in vars(value).items() if isinstance(v, torch.optim.Optimizer)}
-            return "optimizer", value.state_dict() | ({"inner": inner} if inner else {})
-        if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
-            self.built.add(path)
-            return "generator", self._node(_generator_state(value), path)
-        self._open.add(id(value))
-        try:
-            return self._composite(value, path)
-        finally:
-            self._open.remove(id(value))
+            self.constructed.add(path)
+            return "optimizer", self._encode_optimizer(value, path)
+        if isinstance(value, walker.RandomGenerator):
+            self.constructed.add(path)
+            state = walker.generator_state(value)
+            if isinstance(value, np.random.Generator):
+                state = _numbers_as_text(state)
+            return "generator", _Encoder(None).encode(state, "")
+        self._ancestors.add(id(value))
+        node = self._encode_composite(value, path)
+        self._ancestors.remove(id(value))
+        return node
 
-    def _composite(self, value: Any, path: str) -> Node:
-        if isinstance(value, set) and all(map(_is_plain, value)):
+    def _identify(self, value: object, path: str) -> None:
+        identity = self._identity_by_id.setdefault(id(value), self._new_prefix + path)
+        self.objects[identity] = value
+        if identity != path:
+            self.identities[path] = identity
+
+    def _encode_attributes(self, value: Any, path: str) -> dict[str, Node]:
+        left_out = _MODULE_INTERNALS if isinstance(value, nn.Module) else {"hparams"}
+        nodes = {
+            name: self.encode(item, f"{path}.{name}")
+            for name, item in walker.lasting_contents(value).items()
+            if name not in left_out
+        }
+        return {name: node for name, node in nodes.items() if node is not _KEPT}
+
+    def _encode_items(self, container: Any, path: str) -> dict[Any, Node]:
+        return {key: self.encode(item, f"{path}[{key!r}]") for key, item in walker.contents(container).items()}
+
+    def _encode_optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> dict[str, Any]:
+        state = optimizer.state_dict()
+        # A wrapper, such as SAM, leaves its inner optimiser's moments out of its own state.
+        inner = {
+            name: self.encode(item, path)
+            for name, item in walker.contents(optimizer).items()
+            if isinstance(item, torch.optim.Optimizer)
+        }
+        return state | {"inner": inner} if inner else state
+
+    def _encode_composite(self, value: Any, path: str) -> Node:
+        if isinstance(value, set) and all(map(_is_plain_key, value)):
             return "set", sorted(value, key=repr)
-        if isinstance(value, dict) and all(map(_is_plain, value)):
-            return "dict", {key: self._node(item, f"{path}[{key!r}]") for key, item in value.items()}
-        for kind, container in _SEQUENCES.items():
-            if isinstance(value, container):
-                items = {place: self._node(item, f"{path}[{place}]") for place, item in enumerate(value)}
-                if items and all(item is _KEPT for item in items.values()):
+        if isinstance(value, dict) and all(map(_is_plain_key, value)):
+            return "dict", self._encode_items(value, path)
+        for kind, sequence_type in _SEQUENCES.items():
+            if isinstance(value, sequence_type):
+                nodes = self._encode_items(value, path)
+                if nodes and all(node is _KEPT for node in nodes.values()):
                     return _KEPT
-                return kind, (items, value.maxlen) if isinstance(value, deque) else items
-        if hasattr(value, "__dict__") and not isinstance(value, enum.Enum | dict | set):
-            self.built.add(path)
-            return "attributes", self._attributes(value, path)
+                return kind, ((nodes, value.maxlen) if isinstance(value, deque) else nodes)
+        if walker.has_attributes(value) and not isinstance(value, enum.Enum | dict | set):
+            self.constructed.add(path)
+            return "attributes", self._encode_attributes(value, path)
         try:
-            self.opaque[path] = hashlib.sha256(pickle.dumps(value)).hexdigest()
+            self.unsavable[path] = hashlib.sha256(pickle.dumps(value)).hexdigest()
         except (TypeError, AttributeError, pickle.PicklingError):
-            # An iterator holds its place. A lock or a stream holds nothing of the run's.
+            # An iterator holds a position, whereas a lock holds nothing of the run.
             if isinstance(value, Iterator):
-                self.opaque[path] = None
+                self.unsavable[path] = None
         return _KEPT
 
 
+class _Decoder:
+    """Turns nodes back into values, inside the objects that the constructor made wherever the run still held them."""
+
+    def __init__(self, initial_objects: dict[str, Any], identities: dict[str, str], device: torch.device) -> None:
+        self._objects, self._identities, self._device = dict(initial_objects), identities, device
+
+    def decode(self, node: Node, current: Any, path: str) -> Any:
+        """Returns the value that belongs at `path`, where `current` is now."""
+        kind, content = node
+        if kind == "kept":
+            return current
+        if kind == "value":
+            return content
+        if kind == "device":
+            # The run may have moved to another device.
+            if isinstance(current, torch.device):
+                return current
+            return torch.device("cpu") if content == "cpu" else self._device
+        if kind == "tuple":
+            items = self._decode_items(content, current, path).values()
+            return getattr(type(current), "_make", tuple)(items)  # a named tuple stays one
+        if kind in ("generator", "optimizer", "attributes"):
+            # The state of an object that the constructor does not make has nowhere to go.
+            if current is not None:
+                self._restore_object(kind, content, current, path)
+            return current
+
+        identity = self._identities.get(path, path)
+        target = self._objects.get(identity)
+        if kind == "tensor":
+            value = self._decode_tensor(content, target, current)
+        elif kind == "array":
+            value = _decode_array(content.numpy(), target)
+        else:
+            if kind == "dict" and path not in self._identities:
+                target = current  # states without identities have a dict that is held twice under both paths
+            value = self._decode_container(kind, content, target, current, path)
+        self._objects[identity] = value
+        return value
+
+    def _decode_tensor(self, values: Tensor, target: Any, current: Any) -> Tensor:
+        if isinstance(target, Tensor):
+            walker.overwrite(target, values)
+            return target
+        return values.to(current.device if isinstance(current, Tensor) else self._device)
+
+    def _decode_container(self, kind: str, content: Any, target: Any, current: Any, path: str) -> Any:
+        empty: Any
+        if kind == "set":
+            empty, items = set(), dict(enumerate(content))
+        elif kind == "deque":
+            nodes, maxlen = content
+            empty, items = deque(maxlen=maxlen), self._decode_items(nodes, current, path)
+        else:
+            empty, items = {} if kind == "dict" else [], self._decode_items(content, current, path)
+        if not isinstance(target, type(empty)):
+            # A copy keeps a defaultdict's factory.
+            target = copy.copy(current) if kind == "dict" and isinstance(current, dict) else empty
+        walker.refill(target, items)
+        return target
+
+    def _decode_items(self, nodes: dict[Any, Node], current: Any, path: str) -> dict[Any, Any]:
+        present = walker.contents(current)
+        return {key: self.decode(node, present.get(key), f"{path}[{key!r}]") for key, node in nodes.items()}
+
+    def _restore_object(self, kind: str, content: Any, current: Any, path: str) -> None:
+        if kind == "optimizer":
+            _restore_optimizer(current, content)
+        elif kind == "generator":
+            state = _Decoder({}, {}, torch.device("cpu")).decode(content, None, "")
+            walker.set_generator_state(current, _text_as_numbers(state))
+        else:
+            attributes = walker.contents(current)
+            for name, node in content.items():
+                value = self.decode(node, attributes.get(name), f"{path}.{name}")
+                # An attribute that is missing and stays None must not hide one of the class.
+                if value is not None or name in attributes or node[0] == "value":
+                    attributes[name] = value
+            walker.refill(current, attributes)
+
+
+def _decode_array(values: np.ndarray, target: Any) -> np.ndarray:
+    if not isinstance(target, np.ndarray) or (target.shape, target.dtype) != (values.shape, values.dtype):
+        return values
+    if not target.flags.writeable:
+        return values
+    np.copyto(target, values)
+    return target
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    for saved_group, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
+        # How an optimiser runs is this process's choice, and may differ from that of the process that saved it.
+        saved_group.update({name: group[name] for name in ("fused", "capturable") if name in group})
+        if FULL_RATE in group:
+            saved_group.setdefault(FULL_RATE, group[FULL_RATE])
+    inner = {name: getattr(optimizer, name) for name in state.get("inner", ())}
+    sharing_groups = [wrapped for wrapped in inner.values() if wrapped.param_groups is optimizer.param_groups]
+    optimizer.load_state_dict({key: value for key, value in state.items() if key != "inner"})
+    for name, wrapped in inner.items():
+        _, inner_state = state["inner"][name]
+        _restore_optimizer(wrapped, inner_state)
+    for wrapped in sharing_groups:
+        wrapped.param_groups = optimizer.param_groups
+
+
 def _is_function(value: Any) -> bool:
-    """An object with a `__call__` of its own may hold state, as a running average does."""
-    return callable(value) and not isinstance(getattr(type(value), "__call__", None), types.FunctionType)  # noqa: B004
+    """Says whether a value is a function. An instance of a class that defines `__call__` is not: it may hold state."""
+    return callable(value) and not isinstance(type(value).__call__, types.FunctionType)
 
 
-def _is_plain(key: Any) -> bool:
-    return all(map(_is_plain, key)) if type(key) is tuple else key is None or type(key) in (bool, int, float, str)
+def _is_plain_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain_key, key))
+    return key is None or type(key) in (bool, int, float, str)
 
 
-def _equal(first: Any, second: Any) -> bool:
-    """Never where there is a tensor, which may have changed in place."""
-    if isinstance(first, Tensor) or type(first) is not type(second):
+def _is_unchanged(present: Any, initial: Any) -> bool:
+    """Compares two nodes. One that holds a tensor counts as changed, since the tensor may have changed in place."""
+    if isinstance(present, Tensor) or type(present) is not type(initial):
         return False
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_equal(item, second[key]) for key, item in first.items())
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    return first == second
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        # Its 128-bit numbers as text, which is what a checkpoint can hold.
-        return _numbers_as_text(generator.bit_generator.state)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    if isinstance(present, dict):
+        return present.keys() == initial.keys() and all(_is_unchanged(present[key], initial[key]) for key in present)
+    if isinstance(present, list | tuple):
+        return len(present) == len(initial) and all(map(_is_unchanged, present, initial))
+    return present == initial
 
 
 def _numbers_as_text(state: Any) -> Any:
+    """Writes the 128-bit numbers of a NumPy generator's state as text, which a checkpoint can hold."""
     if isinstance(state, dict):
         return {key: _numbers_as_text(item) for key, item in state.items()}
     return f"#{state}" if type(state) is int else state
@@ -178,70 +341,3 @@ def _text_as_numbers(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _text_as_numbers(item) for key, item in state.items()}
     return int(state[1:]) if isinstance(state, str) and state.startswith("#") else state
-
-
-def _restore(current: Any, saved: Node, device: torch.device) -> Any:
-    kind, content = saved
-    if kind == "kept":
-        return current
-    if kind == "value":
-        return content
-    if kind == "tensor":
-        return content.to(current.device if isinstance(current, Tensor) else device)
-    if kind == "device":  # the run may have moved to another
-        return current if isinstance(current, torch.device) else torch.device("cpu") if content == "cpu" else device
-    if kind == "array":
-        return content.numpy()
-    if kind == "set":
-        return set(content)
-    if kind == "dict" or kind in _SEQUENCES:
-        return _restore_container(current, kind, content, device)
-    if current is None:  # format 1 saved what a step makes anew
-        return None
-    if kind == "generator":
-        state = _restore(None, content, torch.device("cpu"))
-        if isinstance(current, np.random.Generator):
-            current.bit_generator.state = _text_as_numbers(state)
-        else:
-            (current.setstate if isinstance(current, random.Random) else current.set_state)(state)
-    elif kind == "optimizer":
-        # How an optimiser runs is this process's choice, and may differ from the killed one's.
-        for saved_group, group in zip(content["param_groups"], current.param_groups, strict=True):
-            saved_group.update({name: group[name] for name in ("fused", "capturable") if name in group})
-            if FULL_RATE in group:  # format 2 did not save it
-                saved_group.setdefault(FULL_RATE, group[FULL_RATE])
-        inner = {name: getattr(current, name) for name in content.get("inner", ())}
-        sharing = [optimizer for optimizer in inner.values() if optimizer.param_groups is current.param_groups]
-        current.load_state_dict({key: value for key, value in content.items() if key != "inner"})
-        for name, optimizer in inner.items():
-            _restore(optimizer, content["inner"][name], device)
-        for optimizer in sharing:
-            optimizer.param_groups = current.param_groups
-    else:
-        for name, item in content.items():
-            before = getattr(current, name, None)
-            restored = _restore(before, item, device)
-            if not (restored is before or _equal(restored, before)):  # a frozen dataclass never changes
-                setattr(current, name, restored)
-    return current
-
-
-def _restore_container(current: Any, kind: str, content: Any, device: torch.device) -> Any:
-    content, longest = content if kind == "deque" else (content, None)
-    existing = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else current
-    items = {
-        key: _restore(existing.get(key) if isinstance(existing, dict) else None, item, device)
-        for key, item in content.items()
-    }
-    if kind == "deque":
-        return deque(items.values(), longest)
-    if kind == "tuple":
-        return getattr(type(current), "_make", tuple)(items.values())  # keeps a named tuple
-    if kind == "list":
-        return list(items.values())
-    if not isinstance(current, dict):
-        return items
-    current.clear()  # keeps a defaultdict's factory
-    for key, item in items.items():
-        current[key] = item
-    return current

@@ -1,4 +1,4 @@
-"""The global random state, as data that loads with `weights_only=True`."""
+"""Seeds, captures and restores the global random state of Python, NumPy and torch."""
 
 import random
 from typing import Any
@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from domainbed_ext.networks.frozen import load_weights
-
-__all__ = ["capture_random_state", "load_weights", "restore_random_state", "seed_everything"]
-
 
 def capture_random_state(device: torch.device) -> dict[str, Any]:
+    """Returns the state as data that loads with `weights_only=True`."""
     _, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -22,6 +19,7 @@ def capture_random_state(device: torch.device) -> dict[str, Any]:
 
 
 def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
+    """Puts back a state that `capture_random_state` returned, also if that was on another device."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -30,6 +28,7 @@ def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 def seed_everything(seed: int) -> None:
+    """Seeds all three libraries."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -1,7 +1,5 @@
-"""Keeps scoring from changing a run, as a `predict` that adapts to its input, or draws random numbers, would."""
+"""Keeps scoring from changing a run, as a `predict` that adapts to its input or draws random numbers would."""
 
-import random
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,64 +8,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.algorithms.addons.reachable import has_attributes, reachable
+from domainbed_ext.algorithms import Algorithm, walker
 from domainbed_ext.networks import frozen
-from domainbed_ext.training.checkpoint import random_state
+from domainbed_ext.training.checkpoint.random_state import capture_random_state, restore_random_state
 
 
 class Snapshot:
-    """All is put back in place, since CUDA graphs and optimisers hold on to the tensors."""
+    """A copy in memory of the global random state and, unless its `predict` is pure, of all that an algorithm holds."""
 
     def __init__(self, algorithm: Algorithm, device: torch.device) -> None:
-        self._undo: list[Callable[[], object]] = [
-            partial(random_state.restore_random_state, random_state.capture_random_state(device), device)
+        self._restorers: list[Callable[[], object]] = [
+            partial(restore_random_state, capture_random_state(device), device)
         ]
-        if not algorithm.predict_is_pure():
-            fixed = set(map(id, frozen.tensors(algorithm)))
-            self._undo += [
-                undo for value in reachable(algorithm) if id(value) not in fixed and (undo := _undoer(value))
-            ]
+        if algorithm.predict_is_pure():
+            return
+        frozen_ids = {id(tensor) for tensor in frozen.tensors(algorithm)}
+        for value in walker.walk(algorithm):
+            is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
+            if id(value) not in frozen_ids and not is_read_only:
+                self._restorers.append(_restorer(value))
 
     def restore(self) -> None:
-        for undo in self._undo:
-            undo()
+        """Puts everything back in place. It can be called any number of times."""
+        for restorer in self._restorers:
+            restorer()
 
 
-def _undoer(value: Any) -> Callable[[], object] | None:
+def _restorer(value: Any) -> Callable[[], object]:
+    """Returns a function that gives one object its present contents again."""
     if isinstance(value, Tensor):
-        kept = value.data, value.detach().clone(), value.requires_grad, value.grad if value.is_leaf else None
-        return partial(_restore_tensor, value, *kept)
+        gradient = value.grad if value.is_leaf else None
+        return partial(_restore_tensor, value, value.data, value.detach().clone(), value.requires_grad, gradient)
     if isinstance(value, np.ndarray):
-        return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, random.Random):
-        return partial(value.setstate, value.getstate())
-    if isinstance(value, dict | list | set | deque):
-        return partial(_refill, value, list(value.items() if isinstance(value, dict) else value))
-    return partial(_refill, vars(value), list(vars(value).items())) if has_attributes(value) else None
+        return partial(np.copyto, value, value.copy())
+    if isinstance(value, walker.RandomGenerator):
+        return partial(walker.set_generator_state, value, walker.generator_state(value))
+    return partial(walker.refill, value, walker.contents(value))
 
 
-def _restore_tensor(tensor: Tensor, memory: Tensor, content: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+def _restore_tensor(
+    tensor: Tensor, memory: Tensor, values: Tensor, requires_grad: bool, gradient: Tensor | None
+) -> None:
     tensor.data = memory
-    if 0 not in memory.stride():  # an expanded view cannot be written to
-        memory.copy_(content)
+    walker.overwrite(tensor, values)
     if tensor.is_leaf:
-        tensor.requires_grad, tensor.grad = requires_grad, grad
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    is_mapping = isinstance(container, dict)
-    now = [part for item in container.items() for part in item] if is_mapping else container
-    before = [part for item in items for part in item] if is_mapping else items
-    if list(map(id, now)) == list(map(id, before)):  # it may be one that refuses any change
-        return
-    container.clear()
-    if is_mapping:
-        for key, item in items:
-            container[key] = item
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+        tensor.requires_grad, tensor.grad = requires_grad, gradient

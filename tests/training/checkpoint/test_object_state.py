@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import itertools
 import pathlib
 import random
@@ -13,7 +14,12 @@ import pytest
 import torch
 
 from domainbed_ext import algorithms
-from tests.support.helpers import fill_the_disk_at_write, records, train
+from domainbed_ext.algorithms import walker
+from domainbed_ext.training.checkpoint.object_state import Attributes
+from domainbed_ext.training.checkpoint.snapshot import Snapshot
+from tests.support.helpers import assert_resumes_exactly, interrupted_after, make_algorithm, records, train
+
+CPU = torch.device("cpu")
 
 Pair = collections.namedtuple("Pair", "count tag")
 
@@ -65,11 +71,10 @@ class Hoarder(algorithms.ERM):
         return values | {"drawn": drawn + self.python.random()} | {f"kept{n}": value for n, value in enumerate(kept)}
 
 
-def test_containers_generators_and_a_submodules_counter_resume(data, tmp_path, monkeypatch, said):
+def test_containers_generators_and_a_submodules_counter_resume(data, tmp_path, said):
     flags = {"algorithm": "Hoarder", "steps": 9, "checkpoint_freq": 4, "skip_model_save": True}
     assert train(data, tmp_path / "whole", **flags) == 0
-    with monkeypatch.context() as patch:
-        fill_the_disk_at_write(patch, 5)
+    with interrupted_after(6):
         assert train(data, tmp_path / "run", **flags) == 1
     assert train(data, tmp_path / "run", **flags) == 0 and "Resuming after step 4" in said()
     whole, resumed = (records(tmp_path / name)[-1] for name in ("whole", "run"))
@@ -80,10 +85,10 @@ def test_containers_generators_and_a_submodules_counter_resume(data, tmp_path, m
 @pytest.mark.parametrize(
     ("start", "change", "message"),
     [
-        (lambda: (n for n in range(99)), lambda own: next(own.kept), "Keeper.kept would be lost"),
-        (bytearray, lambda own: own.kept.append(1), "of a type that cannot be saved"),
-        (lambda: None, lambda own: setattr(own, "kept", RunningMean()), "made after the constructor"),
-        (lambda: None, lambda own: setattr(own, "late", torch.nn.Linear(1, 1)), "Keeper.late would be lost"),
+        (lambda: (n for n in range(99)), lambda keeper: next(keeper.kept), "Keeper.kept would be lost"),
+        (bytearray, lambda keeper: keeper.kept.append(1), "of a type that cannot be saved"),
+        (lambda: None, lambda keeper: setattr(keeper, "kept", RunningMean()), "made after the constructor"),
+        (lambda: None, lambda keeper: setattr(keeper, "late", torch.nn.Linear(1, 1)), "Keeper.late would be lost"),
     ],
 )
 def test_what_cannot_be_restored_is_refused_at_the_first_checkpoint(start, change, message, data, tmp_path, said):
@@ -99,3 +104,113 @@ def test_what_cannot_be_restored_is_refused_at_the_first_checkpoint(start, chang
 
     assert train(data, tmp_path, algorithm="Keeper") == 2
     assert message in said() and not (tmp_path / "results.jsonl").exists()
+
+
+def test_a_list_that_a_forward_hook_fills_is_still_read_after_resuming(data, tmp_path, own_registries):
+    @algorithms.register_algorithm
+    class Regularised(algorithms.ERM):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.activations = activations = []
+            self.featurizer.register_forward_hook(lambda module, inputs, output: activations.append(output))
+
+        def step(self, stage, x, y, sizes):
+            self.activations.clear()
+            loss = torch.nn.functional.cross_entropy(self.network(x), y)
+            penalty = sum(activation.square().mean() for activation in self.activations)
+            algorithms.descend(loss + penalty, self.optimizer)
+            return {"loss": loss.detach(), "penalty": torch.as_tensor(penalty).detach()}
+
+    assert_resumes_exactly(data, tmp_path, algorithm="Regularised")
+    assert records(tmp_path / "run")[-1]["penalty"] > 0
+
+
+def resumed_after(change, make):
+    """Changes one object, and returns a new one that was given its state through a file."""
+    first, second, file = make(), make(), io.BytesIO()
+    attributes = Attributes(first)
+    change(first)
+    torch.save(attributes.capture(), file)
+    file.seek(0)
+    Attributes(second).restore(torch.load(file, weights_only=True), CPU)
+    return second
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (list, lambda held: held.append(1)),
+        (set, lambda held: held.add(1)),
+        (collections.deque, lambda held: held.append(1)),
+        (collections.Counter, lambda held: held.update([1])),
+        (lambda: np.zeros(1), lambda held: held.fill(1)),
+        (lambda: torch.zeros(1, requires_grad=True), lambda held: held.data.fill_(1)),
+    ],
+)
+def test_what_the_constructor_made_is_restored_in_place(make, change):
+    originals = []
+
+    def make_holder():
+        originals.append(make())
+        return Holder(nested={"key": (originals[-1],)})
+
+    resumed = resumed_after(lambda holder: change(holder.nested["key"][0]), make_holder)
+    assert resumed.nested["key"][0] is originals[1] and list(originals[1]) == [1]
+
+
+def test_what_the_run_replaced_is_not_written_to_and_what_it_shared_stays_shared():
+    defaults = [1]
+
+    def change(holder):
+        holder.weights = [2]
+        holder.same_weights = holder.weights
+        holder.means[0] = torch.ones(1)
+        holder.front, holder.back = holder.back, holder.front
+
+    def make():
+        front = ["front"]
+        return Holder(weights=defaults, means=[torch.zeros(1)] * 2, front=front, back=[], get_front=lambda: front)
+
+    resumed = resumed_after(change, make)
+    assert defaults == [1] and resumed.weights == [2] and resumed.same_weights is resumed.weights
+    assert [mean.item() for mean in resumed.means] == [1, 0]
+    assert resumed.back is resumed.get_front() and (resumed.front, resumed.back) == ([], ["front"])
+
+
+def test_a_frozen_tower_is_not_walked_but_what_was_put_into_it_is(hub_model):
+    def make():
+        algorithm = make_algorithm("ERM", backbone=hub_model("siglip"), train_last_blocks=0)
+        algorithm.featurizer.calls = 0
+        algorithm.featurizer.network.blocks[0].counter = torch.nn.Identity()
+        algorithm.featurizer.network.blocks[0].counter.calls = 0
+        return algorithm
+
+    def change(algorithm):
+        algorithm.featurizer.calls, algorithm.featurizer.network.blocks[0].counter.calls = 1, 2
+
+    resumed = resumed_after(change, make)
+    blocks = resumed.featurizer.network.blocks
+    assert (resumed.featurizer.calls, blocks[0].counter.calls) == (1, 2)
+    walked = {id(value) for value in walker.walk(resumed)}
+    assert id(blocks[0].counter) in walked and walked.isdisjoint(map(id, blocks[1].modules()))
+
+
+def test_a_snapshot_undoes_changes_in_place():
+    algorithm = make_algorithm("Hoarder")
+    recent, weight, before = algorithm.recent, algorithm.classifier.weight, algorithm.classifier.weight.clone()
+    snapshot = Snapshot(algorithm, CPU)
+    draws = []
+    for _ in range(2):
+        algorithm.recent.append(1)
+        algorithm.recent, algorithm.added = None, 1
+        weight.data.add_(1)
+        draws.append((algorithm.python.random(), torch.rand(()).item()))
+        snapshot.restore()
+        assert algorithm.recent is recent and not recent and not hasattr(algorithm, "added")
+        assert algorithm.classifier.weight is weight and torch.equal(weight, before)
+    assert draws[0] == draws[1]
