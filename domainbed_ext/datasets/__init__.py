@@ -103,7 +103,7 @@ def resolve_test_envs(
     if len(names := found.domain_names(data_dir)) == 1 and given:
         raise UserError(
             f"{found.title(data_dir)} has one domain, {names[0]}, so none can be held out. "
-            f"{found.why_one_domain(data_dir)}To train on it all the same, run train without --test_envs."
+            f"{found.why_one_domain(data_dir)} To train on it all the same, run train without --test_envs."
         )
     return resolve_targets(given, names, found.environments(data_dir), dataset_name)
 

@@ -2,8 +2,9 @@
 
 import os
 import re
+import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from domainbed_ext.datasets import names
@@ -13,12 +14,19 @@ from domainbed_ext.utils.progress import progress
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
 SPLIT_FOLDERS = {word: part for part, words in names.SPLIT_WORDS.items() for word in words}
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
+_SYSTEM_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 _LIST_FOLDERS = {"splits", "splits_mini"}
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+# A file's size, and a time that changes whenever the file does.
+FileMarks = tuple[int, int]
+# A broken link stays in the index, so that decoding names it with the other bad files.
+BROKEN_LINK: FileMarks = (0, 0)
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER or name.lower() in _LIST_FOLDERS
+    """Says whether a file or folder is hidden or reserved, and so is no domain, class or image."""
+    return name.startswith(".") or name.lower() in _SYSTEM_CLUTTER or name.lower() in _LIST_FOLDERS
 
 
 def is_image(name: str) -> bool:
@@ -26,108 +34,55 @@ def is_image(name: str) -> bool:
 
 
 def split_named(name: str) -> Part | None:
-    """The split that a folder's name says, if it says one."""
-    words = [re.sub("(set|data)$", "", word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    parts = {SPLIT_FOLDERS[word] for word in [name_key(name)] if word in SPLIT_FOLDERS}
-    parts = parts or {SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS}
-    return parts.pop() if len(parts) == 1 else Part.NONE if parts else None
+    """Returns the split that a name such as `seg_test` stands for, Part.NONE if it names several, or else None."""
+    if name_key(name) in SPLIT_FOLDERS:
+        return SPLIT_FOLDERS[name_key(name)]
+    words = [re.sub("(set|data)$", "", word.lower()) for word in _WORD.findall(name)]
+    parts = {SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS}
+    if not parts:
+        return None
+    return parts.pop() if len(parts) == 1 else Part.NONE
 
 
 def _are_splits(folder_names: Collection[str]) -> bool:
-    """Words within names count only where they set training apart: `test_positive` and `steam_train` are classes."""
+    """Says whether these folders are splits.
+
+    Words within names count only where they set training apart: `test_positive` and `steam_train` are classes.
+    """
+    if all(name_key(name) in SPLIT_FOLDERS for name in folder_names):
+        return True
     parts = set(map(split_named, folder_names))
-    exact = all(name_key(name) in SPLIT_FOLDERS for name in folder_names)
-    return None not in parts and (exact or (Part.TRAIN in parts and len(parts) > 1))
+    return None not in parts and Part.TRAIN in parts and len(parts) > 1
 
 
 def subfolders(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in _listing(folder) if entry.is_dir()]
 
 
-def named(folder: Path, spellings: Sequence[str]) -> list[Path]:
-    """The subfolders with any of these names, whatever their letter case or separator."""
+def subfolders_named(folder: Path, spellings: Sequence[str]) -> list[Path]:
+    """Returns the subfolders with any of these names, in the names' order, whatever their case or separators."""
     keys = [name_key(spelling) for spelling in spellings]
-    found = [sub for sub in sorted(folder.iterdir()) if name_key(sub.name) in keys and sub.is_dir()]
-    return sorted(found, key=lambda sub: keys.index(name_key(sub.name)))
+    matches = [child for child in sorted(folder.iterdir()) if name_key(child.name) in keys and child.is_dir()]
+    return sorted(matches, key=lambda child: keys.index(name_key(child.name)))
 
 
 def files_below(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Every file at any depth, with the path of its folder from `folder`."""
+    """Yields every file at any depth, with the path from `folder` to the folder that holds it."""
     for entry in _listing(folder):
         if not entry.is_dir():
             yield prefix, entry
             continue
-        if entry.is_symlink() and any(map(Path(entry).samefile, (folder, *folder.parents[: prefix.count("/") + 1]))):
-            raise UserError(
-                f"{entry.path} is a link to a folder above it, so its images would be read again and again."
-            )
+        if entry.is_symlink():
+            above = (folder, *folder.parents[: prefix.count("/") + 1])
+            if any(map(Path(entry).samefile, above)):
+                raise UserError(
+                    f"{entry.path} is a link to a folder above it, so its images would be read again and again."
+                )
         yield from files_below(folder / entry.name, f"{prefix}{entry.name}/")
 
 
-def index_folders(domains: Sequence[tuple[str, Path]], class_names: dict[str, str] | None = None) -> Index:
-    """Index domains laid out as <class>/<image> or as {train,val}/<class>/<image>."""
-    found, ignored, repeats, class_names = [], [], 0, class_names or {}
-    with progress("Indexing", " images") as bar:
-        for name, folder in domains:
-            entries, parts, last_prefix = [], _split_folders(folder), None
-            for prefix, file in files_below(folder):
-                if prefix != last_prefix:
-                    steps, last_prefix = prefix.split("/")[:-1], prefix
-                    part = parts.get(steps.pop(0), Part.NONE) if parts and steps else Part.NONE
-                    place = (class_names.get(steps[0], steps[0]), "/".join(steps[1:])) if steps else None
-                if place is None or not is_image(file.name):
-                    ignored.append(file.path)
-                    continue
-                entries.append(Entry(*place, file.name, prefix + file.name, part, *_stat(file)))
-                bar.update()
-            kept = _once_each(entries) if Part.NONE in parts.values() else entries
-            repeats += len(entries) - len(kept)
-            found.append((name, folder, kept))
-    notes = [f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."]
-    notes = notes if ignored else []
-    if repeats:
-        notes.append(
-            f"Ignored {counted(repeats, 'image')} in folders such as full/ that repeat those of another split."
-        )
-    # What stands beside a lone domain may be anything.
-    looked_in = [domains[0][1].parent] * (len(domains) > 1) + [folder for _, folder in domains]
-    if hidden := [str(sub) for folder in dict.fromkeys(looked_in) for sub in _hidden_images(folder)]:
-        notes.append(f"Ignored folders of images whose names are reserved or hidden: {examples(hidden)}.")
-    index = make_index(found, notes)
-    _check_classes(index, found[0][2])
-    return index
-
-
-def _once_each(entries: list[Entry]) -> list[Entry]:
-    """Those of a named split, and the others that none of those repeats."""
-    named_split = [entry for entry in entries if entry.part is not Part.NONE]
-    seen = {entry[:3] for entry in named_split}
-    return named_split + list({entry[:3]: entry for entry in entries if entry[:3] not in seen}.values())
-
-
-def _hidden_images(folder: Path) -> list[Path]:
-    # macOS and notebooks keep copies of what is there anyway.
-    passed_over = [sub for sub in folder.iterdir() if is_clutter(sub.name) and sub.name.lower() not in _CLUTTER]
-    passed_over = [sub for sub in passed_over if sub.is_dir() and sub.name not in (".ipynb_checkpoints", ".git")]
-    return sorted(sub for sub in passed_over if any(is_image(file.name) for _, file in files_below(sub)))
-
-
-def _check_classes(index: Index, entries: Sequence[Entry]) -> None:
-    """`entries` are one domain's."""
-    if len(index.classes) > 1 and _are_splits(index.classes) and Part.TRAIN in map(split_named, index.classes):
-        raise UserError(
-            f"The folders {examples(index.classes)} in {index.domains[0].folder} are splits, and hold no class "
-            "folders. Use <domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>."
-        )
-    below = defaultdict(set)
-    for entry in entries:
-        below[entry.class_name].add(entry.subfolder)
-    first = sorted(next(iter(below.values())))
-    if len(first) > 1 and "" not in first and all(subfolders == set(first) for subfolders in below.values()):
-        index.notes.append(
-            f"The classes are taken to be {examples(index.classes)}, though each holds the same folders "
-            f"({examples(first)}). If those are the classes, the layout must be <domain>/{{train,val}}/<class>/<image>."
-        )
+def holds_images(folder: Path) -> bool:
+    return any(is_image(file.name) for _, file in files_below(folder))
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:
@@ -135,27 +90,144 @@ def _listing(folder: Path) -> list[os.DirEntry[str]]:
         return sorted((entry for entry in entries if not is_clutter(entry.name)), key=lambda entry: entry.name)
 
 
+def marks(status: os.stat_result) -> FileMarks:
+    """Returns a file's marks. The time also changes with its permissions, and no copying tool can keep it."""
+    return status.st_size, status.st_ctime_ns + status.st_mtime_ns
+
+
+def marks_of_files(paths: Sequence[str]) -> list[FileMarks | None]:
+    """Returns the marks of each listed file, or None where there is no such file."""
+    return [_marks_of_file(path) for path in progress("Indexing", " images", paths, total=len(paths))]
+
+
+def _marks_of_file(path: str) -> FileMarks | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return None if stat.S_ISDIR(status.st_mode) else marks(status)
+
+
+def index_folders(domains: Sequence[tuple[str, Path]], class_names: Mapping[str, str] | None = None) -> Index:
+    """Returns the index of domains that are laid out as <class>/<image> or as {train,val}/<class>/<image>.
+
+    Args:
+        domains: Each domain's name and folder.
+        class_names: The classes of those folders that are not named after them.
+    """
+    scanned = []
+    ignored: list[str] = []
+    repeats = 0
+    with progress("Indexing", " images") as bar:
+        for name, folder in domains:
+            part_of_folder = _split_folders(folder)
+            entries = []
+            for entry in _scan_domain(folder, part_of_folder, class_names or {}, ignored):
+                entries.append(entry)
+                bar.update()
+            kept = _without_repeats(entries) if Part.NONE in part_of_folder.values() else entries
+            repeats += len(entries) - len(kept)
+            scanned.append((name, folder, kept))
+    notes = []
+    if ignored:
+        notes.append(
+            f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."
+        )
+    if repeats:
+        notes.append(
+            f"Ignored {counted(repeats, 'image')} in folders such as full/ that repeat those of another split."
+        )
+    hidden = _hidden_image_folders([folder for _, folder in domains])
+    if hidden:
+        notes.append(f"Ignored folders of images whose names are reserved or hidden: {examples(hidden)}.")
+    index = make_index(scanned, notes)
+    _, _, first_entries = scanned[0]
+    _check_classes(index, first_entries)
+    return index
+
+
+def _scan_domain(
+    folder: Path, part_of_folder: Mapping[str, Part], class_names: Mapping[str, str], ignored: list[str]
+) -> Iterator[Entry]:
+    """Yields an entry for each image in a class folder, and appends the other files to `ignored`."""
+    last_prefix = None
+    for prefix, file in files_below(folder):
+        if prefix != last_prefix:
+            last_prefix = prefix
+            steps = prefix.split("/")[:-1]
+            part = Part.NONE
+            if part_of_folder and steps:
+                part = part_of_folder.get(steps.pop(0), Part.NONE)
+            subfolder = "/".join(steps[1:])
+        if not steps or not is_image(file.name):
+            ignored.append(file.path)
+            continue
+        class_name = class_names.get(steps[0], steps[0])
+        file_marks = _marks_of_file(file.path) or BROKEN_LINK
+        yield Entry(class_name, subfolder, file.name, prefix + file.name, part, *file_marks)
+
+
 def _split_folders(domain: Path) -> dict[str, Part]:
-    """The part of each subfolder, or nothing where they are classes (`train` can be one)."""
-    folders = subfolders(domain)
-    splits = {sub.name: part for sub in folders if (part := split_named(sub.name)) is not None and subfolders(sub)}
-    splits = splits if _are_splits(splits) else {}
-    others = [sub.name for sub in folders if sub.name not in splits and any(files_below(sub))] if splits else []
-    if others and len(set(splits.values()) - {Part.NONE}) >= 2:
+    """Returns the part that each subfolder holds, or nothing if they are classes. A class can be named `train`."""
+    children = subfolders(domain)
+    splits = {}
+    for child in children:
+        part = split_named(child.name)
+        if part is not None and subfolders(child):
+            splits[child.name] = part
+    if not splits or not _are_splits(splits):
+        return {}
+    others = [child.name for child in children if child.name not in splits and any(files_below(child))]
+    if not others:
+        return splits
+    if len(set(splits.values()) - {Part.NONE}) >= 2:
         raise UserError(
             f"{domain} mixes split folders ({examples(list(splits))}) with others ({examples(others)}). Use either "
             "<class>/<image> or {train,val}/<class>/<image>."
         )
-    return {} if others else splits
+    return {}
 
 
-def marks(status: os.stat_result) -> tuple[int, int]:
-    """The size, and a time that changes with the content or the permissions, and that no copying tool can keep."""
-    return status.st_size, status.st_ctime_ns + status.st_mtime_ns
+def _without_repeats(entries: list[Entry]) -> list[Entry]:
+    """Returns the entries of the named splits, and once each those of folders such as full/ that no split has."""
+
+    def identity(entry: Entry) -> tuple[str, str, str]:
+        return entry.class_name, entry.subfolder, entry.file_name
+
+    in_a_split = [entry for entry in entries if entry.part is not Part.NONE]
+    taken = set(map(identity, in_a_split))
+    others = {identity(entry): entry for entry in entries if identity(entry) not in taken}
+    return in_a_split + list(others.values())
 
 
-def _stat(file: os.DirEntry[str]) -> tuple[int, int]:
-    try:
-        return marks(file.stat())
-    except OSError:  # a broken link: decoding names it, with the other bad files
-        return 0, 0
+def _hidden_image_folders(domain_folders: Sequence[Path]) -> list[Path]:
+    """Returns the folders of images that are skipped for their names, in the domains and beside them."""
+    # What stands beside a lone domain may be anything.
+    parents = [domain_folders[0].parent, *domain_folders] if len(domain_folders) > 1 else domain_folders
+    # These only hold copies of what is there anyway.
+    harmless = {*_SYSTEM_CLUTTER, ".ipynb_checkpoints", ".git"}
+    hidden = []
+    for parent in dict.fromkeys(parents):
+        for child in sorted(parent.iterdir()):
+            if is_clutter(child.name) and child.name.lower() not in harmless and child.is_dir() and holds_images(child):
+                hidden.append(child)
+    return hidden
+
+
+def _check_classes(index: Index, first_domain: Sequence[Entry]) -> None:
+    """Raises if the classes are really splits, and adds a note if the real classes seem to lie one level deeper."""
+    if len(index.classes) > 1 and _are_splits(index.classes) and Part.TRAIN in map(split_named, index.classes):
+        raise UserError(
+            f"The folders {examples(index.classes)} in {index.domains[0].folder} are splits, and hold no class "
+            "folders. Use <domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>."
+        )
+    subfolders_by_class = defaultdict(set)
+    for entry in first_domain:
+        subfolders_by_class[entry.class_name].add(entry.subfolder)
+    first, *others = subfolders_by_class.values()
+    if len(first) > 1 and "" not in first and all(other == first for other in others):
+        index.notes.append(
+            f"The classes are taken to be {examples(index.classes)}, though each holds the same folders "
+            f"({examples(sorted(first))}). If those are the classes, the layout must be "
+            "<domain>/{train,val}/<class>/<image>."
+        )

@@ -1,7 +1,6 @@
 """The index of a dataset: each image's file, domain, class and official split."""
 
 import hashlib
-import itertools
 import os
 import re
 import unicodedata
@@ -27,7 +26,7 @@ class Part(IntEnum):
 
 
 class Entry(NamedTuple):
-    """One image. Entries sort in DomainBed's order, whichever layout they came from."""
+    """One image. Sorted by their first four fields, entries are in DomainBed's order, whatever their layout was."""
 
     class_name: str
     subfolder: str
@@ -40,64 +39,93 @@ class Entry(NamedTuple):
 
 @dataclass
 class Domain:
+    """The images of one domain. Each array has a value for each of `paths`."""
+
     name: str
     folder: Path
     paths: list[str]
     labels: np.ndarray
     parts: np.ndarray
     file_sizes: np.ndarray
-    # Changes whenever a file is added, removed or rewritten.
+    # This changes whenever a file is added, removed or rewritten.
     stamp: str
     # Each image's group, numbered from 0. A group stays on one side of every split.
     groups: np.ndarray | None = None
-    # The name of its manifest, since several may list one folder's files.
+    # The name of the domain's manifest. Caches need it, since several manifests may list one folder's files.
     listed_in: str = ""
     # For each image, a number that its group has in all domains, or -1 if no other domain has the group.
     shared_groups: np.ndarray | None = None
+    # What the manifest calls each number of `groups`.
+    group_names: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     @property
     def location(self) -> str:
-        """What caches know it by."""
+        """The path by which caches know the domain."""
         return str(self.folder.resolve() / self.listed_in)
 
     def file(self, position: int) -> Path:
         return self.folder / self.paths[position]
 
+    def files(self) -> list[str]:
+        """Returns the path of each image's file."""
+        folder = "" if self.folder == Path() else str(self.folder)
+        return [os.path.join(folder, path) for path in self.paths]
+
 
 @dataclass
 class Index:
+    """The domains of a dataset, and the classes that their labels refer to."""
+
     classes: list[str]
     domains: list[Domain]
+    # Warnings for the user.
     notes: list[str] = field(default_factory=list)
-    # Files that the split lists name, and the disk lacks.
+    # Files that are listed, but are not on the disk.
     absent: list[str] = field(default_factory=list)
     # The manifest, or the split lists.
     lists: list[Path] = field(default_factory=list)
     # Whether the user's folders have a split of their own, which the protocol pools and splits anew.
     split_passed_over: bool = False
+    # Whether the classes are a sheet's labels, in which 1 and -1 differ, and not folder names.
+    exact_classes: bool = False
 
     def files(self) -> Iterator[str]:
-        """All that it was made from."""
+        """Yields every file that the index was made from: the lists and the images."""
         yield from map(str, self.lists)
-        yield from (os.path.join(domain.folder, path) for domain in self.domains for path in domain.paths)
+        for domain in self.domains:
+            yield from domain.files()
+
+    def count(self, part: Part) -> int:
+        """Returns the number of images in one part of the official split."""
+        return sum(int((domain.parts == part).sum()) for domain in self.domains)
 
     def put_first(self, names: Sequence[str]) -> None:
-        """These become the first classes, whether or not they have images. Another spelling of one takes its name."""
-        exact = dict.fromkeys(names)
-        keys = Counter(map(name_key, [*exact, *(name for name in self.classes if name not in exact)]))
-        # Only where the spelling leaves no doubt. A minus sign is no separator.
-        loose = {name_key(n): n for n in exact if n not in self.classes and keys[name_key(n)] == 2 and n[:1] != "-"}
-        own = [name if name in exact or name[:1] == "-" else loose.get(name_key(name), name) for name in self.classes]
-        self.classes = list(exact | dict.fromkeys(own))
-        labels = np.array([self.classes.index(name) for name in own])
+        """Makes these the first classes, whether or not they have images.
+
+        A class that is another spelling of one of them takes that name, if the spelling leaves no doubt.
+        """
+        first = dict.fromkeys(names)
+        spellings = Counter(map(name_key, first | dict.fromkeys(self.classes)))
+        # A leading minus is a sign, which name_key would drop as a separator.
+        respelled = {
+            name_key(name): name
+            for name in first
+            if name not in self.classes and spellings[name_key(name)] == 2 and not name.startswith("-")
+        }
+        new_names = [
+            name if name in first or name.startswith("-") else respelled.get(name_key(name), name)
+            for name in self.classes
+        ]
+        self.classes = list(first | dict.fromkeys(new_names))
+        new_labels = np.array([self.classes.index(name) for name in new_names])
         for domain in self.domains:
-            domain.labels = labels[domain.labels]
+            domain.labels = new_labels[domain.labels]
 
     def fingerprint(self, left_out: Sequence[Iterable[int]]) -> str:
-        """Of the classes and file sizes alone, as runs of format 1 have it. `digests` has that of the content."""
+        """Returns a hash of the labels and file sizes, as runs of format 1 have it. `digests` hashes the content."""
         digest = hashlib.sha256()
         for domain, skipped in zip(self.domains, left_out, strict=True):
             kept = np.setdiff1d(np.arange(len(domain)), np.fromiter(skipped, dtype=int))
@@ -106,45 +134,60 @@ class Index:
 
 
 def name_key(name: str) -> str:
-    """Folder names match whatever their letter case or separator."""
+    """Returns a key under which names match, whatever their letter case or separators."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
-def make_index(found: Sequence[tuple[str, Path, list[Entry]]], notes: list[str], exact_classes: bool = False) -> Index:
-    """One class list for the (name, folder, entries) of all domains."""
-    for name, folder, entries in found:
+def make_index(
+    domains: Sequence[tuple[str, Path, list[Entry]]], notes: list[str], exact_classes: bool = False
+) -> Index:
+    """Returns an index with one list of classes, given each domain's name, folder and entries."""
+    for name, folder, entries in domains:
         if not entries:
             raise UserError(f"The domain {name} has no images: {folder} should hold <class>/<image> files.")
-    per_domain = [{entry.class_name for entry in entries} for _, _, entries in found]
-    # A manifest's labels are text as typed: 1 and -1 are two classes.
-    shared_name = {n: n for names in per_domain for n in names} if exact_classes else _shared_class_names(per_domain)
-    classes = sorted(set(shared_name.values()))
+    names_by_domain = [{entry.class_name for entry in entries} for _, _, entries in domains]
+    if exact_classes:
+        class_of = {name: name for names in names_by_domain for name in names}
+    else:
+        class_of = _first_spellings(names_by_domain)
+    classes = sorted(set(class_of.values()))
     label_of = {name: label for label, name in enumerate(classes)}
-    domains = []
-    for name, folder, entries in found:
-        entries = sorted(entries, key=lambda entry: (shared_name[entry.class_name], *entry[1:4]))
-        labels = np.array([label_of[shared_name[entry.class_name]] for entry in entries], dtype=np.int64)
-        marks = "".join([f"{entry.path}\0{entry.size}\0{entry.modified}\0" for entry in entries])
-        stamp = hashlib.sha256(marks.encode(errors="surrogateescape"))
-        parts = np.array([entry.part for entry in entries], dtype=np.int8)
-        sizes = np.array([entry.size for entry in entries], dtype=np.int64)
-        domains.append(Domain(name, folder, [e.path for e in entries], labels, parts, sizes, stamp.hexdigest()))
-        if absent := [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]:
+    index = Index(classes, [], notes, exact_classes=exact_classes)
+    for name, folder, entries in domains:
+        entries = sorted(entries, key=lambda e: (class_of[e.class_name], e.subfolder, e.file_name, e.path))
+        labels = np.array([label_of[class_of[entry.class_name]] for entry in entries], dtype=np.int64)
+        index.domains.append(make_domain(name, folder, entries, labels))
+        absent = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
+        if absent:
             notes.append(
                 f"The domain {name} has no images of {counted(len(absent), 'class name')}: {examples(absent)}."
             )
-    return Index(classes, domains, notes)
+    return index
 
 
-def _shared_class_names(per_domain: list[set[str]]) -> dict[str, str]:
-    """Each spelling of a class to its first one. `a` and `A` stay apart if one domain has both."""
-    ambiguous = set()
-    for names in per_domain:
-        keys = sorted(name_key(name) for name in names)
-        ambiguous |= {key for key, following in itertools.pairwise(keys) if key == following}
-    first: dict[str, str] = {}
-    return {
-        name: name if name_key(name) in ambiguous else first.setdefault(name_key(name), name)
-        for names in per_domain
-        for name in sorted(names)
-    }
+def make_domain(name: str, folder: Path, entries: Sequence[Entry], labels: np.ndarray) -> Domain:
+    """Returns a domain of these entries, in their order."""
+    marks = "".join([f"{entry.path}\0{entry.size}\0{entry.modified}\0" for entry in entries])
+    return Domain(
+        name,
+        folder,
+        paths=[entry.path for entry in entries],
+        labels=labels,
+        parts=np.array([entry.part for entry in entries], dtype=np.int8),
+        file_sizes=np.array([entry.size for entry in entries], dtype=np.int64),
+        stamp=hashlib.sha256(marks.encode(errors="surrogateescape")).hexdigest(),
+    )
+
+
+def _first_spellings(names_by_domain: list[set[str]]) -> dict[str, str]:
+    """Maps each spelling of a class to its first one. `a` and `A` stay apart if one domain has both."""
+    ambiguous: set[str] = set()
+    for names in names_by_domain:
+        ambiguous.update(key for key, count in Counter(map(name_key, names)).items() if count > 1)
+    first_by_key: dict[str, str] = {}
+    spellings = {}
+    for names in names_by_domain:
+        for name in sorted(names):
+            key = name_key(name)
+            spellings[name] = name if key in ambiguous else first_by_key.setdefault(key, name)
+    return spellings

@@ -91,11 +91,11 @@ class Benchmark(ImageDataset):
     @classmethod
     def homes(cls, root: Path) -> list[Path]:
         """Folders that may be the dataset's own, `--data_dir` itself last."""
-        return [*folders.named(root, cls.FOLDERS), root]
+        return [*folders.subfolders_named(root, cls.FOLDERS), root]
 
     @classmethod
     def domains_in(cls, folder: Path) -> list[Path | None]:
-        return [next(iter(folders.named(folder, spellings)), None) for spellings in cls.DOMAINS]
+        return [next(iter(folders.subfolders_named(folder, spellings)), None) for spellings in cls.DOMAINS]
 
     @classmethod
     def copies(cls, root: Path) -> list[list[Path]]:
@@ -115,7 +115,7 @@ class Benchmark(ImageDataset):
         """The homes, and the folders in them that may wrap the domains."""
 
         def within(folder: Path, depth: int) -> list[Path]:
-            inner = folders.named(folder, [*names.WRAPPERS, *cls.FOLDERS]) if depth else []
+            inner = folders.subfolders_named(folder, [*names.WRAPPERS, *cls.FOLDERS]) if depth else []
             return [folder, *(place for sub in inner for place in within(sub, depth - 1))]
 
         return list(dict.fromkeys(place for home in cls.homes(root) for place in within(home, _MAX_WRAPPERS)))
@@ -125,5 +125,5 @@ class Benchmark(ImageDataset):
         """The first is where they are expected."""
         if hparams["split_dir"]:
             return [Path(hparams["split_dir"]).expanduser()]
-        found = [folder for place in cls.places(root) for folder in folders.named(place, spellings)]
+        found = [folder for place in cls.places(root) for folder in folders.subfolders_named(place, spellings)]
         return list(dict.fromkeys([cls.homes(root)[0] / spellings[0], *found]))

@@ -28,7 +28,7 @@ def arrange(dataset: type[Benchmark], unpacked: Path, home: Path, chosen: str | 
         raise UserError(f"The archive has no folder {chosen}.")
     found = defaultdict(list)
     for name, folder in _domain_folders(dataset, top, _SEARCH_DEPTH):
-        if not folders.named(home, next(spellings for spellings in dataset.DOMAINS if spellings[0] == name)):
+        if not folders.subfolders_named(home, next(spellings for spellings in dataset.DOMAINS if spellings[0] == name)):
             found[name].append(folder)
     if repeated := next((places for places in found.values() if len(places) > 1), None):
         copies = [str(place.parent.relative_to(unpacked)) for place in repeated]
@@ -47,7 +47,7 @@ def _domain_folders(dataset: type[Benchmark], folder: Path, depth: int) -> Itera
     for sub in folders.subfolders(folder) if depth else []:
         name = by_key.get(name_key(sub.name))
         # An archive of one domain may wrap it in a folder of the same name.
-        if name and not folders.named(sub, [sub.name]):
+        if name and not folders.subfolders_named(sub, [sub.name]):
             if any(folders.is_image(file.name) for _, file in folders.files_below(sub)):
                 yield name, sub
         else:

@@ -90,7 +90,7 @@ def _install_benchmark(dataset: type[Benchmark], data_dir: Path, archives: Seque
         if not archives:
             _report(dataset, data_dir, "is already")
             return
-    home = next(iter(folders.named(data_dir, dataset.FOLDERS[:1])), data_dir / dataset.FOLDERS[0])
+    home = next(iter(folders.subfolders_named(data_dir, dataset.FOLDERS[:1])), data_dir / dataset.FOLDERS[0])
     attempts: list[tuple[str, Callable[[Path], None]]] = [
         (str(source), partial(_fetch, source, work, home)) for source in sources.SOURCES[name]
     ]
