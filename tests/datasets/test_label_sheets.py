@@ -131,7 +131,7 @@ def test_a_split_columns_own_values_are_mapped_as_the_message_shows(home, tmp_pa
         ("a.csv", "path,cat,dog,domain\na.png,1,0,x\nb.png,1,1,y", "several labels for one image, such as 'cat;dog'"),
         ("a.jsonl", '{"path": "a.png"}\n{"path": ', "line 2 is not valid JSON"),
         ("a.json", '{"a.png": "cat"}', "Write one object a line"),
-        ("a.parquet", "PAR1", "pandas.read_parquet"),
+        ("a.xls", "", "Save it as .xlsx"),
         ("a.xml", "<annotations/>", "Export the labels as COCO's JSON"),
     ],
 )

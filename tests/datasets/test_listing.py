@@ -36,9 +36,9 @@ def test_labelled_images_get_the_index_that_training_makes(home, monkeypatch):
     sheet = saved(home, rows)
     trained = index_of("Manifest", sheet)
     monkeypatch.chdir(home)
-    for place in (home, str(sheet), rows):
+    assert content_of(list_images(home, class_names=CLASSES).index) == content_of(index_of("ImageFolder", home))
+    for place in (str(sheet), rows):
         assert content_of(list_images(place, class_names=CLASSES).index) == content_of(trained)
-    for place in (sheet, rows):
         domain = list_images(place, class_names=CLASSES).index.domains[1]
         assert [domain.group_names[group] for group in domain.groups] == [f"p{path[-5]}" for path in domain.paths]
         assert domain.shared_groups.tolist() == trained.domains[1].shared_groups.tolist()

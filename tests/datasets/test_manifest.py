@@ -112,7 +112,7 @@ def test_a_fault_is_named_with_its_line_before_any_work(message, home, tmp_path,
 
 
 def test_a_workbook_and_a_folder_get_advice(home, tmp_path, said):
-    assert train(saved(home, b"PK", "labels.xlsx"), tmp_path, dataset="Manifest") == 2 and "CSV UTF-8" in said()
+    assert train(saved(home, b"PK", "labels.ods"), tmp_path, dataset="Manifest") == 2 and "CSV UTF-8" in said()
     assert train(home, tmp_path, dataset="Manifest") == 2 and "--dataset ImageFolder" in said()
 
 
