@@ -1,14 +1,13 @@
-"""DomainBed's algorithm contract, and the variant of it that never waits for the device."""
+"""The base classes of algorithms: DomainBed's contract, and a variant of it that never waits for the device."""
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_ext import datasets, hparam, networks
-from domainbed_ext.algorithms.addons import catalog
+from domainbed_ext.algorithms.addons import averages, catalog, schedule, wrapping
 from domainbed_ext.algorithms.traits import AlgorithmTraits, pretrained_rate
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
 from domainbed_ext.networks.averaging import WeightAverage
@@ -20,11 +19,11 @@ Minibatches = Sequence[tuple[Tensor, Tensor]]
 _OPTIMIZERS = ("adam", "adamw", "sgd", "nesterov")
 
 
-class Algorithm(nn.Module, AlgorithmTraits):
+class Algorithm(nn.Module, AlgorithmTraits, drives_addons=True):
     """A domain generalization method, as in DomainBed: it owns its optimisers, and has `update` and `predict`.
 
     Args:
-        input_shape: Of one image: channels, height and width.
+        input_shape: The channels, height and width of one image.
         num_classes: The number of classes. `self.class_names` has their names.
         num_domains: The number of source domains.
         hparams: The hyperparameters. `self.hparams` has them, with the defaults of those that are left out.
@@ -61,14 +60,14 @@ class Algorithm(nn.Module, AlgorithmTraits):
         self.hparams = hparam.defaults(space) | self.implied_by(hparams) | hparams
         self.hparams |= self.settled(self.hparams, space)
         self._has_frozen_part = context.trains != "all"
-        self._begin(num_classes, num_domains)
+        self._init_traits(num_classes, num_domains)
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         """Takes one training step.
 
         Args:
             minibatches: One `(x, y)` per source domain. `x` is augmented and normalised.
-            unlabeled: Under `--task domain_adaptation`, one batch of images per target.
+            unlabeled: One batch of images per target domain, under `--task domain_adaptation`.
 
         Returns:
             Numbers for the records, under the same keys on every call.
@@ -76,15 +75,15 @@ class Algorithm(nn.Module, AlgorithmTraits):
         raise NotImplementedError
 
     def predict(self, x: Tensor) -> Tensor:
-        """One row of class scores per normalised image. Outside a step it sees the averaged weights, if any."""
+        """Returns one row of class scores per normalised image. Outside a step it sees any averaged weights."""
         raise NotImplementedError
 
 
-class BatchedAlgorithm(Algorithm):
+class BatchedAlgorithm(Algorithm, drives_addons=True):
     """An algorithm whose step is tensor work alone, so that it can run ahead of a GPU or inside a CUDA graph.
 
     The constructor, which takes `Algorithm`'s arguments, sets `network` (images to class scores) and the optimisers.
-    Styles and averaging act on that network.
+    Styles and averaging act on that network. A subclass defines `step`, and `take_step` adds the add-ons to it.
 
     Examples:
         >>> import torch
@@ -108,50 +107,17 @@ class BatchedAlgorithm(Algorithm):
     """
 
     network: nn.Module
+    # The weight average of `network`, which predicts. It is made once the constructor has returned.
     average: WeightAverage | None
     # The backbone's stages after which a style acts.
     aligned_stages: list[str] = []
 
-    @classmethod
-    def hparam_space(cls, context: Context) -> Space:
-        return super().hparam_space(context) | {
-            "optimizer": Hparam("adam", choices=_OPTIMIZERS),
-            "momentum": Hparam(0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
-            **catalog.EMA_SPACE,
-            **catalog.space(context),
-        }
-
-    def __getattr__(self, name: str) -> Any:
-        # Made when the constructor has finished, unless that asks for it sooner.
-        if name == "average" and name not in self._modules:
-            if not self.declares_network():
-                return None
-            self.start_averaging()
-            return self.average
-        return super().__getattr__(name)
-
-    def declares_network(self) -> bool:
-        return "network" in self._modules
-
-    @property
-    def image_domains(self) -> Tensor:
-        """During a step, the source domain of each image of `x`, from 0.
-
-        Copies of the batch that follow one another are understood. A step that arranges images otherwise sets this,
-        so that `"mix_partners": "cross_domain"` stays right.
-        """
-        return self._books.domains.of_batch()
-
-    @image_domains.setter
-    def image_domains(self, domains: Tensor) -> None:
-        self._books.domains.declared = domains
-
     def next_stage(self) -> str:
-        """Names the kind of the next step. Steps of one stage must all run the same operations."""
+        """Returns the name of the next step's stage. All steps of one stage must run the same operations."""
         return "train"
 
     def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
-        """Takes one training step, without reading any tensor back.
+        """Computes the loss and steps the optimisers, without reading any tensor back.
 
         Args:
             stage: What `next_stage` returned.
@@ -164,53 +130,103 @@ class BatchedAlgorithm(Algorithm):
         """
         raise NotImplementedError
 
+    def moves_average(self, stage: str) -> bool:
+        """Says whether the weight average follows a step of this stage. A schedule counts the same steps."""
+        return True
+
     def take_step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
-        """Runs `step` together with the schedule and the weight average."""
-        return self.step(stage, x, y, sizes)
+        """Runs `step` at the scheduled learning rates, and then moves the weight average."""
+        state = self._addon_state
+        state.image_domains.begin(sizes, x.device)
+        if state.is_wrapped:
+            with wrapping.wrapped_step(self):
+                return self.step(stage, x, y, sizes)
+
+        is_gradient_step = self.moves_average(stage)
+        with state.stepping(), schedule.scheduled_rates(self, advances=is_gradient_step):
+            values = self.step(stage, x, y, sizes)
+        if is_gradient_step:
+            averages.move_average(self)
+        return values
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
         images, labels = zip(*minibatches, strict=True)
-        values = self.take_step(self.next_stage(), torch.cat(images), torch.cat(labels), [len(y) for y in labels])
+        sizes = [len(domain_labels) for domain_labels in labels]
+        values = self.take_step(self.next_stage(), torch.cat(images), torch.cat(labels), sizes)
         return {name: value.item() for name, value in values.items()}
 
     def predict(self, x: Tensor) -> Tensor:
-        # An `update` in DomainBed's style takes its loss from `predict`.
-        trains = self._books.depth and type(self).update is not BatchedAlgorithm.update and torch.is_grad_enabled()
-        return self.network(x) if self.average is None or trains else self.average(x)
-
-    predict.reads_average = True  # type: ignore[attr-defined]
+        average = averages.average_of(self)
+        # An `update` in DomainBed's style takes its loss from `predict`, and needs the online weights for that.
+        is_for_a_loss = self._addon_state.is_stepping and self._has_own_update() and torch.is_grad_enabled()
+        if average is None or is_for_a_loss:
+            return self.network(x)
+        return average(x)
 
     def predict_online(self, x: Tensor) -> Tensor:
         return self.network(x) if self.declares_network() else super().predict_online(x)
 
+    @property
+    def image_domains(self) -> Tensor:
+        """The source domain of each image of `x` during a step, counted from 0.
+
+        Copies of the batch that follow one another are understood. A step that arranges its images in another way
+        sets this, so that `"mix_partners": "cross_domain"` stays right.
+        """
+        return self._addon_state.image_domains.of_batch()
+
+    @image_domains.setter
+    def image_domains(self, domains: Tensor) -> None:
+        self._addon_state.image_domains.declared = domains
+
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        """The optimiser that the hyperparameters ask for, over those of the parameters that are not frozen."""
-        parameters = [parameter for parameter in parameters if parameter.requires_grad or not self._has_frozen_part]
+        """Returns the optimiser that the hyperparameters ask for, over those of the parameters that are not frozen."""
+        if self._has_frozen_part:
+            parameters = [parameter for parameter in parameters if parameter.requires_grad]
         lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
         if uses_sgd(self.hparams):
             momentum = self.hparams["momentum"]
             nesterov = self.hparams["optimizer"] == "nesterov" and momentum > 0
             return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=decay, nesterov=nesterov)
-        adam = torch.optim.AdamW if self.hparams["optimizer"] == "adamw" else torch.optim.Adam
-        return adam(parameters, lr, weight_decay=decay)
+        if self.hparams["optimizer"] == "adamw":
+            return torch.optim.AdamW(parameters, lr, weight_decay=decay)
+        return torch.optim.Adam(parameters, lr, weight_decay=decay)
 
-    def start_averaging(self) -> None:
-        """Starts the average from the present weights. Without this call, it starts when the constructor returns."""
-        self.average = catalog.make_average(self.network, self._addon_hparams())
+    @classmethod
+    def hparam_space(cls, context: Context) -> Space:
+        return super().hparam_space(context) | {
+            "optimizer": Hparam("adam", choices=_OPTIMIZERS),
+            "momentum": Hparam(0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
+            **catalog.EMA_SPACE,
+            **catalog.space(context),
+        }
 
-    def update_average(self) -> None:
-        """Never needed. From its first call, a `step` that calls this decides itself when the average moves."""
-        if self.average is not None:
-            self.average.follow(self.network)
+    def declares_network(self) -> bool:
+        return "network" in self._modules
+
+    def _attach_addons(self) -> None:
+        super()._attach_addons()
+        if not hasattr(self, "average"):
+            self.average = None
+        # A class may say how many of its steps are gradient steps, and leave it to the wrapping to find out which.
+        names_its_gradient_steps = "moves_average" in vars(self._nearest_definer("moves_average", "gradient_steps"))
+        self._addon_state.is_wrapped = self._has_own_update() or not names_its_gradient_steps
+
+    def _has_own_update(self) -> bool:
+        return type(self).update is not BatchedAlgorithm.update
 
 
 def _warn_of_unknown_names(algorithm: str, hparams: Hparams, space: Space) -> None:
-    """No error, since DomainBed and its forks pass each algorithm their whole dictionary."""
+    """Warns of hyperparameters that nothing reads. DomainBed passes its whole dictionary, so they are no error."""
     known = {*space, *RUN_SPACE, *SPEED_SPACE, *DOMAINBED_UNUSED, "data_augmentation"}
-    known.update(*(datasets.get_dataset_class(name).hparam_space() for name in datasets.DATASETS))
+    for dataset in datasets.DATASETS:
+        known.update(datasets.get_dataset_class(dataset).hparam_space())
     for name in sorted(hparams.keys() - known):
-        nearest = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, space, n=1))
-        warn_once(f"{algorithm} has no hyperparameter {name!r}, so that has no effect.{nearest}")
+        message = f"{algorithm} has no hyperparameter {name!r}, so that has no effect."
+        nearest = difflib.get_close_matches(name, space, n=1)
+        if nearest:
+            message += f" Did you mean {nearest[0]!r}?"
+        warn_once(message)
 
 
 def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
@@ -227,18 +243,20 @@ def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
         >>> weight.item()
         0.5
     """
+    parameters = []
     for optimizer in optimizers:
         optimizer.zero_grad()
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    parameters = [p for group in groups for p in group["params"] if p.requires_grad]
-    scaler = getattr(optimizers[0], "loss_scaler", None)  # set under fp16
-    (loss if scaler is None else scaler.scale(loss)).backward(inputs=parameters)
-    for optimizer in optimizers:
-        if scaler is None:
+        for group in optimizer.param_groups:
+            parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
+    scaler = getattr(optimizers[0], "loss_scaler", None)  # the loop sets it under fp16
+    if scaler is None:
+        loss.backward(inputs=parameters)
+        for optimizer in optimizers:
             optimizer.step()
-        else:
+    else:
+        scaler.scale(loss).backward(inputs=parameters)
+        for optimizer in optimizers:
             scaler.step(optimizer)
-    if scaler is not None:
         scaler.update()
 
 
@@ -248,11 +266,11 @@ def uses_sgd(hparams: Hparams) -> bool:
 
 
 def papers_space(context: Context, lr: float) -> Space:
-    """The optimiser, batch and averaging that CMCL and VAUE share. `lr` is for a pretrained backbone."""
+    """Returns the optimiser, batch and moving average that CMCL and VAUE share. `lr` is for a pretrained backbone."""
     return {
         "optimizer": Hparam("adamw", choices=_OPTIMIZERS),
         "lr": Hparam(1e-3, log_uniform(-3.5, -2.5), low=0) if context.small else pretrained_rate(context, lr),
         "weight_decay": Hparam(5e-4, log_uniform(-6, -2), low=0),
         "batch_size": Hparam(64, log2_uniform_int(4, 6.5), low=2, high=limits.BATCH_SIZE),
-        "ema_rate": Hparam(0.001, low=0, high=1),
+        "ema_rate": Hparam(catalog.PAPERS_EMA_RATE, low=0, high=1),
     }

@@ -11,7 +11,7 @@ from domainbed_ext.hparam import Hparams
 
 
 class ERM(BatchedAlgorithm):
-    """Cross-entropy on the pooled source domains, and the usual base of a new method.
+    """Minimises the cross-entropy on the pooled source domains. It is the usual base class of a new method.
 
     It takes `Algorithm`'s arguments, and has `featurizer`, `classifier`, `network` (the two in turn) and `optimizer`.
 
@@ -22,7 +22,10 @@ class ERM(BatchedAlgorithm):
         torch.Size([5, 10])
     """
 
-    TAKES_CACHED_FEATURES = SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
+    TAKES_CACHED_FEATURES = True
+    SCALES_LOSS = True
+    PREDICT_IS_PURE = True
+    STEP_IS_REPLAYABLE = True
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)

@@ -149,7 +149,7 @@ def _adapted(name: str) -> type[Algorithm]:
                     f"The checkout's own networks are not used, so {', '.join(dropped)} has no effect on {name} here. "
                     f'The backbone is {hparams.get("backbone")}; "backbone" chooses it.'
                 )
-            self._begin(num_classes, num_domains)
+            self._init_traits(num_classes, num_domains)
             self.__dict__.update(hparams=hparams)  # a fork's class need not keep them
             # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
             with (

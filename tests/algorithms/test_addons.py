@@ -254,7 +254,7 @@ def test_each_part_is_the_same_under_graph_replay_and_never_waits(part, gpu, dat
 @pytest.mark.parametrize("name", BASELINES)
 @pytest.mark.parametrize(("steps", "draw"), [(1, 0), (3, 1)])
 def test_a_rival_is_erm_with_its_part_at_any_length(name, steps, draw, data, tmp_path):
-    part = algorithms.get_algorithm_class(name).PART
+    part = algorithms.get_algorithm_class(name).ADDON
     assert train(data, tmp_path / "rival", algorithm=name, steps=steps, hparams_seed=draw) == 0
     assert train(data, tmp_path / "erm", hparams=part, steps=steps, hparams_seed=draw) == 0
     assert records(tmp_path / "rival")[0]["hparams"] == records(tmp_path / "erm")[0]["hparams"]

@@ -69,6 +69,19 @@ def test_each_stages_loss_and_gradients_are_the_papers(variant, stage, equation,
     torch.testing.assert_close(moved, {name: p.grad for name, p in plain.named_parameters() if name in moved})
 
 
+@pytest.mark.parametrize(("variant", "terms"), [("cmcl", 4), ("e2e_kl", 9)])
+@pytest.mark.parametrize("divides", [True, False])
+def test_under_sgd_the_moment_loss_is_divided_with_the_likelihood_unless_switched_off(variant, terms, divides):
+    def first_step(**hparams):
+        switch = {} if divides else {"divide_moment_loss": False}
+        model = make_algorithm("CMCL", variant=variant, optimizer="sgd", **switch, **hparams).double()
+        return model.update(minibatches(0, dtype=torch.float64))
+
+    without, values = first_step(lambda_mean=0, lambda_cov=0), first_step(lambda_mean=3, lambda_cov=7)
+    eq_16 = 3 * values["mean_gap"] + 7 * values["cov_gap"]
+    assert values["loss"] - without["loss"] == pytest.approx(eq_16 / terms if divides else eq_16, rel=1e-9)
+
+
 def changed_parts(model, batch):
     before = copy.deepcopy(model.state_dict())
     model.update(batch)

@@ -8,13 +8,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from domainbed_ext import algorithms, hparams_registry
+from domainbed_ext import algorithms, hparams_registry, networks
 from domainbed_ext.algorithms import descend
+from domainbed_ext.algorithms.addons import schedule, wrapping
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam
 from domainbed_ext.networks.styles import draws
 from tests.support import shapes_plugin as shapes
 from tests.support.helpers import (
+    METHODS,
     assert_resumes_exactly,
     assert_same_weights,
     assert_takes_averaging_and_a_schedule,
@@ -25,6 +27,7 @@ from tests.support.helpers import (
     minibatches,
     records,
     run_folders,
+    short_cycle,
     train,
     untimed,
     weights,
@@ -60,36 +63,85 @@ def test_with_them_it_resumes_exactly_and_its_saved_model_gives_the_recorded_sco
     assert "online_env1_out_acc" in last
 
 
-def test_a_plugin_that_updates_the_average_itself_decides_when():
-    class EveryStep(algorithms.ERM):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            assert self.average is not None
-            self.start_averaging()
+class FeaturesEveryOtherStep(algorithms.ERM):
+    """Moves the whole network in one step, and only the head in the next."""
 
-        def step(self, stage, x, y, sizes):
-            descend(loss := F.cross_entropy(self.network(x), y), self.optimizer)
-            if self.wanted():
-                self.update_average()
-            return {"loss": loss.detach()}
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.head_optimizer = self.make_optimizer(self.classifier.parameters())
+        self.stage = "head"
 
-        def wanted(self):
-            return True
+    @classmethod
+    def gradient_steps(cls, steps, hparams):
+        return (steps + 1) // 2
 
-    class EveryOther(EveryStep):
-        def wanted(self):
-            self.turn = not getattr(self, "turn", False)
-            return self.turn
+    def next_stage(self):
+        self.stage = "network" if self.stage == "head" else "head"
+        return self.stage
 
-    class Sometimes(EveryStep):
-        def step(self, *batch):
-            self.turn = not getattr(self, "turn", False)
-            return (EveryStep if self.turn else algorithms.ERM).step(self, *batch)
+    def step(self, stage, x, y, sizes):
+        loss = F.cross_entropy(self.network(x), y)
+        descend(loss, self.optimizer if stage == "network" else self.head_optimizer)
+        return {"loss": loss.detach()}
 
-    erm = trained(make_algorithm("ERM", ema_rate=0.1))
-    for shape in (EveryStep, Sometimes):
-        assert_same_weights(trained(make(shape, ema_rate=0.1)).state_dict(), erm.state_dict())
-    assert (erm.average.updates, trained(make(EveryOther, ema_rate=0.1)).average.updates) == (4, 2)
+
+def test_only_gradient_steps_move_the_average_and_the_schedule_whether_or_not_their_stages_are_named():
+    class NamesItsStages(FeaturesEveryOtherStep):
+        def moves_average(self, stage):
+            return stage == "network"
+
+    addons = {"ema_rate": 0.1, "lr_warmup": 5}
+    unnamed, named = trained(make(FeaturesEveryOtherStep, **addons)), trained(make(NamesItsStages, **addons))
+    assert (named.average.updates, named.rate_schedule.taken) == (2, 2)
+    assert_same_weights(unnamed.state_dict(), named.state_dict())
+
+
+def test_a_plugin_can_keep_the_average_from_following_a_stage():
+    class SkipsAStage(algorithms.ERM):
+        stages = "ABBA"
+
+        def next_stage(self):
+            stage, self.stages = self.stages[0], self.stages[1:]
+            return stage
+
+        def moves_average(self, stage):
+            return stage == "A"
+
+    assert trained(make(SkipsAStage, ema_rate=0.1)).average.updates == 2
+
+
+@pytest.mark.parametrize("name", [*METHODS, "SWAD", "FACT", "SAGM"])
+def test_a_built_in_method_takes_its_addons_with_no_wrapper_and_no_hook_on_all_optimisers(name, monkeypatch):
+    for module in (schedule, wrapping):
+        monkeypatch.delattr(module, "register_optimizer_step_pre_hook")
+    algorithm = trained(make_algorithm(name, averaging="sma", lr_warmup=5, **short_cycle(name)), steps=3)
+    gradient_steps = algorithm.gradient_steps(3, algorithm.hparams)
+    assert algorithm.average.updates == algorithm.rate_schedule.taken == gradient_steps
+    assert not any(hasattr(getattr(algorithm, method), "__wrapped__") for method in ("step", "update", "predict"))
+
+
+def test_a_constructor_may_replace_the_network_that_the_addons_act_on():
+    class Wider(algorithms.ERM):
+        def __init__(self, input_shape, num_classes, num_domains, hparams):
+            super().__init__(input_shape, num_classes, num_domains, hparams)
+            self.classifier = networks.Classifier(self.featurizer.n_outputs, num_classes, is_nonlinear=True)
+            self.network = torch.nn.Sequential(self.featurizer, self.classifier)
+            self.optimizer = self.make_optimizer(self.network.parameters())
+
+    assert_takes_averaging_and_a_schedule(algorithms.register_algorithm(Wider).__name__)
+
+
+def test_an_update_that_comes_from_a_mixin_takes_the_addons():
+    class Mixin:
+        def update(self, minibatches, unlabeled=None):
+            x, y = shapes.joined(minibatches)
+            descend(F.cross_entropy(self.network(x), y), self.optimizer)
+            return {}
+
+    class Mixed(Mixin, algorithms.ERM):
+        pass
+
+    assert_takes_averaging_and_a_schedule(algorithms.register_algorithm(Mixed).__name__)
 
 
 def test_a_plugin_with_its_own_ema_rate_keeps_it():
@@ -236,7 +288,7 @@ def test_an_edit_to_a_module_that_a_plugin_imports_is_marked_and_one_flag_trains
         for name in ("my_plugin", "my_helpers", "my_helpers.losses"):
             monkeypatch.delitem(sys.modules, name, raising=False)
         assert launch(data, sweep, algorithms=["ERM", "Mine"], plugins="my_plugin", test_envs=0, **flags) == 0
-        return said(), " ".join(main_tables(sweep)[0].notes)
+        return said(), main_tables(sweep)[0].notes_text
 
     assert "edited" not in "".join(launched(1))
     output, notes = launched(2, n_trials=2)

@@ -34,10 +34,11 @@ def test_swad_estimates_live_batch_norm_again_for_its_last_average(data, tmp_pat
     assert train(data, tmp_path, algorithm="SWAD", hparams=hparams) == 0
     run = open_run(data, "SWAD", **hparams)
     run.algorithm.load_state_dict(weights(tmp_path))
-    network = run.algorithm.average.model[0].network
+    # The input of any later batch norm depends on which statistics the earlier ones use.
+    first_convolution, first_norm = run.algorithm.average.model[0].network.conv1[:2]
     batches = run.data.training_batches(run.sources, 0, range(5))
-    maps = [network.conv1(run.data.prepare(batch.inputs, batch.draws)) for batch in batches]
-    torch.testing.assert_close(network.bn1.running_mean, torch.stack([own.mean((0, 2, 3)) for own in maps]).mean(0))
+    means = [first_convolution(run.data.prepare(batch.inputs, batch.draws)).mean((0, 2, 3)) for batch in batches]
+    torch.testing.assert_close(first_norm.running_mean, torch.stack(means).mean(0))
 
 
 @pytest.mark.parametrize(

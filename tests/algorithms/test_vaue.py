@@ -6,7 +6,7 @@ import torch
 
 from domainbed_ext.algorithms import evidence
 from domainbed_ext.errors import UserError
-from domainbed_ext.networks.styles import alignment
+from domainbed_ext.networks.styles import alignment, restyling
 from tests.support import equations
 from tests.support.helpers import make_algorithm, minibatches
 
@@ -120,7 +120,7 @@ def test_alignment_and_its_gradient_are_eq_1_to_4():
     maps = torch.randn(4, 3, 5, 6, dtype=torch.float64, requires_grad=True)
     noise, probe = torch.randn(2, 4, 4, dtype=torch.float64), torch.randn(4, 3, 5, 6, dtype=torch.float64)
     mean = maps.sum((2, 3)) / 30
-    deviation = (((maps - mean[..., None, None]) ** 2).sum((2, 3)) / 30 + alignment.VARIANCE_FLOOR).sqrt()
+    deviation = (((maps - mean[..., None, None]) ** 2).sum((2, 3)) / 30 + restyling.VARIANCE_FLOOR).sqrt()
     new_mean, new_deviation = (
         s.mean(0) + n @ (s - s.mean(0)) / 3**0.5 for s, n in zip((mean, deviation), noise, strict=True)
     )

@@ -99,6 +99,15 @@ class Wrapped(algorithms.ERM):
         return {"loss": loss.detach()}
 
 
+class Restarting(algorithms.ERM):
+    """Makes a new optimiser inside each `step`."""
+
+    def step(self, stage, x, y, sizes):
+        loss = F.cross_entropy(self.network(x), y)
+        descend(loss, torch.optim.SGD(self.network.parameters(), self.hparams["lr"]))
+        return {"loss": loss.detach()}
+
+
 class Twice(algorithms.ERM):
     def step(self, stage, x, y, sizes):
         super().step(stage, x, y, sizes)
@@ -140,4 +149,4 @@ class Bare(algorithms.BatchedAlgorithm):
         return {"loss": loss.detach()}
 
 
-SHAPES = [Plain, Resetting, Alternating, Cloning, Wrapped, Twice, OwnUpdate, OwnPredict, Bare]
+SHAPES = [Plain, Resetting, Alternating, Cloning, Wrapped, Restarting, Twice, OwnUpdate, OwnPredict, Bare]

@@ -15,7 +15,7 @@ from domainbed_ext.networks.styles.fourier import FourierMix
 
 
 class Teacher(WeightAverage):
-    """The mean of the student's states, until an exponential average forgets faster."""
+    """Holds the mean of all the student's states, until an exponential average with `momentum` forgets faster."""
 
     def __init__(self, student: nn.Module, momentum: float) -> None:
         super().__init__(student, 1 - momentum, warmup=True)
@@ -25,20 +25,45 @@ class Teacher(WeightAverage):
 
 
 def consistency_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """For the scores of B originals and then their B mixed copies: each half learns from the teacher's other half."""
+    """Returns the divergence of the student's scores from the teacher's scores for the other view of each image.
+
+    Both hold the scores of B original images, followed by those of their B mixed copies.
+    """
     targets = (teacher / temperature).log_softmax(1).roll(len(teacher) // 2, 0)
     return 2 * F.kl_div((student / temperature).log_softmax(1), targets, reduction="batchmean", log_target=True)
 
 
-def ramp(taken: Tensor, length: float) -> Tensor:
-    """From exp(-5) to 1, over `length` steps."""
-    return torch.exp(-5 * (1 - (taken / length).clamp_max(1)) ** 2) if length else torch.ones_like(taken)
+def ramp(steps_taken: Tensor, length: float) -> Tensor:
+    """Returns a weight that rises from exp(-5) to 1 over `length` steps."""
+    if length == 0:
+        return torch.ones_like(steps_taken)
+    return torch.exp(-5 * (1 - (steps_taken / length).clamp_max(1)) ** 2)
 
 
 class FACT(ERM):
-    """The student predicts. The defaults are the authors' for PACS; their optimiser is for a pretrained ResNet."""
+    """Trains on each image and on a copy with mixed amplitudes, and keeps the two consistent through a teacher.
 
-    SCALES_LOSS = PREDICT_IS_PURE = STEP_IS_REPLAYABLE = True
+    The student predicts. The defaults are the authors' for PACS, and their optimiser is used on a pretrained ResNet.
+    """
+
+    SCALES_LOSS = True
+    PREDICT_IS_PURE = True
+    STEP_IS_REPLAYABLE = True
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.mix = FourierMix(self.hparams["fact_mix"], self.hparams.get("pixel_mean"), self.hparams.get("pixel_std"))
+        self.teacher = Teacher(self.network, self.hparams["fact_momentum"])
+
+    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        both_views = torch.cat([x, self.mix(x)])
+        scores = self.network(both_views)
+        consistency = consistency_loss(scores, self.teacher(both_views), self.hparams["fact_temperature"])
+        weight = ramp(self.teacher.updates.to(scores.dtype), self.hparams["fact_ramp"] * self.run_length)
+        loss = F.cross_entropy(scores, y.repeat(2)) + self.hparams["fact_weight"] * weight * consistency
+        descend(loss, self.optimizer)
+        self.teacher.follow(self.network)
+        return {"loss": loss.detach(), "consistency": consistency.detach()}
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -54,18 +79,3 @@ class FACT(ERM):
             "fact_temperature": Hparam(10.0, low=0.01),
             "fact_momentum": Hparam(0.9995, low=0, high=1),
         }
-
-    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.mix = FourierMix(self.hparams["fact_mix"], self.hparams.get("pixel_mean"), self.hparams.get("pixel_std"))
-        self.teacher = Teacher(self.network, self.hparams["fact_momentum"])
-
-    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
-        both = torch.cat([x, self.mix(x)])
-        scores = self.network(both)
-        consistency = consistency_loss(scores, self.teacher(both), self.hparams["fact_temperature"])
-        weight = ramp(self.teacher.updates.to(scores.dtype), self.hparams["fact_ramp"] * self.run_length)
-        loss = F.cross_entropy(scores, y.repeat(2)) + self.hparams["fact_weight"] * weight * consistency
-        descend(loss, self.optimizer)
-        self.teacher.follow(self.network)
-        return {"loss": loss.detach(), "consistency": consistency.detach()}

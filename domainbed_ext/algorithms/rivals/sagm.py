@@ -9,7 +9,7 @@ from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.hparam import Context, Hparam, Space, one_of, with_defaults
 from domainbed_ext.networks.frozen import statistics_kept
 
-# The learning rate, the weight decay and alpha, for a pretrained ResNet.
+# The authors' learning rate, weight decay and alpha for a pretrained ResNet on each dataset.
 _AUTHORS_SETTINGS = {
     "PACS": (3e-5, 1e-4, 0.001),
     "VLCS": (1e-5, 1e-4, 0.001),
@@ -25,7 +25,35 @@ class SAGM(ERM):
     It takes its gradients without `descend`, so it does not run in fp16.
     """
 
-    TAKES_CACHED_FEATURES = STEP_IS_REPLAYABLE = True
+    TAKES_CACHED_FEATURES = True
+    STEP_IS_REPLAYABLE = True
+
+    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        weights = []
+        for group in self.optimizer.param_groups:
+            weights += [weight for weight in group["params"] if weight.requires_grad]
+        loss, gradients = self._loss_and_gradients(x, y, weights)
+        with torch.no_grad():
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            scale = self.hparams["sagm_rho"] / (norm + 1e-12) - self.hparams["sagm_alpha"]
+            unperturbed = [weight.clone() for weight in weights]
+            torch._foreach_add_(weights, torch._foreach_mul(gradients, scale))
+        with statistics_kept(self.network):
+            perturbed_loss, perturbed_gradients = self._loss_and_gradients(x, y, weights)
+        with torch.no_grad():
+            torch._foreach_copy_(weights, unperturbed)
+            # These are the weights' own `grad` tensors, so the optimiser steps along the mean.
+            torch._foreach_lerp_(perturbed_gradients, gradients, 0.5)
+        self.optimizer.step()
+        return {"loss": loss, "perturbed_loss": perturbed_loss}
+
+    def _loss_and_gradients(self, x: Tensor, y: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Returns the loss and its gradients, which are also left in the weights for the optimiser."""
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.network(x), y)
+        loss.backward()
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        return loss.detach(), gradients
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -38,26 +66,3 @@ class SAGM(ERM):
             authors = {"lr": lr, "weight_decay": decay, "sagm_alpha": alpha, "resnet_dropout": 0.5}
             space |= with_defaults(networks.SPACE | space, **authors)
         return space
-
-    def step(self, stage: str, x: Tensor, y: Tensor, sizes: list[int]) -> dict[str, Tensor]:
-        weights = [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
-        loss, gradients = self._loss_and_gradients(x, y, weights)
-        with torch.no_grad():
-            norm = torch.stack(torch._foreach_norm(gradients)).norm()
-            scale = self.hparams["sagm_rho"] / (norm + 1e-12) - self.hparams["sagm_alpha"]
-            unperturbed = [weight.clone() for weight in weights]
-            torch._foreach_add_(weights, torch._foreach_mul(gradients, scale))
-        with statistics_kept(self.network):
-            perturbed_loss, perturbed_gradients = self._loss_and_gradients(x, y, weights)
-        with torch.no_grad():
-            torch._foreach_copy_(weights, unperturbed)
-            torch._foreach_lerp_(perturbed_gradients, gradients, 0.5)
-        self.optimizer.step()
-        return {"loss": loss, "perturbed_loss": perturbed_loss}
-
-    def _loss_and_gradients(self, x: Tensor, y: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The gradients are also left in the weights, for the optimiser."""
-        self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.network(x), y)
-        loss.backward()
-        return loss.detach(), [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]

@@ -6,7 +6,7 @@ from domainbed_ext.networks.averaging.ema import WeightAverage
 
 
 class UniformAverage(WeightAverage):
-    """The model itself up to update `start`, and from there the mean of all its states."""
+    """Equals the model up to update `start`, and from there on is the mean of all its states."""
 
     def __init__(self, online: nn.Module, start: int) -> None:
         super().__init__(online, 0.0, warmup=True)

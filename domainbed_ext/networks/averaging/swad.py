@@ -15,32 +15,46 @@ from domainbed_ext.networks.averaging.ema import WeightAverage, float_tensors, m
 
 
 def valley(losses: Sequence[float], n_start: int, n_end: int, tolerance: float) -> tuple[int | None, int | None]:
-    """The paper's Algorithm 1: the first and the last evaluation of the valley, each None until it is known."""
+    """Returns the first and the last evaluation of the valley. Each is None until the losses so far decide it."""
     start, threshold = None, 0.0
-    for now in range(n_start, len(losses) + 1):
+    for count in range(n_start, len(losses) + 1):
         if start is None:
-            recent = losses[now - n_start : now]
+            recent = losses[count - n_start : count]
             if recent[0] == min(recent):
-                start, threshold = now - n_start, tolerance * statistics.fmean(recent)
-        elif min(losses[max(0, now - n_end) : now]) > threshold:
-            return start, now - 1 - n_end
+                start = count - n_start
+                threshold = tolerance * statistics.fmean(recent)
+        elif min(losses[max(0, count - n_end) : count]) > threshold:
+            return start, count - 1 - n_end
     return start, None
 
 
+# The flattened weights summed over some steps, on the host, and the number of those steps.
+WeightSum = tuple[Tensor, int]
+
+
 class DenseAverage(WeightAverage):
-    """A segment is the steps between two evaluations. Until the valley begins, the last segment's mean predicts."""
+    """Averages the weights of every step in the valley.
+
+    A segment is the steps between two evaluations. Until the valley begins, the mean of the latest segment predicts.
+    """
 
     searching: Tensor
 
     def __init__(self, online: nn.Module, evaluations: int, n_start: int, n_end: int, tolerance: float) -> None:
         super().__init__(online, 0.0, warmup=True)
-        self.evaluations, self.n_start, self.n_end, self.tolerance = evaluations, n_start, n_end, tolerance
+        self.evaluations = evaluations
+        self.n_start = n_start
+        self.n_end = n_end
+        self.tolerance = tolerance
+        # The mean of the current segment, whose steps `updates` counts.
         self.segment = frozen.copy_sharing(self.model)
+        # 1 until the valley begins, and then 0. It is a tensor, so that a CUDA graph sees the change.
         self.register_buffer("searching", torch.ones(()))
         self.losses: list[float] = []
-        # As (sum of the flattened weights, steps), on the host: by evaluation, and of those sure to be in the valley.
-        self.pending: dict[int, tuple[Tensor, int]] = {}
-        self.settled: list[tuple[Tensor, int]] = []
+        # The segments that may yet fall outside the valley, by the number of their evaluation.
+        self.pending: dict[int, WeightSum] = {}
+        # The total of the segments that are sure to be inside it, once there are any.
+        self.settled: list[WeightSum] = []
         self.ended = False
 
     @torch.no_grad()
@@ -51,32 +65,49 @@ class DenseAverage(WeightAverage):
         self.updates += 1
 
     def wants_loss(self, step: int, steps: int) -> bool:
-        """Evenly spread, and at the last step."""
-        return not self.ended and (step + 1) * self.evaluations // steps > step * self.evaluations // steps
+        """Spreads the evaluations evenly over the run, with the last one at its last step."""
+        if self.ended:
+            return False
+        return (step + 1) * self.evaluations // steps > step * self.evaluations // steps
 
     @torch.no_grad()
     def observe(self, loss: float) -> None:
-        if not (count := int(self.updates)):
+        """Ends the current segment with its loss, and sets the model to the mean of the valley so far."""
+        steps = int(self.updates)
+        if steps == 0:
             return
-        weights = torch.cat([tensor.reshape(-1) for tensor in float_tensors(self.segment)]).cpu()
-        now = len(self.losses)
-        self.pending[now] = count * weights, count
+        latest = len(self.losses)
+        mean_weights = torch.cat([tensor.reshape(-1) for tensor in float_tensors(self.segment)]).cpu()
+        self.pending[latest] = steps * mean_weights, steps
         self.losses.append(loss)
         self.updates.zero_()
+
         start, end = valley(self.losses, self.n_start, self.n_end, self.tolerance)
-        first, last = now + 1 - self.n_start if start is None else start, now if end is None else end
-        self.pending = {number: segment for number, segment in self.pending.items() if first <= number <= last}
         if start is None:
+            self._keep_pending(latest + 1 - self.n_start, latest)
             return
+        self._keep_pending(start, latest if end is None else end)
         self.ended = end is not None
         self.searching.zero_()
-        for number in [number for number in self.pending if self.ended or number <= now - self.n_end]:
-            self.settled = [_added([*self.settled, self.pending.pop(number)])]
-        total, steps = _added([*self.settled, *self.pending.values()])
+        for number in list(self.pending):
+            if self.ended or number <= latest - self.n_end:
+                self.settled = [_total([*self.settled, self.pending.pop(number)])]
+        self._set_model_to_mean(_total([*self.settled, *self.pending.values()]))
+
+    def _keep_pending(self, first: int, last: int) -> None:
+        self.pending = {number: segment for number, segment in self.pending.items() if first <= number <= last}
+
+    def _set_model_to_mean(self, weight_sum: WeightSum) -> None:
+        weights, steps = weight_sum
         tensors = float_tensors(self.model)
-        for tensor, mean in zip(tensors, (total / steps).split([t.numel() for t in tensors]), strict=True):
+        means = (weights / steps).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
             tensor.copy_(mean.view(tensor.shape))
 
 
-def _added(segments: Sequence[tuple[Tensor, int]]) -> tuple[Tensor, int]:
-    return sum((total.cpu() for total, _ in segments), torch.zeros(())), sum(steps for _, steps in segments)
+def _total(segments: Sequence[WeightSum]) -> WeightSum:
+    total_weights, total_steps = torch.zeros(()), 0
+    for weights, steps in segments:
+        total_weights = total_weights + weights.cpu()
+        total_steps += steps
+    return total_weights, total_steps

@@ -1,28 +1,15 @@
-"""VAUE's visual alignment (Eq. 1 to 4). Shapes: B images, K channels."""
+"""VAUE's visual alignment (Eq. 1 to 4), for B images with K channels."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks.featurizer import Featurizer
-from domainbed_ext.networks.styles import restyling
-from domainbed_ext.networks.styles.restyling import VARIANCE_FLOOR, style_statistics
-
-__all__ = [
-    "VARIANCE_FLOOR",
-    "VisualAlignment",
-    "add_visual_alignment",
-    "align_styles",
-    "sample_styles",
-    "style_statistics",
-]
+from domainbed_ext.networks.styles.restyling import Restyling, full_precision, style_statistics, with_style
 
 
 def sample_styles(statistics: Tensor, noise: Tensor) -> Tensor:
-    """Eq. 2 and 3: one draw from the Gaussian of (B, K) statistics per row of (M, B) standard normal noise.
+    """Samples the Gaussian of (B, K) statistics, once for each row of (M, B) standard normal noise (Eq. 2 and 3).
 
     The covariance is singular when B <= K, so the centred statistics stand in for its Cholesky factor.
     """
@@ -31,18 +18,18 @@ def sample_styles(statistics: Tensor, noise: Tensor) -> Tensor:
 
 
 def align_styles(maps: Tensor, noise: Tensor, fires: Tensor | bool = True) -> Tensor:
-    """Eq. 4, with noise of shape (2, B, B). Where the tensor `fires` is false the maps come back unchanged."""
-    mean, deviation = style_statistics(maps)
+    """Gives each image a mean and a deviation that are sampled from those of the batch (Eq. 4).
+
+    The noise has the shape (2, B, B). If the tensor `fires` is false, the maps come back unchanged.
+    """
+    mean, deviation = style_statistics(maps)  # Eq. 1
     sampled = sample_styles(mean, noise[0]), sample_styles(deviation, noise[1])
-    return restyling.with_style(maps, (mean, deviation), sampled, fires)
+    return with_style(maps, (mean, deviation), sampled, fires)
 
 
-class VisualAlignment(restyling.Restyling):
+class VisualAlignment(Restyling):
+    """Applies `align_styles` with fresh noise."""
+
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
-        noise = torch.randn(2, len(maps), len(maps), device=maps.device, dtype=restyling.full_precision(maps))
+        noise = torch.randn(2, len(maps), len(maps), device=maps.device, dtype=full_precision(maps))
         return align_styles(maps, noise, fires)
-
-
-def add_visual_alignment(featurizer: Featurizer, positions: Sequence[int], tau: float, min_side: int) -> list[str]:
-    """Align after the given stages (from 1), except on maps under `min_side`. Returns the stages' names."""
-    return restyling.add_restyling(featurizer, positions, min_side, partial(VisualAlignment, tau))

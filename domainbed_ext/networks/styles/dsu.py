@@ -1,4 +1,4 @@
-"""DSU (Li, Dai, Ge, Liu, Shan and Duan 2022): each statistic is drawn around its own value. B images, K channels."""
+"""DSU (Li, Dai, Ge, Liu, Shan and Duan 2022), for B images with K channels."""
 
 import torch
 from torch import Tensor
@@ -7,16 +7,20 @@ from domainbed_ext.networks.styles import restyling
 
 
 def perturb_styles(maps: Tensor, noise: Tensor, fires: Tensor | bool = True) -> Tensor:
-    """With (2, B, K) standard normal noise, scaled by the spread of each statistic over the batch."""
-    old = restyling.style_statistics(maps)
-    mean, deviation = (
-        own + draw * (own.var(0, correction=0) + restyling.VARIANCE_FLOOR).sqrt()
-        for own, draw in zip(old, noise, strict=True)
-    )
-    return restyling.with_style(maps, old, (mean, deviation), fires)
+    """Moves each image's means and deviations by (2, B, K) standard normal noise, times their spread over the batch."""
+    mean, deviation = restyling.style_statistics(maps)
+    perturbed = _perturb(mean, noise[0]), _perturb(deviation, noise[1])
+    return restyling.with_style(maps, (mean, deviation), perturbed, fires)
+
+
+def _perturb(statistics: Tensor, noise: Tensor) -> Tensor:
+    spread = (statistics.var(0, correction=0) + restyling.VARIANCE_FLOOR).sqrt()
+    return statistics + noise * spread
 
 
 class DSU(restyling.Restyling):
+    """Applies `perturb_styles` with fresh noise."""
+
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
         noise = torch.randn(2, *maps.shape[:2], device=maps.device, dtype=restyling.full_precision(maps))
         return perturb_styles(maps, noise, fires)

@@ -7,7 +7,7 @@ from domainbed_ext.networks.styles.mixstyle import MixStyle
 
 
 def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | bool = True) -> Tensor:
-    """Each value moves towards the partner's value of the same rank, and keeps its whole gradient."""
+    """Moves each value towards the partner's value of the same rank. The value keeps its whole gradient."""
     values = maps.flatten(2).to(shares.dtype)
     ranked, order = values.sort(stable=True)
     moves = (1 - shares[:, None, None]) * fires * (ranked[partners] - ranked.detach())
@@ -15,6 +15,9 @@ def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Ten
 
 
 class EFDMix(MixStyle):
+    """Applies `mix_distributions` with MixStyle's partners and shares."""
+
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:
-        mixed = mix_distributions(maps, *self.draw(maps), fires)
+        partners, shares = self.draw(maps)
+        mixed = mix_distributions(maps, partners, shares, fires)
         return mixed if maps.is_contiguous() else mixed.contiguous(memory_format=torch.channels_last)
