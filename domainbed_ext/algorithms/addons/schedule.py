@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from domainbed_ext.algorithms.addons.reachable import reachable
 from domainbed_ext.algorithms.addons.state import refuse
+from domainbed_ext.algorithms.walker import walk
 from domainbed_ext.hparam import Hparams
 
 # These are keys of an optimiser's parameter groups, so that they are saved and resumed with it.
@@ -62,7 +62,7 @@ def attach_schedule(algorithm: Any, hparams: Hparams) -> None:
         return
     if "lr_schedule" in algorithm.CANNOT_TAKE:
         refuse(algorithm, "lr_schedule", algorithm.CANNOT_TAKE["lr_schedule"])
-    optimizers = [value for value in reachable(algorithm) if isinstance(value, Optimizer)]
+    optimizers = [value for value in walk(algorithm) if isinstance(value, Optimizer)]
     if not optimizers:
         refuse(algorithm, "lr_schedule", "its constructor makes no torch optimiser")
     for optimizer in optimizers:
