@@ -73,7 +73,7 @@ def resolve(
     hparams.update(overrides | algorithm_class.implied_by(overrides))
     backbone = build.full_name(hparams, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
-        hparams.update(build.pixel_statistics(backbone) | overrides)
+        hparams |= {name: value for name, value in build.pixel_statistics(backbone).items() if name not in overrides}
         if not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
             raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
     hparams["backbone"] = backbone
