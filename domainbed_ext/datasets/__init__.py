@@ -19,8 +19,8 @@ from domainbed_ext.datasets.benchmarks.published import (
 )
 from domainbed_ext.datasets.custom.image_folder import ImageFolder
 from domainbed_ext.datasets.custom.manifest import Manifest
-from domainbed_ext.datasets.targets import resolve_targets
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.datasets.targets import DomainList
+from domainbed_ext.errors import UnknownName
 from domainbed_ext.hparam import Hparams
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Debug224",
     "DemoDigits",
     "DigitsDG",
+    "DomainList",
     "DomainNet",
     "ImageDataset",
     "ImageFolder",
@@ -42,6 +43,7 @@ __all__ = [
     "RotatedMNIST",
     "TerraIncognita",
     "get_dataset_class",
+    "list_domains",
     "miniDomainNet",
     "num_environments",
     "register_dataset",
@@ -55,7 +57,7 @@ _Class = TypeVar("_Class", bound=type[MultipleDomainDataset])
 
 
 def register_dataset(dataset_class: _Class) -> _Class:
-    """A class decorator that makes a dataset available under its class name.
+    """Makes a dataset available under its class name. Use it as a class decorator.
 
     Args:
         dataset_class: A subclass of `MultipleDomainDataset`, such as a `Benchmark`.
@@ -79,36 +81,46 @@ def register_dataset(dataset_class: _Class) -> _Class:
 
 
 def find_dataset_class(dataset_name: str) -> type[MultipleDomainDataset] | None:
+    """Returns the dataset of this name, also from an installed plugin, or None."""
     if dataset_name not in _CLASSES:
         plugins.load_installed()
     return _CLASSES.get(dataset_name)
 
 
 def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
-    found = find_dataset_class(dataset_name)
-    if found is None:
+    """Returns the dataset of this name, and raises UnknownName if there is none."""
+    dataset_class = find_dataset_class(dataset_name)
+    if dataset_class is None:
         raise UnknownName("dataset", dataset_name, DATASETS)
-    return found
+    return dataset_class
+
+
+def list_domains(dataset_name: str, data_dir: str | None = None, hparams: Hparams | None = None) -> DomainList:
+    """Returns a dataset's domains without indexing its images.
+
+    `data_dir` and `hparams` are needed only for the user's own data, whose domains are found on the disk.
+    """
+    dataset_class = get_dataset_class(dataset_name).configured(hparams or {})
+    short_names = dataset_class.environments(data_dir)
+    names = dataset_class.domain_names(data_dir) if issubclass(dataset_class, Benchmark) else short_names
+    why_one_domain = dataset_class.why_one_domain(data_dir) if len(names) == 1 else ""
+    return DomainList(dataset_class.title(data_dir), names, short_names, why_one_domain)
 
 
 def num_environments(dataset_name: str, data_dir: str | None = None, hparams: Hparams | None = None) -> int:
-    """`data_dir` and `hparams` are needed for the user's own data alone, whose domains are on the disk."""
-    return len(get_dataset_class(dataset_name).configured(hparams or {}).environments(data_dir))
+    """Returns the number of a dataset's domains, as DomainBed's function of this name does."""
+    return len(list_domains(dataset_name, data_dir, hparams).names)
 
 
 def resolve_test_envs(
     dataset_name: str, data_dir: str | None, given: Sequence[int | str], hparams: Hparams | None = None
 ) -> list[int]:
-    found = get_dataset_class(dataset_name).configured(hparams or {})
-    if len(names := found.domain_names(data_dir)) == 1 and given:
-        raise UserError(
-            f"{found.title(data_dir)} has one domain, {names[0]}, so none can be held out. "
-            f"{found.why_one_domain(data_dir)} To train on it all the same, run train without --test_envs."
-        )
-    return resolve_targets(given, names, found.environments(data_dir), dataset_name)
+    """Returns the numbers of the held-out domains, which are given by number or by name."""
+    return list_domains(dataset_name, data_dir, hparams).resolve_targets(given)
 
 
 def with_implied(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:
+    """Returns the overrides, together with the defaults that follow from the data itself."""
     return get_dataset_class(dataset_name).configured(overrides).implied_hparams(data_dir) | overrides
 
 

@@ -1,4 +1,4 @@
-"""What a dataset is: DomainBed's contract, and its form for image files."""
+"""The base classes of datasets: DomainBed's contract, and its form for image files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,17 +17,17 @@ AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentati
 
 
 class MultipleDomainDataset:
-    """Indexes to one torch dataset of (x, y) per domain. Subclasses set the three attributes.
+    """Holds a torch dataset of (x, y) for each domain. A subclass sets the three attributes.
 
     Args:
-        root: `--data_dir`.
+        root: The value of `--data_dir`.
         test_envs: The numbers of the held-out domains, which get no augmentation.
         hparams: The run's hyperparameters.
 
     Attributes:
-        datasets: One for each of `ENVIRONMENTS`.
-        input_shape: Of one x.
-        num_classes: The labels y run from 0 to one less.
+        datasets: One torch dataset for each of `ENVIRONMENTS`.
+        input_shape: The shape of one x.
+        num_classes: The number of classes. The labels y count from 0.
     """
 
     N_STEPS = 5001
@@ -51,45 +51,46 @@ class MultipleDomainDataset:
 
     @classmethod
     def hparam_space(cls) -> Space:
+        """Returns the hyperparameters that the dataset reads."""
         return {}
 
     @classmethod
     def configured(cls, hparams: Hparams) -> type["MultipleDomainDataset"]:
-        """The class to ask about the domains, for data in which finding them takes a setting."""
+        """Returns the class to ask about the domains. It is another one only if finding them takes a setting."""
         return cls
 
     @classmethod
     def implied_hparams(cls, root: str | None) -> Hparams:
-        """Defaults that follow from the data itself."""
+        """Returns the defaults that follow from the data itself."""
         return {}
 
     @classmethod
     def environments(cls, root: str | None) -> list[str]:
-        """The domains' names as tables show them."""
+        """Returns the domains' names as tables show them."""
         return list(cls.ENVIRONMENTS)
 
     @classmethod
     def domain_names(cls, root: str | None) -> list[str]:
-        """The domains' full names."""
+        """Returns the domains' full names."""
         return cls.environments(root)
 
     @classmethod
     def why_one_domain(cls, root: str | None) -> str:
-        """For data that has just one: what the user may have meant otherwise."""
+        """Returns advice for data with one domain, in case the user meant it to have several."""
         return ""
 
     @classmethod
     def title(cls, root: str | None) -> str:
-        """What tables call the data."""
+        """Returns the name that tables give the data."""
         return cls.__name__
 
     def fingerprint(self, root: str | None) -> str | None:
-        """Text that changes when the data does. With None, a sample of the items stands for it."""
+        """Returns text that changes when the data does. If it is None, a sample of the items is hashed instead."""
         return None
 
     @classmethod
     def check_output_dir(cls, root: str | None, output_dir: Path) -> None:
-        """Refuses a place for a command's output that would change the data."""
+        """Raises if writing a command's output there would change the data."""
 
     @property
     def class_names(self) -> list[str]:
@@ -97,24 +98,26 @@ class MultipleDomainDataset:
 
 
 class ImageDataset(MultipleDomainDataset):
-    """A dataset of image files. Subclasses write `build_index`; the loop reads the files through the cache."""
+    """A dataset of image files. A subclass writes `build_index`, and training reads the files through the cache."""
 
     CHECKPOINT_FREQ = 300
-    # Images per domain in the literature, where there are such figures.
+    # The number of images in each domain, if the literature gives it.
     PUBLISHED_COUNTS: list[int] = []
-    # The official protocol: where its split is to be had, the share of a seeded split that stands in for
-    # it, and whether a target is tested on its validation images alone.
+    # Where to get the official split.
     OFFICIAL_SPLIT_ADVICE = "It needs <domain>/{train,val}/<class>/ folders."
+    # The validation share of a seeded split that stands in for a missing official one. With 0, none does.
     OFFICIAL_FALLBACK_HOLDOUT = 0.0
+    # Whether the official protocol tests a target on its validation images alone.
     OFFICIAL_TEST_IS_VAL = False
+    # Follows "all of the target" in a table's notes.
     OFFICIAL_TEST_REMARK = ""
-    # Ends of the paths of files that are broken in public copies, and are left out where they cannot be read.
+    # The path endings of files that are broken in public copies. They are skipped if they cannot be read.
     KNOWN_BAD_FILES: tuple[str, ...] = ()
     # Whether a split by group moves groups, so that each class is on both sides.
     stratifies_groups = False
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        from domainbed_ext.datasets.images.torch_dataset import ImageFiles
+        from domainbed_ext.datasets.images.torch_dataset import ImageFiles  # imports torch
 
         self.hparams = hparam.defaults(self.hparam_space()) | hparams
         self.index = self.build_index(root, self.hparams)
@@ -132,6 +135,7 @@ class ImageDataset(MultipleDomainDataset):
 
     @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
+        """Returns the index of the images under `root`."""
         raise NotImplementedError
 
     @classmethod
@@ -152,14 +156,16 @@ class ImageDataset(MultipleDomainDataset):
 
     @classmethod
     def reads_lists(cls, hparams: Hparams) -> bool:
-        return cls.__module__.partition(".")[0] != "domainbed_ext"  # a plugin may
+        """Says whether the split comes from list files, so that `split_dir` has an effect. A plugin's split may."""
+        return cls.__module__.partition(".")[0] != "domainbed_ext"
 
     def stand_in_pool(self, domain: Domain) -> np.ndarray:
-        """The images that a seeded split deals out, where the official one is missing."""
+        """Returns the positions of the images that a seeded split divides, where the official one is missing."""
         return np.arange(len(domain))
 
     def is_known_bad(self, described_file: str) -> bool:
-        return any(f"/{end}" in described_file for end in self.KNOWN_BAD_FILES)
+        """Says whether a text that holds a file's path refers to one of `KNOWN_BAD_FILES`."""
+        return any(f"/{ending}" in described_file for ending in self.KNOWN_BAD_FILES)
 
     @property
     def class_names(self) -> list[str]:
@@ -167,7 +173,7 @@ class ImageDataset(MultipleDomainDataset):
 
 
 def digits_space() -> Space:
-    """Digits are not flipped or otherwise augmented, and are scaled to [-1, 1]."""
+    """Returns the defaults for digits, which are not augmented, and are scaled to [-1, 1]."""
     return {
         "data_augmentation": Hparam(False),
         "pixel_mean": Hparam([0.5, 0.5, 0.5]),
@@ -176,11 +182,12 @@ def digits_space() -> Space:
 
 
 def data_folder(root: str | None, dataset: str) -> Path:
+    """Returns `--data_dir` as a path, and raises if it is no folder."""
     if root is None:
         raise UserError(f"{dataset} needs --data_dir.")
     folder = Path(root).expanduser()
+    if folder.is_file():
+        raise UserError(f"--data_dir {folder} is not a folder. A label sheet needs the dataset Manifest.")
     if not folder.is_dir():
-        raise UserError(
-            f"--data_dir {folder} is not a folder." + " A CSV file needs the dataset Manifest." * folder.is_file()
-        )
+        raise UserError(f"--data_dir {folder} is not a folder.")
     return folder

@@ -1,4 +1,4 @@
-"""Groups that several domains have, such as a patient seen at two sites. Each stays on one side of every split."""
+"""Keeps a group that several domains have, such as a patient seen at two sites, on one side of every split."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,32 +14,41 @@ _ADVICE = 'If each site numbers its own groups, set "groups_within_domains": tru
 
 
 def kept_whole(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> list[Split]:
-    """A group that a target has leaves the sources. One that only sources share takes its side in the first of them."""
-    shared = [domain.shared_groups for domain in index.domains]
-    if all(own is None for own in shared):
-        return list(splits)
-    count = 1 + max(int(own.max()) for own in shared if own is not None)
-    # One more, which the number -1 of a group that is not shared refers to.
-    tested, trained, validated = np.zeros((3, count + 1), bool)
-    for env in targets:
-        if (own := shared[env]) is not None:
-            tested[own[own >= 0]] = True
-    found = list(splits)
-    for env, (own, split) in enumerate(zip(shared, splits, strict=True)):
-        if own is None or env in targets:
+    """Returns the splits with each shared group on one side.
+
+    A group that a target has leaves the sources. A group that only sources share takes its side in the first of them.
+    """
+    groups_by_env = {
+        env: domain.shared_groups for env, domain in enumerate(index.domains) if domain.shared_groups is not None
+    }
+    tested = trained = validated = np.zeros(0, int)
+    for env in groups_by_env.keys() & set(targets):
+        tested = _with_shared(tested, groups_by_env[env])
+    new_splits = list(splits)
+    for env, groups in groups_by_env.items():
+        if env in targets:
             continue
-        inner, out = (part[~tested[own[part]]] for part in (split.inner, split.out))
-        left_out = len(split.inner) + len(split.out) - len(inner) - len(out)
-        leaves_inner, leaves_out = validated[own[inner]], trained[own[out]]
-        inner, out = np.r_[inner[~leaves_inner], out[leaves_out]], np.r_[out[~leaves_out], inner[leaves_inner]]
+        split = splits[env]
+        untested = split.without(np.flatnonzero(np.isin(groups, tested)).tolist())
+        to_validation = np.isin(groups[untested.inner], validated)
+        to_training = np.isin(groups[untested.out], trained)
+        inner = np.concatenate([untested.inner[~to_validation], untested.out[to_training]])
+        out = np.concatenate([untested.out[~to_training], untested.inner[to_validation]])
         if not len(inner):
             raise UserError(
                 f"All groups of {index.domains[env].name} are in a target too, or validate at another site, so it has "
                 f"nothing to train on. {_ADVICE}"
             )
-        trained[own[inner]], validated[own[out]] = True, True
-        trained[-1] = validated[-1] = False
-        found[env] = replace(split, inner=inner, out=out, left_out=left_out)
-    if total := sum(split.left_out for split in found):
-        warn_once(f"Left out {counted(total, 'source image')} whose group is in a target too. {_ADVICE}")
-    return found
+        trained = _with_shared(trained, groups[inner])
+        validated = _with_shared(validated, groups[out])
+        left_out = len(split.inner) + len(split.out) - len(inner) - len(out)
+        new_splits[env] = replace(split, inner=inner, out=out, left_out=left_out)
+    total_left_out = sum(split.left_out for split in new_splits)
+    if total_left_out:
+        warn_once(f"Left out {counted(total_left_out, 'source image')} whose group is in a target too. {_ADVICE}")
+    return new_splits
+
+
+def _with_shared(known: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns the known groups together with these, except for the -1 of groups that are not shared."""
+    return np.union1d(known, groups[groups >= 0])

@@ -1,6 +1,6 @@
-"""The names under which public repositories keep the benchmarks. They match whatever their case or separator.
+"""The names under which public repositories keep the benchmarks. They match whatever their case or separators.
 
-In each list the first name is ours, and the one that `download` writes.
+The first name in each list is the one that `download` writes.
 """
 
 from domainbed_ext.datasets.index import Part
@@ -15,9 +15,10 @@ FOLDERS = {
     "DomainNet": ["domain_net"],
     "miniDomainNet": ["domain_net", "mini_domain_net"],
 }
-# Folders that may stand between that and the domains, as may its own names.
+# Folders that may stand between a benchmark's folder and its domains. So may the names above.
 WRAPPERS = ["images", "kfold", "raw_images", "data", "raw"]
 
+# The spellings of each domain, in the order of the domains' numbers.
 DOMAINS = {
     "PACS": [["art_painting", "art"], ["cartoon"], ["photo"], ["sketch"]],
     "OfficeHome": [["Art"], ["Clipart"], ["Product"], ["Real World", "real"]],
@@ -52,6 +53,6 @@ SPLIT_WORDS = {
     Part.TRAIN: ["train", "training", "trn"],
     Part.VAL: ["val", "valid", "validation", "validate", "crossval", "dev"],
     Part.TEST: ["test", "testing", "tst", "eval", "evaluation", "holdout"],
-    # They repeat other splits' images, as Dassl's VLCS repeats train and crossval.
+    # These repeat other splits' images, as Dassl's VLCS repeats train and crossval.
     Part.NONE: ["full", "trainval", "all"],
 }

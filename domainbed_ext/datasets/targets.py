@@ -1,6 +1,7 @@
-"""The held-out domains, as people name them."""
+"""Finds the held-out domains that a user names."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UnknownName, UserError
@@ -8,38 +9,68 @@ from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.text import visible
 
 
+@dataclass(frozen=True)
+class DomainList:
+    """A dataset's domains in the order of their numbers. Tables show the title and the short names."""
+
+    title: str
+    names: list[str]
+    short_names: list[str]
+    # Advice for data with one domain, in case the user meant it to have several.
+    why_one_domain: str = ""
+
+    def resolve_targets(self, given: Sequence[int | str]) -> list[int]:
+        """Returns the numbers of the held-out domains, and raises unless one is left to train on."""
+        if given and len(self.names) == 1:
+            sentences = [
+                f"{self.title} has one domain, {self.names[0]}, so none can be held out.",
+                self.why_one_domain,
+                "To train on it all the same, run train without --test_envs.",
+            ]
+            raise UserError(" ".join(filter(None, sentences)))
+        envs = [resolve_domain(domain, self.names, self.short_names, self.title) for domain in given]
+        if len(set(envs)) < len(envs):
+            raise UserError(f"--test_envs names a domain twice: {' '.join(map(str, given))}.")
+        if len(envs) == len(self.names):
+            raise UserError(f"--test_envs holds out all of {self.title}'s domains, and leaves none to train on.")
+        return envs
+
+
 def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence[str], dataset: str) -> int:
-    """By number, or by full or short name. Where names are numbers, `name:1` and `index:1` say which is meant."""
-    by_name = {name_key(name): env for spelled in (short_names, names) for env, name in enumerate(spelled)}
-    by_name |= {visible(name): env for env, name in enumerate(names)}
+    """Returns the number of a domain that is given by its number, its full name or its short name.
+
+    Where the names are numbers too, `name:1` and `index:1` say which is meant.
+    """
     kind, _, text = visible(str(given)).partition(":")
     if kind not in ("name", "index") or not text:
         kind, text = "", visible(str(given))
-    # name_key drops a minus sign.
-    is_number = text.removeprefix("-").isdecimal()
-    named = by_name.get(text, None if is_number else by_name.get(name_key(text))) if kind != "index" else None
-    if kind != "name" and is_number and 0 <= int(text) < len(names):
-        if named not in (None, int(text)) and isinstance(given, str):
+    by_name = None if kind == "index" else _domain_named(text, names, short_names)
+    may_be_index = kind != "name" and _is_number(text)
+    if may_be_index and 0 <= int(text) < len(names):
+        if isinstance(given, str) and by_name not in (None, int(text)):
             warn_once(
                 f"{text} is taken as the domain at index {text}, which is named {names[int(text)]!r}. Write "
                 f"name:{text} for the domain named {text!r}, or index:{text} to say that the index is meant."
             )
         return int(text)
-    if named is not None:
-        return named
-    if is_number and kind != "name":
+    if by_name is not None:
+        return by_name
+    if may_be_index:
         listing = ", ".join(f"{env} ({name})" for env, name in enumerate(names))
         raise UserError(f"{dataset} has no domain {text}. Its domains are {listing}.")
     raise UnknownName(f"domain of {dataset}", text, names)
 
 
-def resolve_targets(
-    given: Sequence[int | str], names: Sequence[str], short_names: Sequence[str], dataset: str
-) -> list[int]:
-    """At least one domain must be left to train on."""
-    envs = [resolve_domain(item, names, short_names, dataset) for item in given]
-    if len(set(envs)) < len(envs):
-        raise UserError(f"--test_envs names a domain twice: {' '.join(map(str, given))}.")
-    if len(envs) == len(names):
-        raise UserError(f"--test_envs holds out all of {dataset}'s domains, and leaves none to train on.")
-    return envs
+def _domain_named(text: str, names: Sequence[str], short_names: Sequence[str]) -> int | None:
+    """Returns the domain with this name. A full name wins over a short one, and an exact spelling over another."""
+    by_name = {name_key(name): env for env, name in enumerate(short_names)}
+    by_name |= {name_key(name): env for env, name in enumerate(names)}
+    by_name |= {visible(name): env for env, name in enumerate(names)}
+    # name_key would drop a number's minus sign.
+    if text in by_name or _is_number(text):
+        return by_name.get(text)
+    return by_name.get(name_key(text))
+
+
+def _is_number(text: str) -> bool:
+    return text.removeprefix("-").isdecimal()

@@ -12,6 +12,7 @@ from domainbed_ext.datasets.images import digests
 from domainbed_ext.datasets.index import Part
 from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.errors import UserError
+from domainbed_ext.utils import limits
 from tests.support import layouts
 from tests.support.helpers import command, index_of, launch, make_folder, needs_shared, unpack_shared, write_picture
 
@@ -123,7 +124,7 @@ def test_the_real_lists(tmp_path):
 def test_lists_as_people_save_them_read_as_clean_ones(tmp_path, change):
     clean = "photo/alarm clock/a b.png 1\nphoto/dog/c.png 2\nphoto/house/d.png 3\n"
     (tmp_path / "list.txt").write_bytes(change(clean).encode())
-    assert split_lists.read_list(tmp_path / "list.txt") == [
+    assert split_lists.read_split_list(tmp_path / "list.txt") == [
         ("alarm clock", "a b.png"),
         ("dog", "c.png"),
         ("house", "d.png"),
@@ -143,14 +144,14 @@ def test_lists_as_people_save_them_read_as_clean_ones(tmp_path, change):
 def test_a_bad_list_is_named_with_its_line(tmp_path, content, message):
     (tmp_path / "list.txt").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        split_lists.read_list(tmp_path / "list.txt")
+        split_lists.read_split_list(tmp_path / "list.txt")
 
 
 def test_a_huge_list_is_refused_unread(tmp_path):
     with (tmp_path / "list.txt").open("wb") as file:
-        file.truncate(split_lists.MAX_LIST_BYTES + 1)
+        file.truncate(limits.LIST_BYTES + 1)
     with pytest.raises(UserError, match="the limit"):
-        split_lists.read_list(tmp_path / "list.txt")
+        split_lists.read_split_list(tmp_path / "list.txt")
 
 
 def test_lists_that_name_absent_files_overlap_or_are_absent(tmp_path):

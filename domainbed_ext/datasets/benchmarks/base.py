@@ -1,5 +1,7 @@
-"""A dataset with known domains, and where under a data folder it is."""
+"""The base class of datasets with known domains, which finds them under a data folder."""
 
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from domainbed_ext.datasets import folders, names
@@ -12,26 +14,28 @@ _MAX_WRAPPERS = 3
 
 
 class NotDownloaded(UserError):
+    """No folder of a benchmark is under the data folder."""
+
     def __init__(self, dataset: "type[Benchmark]", root: Path) -> None:
         domains = ", ".join(dataset.domain_names(None))
         self.expected = f"expected {dataset.FOLDERS[0]}/<domain>/<class>/<image>, with the domains {domains}."
         super().__init__(
             f"{dataset.__name__} is not in {root}: {self.expected} To fetch it: python -m "
-            f"domainbed_ext.scripts.download --data_dir {root} --datasets {dataset.__name__}"
+            f"domainbed_ext.scripts.download --data_dir {shlex.quote(str(root))} --datasets {dataset.__name__}"
         )
 
 
 class Benchmark(ImageDataset):
     """A dataset with known domains, in a folder of its own under `--data_dir`."""
 
-    # The dataset's folder under its known names; `download` writes the first.
+    # The known names of the dataset's folder. `download` writes the first.
     FOLDERS: list[str]
     # Each domain's known names, in the order of ENVIRONMENTS.
     DOMAINS: list[list[str]]
     PUBLISHED_CLASSES = 0
-    # Of the official split.
+    # The number of validation images in each domain of the official split.
     PUBLISHED_VALIDATION_COUNTS: list[int] = []
-    # Class folders that some copies name differently.
+    # The classes of those folders that some copies name differently.
     CLASS_NAMES: dict[str, str] = {}
     OFFICIAL_SPLIT_ADVICE = "It has no official split: use the default protocol."
 
@@ -51,6 +55,7 @@ class Benchmark(ImageDataset):
 
     @classmethod
     def count_notes(cls, counts: list[int]) -> list[str]:
+        """Returns a warning for each domain whose number of images is not the published one."""
         return [
             f"{cls.__name__}'s domain {spellings[0]} has {count:,} images here, and {published:,} as published."
             for spellings, count, published in zip(cls.DOMAINS, counts, cls.PUBLISHED_COUNTS, strict=False)
@@ -58,8 +63,10 @@ class Benchmark(ImageDataset):
         ]
 
     @classmethod
-    def split_notes(cls, counts: list[int], validation_counts: list[int]) -> list[str]:
-        """For all of the images under lists that are not the official ones."""
+    def split_notes(cls, index: Index) -> list[str]:
+        """Returns a warning if all images are there, but the lists that split them are not the official ones."""
+        counts = [len(domain) for domain in index.domains]
+        validation_counts = [int((domain.parts == Part.VAL).sum()) for domain in index.domains]
         if counts != cls.PUBLISHED_COUNTS or cls.PUBLISHED_VALIDATION_COUNTS in ([], validation_counts):
             return []
         return [
@@ -69,61 +76,71 @@ class Benchmark(ImageDataset):
 
     @classmethod
     def read_index(cls, root: Path, hparams: Hparams) -> Index:
+        """Returns the index of the first copy. The official protocol prefers a copy that has split folders."""
         copies = cls.copies(root)
-        if hparams.get("split") == "official":  # of several copies, one with split folders
-            copies.sort(
-                key=lambda own: all(folders.split_named(s.name) is not Part.VAL for s in folders.subfolders(own[0]))
-            )
-        index = folders.index_folders(list(zip(cls.domain_names(None), copies[0], strict=True)), cls.CLASS_NAMES)
-        used = copies[0][0].parent
-        if others := [str(copy[0].parent) for copy in copies if copy[0].parent.resolve() != used.resolve()]:
+        if hparams.get("split") == "official":
+            copies.sort(key=lambda domains: not _has_validation_folder(domains[0]))
+        domains = copies[0]
+        index = folders.index_folders(list(zip(cls.domain_names(None), domains, strict=True)), cls.CLASS_NAMES)
+        home = domains[0].parent
+        other_homes = [copy[0].parent for copy in copies if copy[0].parent.resolve() != home.resolve()]
+        if other_homes:
             index.notes.append(
-                f"{cls.__name__} is read from {used}, and not from its other copies: {examples(others)}."
+                f"{cls.__name__} is read from {home}, and not from its other copies: {examples(other_homes)}."
             )
-        elif used != root:
-            beside = [sub for sub in folders.subfolders(used) if sub not in copies[0]]
-            if beside := [sub for sub in beside if any(folders.is_image(f.name) for _, f in folders.files_below(sub))]:
+        elif home != root:
+            others = [child for child in folders.subfolders(home) if child not in domains]
+            ignored = [folder for folder in others if folders.holds_images(folder)]
+            if ignored:
                 index.notes.append(
-                    f"Ignored folders of images that are no domains of {cls.__name__}: {examples(beside)}."
+                    f"Ignored folders of images that are no domains of {cls.__name__}: {examples(ignored)}."
                 )
         return index
 
     @classmethod
     def homes(cls, root: Path) -> list[Path]:
-        """Folders that may be the dataset's own, `--data_dir` itself last."""
+        """Returns the folders that may be the dataset's own. `--data_dir` itself comes last."""
         return [*folders.subfolders_named(root, cls.FOLDERS), root]
 
     @classmethod
-    def domains_in(cls, folder: Path) -> list[Path | None]:
-        return [next(iter(folders.subfolders_named(folder, spellings)), None) for spellings in cls.DOMAINS]
+    def places(cls, root: Path) -> list[Path]:
+        """Returns the folders that may hold the domains: the homes, and the wrapping folders in them."""
+
+        def with_wrappers(folder: Path, depth: int) -> Iterator[Path]:
+            yield folder
+            if depth < _MAX_WRAPPERS:
+                for wrapper in folders.subfolders_named(folder, [*names.WRAPPERS, *cls.FOLDERS]):
+                    yield from with_wrappers(wrapper, depth + 1)
+
+        return list(dict.fromkeys(place for home in cls.homes(root) for place in with_wrappers(home, 0)))
+
+    @classmethod
+    def domains_in(cls, folder: Path) -> dict[str, Path]:
+        """Returns the folders of the domains that a folder holds, by the domains' names."""
+        matches = {spellings[0]: folders.subfolders_named(folder, spellings) for spellings in cls.DOMAINS}
+        return {name: paths[0] for name, paths in matches.items() if paths}
 
     @classmethod
     def copies(cls, root: Path) -> list[list[Path]]:
-        """The domains' folders of each whole copy under `root`."""
-        places = cls.places(root)
-        found = {place: [domain for domain in cls.domains_in(place) if domain] for place in places}
-        if whole := [domains for domains in found.values() if len(domains) == len(cls.DOMAINS)]:
+        """Returns the domains' folders of each whole copy under `root`, and raises if there is none."""
+        domains_at = {place: cls.domains_in(place) for place in cls.places(root)}
+        whole = [list(domains.values()) for domains in domains_at.values() if len(domains) == len(cls.DOMAINS)]
+        if whole:
             return whole
-        best = max(places, key=lambda place: len(found[place]))
-        if found[best]:
-            absent = [name for name, at in zip(cls.domain_names(None), cls.domains_in(best), strict=True) if not at]
-            raise UserError(f"{best} lacks these domain folders of {cls.__name__}: {', '.join(absent)}.")
-        raise NotDownloaded(cls, root)
-
-    @classmethod
-    def places(cls, root: Path) -> list[Path]:
-        """The homes, and the folders in them that may wrap the domains."""
-
-        def within(folder: Path, depth: int) -> list[Path]:
-            inner = folders.subfolders_named(folder, [*names.WRAPPERS, *cls.FOLDERS]) if depth else []
-            return [folder, *(place for sub in inner for place in within(sub, depth - 1))]
-
-        return list(dict.fromkeys(place for home in cls.homes(root) for place in within(home, _MAX_WRAPPERS)))
+        fullest = max(domains_at, key=lambda place: len(domains_at[place]))
+        if not domains_at[fullest]:
+            raise NotDownloaded(cls, root)
+        absent = [name for name in cls.domain_names(None) if name not in domains_at[fullest]]
+        raise UserError(f"{fullest} lacks these domain folders of {cls.__name__}: {', '.join(absent)}.")
 
     @classmethod
     def list_folders(cls, root: Path, hparams: Hparams, spellings: list[str]) -> list[Path]:
-        """The first is where they are expected."""
+        """Returns the folders that may hold the split lists. The first is where they are expected."""
         if hparams["split_dir"]:
             return [Path(hparams["split_dir"]).expanduser()]
-        found = [folder for place in cls.places(root) for folder in folders.subfolders_named(place, spellings)]
-        return list(dict.fromkeys([cls.homes(root)[0] / spellings[0], *found]))
+        existing = [folder for place in cls.places(root) for folder in folders.subfolders_named(place, spellings)]
+        return list(dict.fromkeys([cls.homes(root)[0] / spellings[0], *existing]))
+
+
+def _has_validation_folder(domain: Path) -> bool:
+    return any(folders.split_named(child.name) is Part.VAL for child in folders.subfolders(domain))

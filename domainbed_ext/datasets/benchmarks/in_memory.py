@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class _Fixed(MultipleDomainDataset):
+class _InMemory(MultipleDomainDataset):
+    """A dataset that is made from the run's seed."""
+
     def fingerprint(self, root: str | None) -> str:
-        """The run's seed decides the rest."""
+        """Returns the class name, since the run's seed alone decides the data."""
         return type(self).__name__
 
 
-class _Noise(_Fixed):
+class _Noise(_InMemory):
+    """Random images with random labels, for debugging."""
+
     ENVIRONMENTS = ["0", "1", "2"]
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
@@ -40,8 +44,8 @@ class Debug224(_Noise):
     INPUT_SHAPE = (3, 224, 224)
 
 
-class _DealtMnist(_Fixed):
-    """All of MNIST, shuffled and dealt out to the domains."""
+class _DividedMnist(_InMemory):
+    """All of MNIST, shuffled and divided among the domains."""
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         import torch
@@ -57,11 +61,12 @@ class _DealtMnist(_Fixed):
         ]
 
     def make_domain(self, env: int, images: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns one domain's inputs and labels, given its share of the images and their digits."""
         raise NotImplementedError
 
 
-class ColoredMNIST(_DealtMnist):
-    """Is the digit under 5? A quarter of the labels are wrong, and the colour follows the label or opposes it."""
+class ColoredMNIST(_DividedMnist):
+    """Asks whether a digit is under 5. A quarter of the labels are wrong, and the colour follows or opposes them."""
 
     ENVIRONMENTS = ["+90%", "+80%", "-90%"]
     INPUT_SHAPE = (2, 28, 28)
@@ -71,11 +76,15 @@ class ColoredMNIST(_DealtMnist):
         import torch
 
         labels = (digits < 5) ^ (torch.rand(len(digits)) < 0.25)
-        channel = labels ^ (torch.rand(len(digits)) < (0.1, 0.2, 0.9)[env])
-        return images[:, None] * torch.stack([~channel, channel], dim=1)[..., None, None], labels.long()
+        colour_flip_probability = (0.1, 0.2, 0.9)[env]
+        is_green = labels ^ (torch.rand(len(digits)) < colour_flip_probability)
+        colours = torch.stack([~is_green, is_green], dim=1)
+        return images[:, None] * colours[..., None, None], labels.long()
 
 
-class RotatedMNIST(_DealtMnist):
+class RotatedMNIST(_DividedMnist):
+    """MNIST, in which each domain is rotated by the degrees of its name."""
+
     ENVIRONMENTS = ["0", "15", "30", "45", "60", "75"]
     INPUT_SHAPE = (1, 28, 28)
     num_classes = 10

@@ -1,16 +1,14 @@
 """The public benchmarks, in DomainBed's and Dassl's layouts."""
 
-import os
 from pathlib import Path
 
-from domainbed_ext.datasets import folders, names
+from domainbed_ext.datasets import names
 from domainbed_ext.datasets.base import AUGMENTS, digits_space
 from domainbed_ext.datasets.benchmarks import split_lists
 from domainbed_ext.datasets.benchmarks.base import Benchmark
-from domainbed_ext.datasets.index import Entry, Index, Part, make_index, name_key
+from domainbed_ext.datasets.index import Index
 from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.utils import limits
-from domainbed_ext.utils.progress import progress
 
 
 class PACS(Benchmark):
@@ -39,31 +37,16 @@ class PACS(Benchmark):
         index = super().read_index(root, hparams)
         if hparams.get("split") != "official":
             return index
-        missing = []
+        list_folders = cls.list_folders(root, hparams, names.LIST_FOLDERS["PACS"])
+        if not hparams["split_dir"]:
+            list_folders.append(cls.homes(root)[0])
         for domain in index.domains:
-            places = [
-                *cls.list_folders(root, hparams, names.LIST_FOLDERS["PACS"]),
-                *cls.homes(root)[:1] * (not hparams["split_dir"]),
-            ]
-            found = split_lists.find_lists(places, domain.name, names.LIST_ENDINGS["PACS"], cls.OFFICIAL_SPLIT_ADVICE)
-            index.lists += found.values()
-            positions = {
-                (name_key(index.classes[label]), path.rpartition("/")[2]): position
-                for position, (path, label) in enumerate(zip(domain.paths, domain.labels, strict=True))
-            }
-            for image, part in split_lists.read_parts(found).items():
-                position = positions.get((name_key(image.class_name), image.file_name))
-                if position is None:
-                    missing.append("/".join([domain.name, *image]))
-                else:
-                    domain.parts[position] = part
-            if unlisted := int((domain.parts == Part.NONE).sum()):
-                index.notes.append(
-                    f"{unlisted:,} images of {domain.name} are in no split list, and are not trained on."
-                )
-        split_lists.report_missing(missing, hparams["allow_missing_files"], index)
-        validation_counts = [int((domain.parts == Part.VAL).sum()) for domain in index.domains]
-        index.notes += cls.split_notes([len(domain) for domain in index.domains], validation_counts)
+            lists = split_lists.find_lists(
+                list_folders, domain.name, names.LIST_ENDINGS["PACS"], cls.OFFICIAL_SPLIT_ADVICE
+            )
+            split_lists.assign_parts(index, domain, lists)
+        split_lists.check_absent_files(index, hparams["allow_missing_files"])
+        index.notes += cls.split_notes(index)
         return index
 
 
@@ -126,7 +109,7 @@ class DomainNet(Benchmark):
 
 
 class miniDomainNet(Benchmark):
-    """The images of DomainNet that the lists name."""
+    """The images of DomainNet that its split lists name."""
 
     CHECKPOINT_FREQ = 1000
     ENVIRONMENTS = ["clipart", "painting", "real", "sketch"]
@@ -143,34 +126,13 @@ class miniDomainNet(Benchmark):
 
     @classmethod
     def read_index(cls, root: Path, hparams: Hparams) -> Index:
-        found, missing = [], []
-        read: list[Path] = []
-        for name, folder in zip(cls.ENVIRONMENTS, cls.copies(root)[0], strict=True):
-            places = cls.list_folders(root, hparams, names.LIST_FOLDERS["miniDomainNet"])
-            paths = split_lists.find_lists(places, name, names.LIST_ENDINGS["miniDomainNet"], cls.OFFICIAL_SPLIT_ADVICE)
-            read += paths.values()
-            on_disk = {name_key(sub.name): sub.name for sub in folders.subfolders(folder)}
-            entries = []
-            for image, part in progress(f"Indexing {name}", " images", split_lists.read_parts(paths).items()):
-                path = f"{on_disk.get(name_key(image.class_name), image.class_name)}/{image.file_name}"
-                try:
-                    status = os.stat(os.path.join(folder, path))
-                except FileNotFoundError:
-                    missing.append(f"{name}/{path}")
-                else:
-                    entries.append(
-                        Entry(
-                            image.class_name,
-                            "",
-                            image.file_name,
-                            path,
-                            part,
-                            *folders.marks(status),
-                        )
-                    )
-            found.append((name, folder, entries))
+        list_folders = cls.list_folders(root, hparams, names.LIST_FOLDERS["miniDomainNet"])
+        endings = names.LIST_ENDINGS["miniDomainNet"]
+        domains = [
+            (name, folder, split_lists.find_lists(list_folders, name, endings, cls.OFFICIAL_SPLIT_ADVICE))
+            for name, folder in zip(cls.ENVIRONMENTS, cls.copies(root)[0], strict=True)
+        ]
+        index = split_lists.index_listed_images(domains)
         cause = "DomainBed's download of DomainNet deletes duplicates, 2,727 of which are in these lists."
-        index = make_index(found, [])
-        index.lists = read
-        split_lists.report_missing(missing, hparams["allow_missing_files"], index, cause)
+        split_lists.check_absent_files(index, hparams["allow_missing_files"], cause)
         return index

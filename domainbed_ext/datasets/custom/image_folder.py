@@ -1,4 +1,4 @@
-"""The user's own images."""
+"""The dataset of a user's own images that are sorted into folders."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ _LAYOUT = "<domain>/<class>/<image> or <domain>/{train,val}/<class>/<image>"
 
 
 class ImageFolder(ImageDataset):
-    """`--data_dir` itself holds the domains, which are numbered in the order of their names."""
+    """Reads the domains in `--data_dir` itself. They are numbered in the order of their names."""
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         super().__init__(root, test_envs, hparams)
@@ -48,31 +48,38 @@ class ImageFolder(ImageDataset):
         index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root)])
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{root} has one class, {index.classes[0]!r}. ImageFolder reads {_LAYOUT}.")
-        top = data_folder(root, "ImageFolder")
-        if stray := sorted(file.name for file in top.iterdir() if folders.is_image(file.name) and file.name[0] != "."):
-            index.notes.append(f"Ignored images in no domain folder: {examples(stray)}.")
-        tests = sum(int((domain.parts == Part.TEST).sum()) for domain in index.domains)
-        if tests and hparams.get("split") == "official":
-            index.notes.append(f"The {tests:,} images of test folders are used only where their domain is the target.")
-        if hparams.get("split") != "official" and _has_split(index):
+        stray_images = _stray_images(data_folder(root, "ImageFolder"))
+        if stray_images:
+            index.notes.append(f"Ignored images in no domain folder: {examples(stray_images)}.")
+        if hparams.get("split") == "official":
+            test_count = index.count(Part.TEST)
+            if test_count:
+                index.notes.append(
+                    f"The {test_count:,} images of test folders are used only where their domain is the target."
+                )
+        elif _has_split(index):
             index.split_passed_over = True
             index.notes.append(
-                "The folders' own split into train and the rest is passed over: their images are pooled and split "
-                "anew. If train holds several copies of a photo, as after augmentation, validation then flatters the "
+                "The folders' own split into train and the rest is ignored: their images are pooled and split anew. "
+                "If train holds several copies of a photo, as after augmentation, validation then flatters the "
                 "model. --split official keeps the folders' split."
             )
         return index
 
 
 def _has_split(index: Index) -> bool:
-    parts = {part for domain in index.domains for part in np.unique(domain.parts).tolist()}
-    return Part.TRAIN in parts and bool(parts & {Part.VAL, Part.TEST})
+    return index.count(Part.TRAIN) > 0 and index.count(Part.VAL) + index.count(Part.TEST) > 0
+
+
+def _stray_images(folder: Path) -> list[str]:
+    names = sorted(file.name for file in folder.iterdir())
+    return [name for name in names if folders.is_image(name) and not folders.is_clutter(name)]
 
 
 def _domain_folders(root: str | None) -> list[Path]:
-    found = folders.subfolders(data_folder(root, "ImageFolder"))
-    names = [folder.name for folder in found]
-    if len(found) < 2:
+    domains = folders.subfolders(data_folder(root, "ImageFolder"))
+    names = [folder.name for folder in domains]
+    if len(domains) < 2:
         raise UserError(
             f"ImageFolder needs two domains or more, as {_LAYOUT}. {root} has {names or 'no folders'}. "
             "For one site, list its images in a CSV file, with --dataset Manifest."
@@ -81,4 +88,4 @@ def _domain_folders(root: str | None) -> list[Path]:
         raise UserError(
             f"The folders in {root} ({examples(names)}) are splits, not domains. ImageFolder reads {_LAYOUT}."
         )
-    return found
+    return domains

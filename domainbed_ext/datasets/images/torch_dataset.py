@@ -1,4 +1,4 @@
-"""A domain as a torch dataset, one image at a time: for DomainBed's own loop, and for users' code."""
+"""A domain as a torch dataset, for DomainBed's own loop and for users' code."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -7,28 +7,30 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from domainbed_ext.datasets.images import transform as recipe
 from domainbed_ext.datasets.images.decoding import open_rgb, truncated_files
+from domainbed_ext.datasets.images.transform import CROP_AREA, CROP_RATIO, GRAYSCALE_PROBABILITY, JITTER
 from domainbed_ext.datasets.index import Domain
 from domainbed_ext.hparam import Hparams
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
+    """Reads one domain's files with Pillow, and applies DomainBed's transform."""
+
     def __init__(self, domain: Domain, hparams: Hparams, augment: bool) -> None:
         self.domain, self.hparams, self.augment = domain, hparams, augment
 
     @cached_property
     def transform(self) -> Callable[[Image.Image], Tensor]:
-        from torchvision import transforms  # seconds to import, and our own loop never comes here
+        from torchvision import transforms  # slow to import, and training does not need it
 
         side = self.hparams["image_size"]
         steps = [transforms.Resize((side, side))]
         if self.augment:
             steps = [
-                transforms.RandomResizedCrop(side, recipe.CROP_AREA, recipe.CROP_RATIO),
+                transforms.RandomResizedCrop(side, CROP_AREA, CROP_RATIO),
                 transforms.RandomHorizontalFlip(),
-                transforms.ColorJitter(*[recipe.JITTER] * 4),
-                transforms.RandomGrayscale(recipe.GRAYSCALE_PROBABILITY),
+                transforms.ColorJitter(*[JITTER] * 4),
+                transforms.RandomGrayscale(GRAYSCALE_PROBABILITY),
             ]
         normalize = transforms.Normalize(self.hparams["pixel_mean"], self.hparams["pixel_std"])
         return transforms.Compose([*steps, transforms.ToTensor(), normalize])
