@@ -18,7 +18,7 @@ from domainbed_ext import hparam
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training.speed.configs import SWITCHES
+from domainbed_ext.training.speed.settings import SWITCHES
 from domainbed_ext.utils.cache_dir import VARIABLE
 
 _SOURCES = 3

@@ -23,10 +23,10 @@ from domainbed_ext import datasets
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.autotuning import autotune, chooser
+from domainbed_ext.training.autotuning import autotune, verdicts
 from domainbed_ext.training.config import RunConfig
-from domainbed_ext.training.speed import configs, devices
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed import devices
+from domainbed_ext.training.speed.settings import SpeedSettings, candidates
 from domainbed_ext.utils import files, log
 from domainbed_ext.utils.cache_dir import VARIABLE
 from domainbed_ext.version import __version__
@@ -57,7 +57,7 @@ class Report:
         self._device = devices.choose("cuda")
         self._parts: list[str] = []
         self._data_dir = options.data_dir or str(_make_pacs(scratch / "data", 80 if options.pretend else 2000))
-        self._best: SpeedPath | None = None
+        self._best: SpeedSettings | None = None
         self.passed = True
 
     def write(self) -> None:
@@ -72,7 +72,7 @@ class Report:
             self._add("**The GPU was pretended.** All ran on a CPU and nothing was compiled: no time here is a GPU's.")
         self._add("## GPU tests", self._tests())
         for algorithm in self._options.algorithms:
-            self._add(f"## {algorithm}'s paths", self._trial(algorithm))
+            self._add(f"## {algorithm}'s speed settings", self._trial(algorithm))
         self._add("## Against DomainBed", self._against_domainbed())
         self._add(f"This report took {time.monotonic() - self._started:.0f} s.")
 
@@ -112,14 +112,14 @@ class Report:
             sizes = {"backbone": "convnet", "image_size": 16, "cache_size": 16, "batch_size": 2}
         args = TrainArgs(self._data_dir, "PACS", algorithm, hparams=json.dumps(sizes | {"weights": "random"}))
         parts = setup.prepare(RunConfig.checked(args), self._device)
-        options = configs.candidates(parts.algorithm, parts.header.hparams, self._device)
-        outcomes = autotune.run(chooser.trial_request(parts, options), seconds)
+        options = candidates(parts.algorithm, parts.header.hparams, self._device)
+        outcomes = autotune.run(verdicts.request_for(parts, options), seconds)
         passed = [outcome for outcome in outcomes if not outcome.problem]
         if algorithm == "ERM" and passed:
-            self._best = min(passed, key=lambda outcome: outcome.seconds_per_step or 0).path
+            self._best = min(passed, key=lambda outcome: outcome.seconds_per_step or 0).settings
         rows = [
             [
-                str(outcome.path),
+                str(outcome.settings),
                 outcome.problem or "passed",
                 *(None if error is None else 100 * error for error in (outcome.loss_error, outcome.update_error)),
                 outcome.seconds_per_step and 1000 * outcome.seconds_per_step,
@@ -127,10 +127,10 @@ class Report:
             ]
             for outcome in outcomes
         ]
-        headers = ["Path", "Verdict", "Loss error (%)", "Update error (%)", "ms a step", "Images/s"]
+        headers = ["Speed settings", "Verdict", "Loss error (%)", "Update error (%)", "ms a step", "Images/s"]
         table = tabulate(rows, headers, "github", floatfmt=["", "", ".2f", ".1f", ",.2f", ",.0f"], missingval="")
         shape = f"3 x {sizes['batch_size']} images of {parts.dataset.input_shape[-1]} px"
-        return f"{sizes['backbone']}, {shape}, with augmentation. Errors are relative to the plain path.\n\n{table}"
+        return f"{sizes['backbone']}, {shape}, with augmentation. Errors are relative to the plain settings.\n\n{table}"
 
     def _against_domainbed(self) -> str:
         if self._options.domainbed is None:

@@ -15,7 +15,8 @@ from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.config import RunConfig
-from domainbed_ext.training.speed import configs, devices
+from domainbed_ext.training.speed import devices
+from domainbed_ext.training.speed.settings import without_autotuning
 from domainbed_ext.training.stepper import Stepper
 
 # VAUE's and CMCL's optimiser and averaging, so that the ratios show the methods' own cost.
@@ -25,7 +26,7 @@ _MATCHED = {"optimizer": "adamw", "ema_rate": 0.001, "ema_warmup": False}
 def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Callable[[int], float]:
     """A function that takes some steps, and returns the seconds per step."""
     run = setup.prepare(RunConfig.checked(args), devices.choose()).open()
-    run.take(configs.untried(run.algorithm, run.header.hparams, run.data.device), "")
+    run.take(without_autotuning(run.algorithm, run.header.hparams, run.data.device), "")
     if isinstance(run.algorithm, CMCL) and stage:
         run.algorithm.cycle = stage
     batches = run.data.training_batches(run.sources, 0, range(2**31))

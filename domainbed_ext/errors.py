@@ -1,4 +1,4 @@
-"""Errors that are the user's to act on, and the commands' exit codes."""
+"""The errors that a user can act on, the commands' exit codes, and helpers for messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -13,10 +13,19 @@ CUDNN_ADVICE = (
 )
 # What torch says when no algorithm has room for its workspace, and also when it has loaded another cuDNN than its own.
 _NO_CUDNN_ALGORITHM = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
+_NO_MEMORY = (
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "out of memory",
+    "std::bad_alloc",
+    "ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    *_NO_CUDNN_ALGORITHM,
+)
 
 
 class UserError(Exception):
-    """Bad input. The commands print it without a traceback."""
+    """The input is wrong. The commands print the message without a traceback."""
 
 
 class Damaged(UserError):
@@ -32,7 +41,7 @@ class JobsFailed(Exception):
 
 
 class NeedsNewProcess(BaseException):
-    """The run can go on, but not in this process. It is no failure, so it passes the handlers of those."""
+    """The run can go on, but not in this process. This is no failure, so `except Exception` does not catch it."""
 
 
 class NeedsGpu(UserError):
@@ -40,7 +49,7 @@ class NeedsGpu(UserError):
 
 
 class UnknownName(UserError, NotImplementedError):
-    """A name outside its choices. DomainBed's lookups raise NotImplementedError, so this is one too."""
+    """A name is not among its choices. It is also a NotImplementedError, which DomainBed's lookups raise."""
 
     def __init__(self, kind: str, name: object, choices: Iterable[object], advice: str = "") -> None:
         by_lowercase = {str(choice).lower(): str(choice) for choice in choices}
@@ -55,15 +64,11 @@ class UnknownName(UserError, NotImplementedError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Says whether a lack of memory can be the error's cause. Only torch's own GPU allocator has a type for it."""
-    phrases = ("can't allocate memory", "Cannot allocate memory", "out of memory", "std::bad_alloc")
-    phrases_of_cuda_libraries = ("ALLOC_FAILED", "ALLOCATION_FAILED", *_NO_CUDNN_ALGORITHM)
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError)
-        and (
-            type(error).__name__ == "OutOfMemoryError"
-            or any(phrase in str(error) for phrase in (*phrases, *phrases_of_cuda_libraries))
-        )
-    )
+    if isinstance(error, MemoryError):
+        return True
+    if not isinstance(error, RuntimeError):
+        return False
+    return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in _NO_MEMORY)
 
 
 def with_other_causes(advice: str, error: BaseException) -> str:
@@ -75,16 +80,17 @@ def with_other_causes(advice: str, error: BaseException) -> str:
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:
-    """For a handler that would blame a file or a setting."""
+    """Raises the error again if it is a lack of memory, so that a handler does not blame a file or a setting."""
     if is_out_of_memory(error):
         raise error
 
 
 def examples(items: Sequence[object], limit: int = 5) -> str:
-    """The first few items, and how many follow."""
+    """Lists the first few items, and says how many follow."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 job" or "2,000 jobs"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")

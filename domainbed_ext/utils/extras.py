@@ -1,4 +1,4 @@
-"""Libraries that only some users need."""
+"""Checks for the libraries that only some users need."""
 
 import importlib.util
 
@@ -6,6 +6,7 @@ from domainbed_ext.errors import UserError
 
 _MODULES = {
     "download": ("gdown", "huggingface_hub", "pyarrow"),
+    "sheets": ("openpyxl", "pyarrow"),
     "slurm": ("submitit",),
     "hf": ("transformers",),
     "lora": ("peft",),
@@ -16,6 +17,7 @@ _MODULES = {
 
 
 def require(extra: str, purpose: str) -> None:
-    """Imports nothing, so that it can come before any work."""
-    if missing := [module for module in _MODULES[extra] if importlib.util.find_spec(module) is None]:
+    """Raises UserError if an extra is not installed. It imports nothing, so it is quick enough to come first."""
+    missing = [module for module in _MODULES[extra] if importlib.util.find_spec(module) is None]
+    if missing:
         raise UserError(f'{purpose} needs {", ".join(missing)}. In the checkout: pip install ".[{extra}]"')

@@ -1,4 +1,4 @@
-"""Atomic writes, locks and checksums."""
+"""Writes files atomically, and checks locks and checksums."""
 
 import os
 import re
@@ -25,9 +25,9 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
-    # Not the process's number, which threads share, and which repeats across the nodes of a cluster.
+    # The name is random, because threads share a process's number, and the nodes of a cluster repeat it.
     partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
-    # The lock tells other writers that this one lives. Where there are no locks, nothing is removed either.
+    # The lock tells other writers that this one is alive. On a file system without locks, they remove nothing.
     lock = _lock_of(partial)
     with suppress(OSError, NotImplementedError):
         lock.acquire()
@@ -55,7 +55,7 @@ def _remove(partial: Path, lock: BaseFileLock) -> None:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Removes what killed writers left."""
+    """Removes the partial files of writers that were killed."""
     with suppress(OSError):
         for name in filter(_PARTIAL_NAME.fullmatch, os.listdir(folder)):
             with suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
@@ -65,13 +65,13 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def check_archive(path: Path, advice: str = "Copy or fetch it again.") -> None:
-    """Tests the checksums of a zip archive, as torch's files are, and torch does not. Other files pass."""
+    """Raises Damaged if a zip archive fails its checksums. torch's files are zip archives, but torch checks nothing."""
     try:
         if not zipfile.is_zipfile(path):
             return
         with zipfile.ZipFile(path) as archive:
-            # torch can be told to write none.
-            for member in filter(lambda member: member.CRC, archive.infolist()):
+            # torch can be told to write no checksums.
+            for member in [member for member in archive.infolist() if member.CRC]:
                 with archive.open(member) as content:
                     while content.read(2**20):
                         pass
@@ -80,17 +80,18 @@ def check_archive(path: Path, advice: str = "Copy or fetch it again.") -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with atomic_file(path) as file:
         file.write(encoded(text))
 
 
 def encoded(text: str) -> bytes:
-    """File names that are not UTF-8 reach us as surrogates, and are written as escapes."""
+    """Encodes text as UTF-8. File names that are not UTF-8 reach us as surrogates, and are written as escapes."""
     return text.encode("utf-8", "backslashreplace")
 
 
 def is_locked(path: Path) -> bool:
-    """Whether a live process holds the lock. The system frees a lock when its holder dies."""
+    """Says whether a live process holds the lock. The system frees a lock when its holder dies."""
     if not path.exists():
         return False
     try:

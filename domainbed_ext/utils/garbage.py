@@ -1,4 +1,4 @@
-"""Python's garbage collector, around work on thousands of runs."""
+"""Pauses Python's garbage collector around work on thousands of runs."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Records and jobs hold no cycles, and the collector would walk a large sweep's again and again."""
+    """Pauses the collector for the duration of the block. It would search a sweep's records for cycles in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

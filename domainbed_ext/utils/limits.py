@@ -1,4 +1,4 @@
-"""Every size's limit. docs/limits.md gives them to users."""
+"""The limits on the sizes of input. docs/limits.md lists them for users."""
 
 from domainbed_ext.errors import UserError
 
@@ -28,5 +28,6 @@ RECIPE_BYTES = 2**20
 
 
 def check(what: str, value: int, limit: int, advice: str = "") -> None:
+    """Raises UserError if a value is past its limit."""
     if value > limit:
         raise UserError(f"{what} is {value:,}, and the limit is {limit:,}. {advice}".strip())

@@ -2,13 +2,14 @@
 
 import errno
 import functools
+import io
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from domainbed_ext.errors import (
     EXIT_BAD_INPUT,
@@ -23,33 +24,35 @@ from domainbed_ext.errors import (
 from domainbed_ext.utils.text import visible
 
 LOGGER = logging.getLogger("domainbed_ext")
-# Not handlers, since a run's logs must not depend on the level that the user has set.
-_copies: list[tuple[TextIO, TextIO]] = []
-_LAYOUT = "\n\t"
+# A run's log files have a logger of their own, so that they do not depend on the level that the user has set.
+_RUN_LOGGER = logging.Logger("domainbed_ext.run", logging.INFO)
+# Other control characters are written as escapes.
+_LAYOUT_CHARACTERS = "\n\t"
 
 
 def info(message: str) -> None:
-    message = visible(message, keep=_LAYOUT)
-    LOGGER.info(message)
-    for out, _ in _copies:
-        print(message, file=out, flush=True)
+    _log(logging.INFO, message)
 
 
 def warn(message: str) -> None:
-    message = visible(message, keep=_LAYOUT)
-    LOGGER.warning(message)
-    for _, err in _copies:
-        print(f"Warning: {message}", file=err, flush=True)
+    _log(logging.WARNING, message)
+
+
+def _log(level: int, message: str) -> None:
+    message = visible(message, keep=_LAYOUT_CHARACTERS)
+    LOGGER.log(level, message)
+    if _RUN_LOGGER.handlers:
+        _RUN_LOGGER.log(level, message)
 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """For what would otherwise be said by each of a worker's jobs."""
+    """Warns once in this process, so that a worker does not repeat the warning for each job."""
     warn(message)
 
 
 def exit_code(action: Callable[[], int | None], interruptible: bool = False) -> int:
-    """Acts, and logs an error that is the user's to act on in place of a traceback."""
+    """Runs an action and returns its exit code. An error that the user can act on is logged without a traceback."""
     try:
         return action() or 0
     except UserError as error:
@@ -76,17 +79,17 @@ def exit_code(action: Callable[[], int | None], interruptible: bool = False) -> 
 
 
 class _Console(logging.Handler):
+    """Prints warnings and errors to stderr, and the other messages to stdout."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         show(prefix + record.getMessage(), sys.stderr if prefix else sys.stdout)
 
 
 def show(text: str, stream: TextIO) -> None:
-    """Prints any name as text, and lets the work go on once nobody reads, as after `| head`."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"  # DomainBed's own streams have none
-    text = visible(text, keep=_LAYOUT)
+    """Prints text with its control characters escaped. The work goes on when nobody reads, as after `| head`."""
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(visible(text, keep=_LAYOUT_CHARACTERS), file=stream, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
@@ -96,27 +99,31 @@ _CONSOLE = _Console()
 
 @contextmanager
 def on_console() -> Iterator[None]:
-    """For the commands."""
-    before = LOGGER.handlers[:], LOGGER.level, LOGGER.propagate
+    """Prints the messages for the duration of the block, as a command does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handlers, level, propagate = LOGGER.handlers[:], LOGGER.level, LOGGER.propagate
     LOGGER.addHandler(_CONSOLE)
     LOGGER.setLevel(logging.INFO)
     LOGGER.propagate = False
     try:
         yield
     finally:
-        LOGGER.handlers[:], level, LOGGER.propagate = before
+        LOGGER.handlers[:], LOGGER.propagate = handlers, propagate
         LOGGER.setLevel(level)
 
 
 @contextmanager
 def copied_to(out_path: Path, err_path: Path) -> Iterator[TextIO]:
-    """Yields the file of the warnings."""
-    with (
-        out_path.open("a", encoding="utf-8", errors="backslashreplace") as out,
-        err_path.open("a", encoding="utf-8", errors="backslashreplace") as err,
-    ):
-        _copies.append((out, err))
+    """Appends the warnings to one file and the other messages to another, and yields the file of the warnings."""
+    out, err = (logging.FileHandler(path, encoding="utf-8", errors="backslashreplace") for path in (out_path, err_path))
+    out.addFilter(lambda record: record.levelno < logging.WARNING)
+    err.setLevel(logging.WARNING)
+    err.setFormatter(logging.Formatter("Warning: %(message)s"))
+    with closing(out), closing(err):
+        _RUN_LOGGER.handlers += [out, err]
         try:
-            yield err
+            yield cast(TextIO, err.stream)
         finally:
-            _copies.pop()
+            _RUN_LOGGER.removeHandler(out)
+            _RUN_LOGGER.removeHandler(err)

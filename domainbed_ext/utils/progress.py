@@ -7,58 +7,35 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-
-class _LoggedBar(tqdm):
-    """For a log file: whole lines, the first after a few seconds and the rest every half minute."""
-
-    _next_line = 0.0
-
-    # Not through `mininterval`: tqdm miscounts an iterable if that changes on the way.
-    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is not None or self.format_dict["elapsed"] < self._next_line:
-            return False
-        self._next_line = self.format_dict["elapsed"] + 30
-        self.fp.write(f"{self}\n")
-        self.fp.flush()
-        return True
-
-    def clear(self, nolock: bool = False) -> None:
-        """A log's lines stay."""
+_SECONDS_BETWEEN_LOG_LINES = 20
 
 
-class _WhileRead:
-    """A stream that goes quiet, and lets the work go on, once nobody reads it."""
+class _AsLines:
+    """Writes each state of a bar as a line of its own, because a log file cannot redraw a line."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> None:
-        with suppress(BrokenPipeError):
-            self._stream.write(text)
-
-    def flush(self) -> None:
-        with suppress(BrokenPipeError):
-            self._stream.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        if text.strip():
+            with suppress(BrokenPipeError):  # The work goes on when nobody reads the log.
+                print(text.strip(), file=self._stream, flush=True)
 
 
 def progress(description: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A bar that shows once the work has lasted a moment, and stays out of a run's err.txt."""
+    """Returns a bar that appears once the work has lasted a moment.
+
+    It writes to the process's own stderr, so that it stays out of any file that `sys.stderr` is copied to.
+    """
     stream = sys.__stderr__ or sys.stderr
-    bar, delay, interval = (tqdm, 0.5, 0.1) if stream.isatty() else (_LoggedBar, 3, 3)
-    return bar(
-        items,
-        description,
-        unit=unit,
-        file=_WhileRead(stream),
-        leave=False,
-        delay=delay,
-        mininterval=interval,
-        **options,
-    )
+    if stream.isatty():
+        options |= {"file": stream, "delay": 0.5}
+    else:
+        seconds = _SECONDS_BETWEEN_LOG_LINES
+        options |= {"file": _AsLines(stream), "delay": seconds, "mininterval": seconds, "miniters": 1, "position": 0}
+    return tqdm(items, description, unit=unit, leave=False, **options)
 
 
 def duration(seconds: float) -> str:
+    """Formats seconds as `MM:SS` or `H:MM:SS`."""
     return tqdm.format_interval(seconds)

@@ -1,9 +1,9 @@
-"""Seeds, derived as DomainBed derives them."""
+"""Derives seeds in the way that DomainBed does."""
 
 import hashlib
 
 
 def seed_hash(*values: object) -> int:
-    """Pass plain Python values: the hash is of their text, and NumPy's scalars print differently."""
+    """Returns a seed from the text of the values. Pass plain Python values, because NumPy's print differently."""
     digest = hashlib.md5(str(values).encode(), usedforsecurity=False).digest()
     return int.from_bytes(digest, "big") % 2**31

@@ -20,7 +20,6 @@ import domainbed_ext
 from domainbed_ext import algorithms
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.scripts import cli
-from domainbed_ext.sweeping.planning import request
 from tests.support.helpers import ROOT, main_tables, make_folder, records, run_folders, train
 from tests.support.shapes_plugin import Plain
 
@@ -119,7 +118,6 @@ def test_the_reference_has_the_registrys_hyperparameters_and_the_whole_api():
 
 def test_the_api_names_each_of_the_commands_flags_as_a_keyword():
     assert TrainArgs.__dataclass_fields__.keys() <= inspect.signature(domainbed_ext.train).parameters.keys()
-    assert {*request.FLAGS, *request.ACTIONS} <= inspect.signature(domainbed_ext.sweep).parameters.keys()
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

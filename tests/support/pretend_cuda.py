@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_leaves
 
 from domainbed_ext.datasets.loader import batches
 from domainbed_ext.training.autotuning import autotune
-from domainbed_ext.training.speed import cuda_graphs, new_process
+from domainbed_ext.training.speed import cuda_graphs
+from domainbed_ext.utils import processes
 
 NAME = "pretended GPU"
 CAPABILITY_VARIABLE = "PRETENDED_CAPABILITY"
@@ -290,7 +291,7 @@ def pretend_cuda(capability=(8, 0)):
     }
     stand_ins |= dict.fromkeys(["max_memory_allocated", "max_memory_reserved", "memory_reserved"], lambda *_: 0)
     stand_ins |= dict.fromkeys(["set_device", "set_rng_state", "reset_peak_memory_stats"], lambda *_: _open_device())
-    autocast, run_trial, call = torch.autocast, autotune.run, new_process.call
+    autocast, run_trial, call = torch.autocast, autotune.run, processes.exit_code_in_new_process
 
     group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
@@ -314,7 +315,7 @@ def pretend_cuda(capability=(8, 0)):
             mock.patch.object(torch, "compile", lambda function, **options: function),
             mock.patch.object(batches, "ThreadPoolExecutor", _Pool),
             mock.patch.object(autotune, "run", pretended_trial),
-            mock.patch.object(new_process, "call", lambda task: call(partial(_pretending, task))),
+            mock.patch.object(processes, "exit_code_in_new_process", lambda task: call(partial(_pretending, task))),
             mock.patch.object(cuda_graphs, "capture_has_failed", False),
             mock.patch.dict(os.environ, {CAPABILITY_VARIABLE: str(capability[0])}),
             _Functions(),

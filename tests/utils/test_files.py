@@ -20,7 +20,7 @@ def test_two_writers_of_one_file_leave_the_later_ones_whole(tmp_path):
 def test_the_next_write_clears_what_a_killed_writer_left_and_not_what_a_live_one_holds(tmp_path):
     code = """if True:
         import pathlib, sys
-        from domainbed_ext import files
+        from domainbed_ext.utils import files
         with files.atomic_file(pathlib.Path(sys.argv[1])):
             print(flush=True), input()"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -28,7 +28,7 @@ def test_the_next_write_clears_what_a_killed_writer_left_and_not_what_a_live_one
         writer.stdout.readline()
         (tmp_path / ".mine.partial").touch()
         files.write_text(tmp_path / "out", "first")
-        assert len(list(tmp_path.iterdir())) == 3
+        assert len(list(tmp_path.glob(".out.*.partial"))) == 1
         writer.kill()
     files.write_text(tmp_path / "out", "second")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.partial", "out"]

@@ -1,76 +1,31 @@
-"""Runs tasks in worker processes that keep torch, weights, data and compiled code from one to the next."""
+"""Runs a sweep's jobs in worker processes, which keep torch, weights, data and compiled code from job to job."""
 
-import gc
-import logging
-import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import fmean
 from time import monotonic
-from types import ModuleType
-from typing import Any
 
-from tqdm import tqdm
-
-from domainbed_ext.errors import NeedsNewProcess
-from domainbed_ext.training.speed import new_process
 from domainbed_ext.utils import log
+from domainbed_ext.utils.processes import Crashed, Worker, first_to_finish
 from domainbed_ext.utils.progress import duration
 
-# It must pickle, and returns an exit code.
+# A task can be pickled, and returns an exit code.
 Task = Callable[[], int]
-# Of the task's number, and what happened.
+# It is called with the number of the task that failed, and a sentence on how it ended.
 OnFailure = Callable[[int, str], None]
-_SECONDS_TO_STOP = 10
-# In place of an exit code: the task is to go on in a new worker.
-_AGAIN = 256
 
 
-class Worker:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.environment, self.task = environment, -1
-        self.tasks_begun, self.began = 0, 0.0
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
-        passive = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-        with _as_parent(passive | environment):
-            self._process.start()
-        theirs.close()
-
-    def start(self, number: int, task: Task) -> None:
-        self.task, self.tasks_begun, self.began = number, self.tasks_begun + 1, monotonic()
-        with suppress(OSError):  # `receive` finds that it died
-            self.pipe.send(task)
-
-    def receive(self) -> int | None:
-        """The task's exit code, or None after passing on one of its messages."""
-        try:
-            message = self.pipe.recv()
-        except (EOFError, OSError):
-            self._process.join()
-            return self._process.exitcode or 1
-        if isinstance(message, int):
-            return message
-        log.LOGGER.log(*message)
-        return None
-
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
-
-    def stop(self, now: bool = False) -> None:
-        self.pipe.close()
-        if now:
-            self._process.terminate()
-        self._process.join(_SECONDS_TO_STOP)
-        self._process.kill()
-        self._process.join()
+@dataclass
+class _Assignment:
+    number: int
+    started: float
+    # A worker's first task also fills the caches, which can take far longer than a job.
+    is_first_of_worker: bool
 
 
 def run_in_workers(
@@ -83,53 +38,56 @@ def run_in_workers(
 
     With `idle`, workers are taken from that list where it has them, and are left in it for a later call.
     """
-    pending, finished = deque(enumerate(tasks)), 0
+    pending = deque(enumerate(tasks))
+    busy: dict[Worker, _Assignment] = {}
     task_seconds: list[float] = []
-    workers: dict[Any, Worker] = {}
 
-    def add_worker(environment: dict[str, str]) -> None:
-        worker = _reused(idle or [], environment) or Worker(environment)
-        workers[worker.pipe] = worker
-        worker.start(*pending.popleft())
+    def start_next_task(environment: dict[str, str], worker: Worker | None = None) -> None:
+        worker = worker or _take_idle(idle or [], environment)
+        is_first = worker is None
+        worker = worker or Worker(environment)
+        number, task = pending.popleft()
+        busy[worker] = _Assignment(number, monotonic(), is_first)
+        worker.submit(task)
 
     try:
-        with _terminating_interrupts():
-            for environment in environments[: len(pending)]:
-                add_worker(environment)
-            while workers:
-                for worker in [workers[pipe] for pipe in wait(list(workers))]:
-                    if (code := worker.receive()) is None:
-                        continue
-                    if code == _AGAIN:
-                        pending.appendleft((worker.task, tasks[worker.task]))
-                        workers.pop(worker.pipe).stop()
-                        add_worker(worker.environment)
-                        continue
-                    finished += 1
-                    # A worker's first task also fills the caches, which can take far longer than a job.
-                    if worker.tasks_begun > 1 and not code:
-                        task_seconds.append(monotonic() - worker.began)
-                    left = _time_left(task_seconds, len(tasks) - finished, len(environments))
-                    outcome = f"ended with exit code {code}" if code else "is done"
-                    log.info(f"== Job {finished} of {len(tasks)} {outcome}{left} ==\n")
-                    if code and on_failure:
-                        on_failure(worker.task, _describe_exit(code))
-                    if pending and not code:
-                        worker.start(*pending.popleft())
-                        continue
-                    if idle is not None and not code:
-                        idle.append(workers.pop(worker.pipe))
-                        continue
-                    # After a failure the process, or its GPU context, may be in any state.
-                    workers.pop(worker.pipe).stop()
-                    if pending:
-                        add_worker(worker.environment)
+        with _sigterm_as_interrupt():
+            for environment in environments[: len(tasks)]:
+                # Threads that spin while they wait would take the cores of the other workers.
+                start_next_task({"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")} | environment)
+            for finished in range(1, len(tasks) + 1):
+                worker = first_to_finish(busy)
+                assignment = busy.pop(worker)
+                exit_code, failure = _outcome(worker)
+                if not failure and not assignment.is_first_of_worker:
+                    task_seconds.append(monotonic() - assignment.started)
+                time_left = _time_left(task_seconds, len(tasks) - finished, len(environments))
+                outcome = f"ended with exit code {exit_code}" if failure else "is done"
+                log.info(f"== Job {finished} of {len(tasks)} {outcome}{time_left} ==\n")
+                if failure and on_failure:
+                    on_failure(assignment.number, failure)
+                # After a failure the process, or its GPU context, may be in any state.
+                if failure or (idle is None and not pending):
+                    worker.stop()
+                if pending:
+                    start_next_task(worker.environment, None if failure else worker)
+                elif idle is not None and not failure:
+                    idle.append(worker)
     finally:
-        for worker in workers.values():
+        for worker in busy:
             worker.stop(now=True)
 
 
-def _reused(idle: list[Worker], environment: dict[str, str]) -> Worker | None:
+def _outcome(worker: Worker) -> tuple[int, str | None]:
+    """Returns the exit code of the worker's task and, if that failed, a sentence on how it ended."""
+    try:
+        exit_code = worker.result()
+    except Crashed as crash:
+        return crash.exit_code, str(crash)
+    return exit_code, str(Crashed(exit_code)) if exit_code else None
+
+
+def _take_idle(idle: list[Worker], environment: dict[str, str]) -> Worker | None:
     """Takes a worker with this environment out of the list, unless it has died while it waited."""
     for worker in idle:
         if worker.environment == environment and worker.is_alive():
@@ -145,67 +103,13 @@ def _time_left(task_seconds: Sequence[float], tasks_left: int, at_once: int) -> 
 
 
 @contextmanager
-def _as_parent(environment: dict[str, str]) -> Iterator[None]:
-    """A spawned process takes this one's environment, and would run its script again: its jobs bring what they need."""
-    main, before = sys.modules["__main__"], dict(os.environ)
-    sys.modules["__main__"] = ModuleType("__main__")
-    os.environ.update(environment)
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-        for name in environment:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-@contextmanager
-def _terminating_interrupts() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treats SIGTERM like Ctrl-C for the duration of the block, so that the workers are stopped."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _describe_exit(code: int) -> str:
-    if code < 0:
-        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-        return f"The process was ended by {signal.Signals(-code).name}.{hint}"
-    return f"The process ended with exit code {code}."
-
-
-class _Forwarding(logging.Handler):
-    def __init__(self, pipe: Connection) -> None:
-        super().__init__()
-        self._pipe = pipe
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # the launcher is gone, and the job can still finish
-            self._pipe.send((record.levelno, self.format(record)))
-
-
-def _serve(pipe: Connection) -> None:
-    # Ctrl-C reaches the whole process group; the launcher alone acts on it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    log.LOGGER.addHandler(_Forwarding(pipe))
-    log.LOGGER.setLevel(logging.INFO)
-    log.LOGGER.propagate = False
-    new_process.is_replaceable = True
-    # tqdm's usual lock is a semaphore, which is reported as leaked when a worker is stopped.
-    tqdm.set_lock(threading.RLock())
-    while True:
-        try:
-            task = pipe.recv()
-        except (EOFError, OSError):
-            return
-        try:
-            code = task()
-        except NeedsNewProcess:
-            code = _AGAIN
-        with suppress(OSError):
-            pipe.send(code)
-        gc.collect()  # frees the last job's GPU memory
+        signal.signal(signal.SIGTERM, previous_handler)

@@ -1,1 +1,1 @@
-"""Choosing the settings for speed: each candidate is compared with the plain path, and timed."""
+"""Chooses a run's speed settings. Each candidate is compared with the plain settings, and timed."""

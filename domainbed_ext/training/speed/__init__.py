@@ -1,1 +1,1 @@
-"""The settings for speed, and what each does to an algorithm."""
+"""The device and the speed settings of a run, and what each setting does to an algorithm."""

@@ -1,4 +1,4 @@
-"""Activation checkpointing, block by block, so that hooks on the stages still fire, and only once."""
+"""Saves memory by computing a backbone's activations again in the backward pass."""
 
 import functools
 from collections.abc import Callable
@@ -14,12 +14,13 @@ from domainbed_ext.networks.frozen import statistics_kept
 
 
 def recompute_activations(featurizer: Featurizer) -> None:
+    """Checkpoints each block on its own, so that the hooks on the stages around them still fire exactly once."""
     for name in featurizer.stage_names():
         stage = featurizer.network.get_submodule(name)
-        has_blocks = isinstance(stage, nn.Sequential) and all(any(True for _ in part.children()) for part in stage)
+        has_blocks = isinstance(stage, nn.Sequential) and all(list(layer.children()) for layer in stage)
         for block in stage if has_blocks else [stage]:  # type: ignore[union-attr]
             # An activation on its own may work in place, and its input could not be used again.
-            if any(True for _ in block.parameters()):
+            if list(block.parameters()):
                 block.forward = functools.partial(_recomputed, block, block.forward)
 
 

@@ -1,4 +1,4 @@
-"""A training step as one CUDA graph per stage."""
+"""Captures a training step as one CUDA graph per stage, and replays it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,22 +8,22 @@ from torch import Tensor
 
 from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.errors import is_out_of_memory
-from domainbed_ext.training.speed.configs import PathFailed
+from domainbed_ext.training.speed.settings import SpeedSettingFailed
 
 Step = Callable[[str, Batch], dict[str, Tensor]]
-# Real steps, which create the optimisers' state and let cuDNN and the compiler settle before capture.
+# These ordinary steps create the optimisers' state, and let cuDNN and the compiler settle.
 STEPS_BEFORE_CAPTURE = 3
 # A stage that has not come for this many steps, such as one that only starts a run, is not waited for.
 _DORMANT_AFTER = 100
-# torch 2.7's allocator then stays in capture mode, and later allocations can fail, so this process must not train.
+# After a failed capture, torch 2.7's allocator stays in capture mode, so this process must not train any more.
 capture_has_failed = False
 
 
 class GraphedStep:
-    """The values that a call returns are overwritten by the next call.
+    """A step function that is replayed from CUDA graphs. The next call overwrites the values that a call returns.
 
-    Graphs keep their activations, so a plain step beside them would double the memory. Nothing is captured until
-    every stage is warm, and a stage that turns up later drops the graphs until it is.
+    Graphs keep their activations, so an ordinary step beside them would double the memory. Therefore nothing is
+    captured until every stage has taken its first steps, and the graphs are dropped when a new stage turns up.
     """
 
     def __init__(self, step: Step) -> None:
@@ -65,7 +65,7 @@ class GraphedStep:
         graph = torch.cuda.CUDAGraph()
         inputs = Batch(batch.inputs.clone(), batch.labels.clone(), None if batch.draws is None else batch.draws.clone())
         stream, generator = torch.cuda.current_stream(), torch.cuda.default_generators[torch.cuda.current_device()]
-        untouched = generator.clone_state()
+        generator_state = generator.clone_state()
         try:
             # thread_local lets the prefetch thread go on copying meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -74,8 +74,8 @@ class GraphedStep:
             capture_has_failed = True
             # torch raises before it leaves the side stream, and before it takes the generator out of capture mode.
             torch.cuda.set_stream(stream)
-            generator.graphsafe_set_state(untouched)
+            generator.graphsafe_set_state(generator_state)
             if is_out_of_memory(error):
                 raise
-            raise PathFailed("cuda_graphs", error) from error
+            raise SpeedSettingFailed("cuda_graphs", error) from error
         self._graphs[stage] = (graph, inputs, outputs)

@@ -1,4 +1,4 @@
-"""Frozen batch norm folded into the convolution before it, in timm's ResNets.
+"""Folds frozen batch norm into the convolution before it, in timm's ResNets.
 
 The folded weight is computed on each call, so gradients still reach the norm's scale and shift, and the
 state dict is unchanged. It saves a pass over every feature map, forward and backward.
@@ -28,7 +28,8 @@ class _FoldedNorm(nn.BatchNorm2d):
 
 
 def fold_batch_norm(network: Any) -> None:
-    # Pooling commutes with the stem's ReLU, and leaves it a quarter of the largest map.
+    """Changes a network in place, so that it computes the same function with fewer passes over its feature maps."""
+    # Max pooling commutes with the stem's ReLU. If it comes first, the ReLU sees only a quarter of the largest map.
     stem = type(getattr(network, "act1", None)), type(getattr(network, "maxpool", None))
     if type(network).__module__ == "timm.models.resnet" and stem == (nn.ReLU, nn.MaxPool2d):
         network.act1, network.maxpool = network.maxpool, network.act1
@@ -42,17 +43,19 @@ def can_fold(network: nn.Module) -> bool:
 
 
 def _pairs(network: nn.Module) -> Iterator[tuple[Any, Any]]:
+    """Yields each convolution and the batch norm that can be folded into it."""
     for convolution, norm in _neighbours(network):
         if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d and convolution.bias is None:
             yield convolution, norm
 
 
 def _neighbours(network: nn.Module) -> Iterator[tuple[Any, Any]]:
-    """Only where the forward pass is known to feed the one straight into the other."""
+    """Yields the pairs of layers where the forward pass is known to feed the first straight into the second."""
     for module in network.modules():
         if type(module).__module__ != "timm.models.resnet":
             continue
         for number in "123":
             yield getattr(module, f"conv{number}", None), getattr(module, f"bn{number}", None)
-        if isinstance(shortcut := getattr(module, "downsample", None), nn.Sequential) and len(shortcut) >= 2:
+        shortcut = getattr(module, "downsample", None)
+        if isinstance(shortcut, nn.Sequential) and len(shortcut) >= 2:
             yield shortcut[-2], shortcut[-1]

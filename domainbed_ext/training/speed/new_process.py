@@ -1,24 +1,15 @@
-"""Goes on with a run in another process, once a failed CUDA graph capture has made this one unfit to train."""
+"""The names that session.py uses until it calls `utils.processes` itself."""
 
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable
 
-from domainbed_ext.utils import log
-
-# Set in a sweep's worker. Its launcher replaces it, which also frees a GPU in exclusive-process mode.
-is_replaceable = False
+from domainbed_ext.utils import processes
 
 
 def call(task: Callable[[], None]) -> int:
-    """The exit code of a task that pickles."""
-    command = [sys.executable, "-c", f"import {__name__} as module; module._serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run(command, input=pickle.dumps(task), env=environment).returncode
+    return processes.exit_code_in_new_process(task)
 
 
-def _serve() -> None:
-    with log.on_console():
-        sys.exit(log.exit_code(pickle.load(sys.stdin.buffer)))
+def __getattr__(name: str) -> bool:
+    if name == "is_replaceable":
+        return processes.is_worker
+    raise AttributeError(name)

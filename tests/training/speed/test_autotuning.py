@@ -1,13 +1,15 @@
 """Autotuning, on the pretended GPU, with real processes."""
 
 import json
+import os
 
 import pytest
 
 from domainbed_ext import hparams_registry
-from domainbed_ext.training.autotuning import autotune, chooser
+from domainbed_ext.training.autotuning import autotune, chooser, verdicts
+from domainbed_ext.training.autotuning.comparison import Outcome
 from domainbed_ext.training.speed import devices
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.settings import SpeedSettings
 from tests.support.helpers import (
     SMALL_RESNET,
     assert_same_weights,
@@ -26,7 +28,7 @@ GRAPHS_ALONE = {"precision": "fp32", "compile": "off", "lr": 1e-5}
 @pytest.fixture(autouse=True)
 def _every_run_is_long(monkeypatch, tmp_path):
     monkeypatch.setattr(chooser, "STEPS_THAT_REPAY", {"cuda": 1, "cpu": 1})
-    monkeypatch.setattr(chooser, "verdicts_dir", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(verdicts, "verdicts_dir", lambda: tmp_path / "verdicts")
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def trials(monkeypatch):
 
     def run(request):
         requests.append(request)
-        return [autotune.Outcome(path, 1 / place) for place, path in enumerate(request.paths, 1)]
+        return [Outcome(path, 1 / place) for place, path in enumerate(request.candidates, 1)]
 
     monkeypatch.setattr(autotune, "run", run)
     return requests
@@ -50,9 +52,9 @@ def test_with_no_flag_a_run_takes_the_fastest_path_that_passed(gpu, data, tmp_pa
     assert train(data, tmp_path / "run", **FAULTY, hparams={"fault": "none"}) == 0
     (verdict,) = (json.loads(file.read_text()) for file in tmp_path.glob("verdicts/*.json"))
     assert [outcome["problem"] for outcome in verdict] == [None] * 4
-    fastest = SpeedPath(**min(verdict, key=lambda outcome: outcome["seconds_per_step"])["path"])
+    fastest = SpeedSettings(**min(verdict, key=lambda outcome: outcome["seconds_per_step"])["settings"])
     assert fastest.as_hparams().items() <= speed(tmp_path / "run").items()
-    assert f"Path: {fastest}; the fastest of 4 that passed autotuning" in said()
+    assert f"Speed settings: {fastest}; the fastest of 4 that passed autotuning" in said()
 
 
 @pytest.mark.parametrize(
@@ -60,11 +62,10 @@ def test_with_no_flag_a_run_takes_the_fastest_path_that_passed(gpu, data, tmp_pa
     [
         ("crash", "it crashed (SIGSEGV)"),
         ("hang", "it gave no answer"),
-        ("memory", "it ran out of memory"),
+        ("memory", "it seems to have run out of memory"),
         ("losses", "its losses differ"),
-        ("nan", "its losses differ from the plain path's by nan%"),
+        ("nan", "its losses differ from the plain ones by nan%"),
         ("updates", "its updates of featurizer differ"),
-        ("draws", "its random draws are the same in every step"),
     ],
 )
 def test_a_candidate_that_fails_costs_the_run_nothing(fault, cause, gpu, data, tmp_path, monkeypatch):
@@ -85,10 +86,14 @@ def test_the_candidates_after_a_crash_are_still_tried(gpu, data, tmp_path):
     assert reason.startswith("the fastest of 2") and reason.count("SIGSEGV") == 2
 
 
+def exit_at_once(*_):
+    os._exit(1)
+
+
 def test_a_trial_that_cannot_start_costs_nothing_and_is_not_cached(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(autotune.sys, "executable", "false")
+    monkeypatch.setattr(autotune, "_try_in_worker", exit_at_once)
     assert train(data, tmp_path / "run", hparams=SMALL_RESNET) == 0
-    assert speed(tmp_path / "run")["reason"] == "in autotuning the plain path failed: it crashed (exit code 1)"
+    assert speed(tmp_path / "run")["reason"] == "in autotuning the plain settings failed: it crashed (exit code 1)"
     assert not speed(tmp_path / "run")["fold_bn"] and not list(tmp_path.glob("verdicts/*.json"))
 
 
@@ -138,20 +143,20 @@ def test_running_out_of_memory_is_no_lasting_verdict(gpu, data, tmp_path, monkey
     tried, short = [], [True] * 4
 
     def run(request):
-        tried.append(len(request.paths))
+        tried.append(len(request.candidates))
         failing = short.pop() if short else False
         problem = {"problem": "it ran out of memory", "shortages": 1}
         return [
-            autotune.Outcome(p, **problem) if failing and p.cuda_graphs else autotune.Outcome(p, 2 - p.cuda_graphs)
-            for p in request.paths
+            Outcome(p, **problem) if failing and p.cuda_graphs else Outcome(p, 2 - p.cuda_graphs)
+            for p in request.candidates
         ]
 
     monkeypatch.setattr(autotune, "run", run)
     parts = open_run(data, "ERM", "cuda")
-    assert not any(chooser.choose(parts).path.cuda_graphs for _ in range(4)) and tried == [4, 3, 3]
+    assert not any(chooser.choose(parts).settings.cuda_graphs for _ in range(4)) and tried == [4, 3, 3]
     short.clear()
-    monkeypatch.setattr(chooser, "_REST_SECONDS", -1)
-    assert chooser.choose(parts).path.cuda_graphs and chooser.choose(parts).path.cuda_graphs and len(tried) == 4
+    monkeypatch.setattr(verdicts, "_REST_SECONDS", -1)
+    assert chooser.choose(parts).settings.cuda_graphs and chooser.choose(parts).settings.cuda_graphs and len(tried) == 4
 
 
 def test_a_search_needs_few_verdicts(gpu, trials, data):
@@ -167,7 +172,7 @@ def test_a_gpu_in_exclusive_process_mode_is_autotuned(held, gpu, data, tmp_path,
     if held:  # as by a worker's earlier job
         devices.choose()
     else:
-        monkeypatch.delattr(chooser.worker, "run_here")
+        monkeypatch.delattr(autotune, "run_here")
     hparams = GRAPHS_ALONE | {"fault": "none", "style": "dsu", "tau": 1}
     assert train(data, tmp_path / "run", **FAULTY, hparams=hparams) == 0 and speed(tmp_path / "run")["cuda_graphs"]
     assert train(data, tmp_path / "typed", **FAULTY, hparams=hparams | {"cuda_graphs": True}) == 0

@@ -18,8 +18,8 @@ from domainbed_ext.networks.styles import alignment
 from domainbed_ext.reporting.tables.presentation import COSTS
 from domainbed_ext.runs import run as runs
 from domainbed_ext.sweeping import estimate, slurm_queue
-from domainbed_ext.training.speed import configs, devices, optimize
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed import devices, optimize
+from domainbed_ext.training.speed.settings import SpeedSettings, fallback_after
 from domainbed_ext.training.stepper import Stepper
 from tests.support import layouts
 from tests.support.helpers import (
@@ -107,7 +107,7 @@ def test_precision_follows_the_cpu(native, expected, data, tmp_path, monkeypatch
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_fp16_skips_a_step_that_overflows_and_then_follows_fp32(optimizer):
     plain, half = (make_algorithm("ERM", optimizer=optimizer) for _ in range(2))
-    optimize.apply(half, SpeedPath("fp16"), torch.device("cpu"))
+    optimize.apply(half, SpeedSettings("fp16"), torch.device("cpu"))
     scaler = optimize.loss_scaler(half)
     scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**40, "backoff_factor": 2.0**-30})
     half.update(minibatches(0))
@@ -147,7 +147,7 @@ def test_activation_checkpointing_keeps_less():
             model.featurizer(torch.zeros(8, 3, 64, 64))
         return sum(sizes)
 
-    assert kept_bytes(SpeedPath(activation_checkpointing=True)) < 0.4 * kept_bytes(SpeedPath())
+    assert kept_bytes(SpeedSettings(activation_checkpointing=True)) < 0.4 * kept_bytes(SpeedSettings())
 
 
 @pytest.mark.parametrize("shortages", [1, 2, 3])
@@ -179,7 +179,7 @@ def test_out_of_memory_a_run_streams_then_recomputes_and_only_then_stops(shortag
 def test_data_moves_to_the_gpu_only_into_what_training_leaves_free(free, resident, gpu, data):
     stores.release_resident()
     run = open_run(data, "ERM", "cuda")
-    run.take(SpeedPath(), "")
+    run.take(SpeedSettings(), "")
     batches = run.data.training_batches(run.sources, 0, range(70))
     next(batches)
     assert not run.data.uses_device_memory
@@ -261,12 +261,12 @@ def test_keep_models(kept, files, data, tmp_path):
     ],
 )
 def test_cudnns_words_for_a_lack_of_memory_lead_to_a_leaner_path(message):
-    assert configs.after(RuntimeError(message), SpeedPath(), data_on_device=False).activation_checkpointing
+    assert fallback_after(RuntimeError(message), SpeedSettings(), data_on_device=False).activation_checkpointing
 
 
 def test_sweep_check_times_scoring_once_cudnn_has_chosen_its_kernels(gpu, data, monkeypatch):
     run, clock, shapes = open_run(data, "ERM", "cuda"), SimpleNamespace(now=0.0), set()
-    run.take(SpeedPath(), "")
+    run.take(SpeedSettings(), "")
 
     def tick(module, inputs):
         clock.now += 0.001 * len(inputs[0]) + 100 * (len(inputs[0]) not in shapes)

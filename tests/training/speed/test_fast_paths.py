@@ -8,7 +8,8 @@ import torch
 
 from domainbed_ext.datasets.loader import augment
 from domainbed_ext.training.autotuning.measure import Probe
-from domainbed_ext.training.speed import configs, devices, optimize
+from domainbed_ext.training.speed import devices, optimize
+from domainbed_ext.training.speed.settings import SpeedSettings, candidates, without_autotuning
 from tests.support.helpers import METHODS, make_algorithm, minibatches, open_run, records, short_cycle, train, untimed
 
 CPU = torch.device("cpu")
@@ -23,7 +24,7 @@ def test_folded_batch_norm_gives_the_same_scores_and_gradients(backbone, frozen)
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
                 tensor.data.uniform_(0.5, 1)
     tuned = copy.deepcopy(plain)
-    optimize.tune(tuned, plain.hparams, CPU)
+    optimize.apply(tuned, without_autotuning(tuned, tuned.hparams, CPU), CPU)
     assert not any(type(module) is torch.nn.BatchNorm2d for module in tuned.featurizer.network.layer2.modules())
     batch = minibatches(0, (2, 2), 32, dtype=torch.float64)
     assert tuned.update(batch) == pytest.approx(plain.update(batch))
@@ -35,7 +36,7 @@ def test_folded_batch_norm_gives_the_same_scores_and_gradients(backbone, frozen)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
 def test_the_tuned_path_follows_the_plain_one(name, precision, tolerance):
     plain, tuned = (make_algorithm(name, precision=precision, lr=1e-4, **short_cycle(name)) for _ in range(2))
-    optimize.tune(tuned, tuned.hparams, CPU)
+    optimize.apply(tuned, without_autotuning(tuned, tuned.hparams, CPU), CPU)
     seen = []
     tuned.featurizer.network.blocks[1].register_forward_hook(lambda module, x, out: seen.append(out.dtype))
     for step in range(4):
@@ -105,7 +106,7 @@ def test_the_traced_backbone_and_augmentation_follow_the_plain_ones(data, tmp_pa
 def test_only_the_switches_that_are_auto_and_apply_are_tried(gpu):
     def tried(device, backbone="test_resnet", **typed):
         model = make_algorithm("ERM", 32, backbone=backbone, weights="random", precision="fp32", **typed)
-        return [str(path)[6:] for path in configs.candidates(model, model.hparams, torch.device(device))]
+        return [str(path)[6:] for path in candidates(model, model.hparams, torch.device(device))]
 
     assert len(set(tried("cuda"))) == 8 and tried("cuda")[0] == "plain"
     assert tried("cpu") == ["plain", "folded batch norm"] and tried("cpu", "convnet") == ["plain"]
@@ -140,5 +141,5 @@ def test_a_workers_later_job_never_runs_code_compiled_for_another_network(data, 
 
 def test_a_worker_compiles_for_every_batch_size_and_for_each_once(data, traces):
     for size in [*range(2, 12), 2, 11]:
-        Probe(open_run(data, "ERM", batch_size=size), configs.SpeedPath(compile=True)).warm_up()
+        Probe(open_run(data, "ERM", batch_size=size), SpeedSettings(compile=True)).warm_up()
     assert len(traces) == 10

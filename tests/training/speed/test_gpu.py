@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from domainbed_ext.training.autotuning.measure import Probe
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.settings import SpeedSettings
 from domainbed_ext.training.stepper import Stepper
 from tests.support.helpers import METHODS, SMALL_RESNET, command, needs_gpu, open_run, records, short_cycle, train
 from tests.support.pretend_cuda import pretend_cuda
@@ -44,15 +44,19 @@ def test_the_fast_paths_follow_the_plain_one(name, data, tmp_path):
 
 
 def test_random_draws_differ_from_step_to_step_under_replay(data):
-    probe = Probe(open_run(data, "VAUE", "cuda", tau=1), SpeedPath(cuda_graphs=True))
+    probe = Probe(open_run(data, "VAUE", "cuda", tau=1), SpeedSettings(cuda_graphs=True))
     probe.warm_up()
-    assert probe.draws_vary()
+    states = []
+    for _ in range(2):
+        probe.warm_up()
+        states.append(torch.cuda.get_rng_state())
+    assert not torch.equal(*states)
 
 
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize(
     "path",
-    [SpeedPath("bf16"), SpeedPath("fp16", data_placement="device"), SpeedPath("fp16", cuda_graphs=True)],
+    [SpeedSettings("bf16"), SpeedSettings("fp16", data_placement="device"), SpeedSettings("fp16", cuda_graphs=True)],
     ids=str,
 )
 def test_steps_never_wait_for_the_gpu(name, path, data):

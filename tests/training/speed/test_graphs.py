@@ -12,8 +12,8 @@ from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.local import Local
-from domainbed_ext.training.speed.configs import SpeedPath
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep
+from domainbed_ext.training.speed.settings import SpeedSettings
 from domainbed_ext.training.stepper import Stepper
 from domainbed_ext.utils.garbage import collector_paused
 from tests.support.helpers import (
@@ -129,7 +129,7 @@ def test_the_built_in_steps_are_replayable_and_so_is_a_subclass_that_only_change
 
 
 def test_a_steppers_graphs_are_free_as_soon_as_it_is_dropped(gpu, data):
-    run, path = open_run(data, "ERM", "cuda", averaging="ema"), SpeedPath(cuda_graphs=True)
+    run, path = open_run(data, "ERM", "cuda", averaging="ema"), SpeedSettings(cuda_graphs=True)
     run.take(path, "")
     stepper = Stepper(run.algorithm, run.data, 2, path)
     for batch in run.data.training_batches(run.sources, 0, range(4)):
