@@ -148,7 +148,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | range | set | frozenset):
         return [_plain(item) for item in value]
     if isinstance(value, typing.Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: item if isinstance(item, type) else _plain(item) for key, item in value.items()}
     return value
 
 

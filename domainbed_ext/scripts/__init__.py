@@ -1,6 +1,6 @@
-"""The commands. Each parses its arguments and calls the library."""
+"""The commands. Each is one call of the function of its name in `domainbed_ext.api`."""
 
 import os
 
-# Read when torch loads. Threads that spin while they wait are several times slower beside any other work.
+# torch reads this when it loads. Threads that spin while they wait are several times slower beside other work.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,4 +1,4 @@
-"""`domainbed-ext`: every script as a subcommand."""
+"""The program `domainbed-ext`, which has every script as a subcommand."""
 
 import argparse
 import importlib
@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from domainbed_ext import scripts
 from domainbed_ext.version import __version__
 
-COMMANDS = sorted({module.name for module in pkgutil.iter_modules(scripts.__path__)} - {"cli", "common"})
+COMMANDS = sorted(
+    {module.name for module in pkgutil.iter_modules(scripts.__path__)} - {"cli", "command_line", "common"}
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, type=lambda name: name.replace("-", "_"))
     command = parser.parse_args(words[:1]).command
-    # As under `python -m`, so that --plugins finds a module in the current folder. Last, so that it hides nothing.
+    # `--plugins` must find a module in the current folder, as under `python -m`. It comes last, and so hides nothing.
     sys.path.append("")
     return importlib.import_module(f"{scripts.__name__}.{command}").main(words[1:])
 

@@ -4,13 +4,14 @@ import argparse
 import inspect
 import typing
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from domainbed_ext import plugins
 from domainbed_ext.api.command import PLUGINS, options_of
 from domainbed_ext.utils import log
-from domainbed_ext.utils.options import MAY_BE_EMPTY, REQUIRED, Option, without_extras
+from domainbed_ext.utils.options import MAY_BE_EMPTY, REQUIRED, REST_OF_LINE, Option, without_extras
 
 Result = TypeVar("Result")
 
@@ -50,8 +51,12 @@ def make_parser(
         prog=f"domainbed-ext {function.__name__}", description=summary, argument_default=argparse.SUPPRESS
     )
     for option in options_of(function):
-        if option.name in positional:
-            parser.add_argument(option.name, help=_help(option), **_value_settings(option.base_type))
+        if REST_OF_LINE in option.annotations:
+            parser.add_argument(option.name, nargs=argparse.REMAINDER, help=_help(option))
+        elif option.name in positional:
+            parser.add_argument(
+                option.name, help=_help(replace(option, default=REQUIRED)), **_value_settings(option.base_type)
+            )
         else:
             _add_flag(parser, option, option.default is REQUIRED or option.name in required)
     return parser

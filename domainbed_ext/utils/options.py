@@ -17,6 +17,8 @@ import docstring_parser
 REQUIRED = inspect.Parameter.empty
 # Annotate a list with this if its flag may be given without a value.
 MAY_BE_EMPTY = "may be empty"
+# Annotate a list with this if it takes all remaining words of the command line, flags included.
+REST_OF_LINE = "rest of line"
 
 
 @dataclass(frozen=True)

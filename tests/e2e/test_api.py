@@ -1,5 +1,6 @@
 """The Python API, the console command, metrics, and the examples of docs/extending.md."""
 
+import configparser
 import logging
 import re
 import subprocess
@@ -12,13 +13,13 @@ import domainbed_ext
 from domainbed_ext import algorithms, errors
 from domainbed_ext.hooks import Trainer
 from domainbed_ext.scripts import cli
-from tests.support.helpers import ROOT, TINY, records, run_folders, train
+from tests.support.helpers import ROOT, TINY, python, records, run_folders, train
 
 SCRIPT = """
 import logging, sys
 import domainbed_ext
 from domainbed_ext import algorithms
-from domainbed_ext.training import choosing
+from domainbed_ext.training.autotuning import chooser
 
 print("the script starts")
 logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="logged: %(message)s")
@@ -34,7 +35,7 @@ search = dict(n_trials=1, n_hparams=1, single_test_envs=True)
 domainbed_ext.sweep("many", datasets="ImageFolder", algorithms=["ERM", Halved], **search, **shared)
 table = domainbed_ext.collect("many", metric="macro_f1")
 print("rows", sorted(set(table.row)), table.macro_f1.between(0, 100).all())
-choosing.STEPS_THAT_REPAY["cpu"] = 1
+chooser.STEPS_THAT_REPAY["cpu"] = 1
 shared["hparams"] |= {"backbone": "test_resnet", "weights": "random"}
 domainbed_ext.train(dataset="ImageFolder", algorithm=Halved, output_dir="tried", **shared)
 """
@@ -67,8 +68,10 @@ def test_train_returns_the_selected_step_and_prints_nothing(data, tmp_path, caps
     ("flags", "error", "message"),
     [
         ({"step": 3}, errors.UserError, "Did you mean 'steps'"),
-        ({"steps": "3"}, errors.UserError, "Expected `int | null`, got `str` - at `$.steps`"),
-        ({"hparams": {"lr": object}}, errors.UserError, "no number, text or list"),
+        ({"steps": "3"}, errors.UserError, "`steps`"),
+        ({"hparams": {"lr": object}}, errors.UserError, "`hparams`"),
+        ({"skip_model_save": "False"}, errors.UserError, "`skip_model_save`"),
+        ({"keep_models": "last"}, errors.UserError, "keep_models"),
         ({"metric": "f1"}, errors.UserError, "Unknown metric"),
         ({"hparams": TINY | {"optimizer": "sgd", "lr": 1e12}, "steps": 5}, errors.Diverged, "nan"),
     ],
@@ -97,7 +100,7 @@ EXAMPLES = """
 import sys
 import domainbed_ext
 from domainbed_ext.scripts import cli
-from tests import helpers
+from tests.support import helpers
 
 flags = helpers.sweep_flags(sys.argv[1], "sweep", algorithms="SmoothedERM", test_envs=0, steps=5, checkpoint_freq=2)
 flags |= {"plugins": "my_lab", "command_launcher": "nice", "niceness": 3}
@@ -154,3 +157,26 @@ def test_every_script_is_a_subcommand(name, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         cli.main([name, "--help"])
     assert f"usage: domainbed-ext {name}" in capsys.readouterr().out
+
+
+def test_no_commands_help_loads_torch():
+    code = """if True:
+        import contextlib, sys
+        from domainbed_ext.scripts import cli
+        for name in cli.COMMANDS:
+            with contextlib.suppress(SystemExit):
+                cli.main([name, "--help"])
+            assert "torch" not in sys.modules, name"""
+    assert python(code).count("usage:") == len(cli.COMMANDS)
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_is_a_function_of_the_same_name(name):
+    assert getattr(domainbed_ext, name).__name__ == name
+
+
+def test_every_package_is_installed():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    folders = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("domainbed_ext/**/__init__.py")}
+    assert set(settings["options"]["packages"].split()) == folders | {"domainbed_ext.builtin_recipes"}

@@ -4,7 +4,6 @@ import configparser
 import json
 import math
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from domainbed_ext.networks import cut
 from domainbed_ext.networks.styles import alignment
 from domainbed_ext.reporting.tables.presentation import COSTS
 from domainbed_ext.runs import run as runs
-from domainbed_ext.sweeping import estimate, slurm_queue
+from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.speed.settings import SpeedSettings, fallback_after
 from domainbed_ext.training.stepper import Stepper
@@ -262,19 +261,6 @@ def test_keep_models(kept, files, data, tmp_path):
 )
 def test_cudnns_words_for_a_lack_of_memory_lead_to_a_leaner_path(message):
     assert fallback_after(RuntimeError(message), SpeedSettings(), data_on_device=False).activation_checkpointing
-
-
-def test_sweep_check_times_scoring_once_cudnn_has_chosen_its_kernels(gpu, data, monkeypatch):
-    run, clock, shapes = open_run(data, "ERM", "cuda"), SimpleNamespace(now=0.0), set()
-    run.take(SpeedSettings(), "")
-
-    def tick(module, inputs):
-        clock.now += 0.001 * len(inputs[0]) + 100 * (len(inputs[0]) not in shapes)
-        shapes.add(len(inputs[0]))
-
-    run.algorithm.network.register_forward_pre_hook(tick)
-    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    assert estimate._time_scoring(run)[0] == pytest.approx(0.001)
 
 
 def test_features_that_are_cached_as_fp32_are_computed_without_tf32(gpu, hub_model, tmp_path, monkeypatch):

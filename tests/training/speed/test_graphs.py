@@ -113,8 +113,8 @@ class RampedInNextStage(algorithms.ERM):
 
 
 class DrawsInAHelper(algorithms.CMCL):
-    def _likelihood_loss(self, *arguments):
-        return super()._likelihood_loss(*arguments) * (1 + (random.random() < 0.5))
+    def _divisor(self, terms):
+        return super()._divisor(terms) * (1 + (random.random() < 0.5))
 
 
 @pytest.mark.parametrize("plugin", [RampedInNextStage, DrawsInAHelper])
