@@ -1,5 +1,7 @@
 """The arguments of one run, under DomainBed's names."""
 
+import copy
+import functools
 import re
 import shlex
 from collections.abc import Mapping
@@ -9,14 +11,14 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from domainbed_ext import hparam
-from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.errors import UserError
 from domainbed_ext.runs import metrics
 from domainbed_ext.utils import extras, limits
 from domainbed_ext.utils.options import as_flags, option
 
 Task = Literal["domain_generalization", "domain_adaptation"]
 KeptModels = Literal["all", "best", "none"]
-# Each is also the name of its extra.
+# Each logger needs the extra of the same name.
 Logger = Literal["tensorboard", "wandb"]
 TASKS, KEEP_MODELS, LOGGERS = get_args(Task), get_args(KeptModels), get_args(Logger)
 TRAIN_MODULE = "domainbed_ext.scripts.train"
@@ -29,7 +31,7 @@ class TrainArgs:
     data_dir: str | None = option(None, "The folder that holds the data, or a manifest of images.")
     dataset: str = option("RotatedMNIST", "The name of the dataset. In Python, a class will also do.")
     algorithm: str = option("ERM", "The name of the algorithm. In Python, a class will also do.")
-    task: Task = option(TASKS[0], "Under domain adaptation, training also sees some unlabelled images of the target.")
+    task: Task = option("domain_generalization", "Under domain adaptation, training also sees some unlabelled images of the target.")
     hparams: str | None = option(
         None, """Hyperparameters that override the defaults, as JSON such as '{"lr": 1e-4}', or in Python as a dict."""
     )
@@ -48,7 +50,7 @@ class TrainArgs:
     save_model_every_checkpoint: bool = option(False, "Also save the model of every checkpoint.")
     plugins: list[str] = option([], "Modules to import first, which register algorithms, datasets, metrics or hooks.")
     keep_models: KeptModels = option(
-        KEEP_MODELS[0], "Which models to keep: the last and the selected one (all), the selected one (best), or none."
+        "all", "Which models to keep: the last and the selected one (all), the selected one (best), or none."
     )
     device: str | None = option(
         None, "Where to compute: cpu, cuda or cuda:N. By default a GPU is used if there is one."
@@ -63,18 +65,19 @@ class TrainArgs:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":
-        """Other names, such as a fork's own, are passed over. Raises msgspec.ValidationError for a wrong type."""
+        """Returns the arguments among these values. Raises msgspec.ValidationError if one has the wrong type."""
         known = {name: value for name, value in values.items() if name in cls.__dataclass_fields__}
         msgspec.convert(known, cls)
-        # As given: DomainBed's job folders hash the text of a number, and converting would turn 0 into 0.0.
+        # The converted values are not used: DomainBed's job folders hash the text of a number, so 0 must stay 0.
         return cls(**known)
 
     @property
     def overrides(self) -> hparam.Hparams:
-        return hparam.parse_overrides(self.hparams) if self.hparams else {}
+        """The hyperparameters that were given. Their text is parsed once, however often they are asked for."""
+        return {name: copy.copy(value) for name, value in _parsed(self.hparams).items()}
 
     @property
-    def models_kept(self) -> str:
+    def models_kept(self) -> KeptModels:
         return "none" if self.skip_model_save else self.keep_models
 
     @property
@@ -83,11 +86,14 @@ class TrainArgs:
         return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
 
     def check(self) -> None:
+        """Raises UserError for a value that is out of range, or that contradicts another."""
         for name in ("steps", "checkpoint_freq", "stop_after"):
-            if (value := getattr(self, name)) is not None:
-                if value < 1:
-                    raise UserError(f"--{name} must be at least 1, not {value}.")
-                limits.check(f"--{name}", value, limits.STEPS)
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if value < 1:
+                raise UserError(f"--{name} must be at least 1, not {value}.")
+            limits.check(f"--{name}", value, limits.STEPS)
         for name in ("seed", "trial_seed", "hparams_seed"):
             if not 0 <= getattr(self, name) < 2**32:
                 raise UserError(f"--{name} must be from 0 to 2**32 - 1, not {getattr(self, name)}.")
@@ -95,34 +101,33 @@ class TrainArgs:
             raise UserError(f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}.")
         if not 0 <= self.uda_holdout_fraction < 1:
             raise UserError(f"--uda_holdout_fraction must be at least 0 and under 1, not {self.uda_holdout_fraction}.")
-        if self.keep_models not in KEEP_MODELS:
-            raise UnknownName("value of --keep_models", self.keep_models, KEEP_MODELS)
         if self.skip_model_save and self.keep_models == "best":
             raise UserError("--skip_model_save contradicts --keep_models best. Give one of them.")
         if self.save_model_every_checkpoint and self.keep_models != "all":
             raise UserError(f"--save_model_every_checkpoint contradicts --keep_models {self.keep_models}.")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UserError(f"The device {self.device!r} is not supported. Choose cpu, cuda or cuda:N.")
-        if self.task not in TASKS:
-            raise UnknownName("task", self.task, TASKS)
         if self.task == "domain_adaptation" and not (self.uda_holdout_fraction and self.test_envs):
             raise UserError("--task domain_adaptation needs a target domain, and --uda_holdout_fraction above 0.")
         if self.overrides.get("split") == "official" and self.holdout_fraction != TrainArgs.holdout_fraction:
             raise UserError("--holdout_fraction has no meaning under the official split. Give one of them.")
         metrics.get_metric(self.metric)
         for name in self.log_to:
-            if name not in LOGGERS:
-                raise UnknownName("value of --log_to", name, LOGGERS)
             extras.require(name, f"--log_to {name}")
 
     def command(self, python: str = "python") -> str:
-        """A shell command that runs this."""
+        """Returns the shell command that trains with these arguments."""
         shown = {*self.given, "dataset", "algorithm", "test_envs"}
         words = as_flags({name: value for name, value in vars(self).items() if name in shown})
         return shlex.join([python, "-m", TRAIN_MODULE, *words])
 
 
 _DEFAULTS = vars(TrainArgs())
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(text: str | None) -> hparam.Hparams:
+    return hparam.parse_overrides(text)
 
 
 def flag(name: str, value: Any) -> list[str]:

@@ -1,221 +1,249 @@
-"""What every record of a run repeats."""
+"""A run's header: the arguments, hyperparameters and facts that each of its records repeats."""
 
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import settings, versions
+from domainbed_ext.runs import foreign, migrate, versions
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.foreign import DOMAINBED_STEPS as DOMAINBED_STEPS
+from domainbed_ext.runs.foreign import NAMES_A_NETWORK as NAMES_A_NETWORK
+from domainbed_ext.runs.foreign import UNKNOWN as UNKNOWN
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.utils.plugin_code import PluginCode
 
-UNKNOWN = "unknown"
-# The length of DomainBed's runs on all its datasets, unless --steps is given.
-DOMAINBED_STEPS = 5001
-_ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after", "init_from"}
-_DOMAINBED_ARGUMENTS = TrainArgs.__dataclass_fields__.keys() - _ADDED_ARGUMENTS
-# What DomainBed's train does, and has no hyperparameter for.
-_DOMAINBED_IMPLIED = {"optimizer": "adam", "ema_rate": 0.0, "freeze_bn": True}
-_DOMAINBED_SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
-NAMES_A_NETWORK = re.compile(r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$")
+_REQUIRED_ARGUMENTS = ("algorithm", "dataset", "test_envs")
+# The records hold null where one of these is empty or false.
+_NULL_IF_EMPTY = (
+    "plugin_modules", "grouped", "split_passed_over", "stand_in_domains", "not_validated", "not_trained",
+    "left_out_of_sources", "copied_counts", "unseen_classes",
+)  # fmt: skip
 
 
-class StartingModel(msgspec.Struct):
-    """The model that `--init_from` named. The run's `backbone` has its digest."""
+class StartingModel(msgspec.Struct, frozen=True):
+    """The model that `--init_from` named. Its digest is in the run's `backbone`."""
 
-    # The domains that trained it, or a model that it started from.
+    # The domains that trained it, or that trained a model which it started from.
     sources: list[str]
-    # By name, the targets of this run that are among those or share images with them, and the number of such images.
+    # This run's targets that are among those domains or share images with them, with the number of shared images.
     seen_targets: dict[str, int]
 
 
 class RunInfo(msgspec.Struct):
-    """The `run` key of our own records. A list has an item per domain; None is what format 1 did not record."""
+    """The facts about a run that are neither arguments nor hyperparameters. Records hold them under the key `run`.
+
+    An older run, or one of DomainBed's, did not record them all. What is not known is None, an empty list, or the
+    text `foreign.UNKNOWN`.
+    """
 
     format_version: int
     package_version: str
+
+    # The data. Each list has an item for each domain.
     title: str
     environments: list[str]
     domains: list[str]
     counts: list[int]
     validation_counts: list[int]
+    # The size of the `in` split: the images that a source trains on, or that a target is tested on.
+    inner_counts: list[int | None]
+    # For a target: the number of its test images that a source has too, and its classes that no source trains on.
+    copied_counts: list[int]
+    unseen_classes: list[list[str]]
+    # The fields of the data's `Data`.
     fingerprint: str | None
+    size_fingerprint: str | None
+
+    # The validation share of the seeded split that stood in for a missing official one, or 0.
+    stand_in_holdout: float | None
+    # The sources with such a split, if the others have the official one.
+    stand_in_domains: list[str]
+    # Whether the user's folders have a split of their own, which was pooled and split anew.
+    split_passed_over: bool
+    # Whether the splits kept groups, such as patients, together.
+    grouped: bool
+    # By source: the classes that lie in too few groups to have a validation image, or a training image.
+    not_validated: dict[str, list[str]]
+    not_trained: dict[str, list[str]]
+    # The number of source images that were not used, because their group is in a target too.
+    left_out_of_sources: int
+
+    # The name of the network and of its weights.
     backbone: str
+    trained_parameters: int | None
+    # Whether the features of the frozen blocks came from the cache.
+    cached_prefix: bool
+    # The stages after which the hyperparameter `style` acted.
+    restyled: list[str]
+    min_sources: int
     steps: int
     default_steps: int
     gradient_steps: int
-    min_sources: int
+    checkpoint_freq: int | None
+    # The fields of the same names in the run's `Setting`.
+    chosen: list[str]
+    drawn: list[str] | None
+
     device: str
-    precision: str = "fp32"
-    # The path's hyperparameters, and the `reason` for it.
-    speed: dict[str, Any] | None = None
-    size_fingerprint: str | None = None
-    checkpoint_freq: int | None = None
-    chosen: list[str] | None = None
-    drawn: list[str] | None = None
-    # The fields of a `PluginCode`.
-    plugin_source: str | None = None
-    plugin_modules: dict[str, str] | None = None
-    trained_parameters: int | None = None
-    # Whether the frozen blocks' features came from the cache, and the stages after which a style acted.
-    cached_prefix: bool | None = None
-    restyled: list[str] | None = None
-    # Images of the `in` split: those trained on, or for a target those tested on.
-    inner_counts: list[int] | None = None
-    # The share of the seeded split that stood in for a missing official one, or 0.
-    stand_in_holdout: float | None = None
-    # Whether the splits kept groups, such as patients, together.
-    grouped: bool | None = None
-    # For each target: its test images that a source has too, and its classes that no source trains on.
-    copied_counts: list[int] | None = None
-    unseen_classes: list[list[str]] | None = None
-    lineage: Lineage | None = None
-    # The sources with a seeded split, where the others have the official one.
-    stand_in_domains: list[str] | None = None
-    # Whether the user's folders have a split of their own, which was pooled and split anew.
-    split_passed_over: bool | None = None
-    # By source: the classes that lie in too few groups to have a validation image, or a training image.
-    not_validated: dict[str, list[str]] | None = None
-    not_trained: dict[str, list[str]] | None = None
-    # Source images that were not used, since their group is in a target too.
-    left_out_of_sources: int | None = None
-    init_from: StartingModel | None = None
+    # Every precision that the run has had, such as "bf16, then fp32".
+    precision: str
+    # The latest speed settings as hyperparameters, and the `reason` for them.
+    speed: dict[str, Any]
+
+    # The fields of a `PluginCode`. They are empty if no plugin took part.
+    plugin_source: str | None
+    plugin_modules: dict[str, str]
+    # The runs that a derived run was made from, and the model that a run started from, if there are any.
+    lineage: Lineage | None
+    init_from: StartingModel | None
 
     def __post_init__(self) -> None:
-        lists = self.environments, self.counts, self.validation_counts, self.inner_counts, self.copied_counts
-        if any(len(items) != len(self.domains) for items in (*lists, self.unseen_classes) if items is not None):
+        lists: list[list[Any]] = [self.environments, self.inner_counts]
+        if self.format_version != foreign.FORMAT_VERSION:
+            lists += [self.counts, self.validation_counts]
+        if self.copied_counts or self.unseen_classes:
+            lists += [self.copied_counts, self.unseen_classes]
+        if any(len(items) != len(self.domains) for items in lists):
             raise ValueError("its lists differ in their number of domains")
 
+    def __bool__(self) -> bool:
+        return self.format_version != foreign.FORMAT_VERSION
 
-@dataclass
+
+@dataclass(frozen=True)
 class RunHeader:
-    """`info` is None for a run that DomainBed, or a fork of it, made."""
+    """What a run was asked to do, and on what. It has one layout, whichever release or fork made the run."""
 
     args: TrainArgs
     hparams: Hparams
-    info: RunInfo | None
-    # Arguments that only a fork has.
+    info: RunInfo
+    # The arguments that only a fork of DomainBed has.
     extra_args: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any], source: object) -> "RunHeader":
-        args, hparams, info = fields.get("args"), fields.get("hparams"), fields.get("run")
-        if not (isinstance(args, dict) and isinstance(hparams, dict)):
+        """Returns the header in a stored record, or raises Damaged. `source` names the file in messages."""
+        stored_args, hparams, stored_info = fields.get("args"), fields.get("hparams"), fields.get("run")
+        if not (isinstance(stored_args, dict) and isinstance(hparams, dict)):
             raise Damaged(f"{source} has no args and hparams.")
-        ours = isinstance(info, dict) and "format_version" in info
-        if isinstance(info, dict) and ours:
-            versions.RECORDS.check(info["format_version"], source)
-        # A fork may use the names that we have added for something else.
-        extra = {} if ours else {name: value for name, value in args.items() if name not in _DOMAINBED_ARGUMENTS}
+        if isinstance(stored_info, dict) and "format_version" in stored_info:
+            versions.RECORDS.check(stored_info["format_version"], source)
+        else:
+            stored_info = None
         try:
-            typed = msgspec.convert({n: args[n] for n in args.keys() - extra.keys()} if extra else args, TrainArgs)
-            typed.overrides  # noqa: B018
-            hparams = settings.migrated(typed.algorithm, hparams) if ours else hparams
-            header = cls(typed, hparams, msgspec.convert(info, RunInfo) if ours else None, extra)
+            if stored_info is None:
+                args, extra_args = foreign.arguments(stored_args)
+                info = foreign.run_info(fields, args, hparams, extra_args)
+            else:
+                args, extra_args = msgspec.convert(stored_args, TrainArgs), {}
+                hparams = migrate.hyperparameters(args.algorithm, hparams)
+                info = migrate.run_info(stored_info, args, hparams)
+            args.overrides  # noqa: B018  (raises if --hparams is not JSON)
+            header = cls(args, hparams, msgspec.convert(info, RunInfo), extra_args)
         except (msgspec.ValidationError, UserError) as error:
             raise Damaged(f"{source} is not laid out as DomainBed's or ours: {error}") from None
-        if absent := {"dataset", "algorithm", "test_envs"} - args.keys():
-            raise Damaged(f"{source} is not laid out as DomainBed's or ours: its args lack {min(absent)}.")
+        for name in _REQUIRED_ARGUMENTS:
+            if name not in stored_args:
+                raise Damaged(f"{source} is not laid out as DomainBed's or ours: its args lack {name}.")
         return header
 
+    @classmethod
+    def of_model(cls, saved: dict[str, Any]) -> "RunHeader":
+        """Returns the header in the content of a model file."""
+        return cls.from_fields(saved | {"hparams": saved["model_hparams"]}, "The model")
+
     def as_fields(self) -> dict[str, Any]:
-        """Of the arguments that DomainBed lacks, only those that were given."""
-        added = _ADDED_ARGUMENTS - self.args.given.keys() | {"stop_after"}
-        args = {name: value for name, value in vars(self.args).items() if name not in added}
-        return {"args": args, "hparams": self.hparams, "run": msgspec.to_builtins(self.info)}
+        """Returns the header as records store it. An argument that DomainBed lacks is stored only if it was given."""
+        left_out = (foreign.ADDED_ARGUMENTS - self.args.given.keys()) | {"stop_after"}
+        args = {name: value for name, value in vars(self.args).items() if name not in left_out}
+        info = msgspec.to_builtins(self.info)
+        info.update({name: None for name in _NULL_IF_EMPTY if not info[name]})
+        return {"args": args, "hparams": self.hparams, "run": info}
 
     @property
     def is_foreign(self) -> bool:
-        return self.info is None
+        """Whether DomainBed, or a fork of it, made the run."""
+        return self.info.format_version == foreign.FORMAT_VERSION
+
+    @property
+    def own_hparams(self) -> Hparams:
+        """The hyperparameters that have this package's meanings. A fork may use the same names for other things."""
+        return {} if self.is_foreign else self.hparams
+
+    @property
+    def ignored_args(self) -> list[str]:
+        """Those of a fork's arguments that tables do not compare, because they name a run or its machine."""
+        return foreign.ignored_arguments(self.extra_args)
 
     @property
     def title(self) -> str:
-        return self.info.title if self.info else self.args.dataset
+        return self.info.title
 
     @property
     def steps(self) -> int:
-        return self.info.steps if self.info else self.args.steps or DOMAINBED_STEPS
+        return self.info.steps
 
     @property
-    def protocol(self) -> str:
-        # DomainBed's own train always makes its own split.
-        return "official" if self.info and self.hparams.get("split") == "official" else "domainbed"
+    def backbone(self) -> str:
+        return self.info.backbone
 
     @property
     def lineage(self) -> Lineage | None:
-        return self.info.lineage if self.info else None
+        return self.info.lineage
+
+    @property
+    def sources(self) -> list[int]:
+        """The numbers of the domains that are not held out."""
+        return [env for env in range(len(self.info.domains)) if env not in self.args.test_envs]
+
+    @property
+    def protocol(self) -> str:
+        """The split protocol: "official" or "domainbed"."""
+        return "official" if self.own_hparams.get("split") == "official" else "domainbed"
 
     @property
     def plugin_code(self) -> PluginCode:
-        return PluginCode(self.info.plugin_source, self.info.plugin_modules or {}) if self.info else PluginCode()
+        return PluginCode(self.info.plugin_source, self.info.plugin_modules)
 
     @property
     def trained_part(self) -> str | None:
-        """What of the backbone trained, and on which images. None where all of it did."""
-        blocks, rank = self.hparams.get("train_last_blocks"), self.hparams.get("lora_rank")
-        if self.info is None or (blocks is None and not rank):
+        """A phrase that says which part of the backbone trained, and on which images. It is None if all of it did."""
+        hparams = self.own_hparams
+        blocks, rank, views = hparams.get("train_last_blocks"), hparams.get("lora_rank"), hparams.get("cached_views")
+        if blocks is None and not rank:
             return None
-        part = "all blocks" if blocks is None else "the last block" if blocks == 1 else f"the last {blocks} blocks"
-        part = "the heads alone" if blocks == 0 else f"adapters of rank {rank} on {part}" if rank else part
-        views = self.hparams.get("cached_views")
-        images = f"{counted(views, 'cached view')} of each image" if views else "fresh augmentation"
-        prefix = "cached features" if self.info.cached_prefix else "no cache"
-        return f"{part}, with {prefix} and {images if self.hparams.get('data_augmentation') else 'no augmentation'}"
-
-    @cached_property
-    def backbone(self) -> str:
-        """With its weights."""
-        return self.info.backbone if self.info else self._foreign_backbone()
+        part = {None: "all blocks", 0: "the heads alone", 1: "the last block"}.get(blocks, f"the last {blocks} blocks")
+        if rank and blocks != 0:
+            part = f"adapters of rank {rank} on {part}"
+        if not hparams.get("data_augmentation"):
+            images = "no augmentation"
+        elif views:
+            images = f"{counted(views, 'cached view')} of each image"
+        else:
+            images = "fresh augmentation"
+        cache = "cached features" if self.info.cached_prefix else "no cache"
+        return f"{part}, with {cache} and {images}"
 
     @cached_property
     def identity(self) -> Identity:
         args, info = self.args, self.info
         resolved = {
-            "backbone": backbone_identity(self.backbone),
-            "steps": self.steps,
-            "checkpoint_freq": (info and info.checkpoint_freq) or args.checkpoint_freq,
+            "backbone": backbone_identity(info.backbone),
+            "steps": info.steps,
+            "checkpoint_freq": info.checkpoint_freq,
         }
-        typed = [*args.overrides, *self.extra_args, "checkpoint_freq"]  # the last has a value only if it was typed
-        chosen = info.chosen if info and info.chosen is not None else typed
-        drawn = (info.drawn if info else None) if args.hparams_seed else []
-        hparams = self.hparams if info else _DOMAINBED_IMPLIED | self.hparams | self.extra_args | {"split": "domainbed"}
-        return Identity.of(args, Setting.of(args, hparams, resolved, chosen, drawn), self._data(), foreign=not info)
-
-    def _data(self) -> Data:
-        if self.info is None:
-            return Data()
-        if self.info.format_version == 1:
-            return Data(sizes=self.info.fingerprint)
-        return Data(self.info.fingerprint, self.info.size_fingerprint)
-
-    def _foreign_backbone(self) -> str:
-        hparams, dataset = self.hparams, self.args.dataset
-        if hparams.get("weights") and "backbone" in hparams:
-            return f"{hparams['backbone']} from {PurePath(str(hparams['weights'])).name}"
-        if hparams.get("backbone", "auto") != "auto":
-            return str(hparams["backbone"])
-        naming = {name: v for name, v in (hparams | self.extra_args).items() if NAMES_A_NETWORK.search(name)}
-        if naming := {name: value for name, value in naming.items() if isinstance(value, str) and name != "backbone"}:
-            return f"{UNKNOWN} ({', '.join(f'{name}={value}' for name, value in naming.items())})"
-        # DomainBed records this switch in every run.
-        if "resnet18" not in hparams:
-            return UNKNOWN
-        if dataset in _DOMAINBED_SMALL_IMAGES or dataset == "DigitsDG":
-            return "convnet" if dataset == "DigitsDG" else "mnist_cnn"
-        if hparams.get("vit"):
-            return "dinov2"
-        if hparams.get("resnet50_augmix"):  # in DomainBed it wins over resnet18
-            return "resnet50.ram_in1k"
-        return "resnet18.tv_in1k" if hparams["resnet18"] else "resnet50.tv_in1k"
+        hparams = foreign.all_settings(self.hparams, self.extra_args) if self.is_foreign else self.hparams
+        drawn = info.drawn if args.hparams_seed else []
+        setting = Setting.of(args, hparams, resolved, info.chosen, drawn)
+        return Identity.of(args, setting, Data(info.fingerprint, info.size_fingerprint), self.is_foreign)
 
 
 def backbone_identity(description: str) -> str:
-    """Weights are known by their content, whatever their file is called."""
+    """Returns a backbone's description without the name of its weights file, since weights are known by content."""
     return re.sub(r" from .* (\(SHA-256 \w+\))$", r" \1", description)

@@ -1,4 +1,4 @@
-"""Runs that are derived from others, their parents: which of those count, and whether they have changed since."""
+"""What a derived run, such as a soup, records about the runs that it was made from, which are its parents."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,16 +11,18 @@ SOUP, ENSEMBLE, ADAPTED = "DerivedSoup", "DerivedEnsemble", "DerivedT3A"
 
 
 class Lineage(msgspec.Struct):
-    # By the name of its folder: a `digest` of each parent that was finished.
+    # The `digest` of each finished parent, by the name of its folder.
     parents: dict[str, str]
-    # The training steps of all parents, and the models that went into this one.
+    # The training steps of all parents together.
     parent_steps: int
+    # The number of models that went into this one.
     models: int = 0
     # What the source domains chose, such as T3A's number of supports.
     choice: str | None = None
 
 
 def digest(records: Iterable[dict], sources: Iterable[int]) -> str:
-    """Of what a training gave on its sources. It is there when the weights are not, and changes with them."""
+    """Returns a digest of a run's losses and source scores. It changes with the weights, but does not need them."""
     keys = ["loss", *(score_key(env, OUT) for env in sources)]
-    return hashlib.sha256(repr([[record.get(key) for key in keys] for record in records]).encode()).hexdigest()[:12]
+    values = [[record.get(key) for key in keys] for record in records]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""Metrics: registered functions of one split's predictions. N images, C classes."""
+"""The metrics: registered functions of one split's predictions. Shapes are in N images and C classes."""
 
 import functools
 from collections.abc import Callable
@@ -30,14 +30,15 @@ class Predictions:
         return self.predicted == self.labels
 
     def per_class(self, classes: np.ndarray) -> np.ndarray:
-        """(C,) counts."""
+        """Returns how often each of the C classes occurs in an array of class numbers."""
         return np.bincount(classes, minlength=self.probabilities.shape[1])
 
     @property
     def recalls(self) -> np.ndarray:
-        """Of the classes that the split has."""
+        """The recall of each class that has images in the split."""
         totals = self.per_class(self.labels)
-        return self.per_class(self.labels[self.correct])[totals > 0] / totals[totals > 0]
+        hits = self.per_class(self.labels[self.correct])
+        return hits[totals > 0] / totals[totals > 0]
 
 
 Function = Callable[[Predictions], float]
@@ -48,11 +49,11 @@ class Metric(NamedTuple):
     function: Function
     title: str
     higher_is_better: bool
-    # A share from 0 to 1, which tables show in percent.
+    # Whether it is a share from 0 to 1, which tables show in percent.
     percent: bool
 
     def merit(self, value: float) -> float:
-        """Greater for the better value."""
+        """Returns a number that is greater for the better value."""
         return value if self.higher_is_better else -value
 
     def in_tables(self, value: float) -> float:
@@ -63,7 +64,7 @@ class Metric(NamedTuple):
 
     @property
     def heading(self) -> str:
-        return self.title + (" (%)" if self.percent else "")
+        return f"{self.title} (%)" if self.percent else self.title
 
 
 METRICS: dict[str, Metric] = {}
@@ -72,12 +73,14 @@ METRICS: dict[str, Metric] = {}
 def register_metric(
     function: Function | None = None, *, title: str | None = None, higher_is_better: bool = True, percent: bool = True
 ) -> Any:
-    """A decorator, with or without options. Every run then records the function's value under its name.
+    """Registers a function as a metric, which every run then records under the function's name.
+
+    Use it as a decorator, with or without options.
 
     Args:
-        function: From one split's `Predictions` to a number.
-        title: What tables call it.
-        higher_is_better: Which way it selects.
+        function: It takes one split's `Predictions`, and returns a number.
+        title: The metric's name in tables.
+        higher_is_better: Whether model selection prefers the higher value.
         percent: Whether it is a share from 0 to 1, which tables show in percent.
 
     Returns:
@@ -101,6 +104,7 @@ def register_metric(
 
 
 def get_metric(name: str) -> Metric:
+    """Returns the metric of this name, or raises UnknownName."""
     if name not in METRICS:
         plugins.load_installed()
     if name not in METRICS:
@@ -109,13 +113,16 @@ def get_metric(name: str) -> Metric:
 
 
 def score(predictions: Predictions) -> dict[str, float | None]:
-    """Every metric. None where there is no image or no value, and NaN where the predictions are no numbers."""
+    """Returns the value of every metric. It is None if there is no image or no value, and NaN if a prediction is."""
     if not len(predictions.labels):
         return dict.fromkeys(METRICS)
     if np.isnan(predictions.probabilities).any():
         return dict.fromkeys(METRICS, float("nan"))
-    values = {name: metric.function(predictions) for name, metric in METRICS.items()}
-    return {name: float(value) if value is not None and np.isfinite(value) else None for name, value in values.items()}
+    scores: dict[str, float | None] = {}
+    for name, metric in METRICS.items():
+        value = metric.function(predictions)
+        scores[name] = float(value) if value is not None and np.isfinite(value) else None
+    return scores
 
 
 @register_metric
@@ -130,7 +137,7 @@ def balanced_accuracy(predictions: Predictions) -> float:
 
 @register_metric(title="macro F1")
 def macro_f1(predictions: Predictions) -> float:
-    """Over the classes that are among the labels or the predictions, as in scikit-learn."""
+    """Returns the mean F1 score over the classes that are among the labels or the predictions, as in scikit-learn."""
     hits = predictions.per_class(predictions.labels[predictions.correct])
     mentions = predictions.per_class(predictions.labels) + predictions.per_class(predictions.predicted)
     return (2 * hits[mentions > 0] / mentions[mentions > 0]).mean()
@@ -143,7 +150,7 @@ def worst_class_accuracy(predictions: Predictions) -> float:
 
 @register_metric(higher_is_better=False)
 def calibration_error(predictions: Predictions) -> float:
-    """Expected calibration error over equal-width bins of the top probability."""
+    """Returns the expected calibration error, over equal-width bins of the top probability."""
     confidence = predictions.probabilities.max(1)
     bins = np.clip(np.ceil(confidence * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
     return np.abs(np.bincount(bins, weights=predictions.correct - confidence)).sum() / len(confidence)

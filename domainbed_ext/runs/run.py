@@ -1,8 +1,9 @@
-"""A run as its folder shows it: ours, DomainBed's or a fork's."""
+"""A run as its folder shows it, whether we, DomainBed or a fork made it."""
 
 import math
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,29 +13,31 @@ import msgspec
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import lineage, states
+from domainbed_ext.runs import foreign, lineage, migrate, states
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Setting
-from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
+from domainbed_ext.runs.records import IN, OUT, Record, score_key
 from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
 from domainbed_ext.runs.states import State
 
 
 @dataclass(eq=False)
 class Run:
+    """A run's header, records and state. The fields after `detail` come from the plans of its sweep."""
+
     folder: Path
     header: RunHeader
     records: list[Record]
     state: State = State.DONE
-    # Why it is not done.
+    # The reason why it is not done.
     detail: str = ""
-    # What of its plugin has been edited between the run and the sweep's latest launch.
+    # The parts of its plugin that were edited between the run and the sweep's latest launch.
     edits: Sequence[str] = ()
     # Whether it was launched as the one source of a source-by-target matrix.
     single_source: bool = False
     # The numbers of folds of the cross-validations that it was launched in.
     folds: frozenset[int] = frozenset()
-    # By the digest of each random search that it was launched in: when that last was.
+    # The time of the latest launch of each random search that it is part of, by the search's digest.
     searches: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -43,56 +46,67 @@ class Run:
 
     @cached_property
     def counts(self) -> bool:
-        """Whether it may enter a table's cells."""
+        """Whether the run may enter a table's cells."""
         return self.finished
 
-    @cached_property
+    @property
     def domain_count(self) -> int:
-        if self.header.info:
-            return len(self.header.info.domains)
-        return environment_count(self.records[0]) if self.records else 0
+        return len(self.header.info.domains)
 
     @property
     def steps(self) -> int | None:
-        """DomainBed's default length has changed, so where none was asked for, only a finished run shows it."""
-        if self.header.info or self.header.args.steps:
+        """The run's length. DomainBed's default has changed over time, so only a finished run shows which it had."""
+        if self.header.args.steps or not self.header.is_foreign:
             return self.header.steps
         return self.records[-1]["step"] + 1 if self.finished else None
 
+    @property
+    def gradient_steps(self) -> int | None:
+        """The number of steps that moved the features."""
+        return self.steps if self.header.is_foreign else self.header.info.gradient_steps
+
     @cached_property
     def setting(self) -> Setting:
-        setting = self.header.identity.setting
-        if self.steps == setting.values["steps"]:
+        """The setting that tables compare. It has the run's real length, and none of the ignored arguments."""
+        setting, ignored = self.header.identity.setting, self.header.ignored_args
+        if self.steps == setting.values["steps"] and not ignored:
             return setting
-        values = {name: value for name, value in setting.values.items() if name != "steps"}
-        return msgspec.structs.replace(setting, values=values | ({"steps": self.steps} if self.steps else {}))
+        values = {name: value for name, value in setting.values.items() if name not in ("steps", *ignored)}
+        if self.steps:
+            values["steps"] = self.steps
+        return msgspec.structs.replace(setting, values=values, chosen=setting.chosen.difference(ignored))
 
     @property
     def drawn_with_effect(self) -> frozenset[str]:
-        """What a random search drew, less dropout in a network that has none, and `tau` if no stage is restyled."""
-        header = self.header
-        idle = ["resnet_dropout"] if header.backbone in SMALL_NETWORK_SIDES else []
-        if header.info and header.info.restyled == [] and header.hparams.get("style", "none") != "none":
-            idle.append("tau")
-        return (self.setting.drawn or frozenset()).difference(idle)
+        """The hyperparameters that a random search drew, without those that could not change this run."""
+        header, without_effect = self.header, []
+        if header.backbone in SMALL_NETWORK_SIDES:
+            without_effect.append("resnet_dropout")
+        if header.own_hparams.get("style", "none") != "none" and not header.info.restyled:
+            without_effect.append("tau")
+        return (self.setting.drawn or frozenset()).difference(without_effect)
 
     @cached_property
     def digest(self) -> str:
-        """What a run that is derived from this one knows it by."""
-        sources = [env for env in range(self.domain_count) if env not in self.header.args.test_envs]
-        return lineage.digest(self.records, sources)
+        """The digest by which a derived run recognises this run as its parent."""
+        return lineage.digest(self.records, self.header.sources)
 
     def has(self, metric: str) -> bool:
-        """Whether every score that selection reads is recorded for this metric."""
-        wanted = [(env, OUT) for env in range(self.domain_count)] + [(env, IN) for env in self.header.args.test_envs]
-        pairs = [(score_key(*place), score_key(*place, metric)) for place in wanted]
-        return all(
-            record.get(key) is not None or record[usual] is None for record in self.records for usual, key in pairs
-        )
+        """Returns whether the records hold every score of this metric that model selection reads."""
+        splits = [(env, OUT) for env in range(self.domain_count)] + [(env, IN) for env in self.header.args.test_envs]
+        for env, split in splits:
+            key, accuracy_key = score_key(env, split, metric), score_key(env, split)
+            # A split without images has no accuracy either.
+            if any(record.get(key) is None and record[accuracy_key] is not None for record in self.records):
+                return False
+        return True
 
 
 def load(folder: Path, metric: str | None = None) -> tuple[Run | None, State, str]:
-    """The run, unless not even its header can be read; its state; and why that is not done."""
+    """Returns a folder's run, its state, and the reason why it is not done. Without a readable header there is no run.
+
+    With `metric`, the records may lack the scores of all metrics but that one and accuracy.
+    """
     state, run = states.state_of(folder), None
     try:
         run = Run(folder, *run_folder.read_records(folder, metric))
@@ -105,8 +119,11 @@ def load(folder: Path, metric: str | None = None) -> tuple[Run | None, State, st
             return None, State.DAMAGED, f"it has no {run_folder.RECORDS}"
         detail = states.reason(folder) or "no checkpoint yet"
     except Damaged as error:
-        state, detail = State.DAMAGED if state is State.DONE else state, str(error).replace(f"{folder}{os.sep}", "")
-        with suppress(Damaged):  # enough to show its row, and the command that fills it
+        if state is State.DONE:
+            state = State.DAMAGED
+        detail = str(error).replace(f"{folder}{os.sep}", "")
+        # The header is enough to show the run's row, and the command that fills it.
+        with suppress(Damaged):
             header = run_folder.read_header(folder)
             run = Run(folder, header, []) if header else None
     if run:
@@ -115,30 +132,50 @@ def load(folder: Path, metric: str | None = None) -> tuple[Run | None, State, st
 
 
 def _check_finished(run: Run) -> tuple[State, str]:
-    header, records, domains = run.header, run.records, run.domain_count
-    last = records[-1]["step"]
-    # Before 2021 DomainBed wrote no record of its last step, so one interval may be missing from its runs.
-    interval = header.args.checkpoint_freq or (last - records[-2]["step"] if len(records) > 1 else 0)
-    slack = 0 if header.info or "freeze_bn" in header.hparams else interval - 1
-    if run.steps and not last < run.steps <= last + 1 + max(slack, 0):
-        return State.DAMAGED, f"{run_folder.RECORDS} ends at step {last:,} of {run.steps:,}"
-    sources = [env for env in range(domains) if env not in header.args.test_envs]
-    if not sources or any(env < 0 for env in header.args.test_envs):
-        return State.DAMAGED, f"{run_folder.RECORDS} has no {score_key(0, OUT)}, or no score of a source domain"
-    needed = [score_key(env, OUT) for env in range(domains)]
-    tested = [score_key(env, IN) for env in header.args.test_envs]
+    """Returns the state that the records show for a run which is marked as done, and the reason for it."""
+    header, records, file = run.header, run.records, run_folder.RECORDS
+    last_step = records[-1]["step"]
+    unrecorded = foreign.steps_without_a_record(header.args, header.hparams, records) if header.is_foreign else 0
+    if run.steps and not last_step < run.steps <= last_step + 1 + unrecorded:
+        return State.DAMAGED, f"{file} ends at step {last_step:,} of {run.steps:,}"
+    if not header.sources or any(env < 0 for env in header.args.test_envs):
+        return State.DAMAGED, f"{file} has no {score_key(0, OUT)}, or no score of a source domain"
+    validation_keys = [score_key(env, OUT) for env in range(run.domain_count)]
+    test_keys = [score_key(env, IN) for env in header.args.test_envs]
     # A domain can be too small to have validation images, but then it has none at any step.
-    empty = {key for key in needed if records[0].get(key, 0) is None}
-    if all(score_key(env, OUT) in empty for env in sources):
-        return State.DAMAGED, f"{run_folder.RECORDS} has no score of a source domain"
-    scored = [key for key in needed + tested if key not in empty]
+    unscored = {key for key in validation_keys if records[0].get(key, 0) is None}
+    if all(score_key(env, OUT) in unscored for env in header.sources):
+        return State.DAMAGED, f"{file} has no score of a source domain"
+    required = [key for key in validation_keys + test_keys if key not in unscored]
     for record in records:
         try:
-            # DomainBed marks a run whose loss is NaN as done.
-            total = sum(map(record.__getitem__, scored)) + sum(filter(float.__instancecheck__, record.values()))
+            # One sum finds a missing score, and a NaN loss, after which DomainBed still marks a run as done.
+            total = sum(map(record.__getitem__, required)) + sum(filter(float.__instancecheck__, record.values()))
         except (KeyError, TypeError):
-            key = next(key for key in scored if not isinstance(record.get(key), int | float))
-            return State.DAMAGED, f"{run_folder.RECORDS} lacks {key} at step {record['step']:,}"
+            key = next(key for key in required if not isinstance(record.get(key), int | float))
+            return State.DAMAGED, f"{file} lacks {key} at step {record['step']:,}"
         if not math.isfinite(total):
             return State.DIVERGED, f"its records are not finite by step {record['step']:,}"
     return State.DONE, ""
+
+
+def infer_drawn(runs: Iterable[Run]) -> None:
+    """Completes the settings of runs that did not record what their search drew, from the runs of the same command."""
+    searches = defaultdict(list)
+    for run in runs:
+        header = run.header
+        if header.info.drawn is None:
+            overrides = repr(sorted(header.args.overrides.items()))
+            searches[header.args.dataset, header.args.algorithm, overrides, header.is_foreign].append(run)
+    for search in searches.values():
+        varying = migrate.varying_names((_sample_key(run), run.header.hparams) for run in search)
+        for run in search:
+            if run.setting.drawn is None:
+                drawn = frozenset(varying - run.setting.chosen - {"backbone"})
+                run.setting = msgspec.structs.replace(run.setting, drawn=drawn)
+
+
+def _sample_key(run: Run) -> tuple[int, int]:
+    """Returns a key that runs with the same sample share. Sample 0 is the defaults, in every trial."""
+    args = run.header.args
+    return (args.hparams_seed, args.trial_seed) if args.hparams_seed else (0, 0)

@@ -1,4 +1,4 @@
-"""DomainBed's three model-selection rules, as pure functions of records. Training and tables both choose here."""
+"""DomainBed's three model-selection rules, as pure functions of records. Both training and tables use them."""
 
 import operator
 from collections import defaultdict
@@ -8,58 +8,61 @@ from typing import NamedTuple
 from domainbed_ext.errors import examples
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric, get_metric
-from domainbed_ext.runs.records import IN, OUT, Record, environment_count, score_key
+from domainbed_ext.runs.records import IN, OUT, Record, score_key
 from domainbed_ext.runs.run import Run
 
-# The runs of one trial and draw, by the domains that they hold out.
+# The runs of one trial and sample, by the domains that they hold out.
 Siblings = Mapping[frozenset[int], Run]
 # With fewer images, one of them moves a domain's accuracy by more than three points.
 FEW_IMAGES = 30
 
 
 def outweighed(counts: Mapping[str, int]) -> list[str]:
-    """The domains whose handful of images would count as much, in a mean over domains, as many times more."""
+    """Returns the domains with so few images that a mean over domains gives each image far too much weight."""
     most = max(counts.values(), default=0)
     return [f"{name} ({count:,})" for name, count in counts.items() if 0 < count < FEW_IMAGES and 4 * count <= most]
 
 
 def few_validation_images(header: RunHeader) -> str | None:
-    """A warning, where a handful of images has a whole domain's say in model selection."""
+    """Returns a warning if a handful of images counts as much as a whole domain in model selection."""
     info = header.info
-    if info is None or header.hparams.get("validation") == "pooled":
+    if not info.validation_counts or _pools_validation(header):
         return None
-    sources = [env for env in range(len(info.domains)) if env not in header.args.test_envs]
-    small = outweighed({info.domains[env]: info.validation_counts[env] for env in sources})
-    text = f'In model selection the few validation images of {examples(small)} count as a whole domain. "validation": '
-    return text + '"pooled" counts each image once.' if small else None
+    small = outweighed({info.domains[env]: info.validation_counts[env] for env in header.sources})
+    if not small:
+        return None
+    return (
+        f"In model selection the few validation images of {examples(small)} count as a whole domain. "
+        '"validation": "pooled" counts each image once.'
+    )
+
+
+def _pools_validation(header: RunHeader) -> bool:
+    return header.own_hparams.get("validation") == "pooled"
 
 
 def validation_scores(
     header: RunHeader, records: Sequence[Record], metric: str = ACCURACY, online: bool = False
 ) -> list[float]:
-    """The mean over the source domains for each record: equal, or by their images when pooled."""
-    counts = header.info.validation_counts if header.info and header.hparams.get("validation") == "pooled" else None
-    weights = {
-        score_key(env, OUT, metric, online): counts[env] if counts else 1
-        for env in range(environment_count(records[0]))
-        if env not in header.args.test_envs and records[0][score_key(env, OUT)] is not None
-    }
-    total = sum(weights.values())
-    keys, factors = list(weights), list(weights.values())
-    return [sum(map(operator.mul, map(record.__getitem__, keys), factors)) / total for record in records]
+    """Returns each record's mean validation score over the sources. Pooling weights each source by its images."""
+    # A source that is too small to have validation images has no score.
+    scored = [env for env in header.sources if records[0].get(score_key(env, OUT)) is not None]
+    keys = [score_key(env, OUT, metric, online) for env in scored]
+    weights = [header.info.validation_counts[env] for env in scored] if _pools_validation(header) else [1] * len(keys)
+    total = sum(weights)
+    # `map` is used for its speed, which shows in a sweep of 10,000 runs.
+    return [sum(map(operator.mul, map(record.__getitem__, keys), weights)) / total for record in records]
 
 
 def source_merit(header: RunHeader, source_scores: Record) -> float:
     """Returns the merit, by the run's metric, of a record that holds the sources' validation scores alone."""
-    assert header.info is not None
     metric = get_metric(header.args.metric)
-    record = {score_key(env, OUT): None for env in range(len(header.info.domains))} | source_scores
-    return metric.merit(validation_scores(header, [record], metric.name)[0])
+    return metric.merit(validation_scores(header, [source_scores], metric.name)[0])
 
 
 def candidates(header: RunHeader, records: Sequence[Record]) -> Sequence[Record]:
     """Returns the records that a rule may choose from. SWAD has made its own choice, and reports its last average."""
-    return records[-1:] if header.info and header.hparams.get("swad_final") else records
+    return records[-1:] if header.own_hparams.get("swad_final") else records
 
 
 def select_record(
@@ -73,13 +76,15 @@ def select_record(
 
 
 class Tested(NamedTuple):
-    """The images behind a score that is not the run's own: what they are, and their number."""
+    """Describes and counts the images behind a score that does not come from the run's own test split."""
 
     description: str
     images: int
 
 
 class Choice(NamedTuple):
+    """The checkpoint that a rule selected, with its validation score and its score on the target."""
+
     validation: float
     test: float
     step: int
@@ -88,39 +93,52 @@ class Choice(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """A model-selection rule. `choose` returns None if a run that the rule needs is missing."""
+
     name: str
     choose: Callable[[Siblings, frozenset[int], int, Metric], Choice | None]
 
 
 def _training_domain(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
-    if (run := runs.get(held_out)) is None:
+    """Chooses the step with the best validation score on the sources."""
+    run = runs.get(held_out)
+    if run is None:
         return None
     record, score = select_record(run.header, run.records, metric)
     return Choice(score, record[score_key(target, IN, metric.name)], record["step"], run)
 
 
 def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
-    if (run := runs.get(held_out)) is None:
+    """Chooses the step at which the runs that also hold out one source do best on that source."""
+    run = runs.get(held_out)
+    if run is None:
         return None
-    others = {env: score_key(env, IN, metric.name) for env in range(run.domain_count) if env != target}
+    others = [env for env in range(run.domain_count) if env != target]
     if any(held_out | {env} not in runs for env in others):
         return None
-    by_step = [{r["step"]: r[key] for r in runs[held_out | {env}].records} for env, key in others.items()]
-    test = score_key(target, IN, metric.name)
-    choices = [
-        Choice(sum(scores[r["step"]] for scores in by_step) / len(others), r[test], r["step"], run)
-        for r in candidates(run.header, run.records)
-        if all(r["step"] in scores for scores in by_step)
-    ]
+    curves = []
+    for env in others:
+        key = score_key(env, IN, metric.name)
+        curves.append({record["step"]: record[key] for record in runs[held_out | {env}].records})
+    test_key, choices = score_key(target, IN, metric.name), []
+    for record in candidates(run.header, run.records):
+        step = record["step"]
+        scores = [curve[step] for curve in curves if step in curve]
+        if len(scores) == len(curves):
+            choices.append(Choice(sum(scores) / len(scores), record[test_key], step, run))
     return max(choices, key=lambda choice: metric.merit(choice.validation), default=None)
 
 
 def _oracle(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
-    if (run := runs.get(held_out)) is None:
+    """Takes the last step, and judges it by the target's own validation split."""
+    run = runs.get(held_out)
+    if run is None:
         return None
     last = run.records[-1]
     score = last.get(score_key(target, OUT, metric.name))
-    return None if score is None else Choice(score, last[score_key(target, IN, metric.name)], last["step"], run)
+    if score is None:
+        return None
+    return Choice(score, last[score_key(target, IN, metric.name)], last["step"], run)
 
 
 TRAINING_DOMAIN = Rule("training-domain validation set", _training_domain)
@@ -132,7 +150,7 @@ RULES = (TRAINING_DOMAIN, LEAVE_ONE_OUT, ORACLE)
 def rank(
     runs: Iterable[Run], rule: Rule, target: int, metric: Metric, held_out: frozenset[int] | None = None
 ) -> dict[int, list[Choice]]:
-    """For each trial of one row's finished runs, its draws from best to worst. Of equal draws the later wins."""
+    """Returns each trial's samples from best to worst, for the finished runs of one row. The later wins a tie."""
     siblings: dict[tuple[int, int], dict[frozenset[int], Run]] = defaultdict(dict)
     for run in runs:
         args = run.header.args
@@ -140,6 +158,10 @@ def rank(
             siblings[args.trial_seed, args.hparams_seed][frozenset(args.test_envs)] = run
     trials = defaultdict(list)
     for (trial, _), group in sorted(siblings.items()):
-        if choice := rule.choose(group, held_out or frozenset([target]), target, metric):
+        choice = rule.choose(group, held_out or frozenset([target]), target, metric)
+        if choice:
             trials[trial].append(choice)
-    return {trial: sorted(found, key=lambda c: metric.merit(c.validation))[::-1] for trial, found in trials.items()}
+    for choices in trials.values():
+        choices.sort(key=lambda choice: metric.merit(choice.validation))
+        choices.reverse()
+    return dict(trials)

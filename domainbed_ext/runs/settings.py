@@ -1,7 +1,6 @@
 """The hyperparameters that belong to every run, whatever its algorithm and data."""
 
-from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
-from domainbed_ext.runs import lineage
+from domainbed_ext.hparam import Hparam, Needs, Space
 from domainbed_ext.utils import limits
 
 # The networks that train from scratch, with the side of the images that each is made for.
@@ -25,7 +24,8 @@ SPEED_SPACE: Space = {
     "activation_checkpointing": Hparam(False),
     "data_placement": Hparam("auto", choices=("auto", "device", "stream")),
 }
-# They change how a run is carried out, and not what it is. What the data's ones lead to is in the fingerprint.
+# These change how a run is carried out, and are no part of its identity. Those that say how to read the data count
+# through the fingerprint of the data that they lead to.
 INCIDENTAL = frozenset({
     *SPEED_SPACE, "score_train_splits", "score_first_step",
     "split_dir", "skip_bad_files", "allow_missing_files", "allow_constant_images",
@@ -36,28 +36,3 @@ INCIDENTAL = frozenset({
 DOMAINBED_UNUSED = {
     "vit": False, "dinov2": False, "vit_attn_tune": False, "vit_dropout": 0.0, "lars": False, "linear_steps": 500,
 }  # fmt: skip
-# They are on by default, and off in a run that did not record them.
-_OFF_UNLESS_RECORDED = ("stratify_groups",)
-# Runs of releases before 0.4 lack these.
-ADDED_HPARAMS = ("divide_moment_loss", "swad_final", "mild_search")
-
-
-def migrated(algorithm: str, recorded: Hparams) -> Hparams:
-    """Completes a stored run's hyperparameters with those that say how the release which trained it differed."""
-    added: Hparams = {}
-    reduction = recorded.get("ce_reduction")
-    was_divided = reduction == "mean" or (reduction == "auto" and recorded.get("optimizer") == "sgd")
-    if was_divided and (recorded.get("lambda_mean") or recorded.get("lambda_cov")):
-        added["divide_moment_loss"] = False
-    if recorded.get("averaging") == "swad":
-        added["swad_final"] = False
-    if algorithm == lineage.ADAPTED:
-        added["t3a_batch_size"] = 0
-    return added | recorded if added else recorded
-
-
-def as_started(hparams: Hparams, recorded: Hparams, defaults_may_differ: bool = False) -> Hparams:
-    """Returns the hyperparameters with which a stored run resumes, so that it keeps its splits and its defaults."""
-    if defaults_may_differ:
-        hparams = hparams | {name: value for name, value in recorded.items() if name not in INCIDENTAL}
-    return {name: value for name, value in hparams.items() if name in recorded or name not in _OFF_UNLESS_RECORDED}

@@ -1,17 +1,15 @@
 """The state of a run, from its files and its lock."""
 
 import os
-import time
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import foreign
+from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.utils import files
-
-# DomainBed's runs hold no lock. One that wrote this recently is taken to be alive.
-_DOMAINBED_SILENCE_SECONDS = 3600
 
 
 class State(StrEnum):
@@ -24,12 +22,16 @@ class State(StrEnum):
     INTERRUPTED = "interrupted"
     ABANDONED = "left unfinished by DomainBed"
     NOT_STARTED = "not started"
-    # Marked as done, but its records say otherwise. It shows only where they are read.
+    # The run is marked as done, but its records say otherwise. This shows only when they are read.
     DAMAGED = "damaged"
 
 
+# A parent in one of these states will not change by itself, so a run that is derived from it need not wait.
+SETTLED = (State.DONE, State.DIVERGED, State.STOPPED)
+
+
 def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
-    """A sweep adds what it alone knows: whether a launch has `claimed` the run, and whether it `died` on a node."""
+    """Returns the state that a run's folder shows."""
     try:
         present = set(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -47,30 +49,29 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
     if run_folder.FAILED in present or died:
         return State.FAILED
     if run_folder.OUTPUT in present and has_domainbeds_log(folder):
-        silence = time.time() - (folder / run_folder.OUTPUT).stat().st_mtime
-        return State.RUNNING if silence < _DOMAINBED_SILENCE_SECONDS else State.ABANDONED
+        return State.RUNNING if foreign.is_still_written(folder / run_folder.OUTPUT) else State.ABANDONED
     if run_folder.RECORDS in present and run_folder.RESUME_STATE not in present:
         with suppress(Damaged):
-            if (header := run_folder.read_header(folder)) and not header.info:
+            header = run_folder.read_header(folder)
+            if header and header.is_foreign:
                 return State.ABANDONED
     return State.INTERRUPTED if present else State.NOT_STARTED
 
 
-# A parent in one of these states will not change by itself, so what is derived from it need not wait.
-SETTLED = (State.DONE, State.DIVERGED, State.STOPPED)
-
-
 def has_domainbeds_log(folder: Path) -> bool:
-    try:
-        with (folder / run_folder.OUTPUT).open("rb") as log:
-            return log.readline().strip() == b"Environment:"
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+    return foreign.is_domainbeds_log(folder / run_folder.OUTPUT)
+
+
+def is_foreign(folder: Path, header: RunHeader | None) -> bool:
+    """Returns whether another program made a folder's run. If its header cannot be read, its other files decide."""
+    if header:
+        return header.is_foreign
+    return has_domainbeds_log(folder) or not (folder / run_folder.LOCK).exists()
 
 
 def reason(folder: Path) -> str:
-    """Why the run failed or diverged, if it could say."""
-    for note in (run_folder.DIVERGED, run_folder.FAILED):
+    """Returns why a run failed or diverged, or an empty text if it left no reason."""
+    for name in (run_folder.DIVERGED, run_folder.FAILED):
         with suppress(FileNotFoundError):
-            return (folder / note).read_text(encoding="utf-8", errors="replace").strip()
+            return (folder / name).read_text(encoding="utf-8", errors="replace").strip()
     return ""

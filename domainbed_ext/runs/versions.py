@@ -9,9 +9,12 @@ from domainbed_ext.utils import files
 
 
 class Format(NamedTuple):
+    """A kind of stored file, with the version that this release writes."""
+
     version: int
 
     def check(self, version: object, source: object) -> None:
+        """Raises UserError unless this release can read the version. `source` names the file."""
         if type(version) is not int or not 1 <= version <= self.version:
             raise UserError(
                 f"{source} has format version {version!r}, and this release reads up to version {self.version}. "
@@ -19,9 +22,11 @@ class Format(NamedTuple):
             )
 
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
+        """Writes a JSON file with the version in it."""
         files.write_text(path, json.dumps(content | {"format_version": self.version}) + "\n")
 
     def read_json(self, path: Path) -> dict[str, Any]:
+        """Returns the content of a JSON file. Raises if it is damaged, or of a later version."""
         try:
             content = json.loads(path.read_bytes())
         except ValueError:
