@@ -31,7 +31,9 @@ class TrainArgs:
     data_dir: str | None = option(None, "The folder that holds the data, or a manifest of images.")
     dataset: str = option("RotatedMNIST", "The name of the dataset. In Python, a class will also do.")
     algorithm: str = option("ERM", "The name of the algorithm. In Python, a class will also do.")
-    task: Task = option("domain_generalization", "Under domain adaptation, training also sees some unlabelled images of the target.")
+    task: Task = option(
+        "domain_generalization", "Under domain adaptation, training also sees some unlabelled images of the target."
+    )
     hparams: str | None = option(
         None, """Hyperparameters that override the defaults, as JSON such as '{"lr": 1e-4}', or in Python as a dict."""
     )

@@ -164,4 +164,5 @@ def resume_state(stored: dict[str, Any]) -> dict[str, Any]:
     state = {"earlier_records": 0, "hooks": {}, "frozen": None, "loss_scale": None} | stored
     for attributes in (state["algorithm"], *state["hooks"].values()):
         attributes.setdefault("submodules", {})
+        attributes.setdefault("identities", {})
     return state

@@ -1,1 +1,1 @@
-"""One run: its arguments, its loop, its checkpoints."""
+"""Sets up one run, trains it, and keeps its checkpoints."""

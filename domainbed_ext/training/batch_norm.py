@@ -12,24 +12,27 @@ _SWAD_BATCHES = 500
 
 
 @torch.no_grad()
-def estimate_statistics(parts: RunContext, algorithm: Algorithm, batches: int) -> None:
-    """Sets the statistics of the layers that are not frozen to their means over so many training batches."""
-    live = [m for m in algorithm.train().modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+def estimate_statistics(context: RunContext, algorithm: Algorithm, batches: int) -> None:
+    """Sets the statistics of the layers that are not frozen to their means over this many training batches."""
+    # A frozen layer stays in evaluation mode when the algorithm trains.
+    norms = [module for module in algorithm.train().modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    live = [norm for norm in norms if norm.training]
     if not live:
         return
     algorithm.eval()
     momenta = [norm.momentum for norm in live]
     for norm in live:
         norm.train().reset_running_stats()
+        # Without momentum, a layer keeps the plain mean of all batches.
         norm.momentum = None
-    for batch in parts.data.training_batches(parts.sources, parts.header.args.seed, range(batches)):
-        algorithm.predict_online(parts.data.prepare(batch.inputs, batch.draws))
+    for batch in context.data.training_batches(context.sources, context.header.args.seed, range(batches)):
+        algorithm.predict_online(context.data.prepare(batch.inputs, batch.draws))
     for norm, momentum in zip(live, momenta, strict=True):
         norm.momentum = momentum
     algorithm.train()
 
 
-def estimate_for_swad(parts: RunContext) -> None:
+def estimate_for_swad(context: RunContext) -> None:
     """Gives SWAD's last average its own statistics."""
-    with bookkeeping.weights(parts.algorithm, averaged=True):
-        estimate_statistics(parts, parts.algorithm, min(_SWAD_BATCHES, parts.header.steps))
+    with bookkeeping.weights(context.algorithm, averaged=True):
+        estimate_statistics(context, context.algorithm, min(_SWAD_BATCHES, context.header.steps))

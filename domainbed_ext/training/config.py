@@ -1,7 +1,7 @@
-"""A run's settings, resolved once from its arguments and the registries. No data is read."""
+"""A run's settings, resolved once from its arguments and the registries. No image is read."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,21 +27,34 @@ _SAMPLES_IN_A_DIGEST = 32
 
 
 @dataclass(frozen=True)
+class DomainList:
+    names: list[str]
+    short_names: list[str]
+    title: str
+
+
+@dataclass(frozen=True)
 class RunConfig:
+    """A run's arguments, with everything that follows from them."""
+
     args: TrainArgs
-    # What was typed, what may be, and what the run has.
+    # The hyperparameters that the user gave.
     overrides: Hparams
+    # The hyperparameters that this algorithm has on this dataset, with their defaults.
     space: Space
+    # The value of each for this run.
     hparams: Hparams
     steps: int
     default_steps: int
     checkpoint_freq: int
     algorithm_class: type[Algorithm]
     dataset_class: type[MultipleDomainDataset]
+    # None until the domains have been listed. A sweep can be planned without the data.
+    domains: DomainList | None = None
 
     @classmethod
     def of(cls, args: TrainArgs, hparams: Hparams | None = None, steps: int | None = None) -> "RunConfig":
-        """`hparams` and `steps` are for a run that has been resolved before, such as in another process."""
+        """Resolves the arguments. Give `hparams` and `steps` if they were resolved before, as in another process."""
         overrides, dataset_class = args.overrides, datasets.get_dataset_class(args.dataset)
         implied = datasets.with_implied(args.dataset, args.data_dir, overrides)
         if implied.get("split") != overrides.get("split") and args.holdout_fraction != TrainArgs.holdout_fraction:
@@ -50,7 +63,8 @@ class RunConfig:
         space = hparams_registry.space(*names, implied)
         hparams = hparams or hparams_registry.resolve(*names, args.hparams_seed, args.trial_seed, implied, space)
         default_steps = hparams_registry.default_steps(*names, hparams)
-        steps, frequency = steps or args.steps or default_steps, args.checkpoint_freq or dataset_class.CHECKPOINT_FREQ
+        steps = steps or args.steps or default_steps
+        frequency = args.checkpoint_freq or dataset_class.CHECKPOINT_FREQ
         limits.check("The number of steps", steps, limits.STEPS)
         limits.check("The number of checkpoints", steps // frequency, limits.CHECKPOINTS, "Raise --checkpoint_freq.")
         if args.steps and "n_outer" in overrides:
@@ -62,17 +76,24 @@ class RunConfig:
 
     @classmethod
     def checked(cls, args: TrainArgs) -> "RunConfig":
-        """Also loads the plugins, and refuses bad arguments and targets."""
+        """Loads the plugins and resolves the arguments. Raises UserError for bad arguments or targets."""
         plugins.load(args.plugins)
         args.check()
         config = cls.of(args)
         datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs, config.overrides)
-        domains = datasets.num_environments(args.dataset, args.data_dir, config.overrides)
-        config.algorithm_class.check_sources(domains - len(args.test_envs))
-        return config
+        return config.with_domains(config.list_domains())
+
+    def list_domains(self) -> DomainList:
+        found, root = self.dataset_class.configured(self.overrides), self.args.data_dir
+        return DomainList(found.domain_names(root), found.environments(root), found.title(root))
+
+    def with_domains(self, domains: DomainList) -> "RunConfig":
+        """Returns these settings with the data's domains. Raises UserError if too few sources are left."""
+        self.algorithm_class.check_sources(len(domains.names) - len(self.args.test_envs))
+        return replace(self, domains=domains)
 
     def domains_per_step(self, domains: int) -> int:
-        """The `num_domains` of the algorithm, on a dataset of so many."""
+        """Returns the number of sources in each step, on a dataset with this many domains."""
         return source_sampling.per_step(domains - len(self.args.test_envs), self.hparams.get("domains_per_batch", 0))
 
     @property
@@ -85,42 +106,48 @@ class RunConfig:
 
     @cached_property
     def backbone(self) -> str:
-        """With its weights, as results name it."""
+        """The name of the network and of its weights, as results show it."""
         if not self.args.init_from:
             return build.describe(self.hparams)
         run, name = Path(self.args.init_from), hub_files.short_name(self.hparams["backbone"])
         digest = model_file.digest(model_file.model_path(run))[:8]
-        return f"{name if hub_files.is_hub(name) else name.split('.')[0]} from {run.resolve().name} (SHA-256 {digest})"
+        # After the dot comes the tag of the pretrained weights, which the parent's weights replace.
+        architecture = name if hub_files.is_hub(name) else name.split(".")[0]
+        return f"{architecture} from {run.resolve().name} (SHA-256 {digest})"
 
     @cached_property
     def searchable(self) -> set[str]:
-        """The hyperparameters that a random search samples, unless they are typed."""
+        """The hyperparameters that a random search samples, unless they are given."""
         return hparams_registry.searched_names(self.args.algorithm, self.args.dataset, self.overrides, self.space)
 
     @cached_property
     def search_digest(self) -> str:
-        """Changes with a search's ranges: it covers the values of some fixed samples."""
+        """A digest of some fixed samples of the random search, which changes when its ranges do."""
         names, sampled = sorted(self.searchable - self.overrides.keys()), []
         for seed in range(_SAMPLES_IN_A_DIGEST):
             hparams = hparams_registry.sample(self.args.algorithm, self.args.dataset, seed, self.overrides, self.space)
-            sampled.append([f"{v:.6g}" if isinstance(v := hparams[name], float) else v for name in names])
+            values = [hparams[name] for name in names]
+            sampled.append([f"{value:.6g}" if isinstance(value, float) else value for value in values])
         return hashlib.sha256(repr([names, sampled]).encode()).hexdigest()[:6]
 
     @cached_property
     def setting(self) -> Setting:
         searched = self.searchable if self.args.hparams_seed else set()
-        typed = self.overrides.keys() & self.space.keys()
-        chosen = [name for name in typed if name in searched or self.hparams[name] != self.space[name].default]
-        chosen += ["checkpoint_freq"] * (self.checkpoint_freq != self.dataset_class.CHECKPOINT_FREQ)
+        given = self.overrides.keys() & self.space.keys()
+        chosen = [name for name in given if name in searched or self.hparams[name] != self.space[name].default]
+        if self.checkpoint_freq != self.dataset_class.CHECKPOINT_FREQ:
+            chosen.append("checkpoint_freq")
         lengths = {"steps": self.steps, "checkpoint_freq": self.checkpoint_freq}
         resolved = {"backbone": backbone_identity(self.backbone), **lengths}
-        return Setting.of(self.args, self.hparams, resolved, chosen, searched - typed)
+        return Setting.of(self.args, self.hparams, resolved, chosen, searched - given)
 
     def build_algorithm(self, dataset: MultipleDomainDataset, pretrained: bool = True) -> Algorithm:
+        """Builds the algorithm on the host. Without `pretrained`, its backbone has random weights."""
         hparams = self.hparams if pretrained else self.hparams | {"weights": build.RANDOM_WEIGHTS}
         sources = self.domains_per_step(len(dataset))
         with torch.random.fork_rng(devices=[], enabled=self.starts_from_a_probe):
-            if self.starts_from_a_probe:  # so that the samples of a search also share any other random weights
+            # The samples of a search share one probe, so they must share the random weights under it too.
+            if self.starts_from_a_probe:
                 torch.default_generator.manual_seed(seed_hash(sorted(self.args.test_envs), self.args.trial_seed))
             algorithm = self.algorithm_class.for_classes(dataset.input_shape, dataset.class_names, sources, hparams)
         algorithm.set_length(self.gradient_steps)

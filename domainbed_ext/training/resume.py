@@ -1,86 +1,110 @@
-"""What a folder already holds, and whether this run may go on from it."""
+"""Finds what a folder already holds, checks that it is this run, and restores its last checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, selection, settings, states, versions
+from domainbed_ext.runs import metrics, migrate, selection, states
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import Identity
-from domainbed_ext.training import saved_files
+from domainbed_ext.runs.identity import Data, Identity
+from domainbed_ext.runs.settings import INCIDENTAL
+from domainbed_ext.training import fingerprints, saved_files
+from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.trainer import Trainer
 from domainbed_ext.utils.log import warn
-from domainbed_ext.utils.plugin_code import PluginCode
 from domainbed_ext.version import __version__
 
 
 def earlier_header(folder: Path) -> RunHeader | None:
-    """From the records, or where they are lost from the resume state."""
+    """Returns the header of the run in a folder, if there is one. If its records are lost, the resume state has it."""
+    state_path = folder / run_folder.RESUME_STATE
     try:
-        if header := run_folder.read_header(folder):
-            return header
+        header = run_folder.read_header(folder)
     except Damaged:
         # Our own unfinished records are written again. Any others are not ours to replace.
-        ours = (folder / run_folder.OUTPUT).exists() and not states.has_domainbeds_log(folder)
-        if not (ours or (folder / run_folder.RESUME_STATE).exists()):
+        has_our_log = (folder / run_folder.OUTPUT).exists() and not states.has_domainbeds_log(folder)
+        if not (has_our_log or state_path.exists()):
             raise
+        header = None
+    if header:
+        return header
     try:
-        path = folder / run_folder.RESUME_STATE
-        return RunHeader.from_fields(saved_files.load(path, versions.RESUME_STATE)["header"], path)
+        return RunHeader.from_fields(torch_files.load_resume_state(state_path)["header"], state_path)
     except Damaged:
         return None
 
 
-def hparams_as_started(config: RunConfig, earlier: RunHeader) -> Hparams:
-    """A run that an earlier release began with the same command keeps that release's defaults."""
-
-    def command(args: TrainArgs) -> tuple[object, ...]:
-        typed = {name: value for name, value in args.overrides.items() if name not in settings.INCIDENTAL}
-        return args.algorithm, args.dataset, typed
-
-    other_release = earlier.info is not None and earlier.info.package_version != __version__
-    same_command = command(config.args) == command(earlier.args)
-    return settings.as_started(config.hparams, earlier.hparams, other_release and same_command)
+def config_as_started(config: RunConfig, earlier: RunHeader) -> RunConfig:
+    """Returns the settings to resume with. A run that another release began with this command keeps its defaults."""
+    if earlier.is_foreign:
+        return config
+    is_other_release = earlier.info.package_version != __version__
+    is_same_command = _command_of(config.args) == _command_of(earlier.args)
+    hparams = migrate.as_started(config.hparams, earlier.hparams, is_other_release and is_same_command)
+    return replace(config, hparams=hparams)
 
 
-def check_same_run(
-    folder: Path, earlier: RunHeader, identity: Identity, plugin_source: PluginCode | str | None
-) -> None:
-    if differences := identity.differences(earlier.identity):
+def _command_of(args: TrainArgs) -> tuple[object, ...]:
+    overrides = {name: value for name, value in args.overrides.items() if name not in INCIDENTAL}
+    return args.algorithm, args.dataset, overrides
+
+
+def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, data: Data) -> None:
+    """Raises UserError if the folder holds another run, or one that cannot resume. Warns if a plugin was edited."""
+    differences = Identity.of(config.args, config.setting, data).differences(earlier.identity)
+    if differences:
         raise UserError(
             f"{folder} holds another run: now {'; '.join(differences)}. Restore that, or choose another --output_dir. "
             f"That run was: {earlier.args.command()}"
         )
-    if not earlier.info and not (folder / run_folder.DONE).exists():
-        raise UserError(f"{folder} holds an unfinished run of DomainBed's, which cannot resume. Choose another.")
-    code = plugin_source if isinstance(plugin_source, PluginCode) else PluginCode(plugin_source)
-    if edits := code.edits_since(earlier.plugin_code):
+    if earlier.is_foreign and not (folder / run_folder.DONE).exists():
+        raise UserError(
+            f"{folder} holds an unfinished run of DomainBed's, which cannot resume. Choose another --output_dir."
+        )
+    edits = fingerprints.imported_code(config).edits_since(earlier.plugin_code)
+    if edits:
         warn(f"The source of a plugin has been edited since the run in {folder} began: {', '.join(edits)}.")
 
 
-def saved_state(folder: Path, header: RunHeader, frozen_digest: str | None) -> dict[str, Any] | None:
-    """None where the run starts from its first step, as it does if a file that it needs is damaged."""
-    path, args = folder / run_folder.RESUME_STATE, header.args
-    if not path.exists():
-        return None
+def reopen_if_a_model_is_damaged(folder: Path, earlier: RunHeader) -> None:
+    """Takes the mark `done` from one of our runs if a model file of it is damaged, so that it is trained again."""
+    damaged = None if earlier.is_foreign else saved_files.damaged_model(folder)
+    if damaged:
+        warn(f"{damaged} is damaged, so its run is trained again.")
+        (folder / run_folder.DONE).unlink(missing_ok=True)
+
+
+def restore(trainer: Trainer) -> None:
+    """Loads the folder's last checkpoint into the trainer. If that is damaged, the run starts from its first step."""
+    if not (trainer.folder / run_folder.RESUME_STATE).exists():
+        return
     try:
-        saved = saved_files.load(path, versions.RESUME_STATE)
-        before = RunHeader.from_fields(saved["header"], path).args
-        saved["records"][:0] = run_folder.read_first_records(folder, saved.get("earlier_records", 0))
-        if before.metric != args.metric:
-            raise UserError(f"The run in {folder} has selected by {before.metric}, so it resumes with that --metric.")
-        if saved.get("frozen") != frozen_digest:
-            raise UserError(f"The frozen weights are not those with which the run in {folder} began. Restore them.")
-        if args.models_kept != "none":
-            if before.models_kept == "none":
-                raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")
-            step = selection.select_record(header, saved["records"], metrics.get_metric(args.metric))[0]["step"]
-            saved_files.load(saved_files.candidate_path(folder, step), versions.MODEL)
+        state = _checked_state(trainer.folder, trainer.header, trainer.parts.frozen_digest)
     except Damaged as error:
         warn(f"{error} The run starts again from its first step.")
-        saved_files.remove_resume_state(folder)
-        return None
-    return saved
+        saved_files.remove_resume_state(trainer.folder)
+        return
+    trainer.load_state_dict(state)
+
+
+def _checked_state(folder: Path, header: RunHeader, frozen_digest: str | None) -> dict[str, Any]:
+    """Returns the resume state with all its records. Raises Damaged if a file that it needs cannot be read."""
+    path, args = folder / run_folder.RESUME_STATE, header.args
+    state = torch_files.load_resume_state(path)
+    earlier_args = RunHeader.from_fields(state["header"], path).args
+    state["records"] = run_folder.read_first_records(folder, state["earlier_records"]) + state["records"]
+    if earlier_args.metric != args.metric:
+        raise UserError(f"The run in {folder} has selected by {earlier_args.metric}, so it resumes with that --metric.")
+    if state["frozen"] != frozen_digest:
+        raise UserError(f"The frozen weights are not those with which the run in {folder} began. Restore them.")
+    if args.models_kept != "none":
+        if earlier_args.models_kept == "none":
+            raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")
+        # The run could not end without the best model so far.
+        selected, _ = selection.select_record(header, state["records"], metrics.get_metric(args.metric))
+        torch_files.load_model(saved_files.candidate_path(folder, selected["step"]))
+    return state

@@ -1,6 +1,7 @@
-"""A run's saved models and resume state."""
+"""Writes and removes a run's model files and resume state."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,38 +14,41 @@ from domainbed_ext.training.checkpoint.torch_files import load, save
 from domainbed_ext.training.setup import RunContext
 
 
-def save_model(path: Path, parts: RunContext, step: int, whole: bool = True) -> None:
-    """DomainBed's keys, and what using the model takes. Unless it is `whole`, it lacks the frozen weights."""
-    fields = parts.header.as_fields()
+def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -> None:
+    """Writes a model file with DomainBed's keys and ours. Unless it is `whole`, it lacks the frozen weights."""
+    fields = context.header.as_fields()
     content = {
         "args": fields["args"],
-        "model_input_shape": tuple(parts.dataset.input_shape),
-        "model_num_classes": parts.dataset.num_classes,
-        "model_num_domains": parts.domains_per_step,
+        "model_input_shape": tuple(context.dataset.input_shape),
+        "model_num_classes": context.dataset.num_classes,
+        "model_num_domains": context.domains_per_step,
         "model_hparams": fields["hparams"],
-        "model_dict": parts.algorithm.state_dict() if whole else frozen.changing_state(parts.algorithm),
-        "class_names": parts.dataset.class_names,
+        "model_dict": context.algorithm.state_dict() if whole else frozen.changing_state(context.algorithm),
+        "class_names": context.dataset.class_names,
         "step": step,
         "run": fields["run"],
     }
-    if parts.seen_images:
-        content["seen_images"] = {use: torch.from_numpy(digests) for use, digests in parts.seen_images.items()}
-    for module in parts.algorithm.modules():
+    if context.seen_images:
+        content["seen_images"] = {use: torch.from_numpy(digests) for use, digests in context.seen_images.items()}
+    for module in context.algorithm.modules():
         if isinstance(module, HubNetwork):
             content["backbone_config"] = module.saved_config
     save(path, content, versions.MODEL)
 
 
-def complete_model(candidate: Path, path: Path, parts: RunContext) -> None:
-    """Adds the frozen weights. A run is never done with a model that does not load."""
-    content, fixed = load(candidate, versions.MODEL), frozen.state_names(parts.algorithm)
-    content["model_dict"].update({key: value for key, value in parts.algorithm.state_dict().items() if key in fixed})
+def complete_model(candidate: Path, path: Path, context: RunContext) -> None:
+    """Writes a candidate's model to `path`, with the frozen weights that it lacks. Raises Damaged if it does not load."""
+    content = load(candidate, versions.MODEL)
+    frozen_names = frozen.state_names(context.algorithm)
+    for name, tensor in context.algorithm.state_dict().items():
+        if name in frozen_names:
+            content["model_dict"][name] = tensor
     del content["format_version"]
     save(path, content, versions.MODEL)
 
 
 def damaged_model(folder: Path) -> Path | None:
-    """Of a finished run. One that is absent was not kept, or was removed on purpose."""
+    """Returns a finished run's model file that does not load, if there is one. A missing file is not damage."""
     for path in (folder / run_folder.SELECTED_MODEL, folder / run_folder.LAST_MODEL):
         try:
             if path.exists():
@@ -55,7 +59,7 @@ def damaged_model(folder: Path) -> Path | None:
 
 
 def candidate_path(folder: Path, step: int) -> Path:
-    """The best model so far. Named by step, so that the one which the resume state knows is never replaced."""
+    """Returns the file of the best model so far. It is named by its step, so a newer one never overwrites it."""
     return folder / f"candidate_step{step}.pkl"
 
 
@@ -63,6 +67,13 @@ def remove_candidates(folder: Path, keep_step: int | None = None) -> None:
     for path in folder.glob("candidate_step*.pkl"):
         if keep_step is None or path != candidate_path(folder, keep_step):
             path.unlink()
+
+
+def save_resume_state(folder: Path, state: dict[str, Any]) -> None:
+    """Writes a trainer's state with only its last record, so that the file does not grow. The others lie beside it."""
+    last = state["records"][-1:]
+    content = state | {"records": last, "earlier_records": len(state["records"]) - len(last)}
+    save(folder / run_folder.RESUME_STATE, content, versions.RESUME_STATE)
 
 
 def remove_resume_state(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The one training loop. All that is not stepping and scoring is a hook."""
+"""The one training loop. Everything but stepping and scoring is done by hooks."""
 
 import math
 import time
@@ -14,6 +14,7 @@ from domainbed_ext.datasets.loader.batches import STEPS_TO_PEAK
 from domainbed_ext.errors import Diverged, UserError
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import metrics, selection
+from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
 from domainbed_ext.training import batch_norm, evaluator
 from domainbed_ext.training.checkpoint import random_state
@@ -43,22 +44,22 @@ class Hook:
     TRANSIENT: tuple[str, ...] = ()
 
     def on_start(self, trainer: "Trainer") -> None:
-        """Before the first step, or the first after resuming."""
+        """Runs before the first step, and before the first step after resuming."""
 
     def on_step(self, trainer: "Trainer", values: dict[str, Any]) -> None:
-        """`values` are what the step returned: numbers, or tensors on the device that the next step may overwrite."""
+        """Runs after each step, with what it returned: numbers, or tensors that the next step may overwrite."""
 
     def on_record(self, trainer: "Trainer", record: Record) -> None:
-        """After scoring. Keys that are added here are stored with the record."""
+        """Runs after scoring. Keys that it adds to the record are stored."""
 
     def on_checkpoint(self, trainer: "Trainer") -> None:
-        """The record is the last of `trainer.records`."""
+        """Runs once the record is the last of `trainer.records`, and before the files are written."""
 
     def on_end(self, trainer: "Trainer") -> None:
-        """After the last checkpoint."""
+        """Runs after the last checkpoint."""
 
     def on_exit(self, trainer: "Trainer") -> None:
-        """Last of all, also after a failure or an interruption: the place to close what is open."""
+        """Runs last of all, also after a failure or an interruption. Close here what the hook has opened."""
 
 
 HOOKS: dict[str, type[Hook]] = {}
@@ -66,7 +67,7 @@ _Class = TypeVar("_Class", bound=type[Hook])
 
 
 def register_hook(hook_class: _Class) -> _Class:
-    """A class decorator that adds a hook to every run.
+    """Adds a hook to every run. Use it as a class decorator.
 
     Args:
         hook_class: A subclass of `Hook` whose constructor takes no argument.
@@ -98,68 +99,107 @@ class Trainer:
         records: One for each checkpoint so far.
     """
 
-    def __init__(self, parts: RunContext, folder: Path, hooks: Sequence[Hook]) -> None:
-        self.parts, self.folder, self.hooks = parts, folder, list(hooks)
-        self.header, self.algorithm, self.device = parts.header, parts.algorithm, parts.data.device
+    def __init__(self, context: RunContext, folder: Path, hooks: Sequence[Hook]) -> None:
+        self.parts = context
+        self.folder = folder
+        self.hooks = list(hooks)
+        self.algorithm = context.algorithm
+        self.device = context.data.device
         self.records: list[Record] = []
         self.step = -1
-        # The best of the first so many records, so that a checkpoint need not look at them all again.
+        # The best of the first `_compared` records, so that a checkpoint need not look at them all again.
         self._best: list[Record] = []
         self._compared = 0
         self._attributes = Attributes(self.algorithm)
         self._hook_attributes = {type(hook).__name__: Attributes(hook) for hook in hooks}
 
+    @property
+    def header(self) -> RunHeader:
+        return self.parts.header
+
     def train(self) -> None:
-        """From the start, or from the state that was loaded."""
+        """Trains from the first step, or from the state that was loaded."""
         try:
             self._train()
         finally:
             self._call("on_exit")
 
     def _train(self) -> None:
-        parts, args, steps = self.parts, self.header.args, self.header.steps
+        context, args, hparams, steps = self.parts, self.header.args, self.header.hparams, self.header.steps
         remaining = range(self.step + 1, steps)
-        stepper = Stepper(self.algorithm, parts.data, parts.domains_per_step, parts.path)
-        batches = parts.data.training_batches(parts.sources, args.seed, remaining)
-        adapts = args.task == "domain_adaptation"
+        stepper = Stepper(self.algorithm, context.data, context.domains_per_step, context.path)
+        batches = context.data.training_batches(context.sources, args.seed, remaining)
         self.algorithm.train()
         self._call("on_start")
-        started = time.perf_counter() - (self.records[-1]["elapsed"] if self.records else 0)
-        interval_started, interval_first = time.perf_counter(), remaining.start
+        clock = _Clock(remaining.start, self.records[-1]["elapsed"] if self.records else 0)
         for step, batch in zip(remaining, batches, strict=True):
             if args.stop_after and self.records and self.records[-1]["step"] >= args.stop_after:
                 return
-            values = stepper(batch, parts.data.unlabeled_batch(args.test_envs, args.seed, step) if adapts else None)
+            unlabeled = None
+            if args.task == "domain_adaptation":
+                unlabeled = context.data.unlabeled_batch(args.test_envs, args.seed, step)
+            values = stepper(batch, unlabeled)
             self.step = step
-            with self._waits_reported():
+            with self._warning_of_waits():
                 self._call("on_step", values)
             if self.algorithm.wants_validation(step, steps):
-                self.algorithm.observe_validation(evaluator.validation_loss(parts))
-            if step == steps - 1 and self.header.hparams.get("swad_final"):
-                batch_norm.estimate_for_swad(parts)
-            if not is_checkpoint(step, steps, parts.checkpoint_freq, self.header.hparams["score_first_step"]):
-                continue
-            means = stepper.take_means()
-            record = self._make_record(means, (time.perf_counter() - interval_started) / (step + 1 - interval_first))
-            if self.device.type == "cuda":
-                record["train_mem_gb"] = parts.data.peak_memory_without_data() / 2**30
-                # The first steps of a process compile, capture graphs and move the data to the GPU.
-                record["includes_startup"] = interval_first <= remaining.start + STEPS_TO_PEAK
-            record["elapsed"] = time.perf_counter() - started
-            self._call("on_record", record)
-            self.records.append(_storable(record))
-            self._call("on_checkpoint")
-            interval_started, interval_first = time.perf_counter(), step + 1
+                self.algorithm.observe_validation(evaluator.validation_loss(context))
+            if step == steps - 1 and hparams.get("swad_final"):
+                batch_norm.estimate_for_swad(context)
+            if is_checkpoint(step, steps, context.checkpoint_freq, hparams["score_first_step"]):
+                self._checkpoint(stepper, clock)
         self._call("on_end")
 
+    def _checkpoint(self, stepper: Stepper, clock: "_Clock") -> None:
+        """Scores the model, and hands the record to the hooks."""
+        # Taking the means waits for the device, so the steps are timed after it.
+        means = stepper.take_means()
+        step_time = clock.seconds_per_step(self.step)
+        _check_finite(means, self.step)
+        scoring_started = time.perf_counter()
+        scores = self._score()
+        smallest_domain = min(len(split.inner) for split in self.parts.data.splits)
+        record = {
+            **means,
+            **scores,
+            "step": self.step,
+            "epoch": self.step / (smallest_domain / self.header.hparams["batch_size"]),
+            "step_time": step_time,
+            "eval_time": time.perf_counter() - scoring_started,
+            "host_gb": devices.peak_host_memory(),
+            "mem_gb": 0.0,
+        }
+        if self.device.type == "cuda":
+            record["mem_gb"] = torch.cuda.max_memory_allocated(self.device) / 2**30
+            record["train_mem_gb"] = self.parts.data.peak_memory_without_data() / 2**30
+            record["includes_startup"] = clock.includes_startup
+        record["elapsed"] = clock.elapsed
+        self._call("on_record", record)
+        self.records.append(_storable(record))
+        self._call("on_checkpoint")
+        clock.start_interval(self.step + 1)
+
+    def _score(self) -> Record:
+        """Returns the scores of all splits. Raises if the sources' scores cannot select a model."""
+        context, metric = self.parts, self.header.args.metric
+        scores = evaluator.score(context, evaluator.passes(context), self.step)
+        # Only the sources are checked, because the target must not decide even whether the run goes on.
+        for env in context.sources:
+            name, accuracy = self.header.info.domains[env], scores[score_key(env, OUT)]
+            _check_finite({f"a score on {name}": accuracy}, self.step)
+            if accuracy is not None and scores[score_key(env, OUT, metric)] is None:
+                raise UserError(f"The metric {metric} has no value on {name}, so it cannot select.")
+        return scores
+
     def selected(self) -> tuple[Record, float]:
-        """The best record so far by source validation, and its score."""
+        """Returns the best record so far by source validation, and its score."""
         candidates = self._best + self.records[self._compared :]
         best, score = selection.select_record(self.header, candidates, metrics.get_metric(self.header.args.metric))
         self._best, self._compared = [best], len(self.records)
         return best, score
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns everything that the run needs in order to resume exactly, except for the frozen weights."""
         scaler = optimize.loss_scaler(self.algorithm)
         return {
             "header": self.header.as_fields(),
@@ -168,31 +208,31 @@ class Trainer:
             "frozen": self.parts.frozen_digest,
             "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
             "random": random_state.capture_random_state(self.device),
-            "loss_scale": scaler and scaler.state_dict(),
+            "loss_scale": scaler.state_dict() if scaler else None,
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.records, self.step = saved["records"], saved["records"][-1]["step"]
-        frozen.load_weights(self.algorithm, saved["algorithm"]["model"], frozen.state_names(self.algorithm))
-        self._attributes.restore(saved["algorithm"], self.device)
-        for name in self._hook_attributes.keys() & saved.get("hooks", {}).keys():
-            self._hook_attributes[name].restore(saved["hooks"][name], self.device)
-        random_state.restore_random_state(saved["random"], self.device)
-        if (scaler := optimize.loss_scaler(self.algorithm)) and saved.get("loss_scale"):
-            scaler.load_state_dict(saved["loss_scale"])
-        info, began = self.parts.info, saved["header"]["run"]
-        # A run that was begun before an edit stays marked as one of the old code.
-        info.plugin_source, info.plugin_modules = began.get("plugin_source"), began.get("plugin_modules")
-        earlier = began["precision"]
-        info.precision = earlier if info.precision in earlier else f"{earlier}, then {info.precision}"
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores a state that `state_dict` returned."""
+        self.records = state["records"]
+        self.step = self.records[-1]["step"]
+        frozen.load_weights(self.algorithm, state["algorithm"]["model"], frozen.state_names(self.algorithm))
+        self._attributes.restore(state["algorithm"], self.device)
+        # Hooks may have been added or removed since.
+        for name in self._hook_attributes.keys() & state["hooks"].keys():
+            self._hook_attributes[name].restore(state["hooks"][name], self.device)
+        random_state.restore_random_state(state["random"], self.device)
+        scaler = optimize.loss_scaler(self.algorithm)
+        if scaler and state["loss_scale"]:
+            scaler.load_state_dict(state["loss_scale"])
+        self.parts.continue_from(RunHeader.from_fields(state["header"], "The resume state"))
 
     def _call(self, event: str, *arguments: Any) -> None:
         for hook in self.hooks:
             getattr(hook, event)(self, *arguments)
 
     @contextmanager
-    def _waits_reported(self) -> Iterator[None]:
-        """torch then warns of a user's hook that makes the GPU wait, with its line."""
+    def _warning_of_waits(self) -> Iterator[None]:
+        """Makes torch warn, with the line of code, if a user's hook waits for the GPU."""
         if self.device.type != "cuda" or not HOOKS:
             yield
             return
@@ -202,35 +242,40 @@ class Trainer:
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    def _make_record(self, means: dict[str, float], step_time: float) -> Record:
-        parts, step, started = self.parts, self.step, time.perf_counter()
-        _check_finite(means, step)
-        scores = evaluator.score(parts, evaluator.passes(parts), step)
-        # The target's scores must not decide anything, this included.
-        _check_finite({f"a score on {parts.info.domains[e]}": scores[score_key(e, OUT)] for e in parts.sources}, step)
-        metric = self.header.args.metric
-        for env in parts.sources:
-            if scores[score_key(env, OUT, metric)] is None and scores[score_key(env, OUT)] is not None:
-                raise UserError(f"The metric {metric} has no value on {parts.info.domains[env]}, so it cannot select.")
-        smallest_domain = min(len(split.inner) for split in parts.data.splits)
-        return {
-            **means,
-            **scores,
-            "step": step,
-            "epoch": step / (smallest_domain / self.header.hparams["batch_size"]),
-            "step_time": step_time,
-            "eval_time": time.perf_counter() - started,
-            "host_gb": devices.peak_host_memory(),
-            "mem_gb": torch.cuda.max_memory_allocated(self.device) / 2**30 if self.device.type == "cuda" else 0.0,
-        }
+
+class _Clock:
+    """Times a run, and the interval of steps since its last checkpoint."""
+
+    def __init__(self, first_step: int, elapsed_before: float) -> None:
+        self._first_step = first_step
+        self._started = time.perf_counter() - elapsed_before
+        self.start_interval(first_step)
+
+    def start_interval(self, step: int) -> None:
+        self._interval_step = step
+        self._interval_started = time.perf_counter()
+
+    def seconds_per_step(self, last_step: int) -> float:
+        return (time.perf_counter() - self._interval_started) / (last_step + 1 - self._interval_step)
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds of the whole run, with those from before it resumed."""
+        return time.perf_counter() - self._started
+
+    @property
+    def includes_startup(self) -> bool:
+        """Whether the interval has any of this process's first steps, which compile, capture graphs and move data."""
+        return self._interval_step <= self._first_step + STEPS_TO_PEAK
 
 
 def _storable(record: Record) -> Record:
-    """A hook may have added tensors or NumPy's numbers."""
+    """Converts the tensors and NumPy values that a hook may have added to plain numbers and lists."""
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
 
 
 def _check_finite(values: dict[str, Any], step: int) -> None:
+    """Raises Diverged if a value is NaN or infinite."""
     for name, value in values.items():
         if value is not None and not math.isfinite(value):
             raise Diverged(f"{name} is {value} by step {step}")

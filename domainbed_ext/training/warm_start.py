@@ -1,4 +1,4 @@
-"""A run starts from another run's model, head included: `--init_from`, or `"weights"` with `"keep_head"`."""
+"""Starts a run from another run's model, head included: with `--init_from`, or with `"weights"` and `"keep_head"`."""
 
 import os
 from collections.abc import Sequence
@@ -21,62 +21,79 @@ from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import float_tensors
-from domainbed_ext.runs import model_file, versions
-from domainbed_ext.runs.header import RunInfo, StartingModel
+from domainbed_ext.runs import model_file
+from domainbed_ext.runs.header import RunHeader, StartingModel
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
-from domainbed_ext.utils.log import info, warn
+from domainbed_ext.utils import log
 
-# These shape the weights, and must stay.
+# These shape the weights, so the new run cannot change them.
 _FIXED = ("backbone", "lora_rank", "nonlinear_classifier")
-_INHERITED = (*_FIXED, "train_last_blocks", "freeze_bn", "image_size", "pixel_mean", "pixel_std", "pixel_range")
+_NETWORK = (*_FIXED, "train_last_blocks", "freeze_bn")
+_PREPROCESSING = ("image_size", "pixel_mean", "pixel_std", "pixel_range")
 
 
-def inherited(run: str, dataset: str, typed: Hparams) -> Hparams:
-    """The typed hyperparameters, on top of the model's network, preprocessing and classes."""
+def inherited(run: str, dataset: str, overrides: Hparams) -> Hparams:
+    """Returns the given hyperparameters on top of the parent's network, preprocessing and classes.
+
+    Raises UserError if one of them contradicts the parent.
+    """
     saved = _load(run)
-    theirs = {name: value for name, value in saved["model_hparams"].items() if name in _INHERITED}
-    for name in typed.keys() & theirs.keys() & {*_FIXED}:
-        if typed[name] not in (theirs[name], str(theirs[name]).split(".")[0]):
-            raise UserError(f'{run} has "{name}": {theirs[name]}, so a run that starts from it must have that too.')
-    if clash := [name for name in ("weights", "keep_head") if typed.get(name)]:
-        raise UserError(f'--init_from gives all weights, so "{clash[0]}" has no meaning beside it.')
-    if typed.get("head_init", "random") != "random":
+    parent_hparams = saved["model_hparams"]
+    for name in overrides.keys() & parent_hparams.keys() & set(_FIXED):
+        value = parent_hparams[name]
+        # A backbone may be given without the tag of its pretrained weights.
+        if overrides[name] not in (value, str(value).split(".")[0]):
+            raise UserError(f'{run} has "{name}": {value}, so a run that starts from it must have that too.')
+    for name in ("weights", "keep_head"):
+        if overrides.get(name):
+            raise UserError(f'--init_from gives all weights, so "{name}" has no meaning beside it.')
+    if overrides.get("head_init", "random") != "random":
         raise UserError('--init_from gives the head, so "head_init" has no meaning beside it.')
+
+    hparams = {name: parent_hparams[name] for name in _NETWORK if name in parent_hparams}
     if issubclass(datasets.get_dataset_class(dataset), ImageDataset):
-        return theirs | {"class_order": saved["class_names"]} | typed
-    return {name: value for name, value in theirs.items() if not name.startswith(("pixel", "image"))} | typed
+        hparams |= {name: parent_hparams[name] for name in _PREPROCESSING if name in parent_hparams}
+        hparams["class_order"] = saved["class_names"]
+    return hparams | overrides
 
 
 def _load(run: str) -> dict[str, Any]:
-    return torch_files.load(model_file.model_path(Path(run)), versions.MODEL)
+    return torch_files.load_model(model_file.model_path(Path(run)))
 
 
 def parent_of(config: RunConfig) -> "Parent | None":
+    """Returns the model that a run starts from, if it takes a head from one."""
     if config.args.init_from:
         return Parent(config.args.init_from)
     if not config.hparams.get("keep_head"):
         return None
-    if not (weights := config.hparams["weights"] or "").endswith(".pkl"):
+    weights = config.hparams["weights"] or ""
+    if not weights.endswith(".pkl"):
         raise UserError('"keep_head" needs "weights" to be the model of a run, such as its model_best.pkl.')
     return Parent(os.path.expanduser(weights))
 
 
 class Parent:
+    """The saved model that a run starts from."""
+
     def __init__(self, run: str) -> None:
-        self._run, self._saved = run, _load(run)
-        self._seen = {use: digests.numpy() for use, digests in self._saved.get("seen_images", {}).items()}
+        self._run = run
+        self._saved = _load(run)
+        self._seen_images = {use: digests.numpy() for use, digests in self._saved["seen_images"].items()}
 
     @torch.no_grad()
-    def continued(self, config: RunConfig, dataset: MultipleDomainDataset) -> Algorithm:
-        """The run's algorithm, with the weights that the parent predicts with."""
+    def build_child(self, config: RunConfig, dataset: MultipleDomainDataset) -> Algorithm:
+        """Builds the new run's algorithm, with the weights that the parent predicts with."""
         parent = torch_files.algorithm_of(self._saved)
-        parent = parent.members[0] if isinstance(parent, Soup) else parent
+        if isinstance(parent, Soup):
+            parent = parent.members[0]
         if isinstance(parent, Derived) or len(catalog.trained_featurizers(parent)) != 1:
             raise UserError(f"{self._run} is not one network with a featurizer, so no run can start from it.")
         bookkeeping.adopt_average(parent)
         child = config.build_algorithm(dataset, pretrained=not config.args.init_from)
         average = bookkeeping.average_of(child)
+        # With "keep_head", the backbone has already been loaded from "weights".
         if config.args.init_from:
             self._copy_backbone(parent, child)
         self._copy_heads(parent, child, skipped=average)
@@ -87,64 +104,85 @@ class Parent:
     def _copy_backbone(self, parent: Algorithm, child: Algorithm) -> None:
         weights = catalog.trained_featurizers(parent)[0].network.state_dict()
         try:
-            for featurizer in (module for module in child.modules() if isinstance(module, Featurizer)):
-                featurizer.network.load_state_dict(weights)
+            for module in child.modules():
+                if isinstance(module, Featurizer):
+                    module.network.load_state_dict(weights)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(f"The backbone of {self._run} does not fit this run's settings: {cause}") from None
 
     def _copy_heads(self, parent: Algorithm, child: Algorithm, skipped: nn.Module | None) -> None:
-        """Head by head where the two have the same ones, and otherwise each gets the mean of the parent's."""
-        theirs, ours = _linear_layers(parent, None), _linear_layers(child, skipped)
-        heads = [name for name, layer in theirs.items() if layer.out_features == len(parent.class_names)]
-        same = type(parent) is type(child) and theirs.keys() == ours.keys()
-        if not heads or not (same or (catalog.linear_heads(parent) and catalog.linear_heads(child))):
+        """Copies layer by layer if both have the same layers. Otherwise each head gets the mean of the parent's."""
+        parent_layers, child_layers = _linear_layers(parent, None), _linear_layers(child, skipped)
+        head_names = [name for name, layer in parent_layers.items() if layer.out_features == len(parent.class_names)]
+        same_layers = type(parent) is type(child) and parent_layers.keys() == child_layers.keys()
+        if not head_names or not (same_layers or (catalog.linear_heads(parent) and catalog.linear_heads(child))):
             raise UserError(f"The head of {self._run} does not fit {type(child).__name__}. Train with its algorithm.")
-        rows = {
-            label: parent.class_names.index(n) for label, n in enumerate(child.class_names) if n in parent.class_names
-        }
-        if new := [name for label, name in enumerate(child.class_names) if label not in rows]:
-            (info if rows else warn)(f"Classes that {self._run} lacks, and that are added: {examples(new)}.")
-        for name, layer in ours.items():
-            if same and name not in heads:
-                layer.load_state_dict(theirs[name].state_dict())
-            elif same or layer in catalog.linear_heads(child):
-                sources = [theirs[name]] if same else catalog.linear_heads(parent)
-                _take_rows(layer.weight, [source.weight for source in sources], rows)
-                if layer.bias is not None:
-                    zeros = torch.zeros(len(parent.class_names))
-                    _take_rows(layer.bias, [zeros if one.bias is None else one.bias for one in sources], rows)
+        parent_rows = self._match_classes(parent.class_names, child.class_names)
+        for name, layer in child_layers.items():
+            if same_layers and name in head_names:
+                _copy_head(layer, [parent_layers[name]], parent_rows)
+            elif same_layers:
+                layer.load_state_dict(parent_layers[name].state_dict())
+            elif layer in catalog.linear_heads(child):
+                _copy_head(layer, catalog.linear_heads(parent), parent_rows)
 
-    def described(
-        self, dataset: MultipleDomainDataset, splits: Sequence[Split], own: RunInfo, targets: Sequence[int]
+    def _match_classes(self, parent_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
+        """Returns the parent's label for each label whose class it has, and reports the other classes."""
+        parent_labels = {name: label for label, name in enumerate(parent_classes)}
+        matched = {label: parent_labels[name] for label, name in enumerate(classes) if name in parent_labels}
+        new_classes = [name for name in classes if name not in parent_labels]
+        if new_classes:
+            report = log.info if matched else log.warn
+            report(f"Classes that {self._run} lacks, and that are added: {examples(new_classes)}.")
+        return matched
+
+    def describe(
+        self, dataset: MultipleDomainDataset, splits: Sequence[Split], names: Sequence[str], targets: Sequence[int]
     ) -> StartingModel:
-        run = self._saved["run"]
-        sources = [name for env, name in enumerate(run["domains"]) if env not in self._saved["args"]["test_envs"]]
-        sources = list(dict.fromkeys([*(run.get("init_from") or {}).get("sources", ()), *sources]))
-        met = np.concatenate([np.zeros(0, np.int64), *self._seen.values()]).view(np.uint64)
-        seen = {}
+        """Returns the domains that trained the parent, and the new run's targets that it has seen."""
+        header = RunHeader.of_model(self._saved)
+        earlier_sources = header.info.init_from.sources if header.info.init_from else []
+        sources = list(dict.fromkeys([*earlier_sources, *(header.info.domains[env] for env in header.sources)]))
+        source_keys = {name_key(name) for name in sources}
+        seen_digests = np.concatenate([np.zeros(0, np.int64), *self._seen_images.values()]).view(np.uint64)
+        seen_targets = {}
         for env in targets:
-            name, count = own.domains[env], 0
+            shared_images = 0
             if isinstance(dataset, ImageDataset):
-                count = int(np.isin(file_digests(dataset.index.domains[env])[splits[env].inner], met).sum())
-            if count or name_key(name) in map(name_key, sources):
-                seen[name] = count
-                warn(f"{self._run} was trained on {name}, so this run's score there is not that of an unseen domain.")
-        return StartingModel(sources, seen)
+                test_digests = file_digests(dataset.index.domains[env])[splits[env].inner]
+                shared_images = int(np.isin(test_digests, seen_digests).sum())
+            if shared_images or name_key(names[env]) in source_keys:
+                seen_targets[names[env]] = shared_images
+        return StartingModel(sources, seen_targets)
 
-    def with_own(self, seen: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {use: np.union1d(digests, self._seen.get(use, digests)) for use, digests in seen.items()}
+    def add_seen_images(self, seen_images: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the digests of the new run's images together with those that the parent has seen."""
+        return {use: np.union1d(digests, self._seen_images.get(use, digests)) for use, digests in seen_images.items()}
 
 
 def _linear_layers(algorithm: Algorithm, skipped: nn.Module | None) -> dict[str, nn.Linear]:
-    """Outside the backbone."""
-    outer = [module for module in algorithm.modules() if isinstance(module, Featurizer) or module is skipped]
-    inside = {part for module in outer for part in module.modules()}
-    return {name: m for name, m in algorithm.named_modules() if isinstance(m, nn.Linear) and m not in inside}
+    """Returns the linear layers outside the backbone and outside `skipped`, by name."""
+    excluded: set[nn.Module] = set()
+    for module in algorithm.modules():
+        if isinstance(module, Featurizer) or module is skipped:
+            excluded.update(module.modules())
+    layers = {name: module for name, module in algorithm.named_modules() if isinstance(module, nn.Linear)}
+    return {name: layer for name, layer in layers.items() if layer not in excluded}
 
 
-def _take_rows(own: Tensor, theirs: Sequence[Tensor], rows: dict[int, int]) -> None:
-    """A new class starts from the mean of the old ones, so that it wins no image before it has been learnt."""
-    mean = torch.stack(list(theirs)).mean(0)
-    own.copy_(mean.mean(0).expand_as(own))
-    own[list(rows)] = mean[list(rows.values())]
+def _copy_head(head: nn.Linear, parent_heads: Sequence[nn.Linear], parent_rows: dict[int, int]) -> None:
+    _copy_rows(head.weight, [parent.weight for parent in parent_heads], parent_rows)
+    if head.bias is not None:
+        biases = [torch.zeros(parent.out_features) if parent.bias is None else parent.bias for parent in parent_heads]
+        _copy_rows(head.bias, biases, parent_rows)
+
+
+def _copy_rows(tensor: Tensor, parent_tensors: Sequence[Tensor], parent_rows: dict[int, int]) -> None:
+    """Gives each class its row in the mean of the parent's tensors.
+
+    A new class starts from the mean of the old ones, so that it wins no image before it has been learnt.
+    """
+    mean = torch.stack(list(parent_tensors)).mean(0)
+    tensor.copy_(mean.mean(0).expand_as(tensor))
+    tensor[list(parent_rows)] = mean[list(parent_rows.values())]

@@ -14,6 +14,7 @@ from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones import hub_files
 from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
 from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs import migrate, versions
 from domainbed_ext.runs.versions import Format
 from domainbed_ext.utils import files
 
@@ -24,19 +25,25 @@ _REMEDY = (
 
 
 def save(path: Path, content: dict[str, Any], kind: Format) -> None:
+    """Writes a file atomically, with its format's version."""
     with files.atomic_file(path) as file:
         try:
             torch.save({"format_version": kind.version, **content}, file)
-        except RuntimeError as error:  # torch reports a full disk as its writer's own failure
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        except RuntimeError as error:
+            # torch reports a full disk as a failure of its own writer.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def load(path: Path, kind: Format) -> dict[str, Any]:
+    """Returns a file's content as it was stored. Raises UserError if it is damaged, or of a later version."""
     files.check_archive(path, _REMEDY)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, ValueError, struct.error) as error:
-        raise_if_out_of_memory(error)  # or a sound resume state would be deleted
+        # A sound resume state must not be deleted because memory was short.
+        raise_if_out_of_memory(error)
         raise Damaged(
             f"{path} is cut off or damaged, or is no checkpoint of domainbed_ext ({type(error).__name__}). {_REMEDY}"
         ) from None
@@ -46,8 +53,21 @@ def load(path: Path, kind: Format) -> dict[str, Any]:
     return content
 
 
+def load_model(path: Path) -> dict[str, Any]:
+    """Returns the content of a model file, in today's format."""
+    content = load(path, versions.MODEL)
+    if "model_dict" not in content:
+        raise UserError(f"{path} holds no model. Give a run's folder, or its {run_folder.SELECTED_MODEL}.")
+    return migrate.model(content)
+
+
+def load_resume_state(path: Path) -> dict[str, Any]:
+    """Returns a run's resume state, in today's format."""
+    return migrate.resume_state(load(path, versions.RESUME_STATE))
+
+
 def algorithm_of(saved: dict[str, Any]) -> Algorithm:
-    """From a model file's content. Its weights replace all, so no pretrained ones are fetched."""
+    """Builds the algorithm of a model file's content. The file has all weights, so no pretrained ones are fetched."""
     hparams, name = saved["model_hparams"], saved["args"]["algorithm"]
     arguments = tuple(saved["model_input_shape"]), saved["class_names"], saved["model_num_domains"]
     described = hub_files.described_by(hparams.get("backbone", ""), saved.get("backbone_config"))
@@ -66,7 +86,7 @@ def algorithm_of(saved: dict[str, Any]) -> Algorithm:
 
 
 def _algorithm_class(args: dict[str, Any]) -> type[Algorithm]:
-    """The run's plugins are named and not imported: opening a file must run no code that the file chooses."""
+    """Returns a saved run's algorithm class. Its plugins are not imported, because a file must not choose what runs."""
     try:
         return algorithms.get_algorithm_class(args["algorithm"])
     except UnknownName:

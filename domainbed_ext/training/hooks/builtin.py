@@ -1,10 +1,10 @@
 """The hooks of every run, in the order in which they must be called."""
 
-import math
 from typing import Any
 
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, selection, versions
+from domainbed_ext.runs import metrics, selection
+from domainbed_ext.runs.records import seconds_per_step
 from domainbed_ext.training import saved_files
 from domainbed_ext.training.trainer import Hook, Trainer
 from domainbed_ext.utils import log
@@ -12,7 +12,11 @@ from domainbed_ext.utils.progress import duration, progress
 
 
 class Checkpoints(Hook):
-    """The resume state is the commit point: what is written before it is new files, and what follows is derived."""
+    """Saves the models and the resume state.
+
+    A checkpoint counts once its resume state is written. Whatever is written before that goes into a new file, and
+    whatever comes after can be made again from the state. So a run that is killed at any moment can resume.
+    """
 
     def on_checkpoint(self, trainer: Trainer) -> None:
         args, folder, step = trainer.header.args, trainer.folder, trainer.step
@@ -22,8 +26,7 @@ class Checkpoints(Hook):
                 saved_files.save_model(saved_files.candidate_path(folder, step), trainer.parts, step, whole=False)
             if args.save_model_every_checkpoint:
                 saved_files.save_model(folder / f"model_step{step}.pkl", trainer.parts, step)
-        last = {"records": trainer.records[-1:], "earlier_records": len(trainer.records) - 1}
-        saved_files.save(folder / run_folder.RESUME_STATE, trainer.state_dict() | last, versions.RESUME_STATE)
+        saved_files.save_resume_state(folder, trainer.state_dict())
         saved_files.remove_candidates(folder, keep_step=selected_step)
 
     def on_end(self, trainer: Trainer) -> None:
@@ -36,15 +39,21 @@ class Checkpoints(Hook):
 
 
 class Records(Hook):
-    """Appends, so that a checkpoint's cost does not grow with those before it. A run resumes from either copy."""
+    """Appends each record to two files, so that a run can resume if either is damaged."""
+
+    _FILES = (run_folder.RESUME_RECORDS, run_folder.RECORDS)
 
     def on_start(self, trainer: Trainer) -> None:
-        for name in (run_folder.RESUME_RECORDS, run_folder.RECORDS) if trainer.records else ():
+        if not trainer.records:
+            return
+        # A killed run may have left either file a record short, or with half a line.
+        for name in self._FILES:
             run_folder.write_records(trainer.folder, trainer.header, trainer.records, name)
 
     def on_checkpoint(self, trainer: Trainer) -> None:
-        for name in (run_folder.RESUME_RECORDS, run_folder.RECORDS):
-            if len(trainer.records) == 1:  # an attempt that could not be resumed may have left its own
+        for name in self._FILES:
+            # An attempt that could not be resumed may have left its own records.
+            if len(trainer.records) == 1:
                 (trainer.folder / name).unlink(missing_ok=True)
             run_folder.append_record(trainer.folder, trainer.header, trainer.records[-1], name)
 
@@ -53,40 +62,47 @@ class Records(Hook):
 
 
 class Progress(Hook):
+    """Shows a progress bar, and logs a line for each checkpoint."""
+
     TRANSIENT = ("_bar",)
+
+    def __init__(self) -> None:
+        self._bar: Any = None
 
     def on_start(self, trainer: Trainer) -> None:
         if trainer.records:
             log.info(f"Resuming after step {trainer.step:,}.")
         self._open_bar(trainer)
 
-    def _open_bar(self, trainer: Trainer) -> None:
-        self._bar = progress("Training", " steps", total=trainer.header.steps, initial=trainer.step + 1)
-
     def on_step(self, trainer: Trainer, values: dict[str, Any]) -> None:
         self._bar.update()
 
     def on_checkpoint(self, trainer: Trainer) -> None:
-        record, steps = trainer.records[-1], trainer.header.steps
-        metric = metrics.get_metric(trainer.header.args.metric)
-        (score,) = selection.validation_scores(trainer.header, [record], metric.name)
-        steps_left = steps - 1 - trainer.step
-        scorings_left = math.ceil(steps_left / trainer.parts.checkpoint_freq)
-        left = steps_left * record["step_time"] + scorings_left * record["eval_time"]
-        loss = f"  loss {record['loss']:.4f}" if "loss" in record else ""
-        # The first step includes start-up work, and says little about the rest.
-        estimate = f"  {duration(left)} left" if trainer.step and steps_left else ""
         self._bar.clear()
-        log.info(
-            f"step {trainer.step:>{len(str(steps))}}/{steps}{loss}  source validation {metric.text(score)}{estimate}"
-        )
-        if not trainer.step:  # or the bar would take the first scoring for the time of a step
+        log.info(_checkpoint_line(trainer))
+        # The bar starts again, so that it does not take the first scoring for the time of a step.
+        if trainer.step == 0:
             self._bar.close()
             self._open_bar(trainer)
 
     def on_exit(self, trainer: Trainer) -> None:
-        self.on_end(trainer)
-
-    def on_end(self, trainer: Trainer) -> None:
-        if hasattr(self, "_bar"):
+        if self._bar is not None:
             self._bar.close()
+
+    def _open_bar(self, trainer: Trainer) -> None:
+        self._bar = progress("Training", " steps", total=trainer.header.steps, initial=trainer.step + 1)
+
+
+def _checkpoint_line(trainer: Trainer) -> str:
+    """Returns a line with the step, the loss, the source validation score and the time left."""
+    record, steps = trainer.records[-1], trainer.header.steps
+    metric = metrics.get_metric(trainer.header.args.metric)
+    (score,) = selection.validation_scores(trainer.header, [record], metric.name)
+    items = [f"step {trainer.step:>{len(str(steps))}}/{steps}"]
+    if "loss" in record:
+        items.append(f"loss {record['loss']:.4f}")
+    items.append(f"source validation {metric.text(score)}")
+    steps_left, seconds = steps - 1 - trainer.step, seconds_per_step(trainer.records)
+    if steps_left and seconds is not None:
+        items.append(f"{duration(steps_left * seconds)} left")
+    return "  ".join(items)

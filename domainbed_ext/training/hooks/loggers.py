@@ -13,7 +13,10 @@ from domainbed_ext.utils import log
 
 
 class Logger(Hook):
-    """It writes before the checkpoint does, so a kill repeats a point and never loses one."""
+    """Sends each record to a logging library. Subclasses write `open`, `write` and `close`.
+
+    A record is sent before its checkpoint is saved, so a killed run may repeat a point but never loses one.
+    """
 
     TRANSIENT = ("_client", "_failed")
 
@@ -24,6 +27,7 @@ class Logger(Hook):
         self._failed = False
 
     def open(self, trainer: Trainer, first_step: int) -> Any:
+        """Returns the library's client, which will get the points from `first_step` on."""
         raise NotImplementedError
 
     def write(self, step: int, values: dict[str, float]) -> None:
@@ -34,28 +38,29 @@ class Logger(Hook):
 
     def on_start(self, trainer: Trainer) -> None:
         unsent = trainer.records[self.logged :]
-        with self._harmless(trainer):
+        with self._isolated(trainer):
             self._client = self.open(trainer, unsent[0]["step"] if unsent else trainer.step + 1)
         self.on_checkpoint(trainer)
 
     def on_checkpoint(self, trainer: Trainer) -> None:
         if self._failed:
             return
-        with self._harmless(trainer):
+        with self._isolated(trainer):
             for record in trainer.records[self.logged :]:
                 (score,) = selection.validation_scores(trainer.header, [record], trainer.header.args.metric)
-                numbers = {name: v for name, v in record.items() if isinstance(v, int | float) and name != "step"}
+                numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+                del numbers["step"]
                 self.write(record["step"], numbers | {"source_validation": score})
                 self.logged += 1
 
     def on_exit(self, trainer: Trainer) -> None:
         if self._client is not None:
-            with self._harmless(trainer):
+            with self._isolated(trainer):
                 self.close(finished=trainer.step == trainer.header.steps - 1)
 
     @contextmanager
-    def _harmless(self, trainer: Trainer) -> Iterator[None]:
-        """A library neither ends the run nor moves its random state."""
+    def _isolated(self, trainer: Trainer) -> Iterator[None]:
+        """Keeps the library from ending the run, or from changing its random state."""
         before = random_state.capture_random_state(trainer.device)
         try:
             yield
@@ -91,7 +96,7 @@ class WeightsAndBiases(Logger):
     def open(self, trainer: Trainer, first_step: int) -> Any:
         import wandb
 
-        args, info = trainer.header.args, trainer.parts.info
+        args, info = trainer.header.args, trainer.header.info
         targets = ", ".join(info.domains[env] for env in args.test_envs) or "none"
         return wandb.init(
             project=os.environ.get("WANDB_PROJECT", "domainbed_ext"),

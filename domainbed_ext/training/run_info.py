@@ -1,0 +1,78 @@
+"""Gathers the facts for a new run's header."""
+
+import torch
+
+from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.loader.batches import RunData
+from domainbed_ext.runs import versions
+from domainbed_ext.runs.header import RunInfo
+from domainbed_ext.runs.identity import Data
+from domainbed_ext.training import fingerprints
+from domainbed_ext.training.config import DomainList, RunConfig
+from domainbed_ext.training.speed import devices, feature_cache
+from domainbed_ext.training.warm_start import Parent
+from domainbed_ext.version import __version__
+
+
+def describe(
+    config: RunConfig,
+    domains: DomainList,
+    dataset: MultipleDomainDataset,
+    data_fingerprints: Data,
+    data: RunData,
+    algorithm: Algorithm,
+    parent: Parent | None,
+) -> RunInfo:
+    """Returns what is known about a run before its first step. `RunContext` adds the speed settings and the lineage."""
+    args, splits = config.args, data.splits
+    source_splits = {domains.names[env]: split for env, split in enumerate(splits) if env not in args.test_envs}
+    seeded_sources = [name for name, split in source_splits.items() if split.stand_in_holdout]
+    index = dataset.index if isinstance(dataset, ImageDataset) else None
+    copied_counts, unseen_classes = overlap.of_targets(index, splits, args.test_envs) if index else ([], [])
+    plugin_code = fingerprints.imported_code(config)
+    return RunInfo(
+        format_version=versions.RECORDS.version,
+        package_version=__version__,
+        title=domains.title,
+        environments=list(domains.short_names),
+        domains=list(domains.names),
+        counts=data.counts,
+        validation_counts=[len(split.out) for split in splits],
+        inner_counts=[len(split.inner) for split in splits],
+        copied_counts=copied_counts,
+        unseen_classes=unseen_classes,
+        fingerprint=data_fingerprints.content,
+        size_fingerprint=data_fingerprints.sizes,
+        stand_in_holdout=max(split.stand_in_holdout for split in splits),
+        stand_in_domains=seeded_sources if len(seeded_sources) < len(source_splits) else [],
+        split_passed_over=index is not None and index.split_passed_over,
+        grouped=index is not None and any(domain.groups is not None for domain in index.domains),
+        not_validated={name: list(split.not_validated) for name, split in source_splits.items() if split.not_validated},
+        not_trained={name: list(split.not_trained) for name, split in source_splits.items() if split.not_trained},
+        left_out_of_sources=sum(split.left_out for split in splits),
+        backbone=config.backbone,
+        trained_parameters=_trained_parameters(algorithm),
+        # A derived run has no network until its parents are loaded.
+        cached_prefix=not args.parents and feature_cache.is_cached(algorithm, dataset, config.hparams),
+        restyled=list(getattr(algorithm, "aligned_stages", [])),
+        min_sources=algorithm.MIN_SOURCES,
+        steps=config.steps,
+        default_steps=config.default_steps,
+        gradient_steps=config.gradient_steps,
+        checkpoint_freq=config.checkpoint_freq,
+        chosen=sorted(config.setting.chosen),
+        drawn=sorted(config.setting.drawn or ()),
+        device=devices.describe(data.device),
+        precision="fp32",
+        speed={},
+        plugin_source=plugin_code.digest,
+        plugin_modules=plugin_code.modules,
+        lineage=None,
+        init_from=parent.describe(dataset, splits, domains.names, args.test_envs) if parent else None,
+    )
+
+
+def _trained_parameters(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
