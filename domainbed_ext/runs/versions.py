@@ -43,7 +43,8 @@ RECORDS = Format(3)
 MODEL = Format(3)
 RESUME_STATE = Format(3)
 # Version 2 lists each row's folders. Version 3 adds derived rows, halving, single sources and folds.
-PLAN = Format(3)
+# Version 4 stores typed options in place of the command line.
+PLAN = Format(4)
 # Version 2 adds tables with no dataset, lengths in gradient steps or epochs, and `recommend`. Version 3: as plans.
 # In version 4 all rows of a trial share their seed.
 RECIPE = Format(4)

@@ -30,7 +30,7 @@ def describe(
     source_splits = {domains.names[env]: split for env, split in enumerate(splits) if env not in args.test_envs}
     seeded_sources = [name for name, split in source_splits.items() if split.stand_in_holdout]
     index = dataset.index if isinstance(dataset, ImageDataset) else None
-    copied_counts, unseen_classes = overlap.of_targets(index, splits, args.test_envs) if index else ([], [])
+    copied_counts, unseen_classes = ([], []) if index is None else overlap.of_targets(index, splits, args.test_envs)
     plugin_code = fingerprints.imported_code(config)
     return RunInfo(
         format_version=versions.RECORDS.version,

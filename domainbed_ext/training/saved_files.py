@@ -37,7 +37,7 @@ def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -
 
 
 def complete_model(candidate: Path, path: Path, context: RunContext) -> None:
-    """Writes a candidate's model to `path`, with the frozen weights that it lacks. Raises Damaged if it does not load."""
+    """Writes a candidate's model to `path`, with the frozen weights added. Raises Damaged if it does not load."""
     content = load(candidate, versions.MODEL)
     frozen_names = frozen.state_names(context.algorithm)
     for name, tensor in context.algorithm.state_dict().items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.splits import split_domain
-from domainbed_ext.sweeping.planning.planner import Planner
+from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.utils.seeding import seed_hash
 from tests.support.helpers import ROOT, SHARED, command, needs_shared, unpack_shared
@@ -36,7 +36,8 @@ def test_draws():
 
 
 def test_job_folders():
-    plan = Planner(Request([], ["PACS"], ["ERM"], train={"data_dir": "data"}, search={"n_hparams": 1})).from_flags()
+    request = Request.of({"datasets": ["PACS"], "algorithms": ["ERM"], "data_dir": "data", "n_hparams": 1})
+    (plan,), _ = make_plans(request)
     cases = expected("jobs")
     assert 0 < len(cases) <= len(plan.jobs) == 30
     for job, case in zip(plan.jobs, cases, strict=False):
