@@ -42,13 +42,15 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
         from domainbed_ext.training import warm_start  # imports torch
 
         args.hparams = hparam.format_overrides(warm_start.inherited(args.init_from, args.dataset, args.overrides))
+    domains = datasets.list_domains(args.dataset, args.data_dir, args.overrides)
     # DomainBed's README spells the flag `--test_env`.
     targets = test_envs if test_env is None else test_env
     if targets is None:
-        has_several_domains = datasets.num_environments(args.dataset, args.data_dir, args.overrides) > 1
-        targets = [0] if has_several_domains else []
-    args.test_envs = datasets.resolve_test_envs(args.dataset, args.data_dir, targets, args.overrides)
+        targets = [0] if len(domains.names) > 1 else []
+    args.test_envs = domains.resolve_targets(targets)
     args.check()
-    from domainbed_ext.training import session  # imports torch
+    # These import torch, which a command that is refused need not wait for.
+    from domainbed_ext.training import session
+    from domainbed_ext.training.config import RunConfig
 
-    return session.train(args)
+    return session.train_checked(RunConfig.of(args).with_domains(domains))

@@ -63,24 +63,29 @@ class _Format1(msgspec.Struct):
 def run_info(stored: dict[str, Any], args: TrainArgs, hparams: Hparams) -> dict[str, Any]:
     """Returns the `run` key of a stored header with all of today's fields."""
     info = ABSENT_FIELDS | {name: value for name, value in stored.items() if value is not None}
+    if not info.keys() >= {"speed", "chosen", "inner_counts"}:
+        info = _inferred_fields(info, args, hparams) | info
     if info["format_version"] == 1:
-        info = _from_format_1(info, args, hparams)
+        _reinterpret_format_1(info, args, hparams)
     return info
 
 
-def _from_format_1(info: dict[str, Any], args: TrainArgs, hparams: Hparams) -> dict[str, Any]:
+def _inferred_fields(info: dict[str, Any], args: TrainArgs, hparams: Hparams) -> dict[str, Any]:
+    """Returns the fields that format 2 added and that follow from the rest of a header."""
     recorded = msgspec.convert(info, _Format1)
-    is_official = hparams.get("split") == "official"
     # The speed settings were hyperparameters, and were never left to autotuning.
     speed = {name: hparams[name] for name in SPEED_SPACE if name in hparams}
     # A run that moved to another device recorded its precision as "bf16, then fp32".
     speed |= {"precision": recorded.precision.rpartition(" ")[2], "reason": "as the run began"}
-    inferred = {
+    return {
         "speed": speed,
         "chosen": [*args.overrides, "checkpoint_freq"],
-        "inner_counts": _inner_counts(recorded, args, is_official),
+        "inner_counts": _inner_counts(recorded, args, is_official=hparams.get("split") == "official"),
     }
-    info = inferred | info
+
+
+def _reinterpret_format_1(info: dict[str, Any], args: TrainArgs, hparams: Hparams) -> None:
+    is_official = hparams.get("split") == "official"
     # The one fingerprint covered only the classes and the files' sizes.
     info["size_fingerprint"] = info["size_fingerprint"] or info["fingerprint"]
     info["fingerprint"] = None
@@ -90,7 +95,6 @@ def _from_format_1(info: dict[str, Any], args: TrainArgs, hparams: Hparams) -> d
     may_have_stood_in = is_official and (args.dataset == "OfficeHome" or not is_built_in)
     if info["stand_in_holdout"] is None and not may_have_stood_in:
         info["stand_in_holdout"] = 0.0
-    return info
 
 
 def _inner_counts(recorded: _Format1, args: TrainArgs, is_official: bool) -> list[int | None]:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.algorithms.addons import bookkeeping
+from domainbed_ext.algorithms.addons import averages
 from domainbed_ext.training.setup import RunContext
 
 # As in the code of SWAD's authors.
@@ -34,5 +34,5 @@ def estimate_statistics(context: RunContext, algorithm: Algorithm, batches: int)
 
 def estimate_for_swad(context: RunContext) -> None:
     """Gives SWAD's last average its own statistics."""
-    with bookkeeping.weights(context.algorithm, averaged=True):
+    with averages.averaged_weights(context.algorithm):
         estimate_statistics(context, context.algorithm, min(_SWAD_BATCHES, context.header.steps))

@@ -10,7 +10,7 @@ import torch
 from domainbed_ext import algorithms, datasets, hparams_registry, plugins
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.algorithms.addons import catalog
-from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.datasets import DomainList, MultipleDomainDataset
 from domainbed_ext.datasets.loader import source_sampling
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
@@ -24,13 +24,6 @@ from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.seeding import seed_hash
 
 _SAMPLES_IN_A_DIGEST = 32
-
-
-@dataclass(frozen=True)
-class DomainList:
-    names: list[str]
-    short_names: list[str]
-    title: str
 
 
 @dataclass(frozen=True)
@@ -80,12 +73,12 @@ class RunConfig:
         plugins.load(args.plugins)
         args.check()
         config = cls.of(args)
-        datasets.resolve_test_envs(args.dataset, args.data_dir, args.test_envs, config.overrides)
-        return config.with_domains(config.list_domains())
+        domains = config.list_domains()
+        domains.resolve_targets(args.test_envs)
+        return config.with_domains(domains)
 
     def list_domains(self) -> DomainList:
-        found, root = self.dataset_class.configured(self.overrides), self.args.data_dir
-        return DomainList(found.domain_names(root), found.environments(root), found.title(root))
+        return datasets.list_domains(self.args.dataset, self.args.data_dir, self.overrides)
 
     def with_domains(self, domains: DomainList) -> "RunConfig":
         """Returns these settings with the data's domains. Raises UserError if too few sources are left."""

@@ -3,14 +3,14 @@
 import torch
 
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.header import RunInfo
 from domainbed_ext.runs.identity import Data
 from domainbed_ext.training import fingerprints
-from domainbed_ext.training.config import DomainList, RunConfig
+from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache
 from domainbed_ext.training.warm_start import Parent
 from domainbed_ext.version import __version__

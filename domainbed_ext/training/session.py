@@ -69,7 +69,7 @@ class TrainResult:
             lines.append(f"Target domain {name}: test {metric.title} {text}.")
         if not self.scores:
             lines.append(
-                f"No domain was held out, so there is no test {metric.title}. The validation score says nothing "
+                f"No domain was held out, so there is no test {metric.title}. The validation score is no evidence "
                 "about a new site."
             )
         return "\n".join(lines)

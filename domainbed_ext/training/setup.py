@@ -1,5 +1,6 @@
 """Sets up a run: from its settings to its dataset, its algorithm and its header. Each is built once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -209,7 +210,7 @@ def _too_little_memory(
     return UserError(with_other_causes(str(advice), error))
 
 
-def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: list[str]) -> None:
+def _check_splits(args: TrainArgs, splits: list[Split], sources: list[int], names: Sequence[str]) -> None:
     """Raises UserError if the splits leave nothing to train on, to test on or to select by."""
     for name, split in zip(names, splits, strict=True):
         if not len(split.inner):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.algorithms.addons import bookkeeping, catalog
+from domainbed_ext.algorithms.addons import averages, layers
 from domainbed_ext.algorithms.derived import Derived, Soup
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images.digests import file_digests
@@ -88,21 +88,21 @@ class Parent:
         parent = torch_files.algorithm_of(self._saved)
         if isinstance(parent, Soup):
             parent = parent.members[0]
-        if isinstance(parent, Derived) or len(catalog.trained_featurizers(parent)) != 1:
+        if isinstance(parent, Derived) or len(layers.trained_featurizers(parent)) != 1:
             raise UserError(f"{self._run} is not one network with a featurizer, so no run can start from it.")
-        bookkeeping.adopt_average(parent)
+        averages.adopt_average(parent)
         child = config.build_algorithm(dataset, pretrained=not config.args.init_from)
-        average = bookkeeping.average_of(child)
+        average = averages.average_of(child)
         # With "keep_head", the backbone has already been loaded from "weights".
         if config.args.init_from:
             self._copy_backbone(parent, child)
         self._copy_heads(parent, child, skipped=average)
         if average is not None:
-            torch._foreach_copy_(float_tensors(average.model), float_tensors(bookkeeping.online_model(child)))
+            torch._foreach_copy_(float_tensors(average.model), float_tensors(averages.online_model(child)))
         return child
 
     def _copy_backbone(self, parent: Algorithm, child: Algorithm) -> None:
-        weights = catalog.trained_featurizers(parent)[0].network.state_dict()
+        weights = layers.trained_featurizers(parent)[0].network.state_dict()
         try:
             for module in child.modules():
                 if isinstance(module, Featurizer):
@@ -116,7 +116,7 @@ class Parent:
         parent_layers, child_layers = _linear_layers(parent, None), _linear_layers(child, skipped)
         head_names = [name for name, layer in parent_layers.items() if layer.out_features == len(parent.class_names)]
         same_layers = type(parent) is type(child) and parent_layers.keys() == child_layers.keys()
-        if not head_names or not (same_layers or (catalog.linear_heads(parent) and catalog.linear_heads(child))):
+        if not head_names or not (same_layers or (layers.linear_heads(parent) and layers.linear_heads(child))):
             raise UserError(f"The head of {self._run} does not fit {type(child).__name__}. Train with its algorithm.")
         parent_rows = self._match_classes(parent.class_names, child.class_names)
         for name, layer in child_layers.items():
@@ -124,8 +124,8 @@ class Parent:
                 _copy_head(layer, [parent_layers[name]], parent_rows)
             elif same_layers:
                 layer.load_state_dict(parent_layers[name].state_dict())
-            elif layer in catalog.linear_heads(child):
-                _copy_head(layer, catalog.linear_heads(parent), parent_rows)
+            elif layer in layers.linear_heads(child):
+                _copy_head(layer, layers.linear_heads(parent), parent_rows)
 
     def _match_classes(self, parent_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
         """Returns the parent's label for each label whose class it has, and reports the other classes."""
@@ -167,8 +167,8 @@ def _linear_layers(algorithm: Algorithm, skipped: nn.Module | None) -> dict[str,
     for module in algorithm.modules():
         if isinstance(module, Featurizer) or module is skipped:
             excluded.update(module.modules())
-    layers = {name: module for name, module in algorithm.named_modules() if isinstance(module, nn.Linear)}
-    return {name: layer for name, layer in layers.items() if layer not in excluded}
+    linear = {name: module for name, module in algorithm.named_modules() if isinstance(module, nn.Linear)}
+    return {name: layer for name, layer in linear.items() if layer not in excluded}
 
 
 def _copy_head(head: nn.Linear, parent_heads: Sequence[nn.Linear], parent_rows: dict[int, int]) -> None:
