@@ -1,4 +1,4 @@
-"""A transformer's last block, computed for the class token alone where nothing else of it is read.
+"""Computes a transformer's last block for the class token alone, where nothing else of that block is read.
 
 With one query, the key and value projections can be applied to that query and to the attention's result, and not to
 every token. Shapes: B images, T tokens, D features, H heads of width E.
@@ -17,7 +17,7 @@ from domainbed_ext.networks.backbones.hub import HubNetwork, WholeHubNetwork
 
 
 class _Layout(NamedTuple):
-    """A block's submodules: the norm and the attention, what follows that, and the second residual branch."""
+    """Names a block's submodules: the norm, the attention, what follows that, and the second residual branch."""
 
     norm: str
     attention: str
@@ -45,21 +45,24 @@ _LAYOUTS = {
 
 
 def shorten_last_block(network: Any) -> None:
-    """Does nothing to a network whose structure is not known to allow it."""
-    if isinstance(network, HubNetwork):
-        if network.pool is not None or isinstance(network, WholeHubNetwork):
-            return
-        block: Any = network.blocks[-1].layer
-        if type(block).__name__ not in _LAYOUTS:
-            return
-        attention = block.get_submodule(_LAYOUTS[type(block).__name__].attention)
-        if getattr(attention, "attention_dropout", getattr(attention, "dropout", 0)):
-            return
+    """Makes the last block compute the class token alone, if the network's structure is known to allow that."""
+    if _is_plain_hub_vit(network):
+        block = network.blocks[-1].layer
     elif _is_plain_timm_vit(network):
         block = network.blocks[-1]
     else:
         return
     block.forward = functools.partial(_class_token_alone, block)
+
+
+def _is_plain_hub_vit(network: Any) -> bool:
+    if not isinstance(network, HubNetwork) or isinstance(network, WholeHubNetwork) or network.pool is not None:
+        return False
+    block: Any = network.blocks[-1].layer
+    if type(block).__name__ not in _LAYOUTS:
+        return False
+    attention = block.get_submodule(_LAYOUTS[type(block).__name__].attention)
+    return not getattr(attention, "attention_dropout", getattr(attention, "dropout", 0))
 
 
 def _is_plain_timm_vit(network: Any) -> bool:
@@ -71,14 +74,14 @@ def _is_plain_timm_vit(network: Any) -> bool:
     block = network.blocks[-1]
     if not (is_timms(block, "Block") and is_timms(block.attn, "Attention") and isinstance(block.norm1, nn.LayerNorm)):
         return False
-    others = [
-        part for name, part in block.attn.named_children() if name not in ("qkv", "proj", "attn_drop", "proj_drop")
-    ]
-    return block.norm1.bias is not None and not block.attn.attn_drop.p and all(type(p) is nn.Identity for p in others)
+    for name, part in block.attn.named_children():
+        if name not in ("qkv", "proj", "attn_drop", "proj_drop") and type(part) is not nn.Identity:
+            return False
+    return block.norm1.bias is not None and not block.attn.attn_drop.p
 
 
 def _class_token_alone(block: nn.Module, tokens: Tensor, mask: None = None) -> Tensor:
-    """(B, T, D) to (B, 1, D)."""
+    """Returns the block's output for the first token: (B, 1, D) from (B, T, D)."""
     layout = _LAYOUTS[type(block).__name__]
     attended = _attend(tokens, block.get_submodule(layout.norm), block.get_submodule(layout.attention))
     token = tokens[:, :1] + _through(block, layout.after_attention, attended)
@@ -86,6 +89,7 @@ def _class_token_alone(block: nn.Module, tokens: Tensor, mask: None = None) -> T
 
 
 def _attend(tokens: Tensor, norm: Any, attention: Any) -> Tensor:
+    """Returns what the first token's attention gives before the output projection, as (B, 1, D)."""
     (query_weight, query_bias), (key_weight, _), (value_weight, value_bias) = _projections(attention)
     width = attention.head_dim
     # The norm's scale and shift come later, so that no gradient flows back to all the tokens from frozen blocks.
@@ -95,11 +99,13 @@ def _attend(tokens: Tensor, norm: Any, attention: Any) -> Tensor:
     probe = torch.einsum("bhe,hed->bhd", query, key_weight.unflatten(0, (-1, width))) * norm.weight * width**-0.5
     mixed = (probe @ standard.mT).softmax(2) @ standard * norm.weight + norm.bias
     values = torch.einsum("bhd,hed->bhe", mixed, value_weight.unflatten(0, (-1, width))).flatten(1)
-    return (values if value_bias is None else values + value_bias)[:, None]
+    if value_bias is not None:
+        values = values + value_bias
+    return values[:, None]
 
 
 def _projections(attention: Any) -> list[tuple[Tensor, Any]]:
-    """The weight and the bias of the queries, the keys and the values."""
+    """Returns the weight and the bias of the queries, the keys and the values."""
     if not hasattr(attention, "qkv"):
         return [(adapters.weight(part), part.bias) for part in (attention.q_proj, attention.k_proj, attention.v_proj)]
     biases = [None] * 3 if attention.qkv.bias is None else attention.qkv.bias.chunk(3)

@@ -1,8 +1,8 @@
-"""Images to features, and features to class scores."""
+"""The featurizer, from images to features, and the classifier, from features to class scores."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from domainbed_ext import hparam
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
-from domainbed_ext.networks import class_token, cut, frozen
+from domainbed_ext.networks import class_token, frozen
 from domainbed_ext.networks.backbones import build, hub, hub_files
+from domainbed_ext.networks.cut import Cut, freeze
 from domainbed_ext.utils import extras, limits
 
 Backbone = Callable[[Tensor], Tensor]
@@ -29,35 +30,52 @@ SPACE: Space = {
     "train_last_blocks": Hparam(None, kind=int, low=0),
     "lora_rank": Hparam(0, low=0, high=limits.LORA_RANK),
 }
-# Of a backbone that trains only in part. They need no more to fit, and it keeps a run on a CPU short.
-_STEPS_OF_A_PART = 1001
-# The partly frozen backbone that was built last, with its cut and its number of features, for a worker's next job.
-_last_frozen: dict[object, tuple[nn.Module, cut.Cut | None, int]] = {}
+# A backbone that trains only in part needs no more steps to fit, and this keeps a run on a CPU short.
+_STEPS_IF_PARTLY_FROZEN = 1001
+
+
+class _BuiltBackbone(NamedTuple):
+    network: nn.Module
+    cut: Cut | None
+    n_outputs: int
+
+
+# The partly frozen backbone that was built last, under all that it depends on. A worker's next job copies it.
+_last_frozen: dict[object, _BuiltBackbone] = {}
 
 
 def context(hparams: Hparams, side: int, dataset: str = "", n_steps: int = Context.n_steps) -> Context:
-    """What the defaults depend on."""
+    """Returns the facts about a run on which the defaults of its hyperparameters depend."""
     hparams = hparam.defaults(SPACE) | hparams
-    name, blocks = build.chosen_name(hparams, side), hparams["train_last_blocks"]
+    name, trains = build.chosen_name(hparams, side), _trained_part(hparams)
+    trains_all = trains == "all"
+    is_transformer = build.is_transformer(name)
+    # A whole timm transformer trains at the same settings as a ResNet.
+    as_in_papers = trains_all and not (is_transformer and hub_files.is_hub(name))
+    steps = n_steps if trains_all else min(n_steps, _STEPS_IF_PARTLY_FROZEN)
+    is_pretrained_resnet = trains_all and hparams["weights"] != build.RANDOM_WEIGHTS and build.is_resnet(name)
+    is_small = name in build.SMALL_NETWORKS
+    return Context(dataset, is_small, steps, trains, is_transformer, as_in_papers, is_pretrained_resnet)
+
+
+def _trained_part(hparams: Hparams) -> str:
+    blocks = hparams["train_last_blocks"]
     if hparams["lora_rank"]:
         extras.require("lora", '"lora_rank"')
         if blocks == 0:
             raise UserError('"lora_rank" puts adapters on the blocks that train, and "train_last_blocks" is 0.')
-    trains = "adapters" if hparams["lora_rank"] else "all" if blocks is None else "blocks" if blocks else "heads"
-    transformer = build.is_transformer(name)
-    # All of a timm transformer trains at the usual settings, as stored runs did.
-    as_in_papers = trains == "all" and not (transformer and hub_files.is_hub(name))
-    steps = n_steps if trains == "all" else min(n_steps, _STEPS_OF_A_PART)
-    resnet = trains == "all" and hparams["weights"] != build.RANDOM_WEIGHTS and build.is_resnet(name)
-    return Context(dataset, name in build.SMALL_NETWORKS, steps, trains, transformer, as_in_papers, resnet)
+        return "adapters"
+    if blocks is None:
+        return "all"
+    return "blocks" if blocks else "heads"
 
 
 class Featurizer(nn.Module):
     """A backbone without its classifier. Features leave it in full precision.
 
     Args:
-        input_shape: Of one image: channels, height and width.
-        hparams: Those of the backbone, such as `backbone`, `weights` and `train_last_blocks`.
+        input_shape: One image's channels, height and width.
+        hparams: The hyperparameters of the backbone, such as `backbone`, `weights` and `train_last_blocks`.
 
     Attributes:
         n_outputs: The number of features.
@@ -84,16 +102,21 @@ class Featurizer(nn.Module):
         self.activation: nn.Module = nn.Identity()  # DomainBed's URM replaces it
         # training/speed/optimize.py sets this to run the network in a faster way.
         self.runner: Callable[[Backbone, Tensor], Tensor] | None = None
-        self.cut: cut.Cut | None = None
-        if not _has_fixed_frozen_blocks(self.name, hparams):
+        self.cut: Cut | None = None
+        build.warn_of_unused_settings(hparams, input_shape[-1])
+        if _has_fixed_frozen_blocks(self.name, hparams):
+            self._copy_last_frozen(hparams)
+        else:
             self._build(hparams)
-            return
+
+    def _copy_last_frozen(self, hparams: Hparams) -> None:
+        """Takes a copy of the backbone that was built last, and builds it first if that was another."""
         weights = build.describe(hparams | {"backbone": self.name})
-        key = weights, self.input_shape, hparams["train_last_blocks"], self.freeze_bn
+        key = self.name, weights, self.input_shape, hparams["train_last_blocks"], self.freeze_bn
         if key not in _last_frozen:
             _last_frozen.clear()
             self._build(hparams)
-            _last_frozen[key] = self.network, self.cut, self.n_outputs
+            _last_frozen[key] = _BuiltBackbone(self.network, self.cut, self.n_outputs)
         network, self.cut, self.n_outputs = _last_frozen[key]
         self.network = frozen.copy_on_write(network)
         self.train()
@@ -106,23 +129,26 @@ class Featurizer(nn.Module):
         if self.cut or hub_files.is_hub(self.name):
             class_token.shorten_last_block(self.network)
 
-    def _freeze(self, trained: int | None, lora_rank: int) -> None:
-        if trained and isinstance(self.network, hub.WholeHubNetwork):
+    def _freeze(self, trained_stages: int | None, lora_rank: int) -> None:
+        if trained_stages and isinstance(self.network, hub.WholeHubNetwork):
             raise UserError(
                 f'The blocks of {self.name} are not known, so it trains as a whole. Leave "train_last_blocks" out, or '
                 "set it to 0 to train the heads alone."
             )
         stages = self.stage_names()
-        trained = len(stages) if trained is None else trained
-        if not stages or trained > len(stages):
-            raise UserError(f'"train_last_blocks" is {trained}, and {self.name} has {len(stages)} blocks or stages.')
+        if trained_stages is None:
+            trained_stages = len(stages)
+        if not stages or trained_stages > len(stages):
+            raise UserError(
+                f'"train_last_blocks" is {trained_stages}, and {self.name} has {len(stages)} blocks or stages.'
+            )
         image = torch.randn(1, *self.input_shape, generator=torch.Generator().manual_seed(0))
-        self.cut = cut.make(self.network, stages, trained, lora_rank, image)
+        self.cut = freeze(self.network, stages, trained_stages, lora_rank, image)
         self.train()
 
     @property
     def backbone(self) -> Backbone:
-        """It takes images, or the output of the frozen blocks if there are any."""
+        """The network as a function of images, or of the frozen blocks' output if there are any."""
         return self.network if self.cut is None else functools.partial(self.cut.run, self.network)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -130,19 +156,26 @@ class Featurizer(nn.Module):
         return self.activation(self.dropout(features))
 
     def train(self, mode: bool = True) -> Self:
+        """Sets the mode. Frozen blocks stay in evaluation mode, and under `freeze_bn` so does all batch norm."""
+        if frozen.is_wholly_frozen(self.network) and not self.network.training:
+            # Every checkpoint changes the mode twice, and a frozen tower has hundreds of modules.
+            self.training = mode
+            for child in self.children():
+                if child is not self.network:
+                    child.train(mode)
+            return self
         super().train(mode)
         if mode and (self.freeze_bn or self.cut):
-            prefix = set(self.cut.prefix_modules if self.cut else ())
+            frozen_names = set(self.cut.frozen_modules if self.cut else ())
             for name, module in self.network.named_modules():
-                is_norm = isinstance(module, nn.BatchNorm2d)
-                if is_norm and (self.freeze_bn or frozen.is_frozen(module)):
+                if isinstance(module, nn.BatchNorm2d) and (self.freeze_bn or frozen.is_frozen(module)):
                     module.eval()
-                elif name in prefix:
+                elif name in frozen_names:
                     module.training = False
         return self
 
     def stage_names(self) -> list[str]:
-        """The network's submodules that each end a stage, in order."""
+        """Returns the names of the network's submodules that each end a stage, in order."""
         if hasattr(self.network, "STAGES"):
             return list(self.network.STAGES)  # type: ignore[arg-type]
         # timm lists a ResNet's stem before layer1.
@@ -150,7 +183,7 @@ class Featurizer(nn.Module):
         return [name for name in listed if name and name != "act1" and not name.startswith("stem")]
 
     def probe(self) -> Tensor:
-        """One blank image through the network, which changes nothing in it."""
+        """Returns the features of one blank image, and changes nothing in the network."""
         training = self.training
         try:
             with torch.no_grad():
@@ -169,12 +202,12 @@ def _has_fixed_frozen_blocks(name: str, hparams: Hparams) -> bool:
 
 
 def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) -> nn.Module:
-    """A head from features to class scores, as in DomainBed.
+    """Returns a head from features to class scores, as in DomainBed.
 
     Args:
         in_features: A featurizer's `n_outputs`.
         out_features: The number of classes.
-        is_nonlinear: Three layers in place of one.
+        is_nonlinear: Whether it has three layers in place of one.
 
     Examples:
         >>> Classifier(512, 7)(torch.rand(2, 512)).shape

@@ -1,4 +1,4 @@
-"""The two small networks, both trained from scratch."""
+"""The two small networks, which are trained from scratch."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class _FourBlocks(nn.Module):
+    """A network of four stages, with the two halves that timm's networks have."""
+
     STAGES = ("blocks.0", "blocks.1", "blocks.2", "blocks.3")
     blocks: nn.Sequential
 

@@ -1,1 +1,1 @@
-"""Turns an index of files into batches on the device, through a cache."""
+"""Turns a dataset into batches: the caches of images and features, the augmentation and the sampling."""

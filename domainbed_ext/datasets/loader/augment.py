@@ -1,6 +1,6 @@
-"""DomainBed's training transform for a whole batch: drawn on the host, applied on the device.
+"""DomainBed's training transform for a whole batch. Its random values are drawn on the host, and applied on the device.
 
-B images, cached as S x S squares whatever their original shape.
+In shapes, B is the number of images, and S the side of the squares as which they are cached.
 """
 
 import math
@@ -19,11 +19,11 @@ _CROP_ATTEMPTS = 10
 _CPU_CHUNK_PIXELS = 200_000
 # From this side up, a CPU gains more by skipping each image's unused passes than it loses in calls.
 _CPU_SINGLE_SIDE = 96
-_HUE = 3
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 
 
 def draw(random: np.random.Generator, original_sizes: np.ndarray) -> np.ndarray:
-    """One row of draws for each (width, height), distributed as torchvision's."""
+    """Returns one row of draws for each (width, height), distributed as torchvision's are."""
     count = len(original_sizes)
     draws = np.empty((count, GRAYSCALE + 1), np.float32)
     draws[:, BOX] = _draw_boxes(random, original_sizes) / np.tile(original_sizes, 2)
@@ -35,22 +35,22 @@ def draw(random: np.random.Generator, original_sizes: np.ndarray) -> np.ndarray:
 
 
 def _draw_boxes(random: np.random.Generator, sizes: np.ndarray) -> np.ndarray:
-    """In the originals' pixels: the first of ten attempts that fits, or else the largest central box."""
+    """Returns crop boxes in the originals' pixels: the first attempt that fits, or else the largest central box."""
     attempts = (len(sizes), _CROP_ATTEMPTS)
     area = sizes.prod(1, keepdims=True) * random.uniform(*CROP_AREA, attempts)
     ratio = np.exp(random.uniform(math.log(CROP_RATIO[0]), math.log(CROP_RATIO[1]), attempts))
     tried = np.sqrt(np.stack([area * ratio, area / ratio], axis=2)).round()
     fits = ((tried > 0) & (tried <= sizes[:, None])).all(2)
-    found = fits.any(1, keepdims=True)
+    any_fits = fits.any(1, keepdims=True)
     central = np.minimum(sizes, (sizes[:, ::-1] * [CROP_RATIO[1], 1 / CROP_RATIO[0]]).round())
-    extent = np.where(found, tried[np.arange(len(sizes)), fits.argmax(1)], central)
+    extent = np.where(any_fits, tried[np.arange(len(sizes)), fits.argmax(1)], central)
     slack = sizes - extent
-    corner = np.where(found, np.floor(random.random(sizes.shape) * (slack + 1)), slack // 2)
+    corner = np.where(any_fits, np.floor(random.random(sizes.shape) * (slack + 1)), slack // 2)
     return np.concatenate([corner, extent], axis=1)
 
 
 def augment(pixels: Tensor, draws: Tensor, side: int) -> Tensor:
-    """(B, S, S, 3) uint8 to (B, 3, side, side) in [0, 1]."""
+    """Augments (B, S, S, 3) uint8 pixels to (B, 3, side, side) images in [0, 1]."""
     images = pixels.permute(0, 3, 1, 2).contiguous().float()
     left, top, width, height = draws[:, BOX].unbind(1)
     rows = _resampling(top, height, pixels.shape[1], side) / 255
@@ -60,8 +60,8 @@ def augment(pixels: Tensor, draws: Tensor, side: int) -> Tensor:
     return _jitter(images, draws)
 
 
-def augment_one(pixels: Tensor, row: np.ndarray, side: int) -> Tensor:
-    """`augment` for one (S, S, 3) image on the host, where the draws can choose the operations."""
+def _augment_one(pixels: Tensor, row: np.ndarray, side: int) -> Tensor:
+    """Augments one (S, S, 3) image on the host, where the draws can choose which operations run."""
     left, top, width, height = row[BOX].tolist()
     # The second pass is the first on the transpose, since whole rows are what a CPU sums quickly.
     image = _resample_rows(pixels.flatten(1).float(), top, height, side, 1 / 255, flip=False)
@@ -71,12 +71,14 @@ def augment_one(pixels: Tensor, row: np.ndarray, side: int) -> Tensor:
         factor = float(row[FACTORS][operation])
         if operation == _HUE:
             images = _shift_hue(images, factor)
-        elif operation == 0:
+        elif operation == _BRIGHTNESS:
             images.mul_(factor).clamp_(0, 1)
         else:
-            towards = _gray(images).mean() if operation == 1 else _gray(images)
+            towards = _gray(images).mean() if operation == _CONTRAST else _gray(images)
             images.lerp_(towards, 1 - factor).clamp_(0, 1)
-    return (_gray(images).expand_as(images) if row[GRAYSCALE] else images)[0]
+    if row[GRAYSCALE]:
+        images = _gray(images).expand_as(images)
+    return images[0]
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -84,20 +86,21 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 
 def _resample_rows(rows: Tensor, start: float, extent: float, side: int, gain: float, flip: bool) -> Tensor:
-    """`_resampling` without its zeros: each output row is a weighted sum of a few input rows."""
+    """Applies the weights of `_resampling` without their zeros: each output row is a sum of a few input rows."""
     start, extent = start * len(rows), extent * len(rows)
     support = max(1.0, extent / side)
-    centres = start + (np.arange(side)[:: -1 if flip else 1, None] + 0.5) * (extent / side)
+    outputs = np.arange(side)[::-1] if flip else np.arange(side)
+    centres = start + (outputs[:, None] + 0.5) * (extent / side)
     taps = np.floor(centres + 0.5 - support).astype(np.int64) + np.arange(math.ceil(2 * support))
     weights = (1 - np.abs(taps + 0.5 - centres) / support).clip(0)
     weights *= np.abs(taps + 0.5 - start - extent / 2) < extent / 2 + 0.499
     weights *= gain / weights.sum(1, keepdims=True)
-    read = torch.from_numpy(taps.clip(0, len(rows) - 1))
-    return nn.functional.embedding_bag(read, rows, mode="sum", per_sample_weights=torch.from_numpy(weights).float())
+    indices = torch.from_numpy(taps.clip(0, len(rows) - 1))
+    return nn.functional.embedding_bag(indices, rows, mode="sum", per_sample_weights=torch.from_numpy(weights).float())
 
 
 def _resampling(start: Tensor, extent: Tensor, source: int, side: int) -> Tensor:
-    """(B, side, source) weights that crop one axis and resize it, with Pillow's antialiased bilinear filter."""
+    """Returns (B, side, source) weights that crop one axis and resize it with Pillow's antialiased bilinear filter."""
     start, extent = start[:, None, None] * source, extent[:, None, None] * source
     inputs = torch.arange(source, device=start.device) + 0.5
     outputs = start + (torch.arange(side, device=start.device)[:, None] + 0.5) * (extent / side)
@@ -108,7 +111,7 @@ def _resampling(start: Tensor, extent: Tensor, source: int, side: int) -> Tensor
 
 
 def _jitter(images: Tensor, draws: Tensor) -> Tensor:
-    """Colour jitter in each image's own order, then grayscale.
+    """Applies the colour jitter in each image's own order, and then grayscale.
 
     Brightness, contrast and saturation are one blend with different coefficients. Three blends before the
     costly hue shift and three after it, the unused ones being the identity, cover all 24 orders.
@@ -124,7 +127,7 @@ def _jitter(images: Tensor, draws: Tensor) -> Tensor:
 
 
 def _blend(images: Tensor, factors: Tensor) -> Tensor:
-    """At most one of each image's three factors differs from 1."""
+    """Applies brightness, contrast and saturation. At most one of an image's three factors may differ from 1."""
     brightness, contrast, saturation = factors[..., None, None, None].unbind(1)
     gray = _gray(images)
     towards = torch.addcmul((1 - contrast) * gray.mean((2, 3), keepdim=True), gray, 1 - saturation)
@@ -137,6 +140,7 @@ def _gray(images: Tensor) -> Tensor:
 
 
 def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
+    """Turns the hue by a share of the colour circle."""
     red, green, blue = images.split(1, dim=1)
     value = torch.maximum(torch.maximum(red, green), blue)
     lowest = torch.minimum(torch.minimum(red, green), blue)
@@ -151,7 +155,7 @@ def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
 
 
 class Preprocessor(nn.Module):
-    """Cached pixels to the network's input: augmented where there are draws, then normalised."""
+    """Turns cached pixels into the network's input. They are augmented if there are draws, and then normalised."""
 
     mean: Tensor
     std: Tensor
@@ -165,21 +169,23 @@ class Preprocessor(nn.Module):
     def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
         if draws is None:
             return self.normalize(to_unit_range(pixels))
-        in_chunks = pixels.device.type == "cpu" and not torch.compiler.is_compiling()
-        if in_chunks and self.side >= _CPU_SINGLE_SIDE:
+        if pixels.device.type != "cpu" or torch.compiler.is_compiling():
+            return self.normalize(augment(pixels, draws, self.side))
+        if self.side >= _CPU_SINGLE_SIDE:
             batch = torch.empty(len(pixels), 3, self.side, self.side)
             for image, row, place in zip(pixels, draws.numpy(), batch, strict=True):
-                torch.sub(augment_one(image, row, self.side), self.mean, out=place).div_(self.std)
+                torch.sub(_augment_one(image, row, self.side), self.mean, out=place).div_(self.std)
             return batch
-        length = max(1, _CPU_CHUNK_PIXELS // self.side**2) if in_chunks else len(pixels)
+        length = max(1, _CPU_CHUNK_PIXELS // self.side**2)
         chunks = zip(pixels.split(length), draws.split(length), strict=True)
         images = [self.normalize(augment(chunk, rows, self.side)) for chunk, rows in chunks]
         return images[0] if len(images) == 1 else torch.cat(images)
 
     def normalize(self, images: Tensor) -> Tensor:
+        """Normalises images whose values lie in [0, 1]."""
         return (images - self.mean) / self.std
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
-    """(B, S, S, 3) uint8 to (B, 3, S, S) in [0, 1]."""
+    """Converts (B, S, S, 3) uint8 pixels to (B, 3, S, S) images in [0, 1]."""
     return pixels.permute(0, 3, 1, 2) / 255

@@ -1,13 +1,13 @@
 """A run's data: its splits, its training batches and its evaluation batches.
 
-A training batch depends on the seed and the step alone. So it is the same whether the images are on the
-device or streamed, and after a resume.
+A training batch depends on the seed and the step alone. So it is the same whether the images are on the device or
+streamed, and whether or not the run has been resumed.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,27 +15,32 @@ from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images.digests import file_digests
-from domainbed_ext.datasets.loader import augment, image_cache, source_sampling, stores
-from domainbed_ext.datasets.loader.feature_store import Prefix, Wanted
-from domainbed_ext.datasets.loader.row_file import Rows
+from domainbed_ext.datasets.loader import augment, source_sampling, stores
+from domainbed_ext.datasets.loader.cached_dataset import (  # noqa: F401
+    cached_images,
+    check_contrast,
+    open_cache,
+    problem_files,
+)
+from domainbed_ext.datasets.loader.feature_store import DomainViews, FrozenBlocks
 from domainbed_ext.datasets.splits import Split
-from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.utils.log import warn
+from domainbed_ext.utils.row_file import Rows
 
-_PREFETCH_DEPTH = 2
-# By then every stage of CMCL has run, and been captured.
+# By this step every stage of CMCL has run and been captured, so the memory that training needs is known.
 STEPS_TO_PEAK = 64
+_PREFETCH_DEPTH = 2
 # Each batch that waits in a GPU's queue holds pinned memory on the host.
 _BATCHES_AHEAD_OF_THE_GPU = 4
-# Separate random streams, so that the one never shifts the other.
+# Each use has a random stream of its own, so that one never shifts another.
 _TRAINING, _UNLABELED, _EVALUATION = range(3)
 
-_Item = TypeVar("_Item")
+# Some images of one domain: its number, and their positions in it.
+_Selection = tuple[int, np.ndarray]
 
 
 class Batch(NamedTuple):
-    """Inputs as stored. `RunData.prepare` turns them and their draws into the network's input."""
+    """Inputs as they are stored. `RunData.prepare` turns them and their draws into the network's input."""
 
     inputs: Tensor
     labels: Tensor
@@ -43,6 +48,22 @@ class Batch(NamedTuple):
 
 
 class RunData:
+    """Makes the batches of one run.
+
+    Args:
+        dataset: The run's dataset.
+        splits: Each domain's split.
+        hparams: The run's hyperparameters.
+        device: Where the batches are put.
+        opened: If false, nothing touches the device until `open` is called.
+
+    Attributes:
+        splits: Each domain's split, without the unreadable images.
+        counts: The number of readable images in each domain.
+        prepare: Turns a batch's inputs and draws into the network's input.
+        augments: Whether training batches are augmented here. A torch dataset does its own augmenting.
+    """
+
     def __init__(
         self,
         dataset: MultipleDomainDataset,
@@ -51,16 +72,18 @@ class RunData:
         device: torch.device,
         opened: bool = True,
     ) -> None:
-        """Unless it is `opened`, nothing touches the device until `open` is called."""
         self.hparams, self.device, self.splits = hparams, device, list(splits)
         self.counts = [len(domain) for domain in dataset.datasets]
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
         self.augments = False
-        self._cached: list[tuple[stores.Cached, np.ndarray]] = []
-        # How many fixed views of each image stand in for the augmentation.
-        self._views = 0
-        self._placement = "stream"
         self._dataset = dataset
+        # Each domain's plain inputs, followed by each domain's inputs for augmented batches if those are others.
+        self._stores: Sequence[stores.Store] = []
+        # The same on the disk. It is empty for a dataset that is not one of image files.
+        self._streams: list[stores.StreamedStore] = []
+        # How many fixed views of each image stand in for the augmentation.
+        self._view_count = 0
+        self._placement = "stream"
         self._peak_without_data = 0
         if isinstance(dataset, ImageDataset):
             self._open_images(dataset)
@@ -68,62 +91,71 @@ class RunData:
             self.open()
 
     def open(self) -> None:
+        """Makes the first use of the device."""
         if isinstance(self.prepare, augment.Preprocessor):
             self.prepare.to(self.device)
-        elif not self._cached:
-            self._plain = [stores.torch_store(domain, self.device) for domain in self._dataset.datasets]
+        elif not self._streams:
+            self._stores = [stores.torch_store(domain, self.device) for domain in self._dataset.datasets]
 
     def _open_images(self, dataset: ImageDataset) -> None:
-        hparams, domains = self.hparams, dataset.index.domains
-        side = hparams["image_size"]
+        hparams, side = self.hparams, self.hparams["image_size"]
+        self._domains = dataset.index.domains
+        self._pixels = cached_images(dataset, side)
+        for env, images in enumerate(self._pixels):
+            # They are left out after splitting, so that all other images keep their split.
+            self.splits[env] = self.splits[env].without(list(images.unreadable))
+            self.counts[env] -= len(images.unreadable)
         self.augments = hparams["data_augmentation"]
-        cached = cached_images(dataset, side)
-        # Left out after splitting, so that all other images keep their split.
-        self.splits = [split.without(list(c.unreadable)) for split, c in zip(self.splits, cached, strict=True)]
-        self.counts = [count - len(c.unreadable) for count, c in zip(self.counts, cached, strict=True)]
-        self._original_sizes = [c.original_sizes for c in cached]
         if self.augments and hparams["cache_size"] not in (None, side):
-            cached += open_cache(dataset, hparams["cache_size"])
-        self._domains, self._pixels = domains, cached
-        self._stream(cached)
+            self._pixels += open_cache(dataset, hparams["cache_size"])
+        self._stream(self._pixels)
         self.prepare = augment.Preprocessor(side, hparams["pixel_mean"], hparams["pixel_std"])
 
-    def _stream(self, cached: Sequence[stores.Cached]) -> None:
-        """Each domain's plain inputs, and then, if they are others, those to augment."""
-        labels = [self._domains[number % len(self._domains)].labels for number in range(len(cached))]
-        self._cached = [(c, np.resize(own, len(c))) for c, own in zip(cached, labels, strict=True)]
-        self._use([stores.StreamedStore(c, own, self.device) for c, own in self._cached])
+    def _stream(self, inputs: Sequence[Rows]) -> None:
+        self._stores = self._streams = []
+        for number, rows in enumerate(inputs):
+            labels = self._domains[number % len(self._domains)].labels
+            # The labels repeat for each view.
+            self._streams.append(stores.StreamedStore(rows, np.resize(labels, len(rows)), self.device))
 
-    def wanted_prefixes(self, sources: Sequence[int]) -> list[Wanted]:
-        """In the order that `read_prefixes` takes. A target is never augmented."""
-        digests = [file_digests(domain) for domain in self._domains]
-        plain = [Wanted(pixels, own, [0]) for pixels, own in zip(self._pixels, digests, strict=False)]
+    def needed_views(self, sources: Sequence[int]) -> list[DomainViews]:
+        """Lists the images whose features the run reads, in the order that `read_features` takes."""
+        domain_count = len(self._domains)
+        plain = [DomainViews(self._pixels[env], file_digests(self._domains[env]), [0]) for env in range(domain_count)]
         if not self.augments:
             return plain
-        views, large = range(1, self.hparams["cached_views"] + 1), self._pixels[-len(digests) :]
-        return plain + [Wanted(large[e], digests[e], views) if e in sources else plain[e] for e in range(len(digests))]
+        # A target is never augmented.
+        augmented = list(plain)
+        views = range(1, self.hparams["cached_views"] + 1)
+        for env in sources:
+            augmented[env] = DomainViews(self._pixels[env - domain_count], plain[env].digests, views)
+        return plain + augmented
 
-    def read_prefixes(self, prefix: Prefix, rows: Sequence[Rows]) -> None:
-        """From here on, batches hold the output of the backbone's frozen blocks in place of images."""
-        self._views = self.hparams["cached_views"] if self.augments else 0
-        self.prepare = prefix.unpacker()
-        self._stream(rows)
+    def read_features(self, blocks: FrozenBlocks, features: Sequence[Rows]) -> None:
+        """Makes the batches hold the output of the backbone's frozen blocks in place of images."""
+        self._view_count = self.hparams["cached_views"] if self.augments else 0
+        self.prepare = blocks.unpacker()
+        self._stream(features)
 
     def release_others(self) -> None:
-        """Frees what an earlier run left on the device, unless this one reads it too."""
-        stores.release_resident(but=[cached for cached, _ in self._cached])
+        """Frees what an earlier run left on the device, unless this run reads it too."""
+        stores.release_resident(keep=self._streams)
 
     def place(self, placement: str) -> None:
-        """Until this is called the images are streamed. Under `auto` a GPU's move once training shows what is free."""
+        """Sets where the inputs are kept: "stream", "device" or "auto". Until this is called they are streamed.
+
+        Under "auto" they move to a GPU only once training has shown how much of its memory is free.
+        """
         self._placement = placement
         if placement == "stream":
             stores.release_resident()
         elif placement == "device" or self.device.type != "cuda":
-            self._settle()
+            self._move_to_device_if_wanted()
 
     @property
     def uses_device_memory(self) -> bool:
-        return self._placement == "device" or stores.holds_resident()
+        """Whether streaming the inputs would free memory on the device."""
+        return self._placement == "device" or stores.resident_bytes() > 0
 
     def peak_memory_without_data(self) -> int:
         """Returns the most bytes that the run has had on its GPU, beside the data that is kept there."""
@@ -131,116 +163,88 @@ class RunData:
         self._peak_without_data = max(self._peak_without_data, beside_data)
         return self._peak_without_data
 
-    def _settle(self) -> None:
+    def _move_to_device_if_wanted(self) -> None:
         if self.device.type == "cuda":
             self.peak_memory_without_data()  # the peak so far holds none of what is about to be moved
-        cached = [c for c, _ in self._cached]
-        if not cached or self._placement == "stream" or not self._plain[0].prefetch:
+        if self._placement == "stream" or self._stores is not self._streams:
             return
-        if self._placement == "device" or stores.fits_on_device(cached, self.device):
-            self._use(stores.resident_stores(self._cached, self.device))
-
-    def _use(self, opened: list[stores.Store]) -> None:
-        self._plain, self._for_cropping = opened[: len(self.splits)], opened[-len(self.splits) :]
+        if self._placement == "device" or stores.fits_on_device(self._streams, self.device):
+            self._stores = [stream.made_resident() for stream in self._streams]
 
     def training_batches(self, sources: Sequence[int], seed: int, steps: range) -> Iterator[Batch]:
-        """`batch_size` images of each of the step's source domains in turn, drawn with replacement."""
+        """Yields each step's batch: `batch_size` images of each of its source domains, drawn with replacement."""
         size = self.hparams["batch_size"]
         count = source_sampling.per_step(len(sources), self.hparams.get("domains_per_batch", 0))
-        samplers = [self._sampler(env, self.splits[env].inner) for env in sources]
+        samplers = [self._sampler(env) for env in sources]
 
-        def batch(step: int) -> Batch:
+        def make_batch(step: int) -> Batch:
             random = np.random.default_rng([seed, _TRAINING, step])
             places = range(count) if count == len(sources) else source_sampling.sample(random, len(sources), count)
-            chosen = [(sources[place], samplers[place](random, size)) for place in places]
-            return self._gather(chosen, random if self.augments else None)
+            selections = [(sources[place], samplers[place](random, size)) for place in places]
+            return self._augmented_batch(selections, random) if self.augments else self._gather(selections)
 
-        yield from self._ahead(batch, steps[:STEPS_TO_PEAK])
-        if later := steps[STEPS_TO_PEAK:]:
-            self._settle()
-            yield from self._ahead(batch, later)
+        yield from self._made_ahead(make_batch, steps[:STEPS_TO_PEAK])
+        if len(steps) > STEPS_TO_PEAK:
+            self._move_to_device_if_wanted()
+            yield from self._made_ahead(make_batch, steps[STEPS_TO_PEAK:])
 
     def unlabeled_batch(self, targets: Sequence[int], seed: int, step: int) -> list[Tensor]:
-        """For domain adaptation. Drawn uniformly: balancing the classes would read the target's labels."""
+        """Returns prepared images of each target, for domain adaptation.
+
+        They are drawn uniformly, since balancing the classes would read the target's labels.
+        """
         random = np.random.default_rng([seed, _UNLABELED, step])
-        pools = [(env, self.splits[env].unlabeled) for env in targets if len(self.splits[env].unlabeled)]
-        drawn = [self._plain[env].take(random.choice(pool, self.hparams["batch_size"]))[0] for env, pool in pools]
-        return [self.prepare(inputs, None) for inputs in drawn]
+        batches = []
+        for env in targets:
+            pool = self.splits[env].unlabeled
+            if len(pool):
+                inputs, _ = self._stores[env].take(random.choice(pool, self.hparams["batch_size"]))
+                batches.append(self.prepare(inputs, None))
+        return batches
 
     def evaluation_batches(
         self, env: int, positions: np.ndarray, size: int, augment_seed: Sequence[int] | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Prepared (x, y). With `augment_seed`, under the training transform, as DomainBed scores sources."""
+        """Yields prepared inputs and their labels. With `augment_seed` they are augmented, as DomainBed's sources are."""
 
-        def batch(start: int) -> Batch:
-            random = None
-            if self.augments and augment_seed is not None:
-                random = np.random.default_rng([_EVALUATION, *augment_seed, env, start])
-            return self._gather([(env, positions[start : start + size])], random)
+        def make_batch(start: int) -> Batch:
+            selections = [(env, positions[start : start + size])]
+            if not self.augments or augment_seed is None:
+                return self._gather(selections)
+            return self._augmented_batch(selections, np.random.default_rng([_EVALUATION, *augment_seed, env, start]))
 
-        for inputs, labels, draws in self._ahead(batch, range(0, len(positions), size)):
+        for inputs, labels, draws in self._made_ahead(make_batch, range(0, len(positions), size)):
             yield self.prepare(inputs, draws), labels
 
-    def _sampler(self, env: int, pool: np.ndarray) -> Callable[[np.random.Generator, int], np.ndarray]:
+    def _sampler(self, env: int) -> Callable[[np.random.Generator, int], np.ndarray]:
+        """Returns a function that draws so many positions from a domain's training split."""
+        pool = self.splits[env].inner
         if not self.hparams["class_balanced"]:
             return lambda random, size: pool[random.integers(len(pool), size=size)]
-        labels = self._plain[env].labels()[pool]
+        labels = self._stores[env].labels()[pool]
         cumulative = np.cumsum(1 / np.bincount(labels)[labels])
         return lambda random, size: pool[cumulative.searchsorted(random.random(size) * cumulative[-1])]
 
-    def _gather(self, chosen: Sequence[tuple[int, np.ndarray]], random: np.random.Generator | None) -> Batch:
-        source = self._plain if random is None else self._for_cropping
-        if random is not None and self._views:
-            chosen = [(e, at + len(self._domains[e]) * random.integers(self._views, size=len(at))) for e, at in chosen]
-            random = None
-        inputs, labels = zip(*(source[env].take(positions) for env, positions in chosen), strict=True)
-        draws = None
-        if random is not None:
-            sizes = np.concatenate([self._original_sizes[env][positions] for env, positions in chosen])
-            draws = stores.to_device(augment.draw(random, sizes), self.device)
-        return Batch(torch.cat(inputs), torch.cat(labels), draws)
+    def _gather(self, selections: Sequence[_Selection], to_augment: bool = False) -> Batch:
+        domain_stores = self._stores[-len(self.splits) :] if to_augment else self._stores
+        inputs, labels = zip(*(domain_stores[env].take(positions) for env, positions in selections), strict=True)
+        return Batch(torch.cat(inputs), torch.cat(labels))
 
-    def _ahead(self, make: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
-        batches = _prefetched(make, keys) if self._plain[0].prefetch else map(make, keys)
+    def _augmented_batch(self, selections: Sequence[_Selection], random: np.random.Generator) -> Batch:
+        """Returns one cached view of each image, or else the images with fresh draws of the augmentation."""
+        if self._view_count:
+            views = []
+            for env, positions in selections:
+                view_numbers = random.integers(self._view_count, size=len(positions))
+                views.append((env, positions + len(self._domains[env]) * view_numbers))
+            return self._gather(views, to_augment=True)
+        batch = self._gather(selections, to_augment=True)
+        sizes = np.concatenate([self._pixels[env].original_sizes[positions] for env, positions in selections])
+        return batch._replace(draws=stores.to_device(augment.draw(random, sizes), self.device))
+
+    def _made_ahead(self, make_batch: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
+        batches = _prefetched(make_batch, keys) if self._stores[0].prefetch else map(make_batch, keys)
         return _paced_by_the_gpu(batches) if self.device.type == "cuda" else batches
-
-
-def open_cache(dataset: ImageDataset, side: int) -> list[image_cache.CachedDomain]:
-    return image_cache.open_domains(type(dataset).__name__, dataset.index.domains, side, dataset.hparams["pixel_range"])
-
-
-def cached_images(dataset: ImageDataset, side: int) -> list[image_cache.CachedDomain]:
-    """The dataset's cache entries, after naming every problem file."""
-    cached = open_cache(dataset, side)
-    truncated, unreadable = problem_files(dataset, cached)
-    if truncated:
-        warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
-    if known := [file for file in unreadable if dataset.is_known_bad(file)]:
-        warn(f"Left out, as Dassl does, since many copies have it broken: {examples(known)}.")
-    if unreadable := [file for file in unreadable if file not in known]:
-        message = f"{counted(len(unreadable), 'file')} cannot be decoded: {examples(unreadable)}."
-        if not dataset.hparams["skip_bad_files"]:
-            raise UserError(
-                f"""{message} Replace them, or pass --hparams '{{"skip_bad_files": true}}'. inspect_data lists all."""
-            )
-        warn(f"{message} They are left out.")
-    check_contrast(dataset, cached)
-    return cached
-
-
-def check_contrast(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain]) -> None:
-    hparams = dataset.hparams
-    if hparams["pixel_range"] and not any(c.contrast.deep for c in cached):
-        warn('"pixel_range" has no effect: it is for grayscale files with more than 8 bits, and there is none.')
-    for domain, c in zip(dataset.index.domains, cached, strict=True):
-        c.contrast.check(f"the domain {domain.name}", hparams["pixel_range"], not hparams["allow_constant_images"])
-
-
-def problem_files(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain]) -> tuple[list[str], list[str]]:
-    """The truncated files, and the unreadable ones with their causes."""
-    pairs = list(zip(dataset.index.domains, cached, strict=True))
-    truncated = [str(domain.file(position)) for domain, c in pairs for position in c.truncated]
-    return truncated, [f"{domain.file(at)} ({cause})" for domain, c in pairs for at, cause in c.unreadable.items()]
 
 
 def _paced_by_the_gpu(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -254,11 +258,12 @@ def _paced_by_the_gpu(batches: Iterable[Batch]) -> Iterator[Batch]:
             in_flight.popleft().synchronize()
 
 
-def _prefetched(make: Callable[[int], _Item], keys: Iterable[int]) -> Iterator[_Item]:
+def _prefetched(make_batch: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
+    """Yields the batch of each key, while a thread makes the next ones."""
     with ThreadPoolExecutor(1) as pool:
-        pending: deque[Future[_Item]] = deque()
+        pending: deque[Future[Batch]] = deque()
         for key in keys:
-            pending.append(pool.submit(make, key))
+            pending.append(pool.submit(make_batch, key))
             if len(pending) > _PREFETCH_DEPTH:
                 yield pending.popleft().result()
         while pending:

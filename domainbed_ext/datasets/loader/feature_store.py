@@ -1,62 +1,68 @@
-"""The feature cache: the output of a backbone's frozen blocks (its prefix) for each image.
+"""The feature cache: the output of a backbone's frozen blocks for each image, computed once and shared by all runs.
 
-It is computed once, and shared by all runs. A folder stands for the frozen weights, the preprocessing and the
-precision. In it, a row is known by the content of its image's file, and by its view: 0 is the plain image, and each
-later one a fixed sample of the augmentation.
+A folder stands for the frozen weights, the preprocessing and the precision. In it, a row is known by the content of
+its image's file and by its view. View 0 is the plain image, and each later view is a fixed sample of the augmentation.
 """
 
 import hashlib
 import json
 import math
-import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from domainbed_ext.datasets.loader import augment, image_cache, row_file
+from domainbed_ext.datasets.loader import augment
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
-from domainbed_ext.datasets.loader.row_file import RowFile, Rows
 from domainbed_ext.errors import counted
 from domainbed_ext.utils import files, log
-from domainbed_ext.utils.cache_dir import prefixes_dir
+from domainbed_ext.utils.cache_dir import DESCRIPTION_FILE, check_space, features_dir
 from domainbed_ext.utils.progress import progress
+from domainbed_ext.utils.row_file import MISSING, RowFile, Rows
 
-_DESCRIPTION = "about.txt"
-# Jobs that start together each take the chunks that no other is working on.
-_CHUNK, _CHUNK_LOCKS = 256, 64
-_SAMPLE_BATCHES = 3
+# Jobs that start together each take the chunks of images that no other job is working on.
+_CHUNK_LENGTH, _CHUNK_LOCKS = 256, 64
+_TIMED_BATCHES = 3
 
 
 @dataclass
-class Prefix:
-    # For people, and for the cache: all that the output depends on but the image.
+class FrozenBlocks:
+    """A backbone's frozen blocks, as the cache sees them.
+
+    Attributes:
+        description: Names them to the user.
+        identity: All that their output depends on, except the image.
+        shape: The shape of their output for one image.
+        dtype: The type in which the output is stored.
+        batch_size: How many images go through them at once.
+        compute: Returns their output for cached pixels, and for the draws of the augmentation if there are any.
+    """
+
     description: str
     identity: Sequence[object]
     shape: tuple[int, ...]
     dtype: torch.dtype
     batch_size: int
-    # From cached pixels, and their draws if they are augmented.
     compute: Callable[[np.ndarray, np.ndarray | None], Tensor]
 
     @property
     def folder(self) -> Path:
-        return prefixes_dir() / hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:24]
+        return features_dir() / hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:24]
 
     def unpacker(self) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """From rows of bytes to the input of the backbone's rest. It keeps no network alive."""
+        """Returns a function from rows of bytes to the input of the later blocks. It keeps no network alive."""
         shape, dtype = self.shape, self.dtype
         return lambda rows, draws: rows.view(dtype).view(len(rows), *shape).float()
 
 
 @dataclass
-class Wanted:
+class DomainViews:
     """Some views of one domain's images."""
 
     pixels: CachedDomain
@@ -64,113 +70,133 @@ class Wanted:
     views: Sequence[int]
 
     def keys(self, view: int) -> np.ndarray:
+        """Returns each image's key for one view."""
         digests = self.digests.copy()
-        digests[list(self.pixels.unreadable)] = 0  # or a blank image would be kept for a file that can be read later
+        # Otherwise a blank image's features would be served for a file that can be read later.
+        digests[list(self.pixels.unreadable)] = 0
         salt = hashlib.sha256(f"{view} {self.pixels.side}".encode()).digest()[:8]
         return digests ^ np.frombuffer(salt, "<u8")
 
+    def all_keys(self) -> np.ndarray:
+        """Returns the keys of one view after the other."""
+        return np.concatenate([self.keys(view) for view in self.views])
+
     def draws(self, view: int, positions: np.ndarray) -> np.ndarray:
-        """From the image's content, so that every trial and copy of the data has the same views."""
-        sizes = self.pixels.original_sizes
-        return np.concatenate(
-            [augment.draw(np.random.default_rng([view, int(self.digests[at])]), sizes[[at]]) for at in positions]
-        )
+        """Draws a view from each image's content, so that every trial and every copy of the data has the same views."""
+        draws = []
+        for position in positions:
+            random = np.random.default_rng([view, int(self.digests[position])])
+            draws.append(augment.draw(random, self.pixels.original_sizes[[position]]))
+        return np.concatenate(draws)
 
 
-class PrefixCache:
-    def __init__(self, prefix: Prefix) -> None:
-        self.prefix = prefix
-        self.file = RowFile(prefix.folder, math.prod(prefix.shape) * prefix.dtype.itemsize)
-        if not (self.file.folder / _DESCRIPTION).exists():
-            files.write_text(self.file.folder / _DESCRIPTION, prefix.description)
+class _Chunk(NamedTuple):
+    """Neighbouring images of one view whose features are missing."""
 
-    def missing(self, wanted: Sequence[Wanted]) -> np.ndarray:
-        """The keys that are still to be computed, or whose rows are damaged."""
-        keys = np.concatenate([w.keys(view) for w in wanted for view in w.views])
-        if damaged := self.file.check(keys):
-            log.warn(f"The cached features of {counted(damaged, 'image')} are damaged, and are computed again.")
-        return np.setdiff1d(keys, self.file.keys())
+    domain: DomainViews
+    view: int
+    positions: np.ndarray
+    keys: np.ndarray
 
-    def fill(self, wanted: Sequence[Wanted]) -> None:
-        if not (count := len(self.missing(wanted))):
+    @property
+    def lock_name(self) -> str:
+        return f"{(self.view + self.positions[0] // _CHUNK_LENGTH) % _CHUNK_LOCKS}.lock"
+
+
+class FeatureStore:
+    """The cached output of one set of frozen blocks."""
+
+    def __init__(self, blocks: FrozenBlocks) -> None:
+        self.blocks = blocks
+        self.file = RowFile(blocks.folder, math.prod(blocks.shape) * blocks.dtype.itemsize)
+        if not (blocks.folder / DESCRIPTION_FILE).exists():
+            files.write_text(blocks.folder / DESCRIPTION_FILE, blocks.description)
+
+    def drop_damaged(self, domains: Sequence[DomainViews]) -> None:
+        """Checks the features of these images. Those that are damaged count as missing from then on."""
+        count = self.file.drop_damaged(np.concatenate([domain.all_keys() for domain in domains]))
+        if count:
+            log.warn(f"The cached features of {counted(count, 'image')} are damaged, and are computed again.")
+
+    def missing_keys(self, domains: Sequence[DomainViews]) -> np.ndarray:
+        """Returns the keys whose features are still to be computed, each once."""
+        keys = np.concatenate([domain.all_keys() for domain in domains])
+        return np.unique(keys[self.file.find(keys) == MISSING])
+
+    def fill(self, domains: Sequence[DomainViews]) -> None:
+        """Computes the missing features. Jobs that call this at the same time divide the work."""
+        count = len(self.missing_keys(domains))
+        if not count:
             return
-        image_cache.check_space(count * self.file.row_bytes, "The feature cache")
-        chunks = []
-        for own in wanted:
-            for view in own.views:
-                keys = own.keys(view)
-                absent = np.flatnonzero(self.file.find(keys) < 0)
-                groups = np.split(absent, np.flatnonzero(np.diff(absent // _CHUNK)) + 1)
-                chunks += [(own, view, keys[some], some) for some in groups if len(some)]
-        before, total = len(self.file), sum(len(chunk[2]) for chunk in chunks)
+        check_space(count * self.file.row_bytes, "The feature cache")
+        chunks = [chunk for domain in domains for view in domain.views for chunk in self._missing_chunks(domain, view)]
+        rows_before, total = len(self.file), sum(len(chunk.keys) for chunk in chunks)
         with progress("Caching features", " images", total=total) as bar:
 
             def show_progress() -> None:
-                # With other jobs' rows, or the bar would foretell the time that this job needs alone.
-                bar.update(min(len(self.file) - before, total) - bar.n)
+                # Other jobs' rows count too, or the bar would estimate the time that this job needs alone.
+                bar.update(min(len(self.file) - rows_before, total) - bar.n)
 
-            for timeout in (0, -1):
-                taken = []
-                for own, view, keys, positions in chunks:
-                    lock = FileLock(self.file.folder / f"{(view + positions[0] // _CHUNK) % _CHUNK_LOCKS}.lock")
-                    try:
-                        with lock.acquire(timeout):
-                            self._add(own, view, keys, positions, show_progress)
-                    except Timeout:
-                        taken.append((own, view, keys, positions))
-                chunks = taken
+            busy_chunks = []
+            for chunk in chunks:
+                try:
+                    with FileLock(self.file.folder / chunk.lock_name, timeout=0):
+                        self._add(chunk, show_progress)
+                except Timeout:
+                    busy_chunks.append(chunk)
+            # The job that holds such a chunk may be killed before it has finished.
+            for chunk in busy_chunks:
+                with FileLock(self.file.folder / chunk.lock_name):
+                    self._add(chunk, show_progress)
 
-    def sample(self, wanted: Wanted) -> float:
-        """Computes a few images, whether or not they are missing, and returns the seconds that one takes."""
-        view, size = wanted.views[0], self.prefix.batch_size
-        keys, positions = wanted.keys(view), np.arange(min(size, len(wanted.digests)))
+    def time_one_batch(self, domain: DomainViews) -> float:
+        """Computes and stores a domain's first batch, missing or not, and returns the seconds that one image takes."""
+        view = domain.views[0]
+        positions = np.arange(min(self.blocks.batch_size, len(domain.digests)))
         seconds = []
-        for _ in range(_SAMPLE_BATCHES):
+        for _ in range(_TIMED_BATCHES):
             started = time.perf_counter()
-            rows = self._compute(wanted, view, positions)
+            rows = self._compute(domain, view, positions)
             seconds.append((time.perf_counter() - started) / len(positions))
-        if (new := self.file.find(keys[positions]) < 0).any():
-            self.file.add(keys[positions][new], rows[new])
+        keys = domain.keys(view)[positions]
+        is_missing = self.file.find(keys) == MISSING
+        if is_missing.any():
+            self.file.add(keys[is_missing], rows[is_missing])
         return float(np.median(seconds))
 
-    def rows(self, wanted: Wanted, stand_ins: bool) -> Rows:
-        """View after view. With `stand_ins`, which are for timing alone, other images fill in for missing ones."""
-        keys = np.concatenate([wanted.keys(view) for view in wanted.views])
-        numbers = self.file.find(keys)
-        if stand_ins:
-            numbers = np.where(numbers < 0, np.arange(len(numbers)) % len(self.file), numbers)
-        assert (numbers >= 0).all()
-        return Rows(f"{self.file.folder.name}/{stand_ins}/{hashlib.sha256(keys.data).hexdigest()}", self.file, numbers)
+    def rows(self, domains: Sequence[DomainViews], stand_ins: bool = False) -> list[Rows]:
+        """Returns each domain's features, one view after the other.
 
-    def _add(self, own: Wanted, view: int, keys: np.ndarray, positions: np.ndarray, added: Callable[[], None]) -> None:
-        new = ~np.isin(keys, self.file.keys())
-        keys, positions, size = keys[new], positions[new], self.prefix.batch_size
-        for start in range(0, len(keys), size):
-            self.file.add(keys[start : start + size], self._compute(own, view, positions[start : start + size]))
-            added()
+        With `stand_ins`, which are for timing alone, other images' features take the place of missing ones.
+        """
+        numbers = [self.file.find(domain.all_keys()) for domain in domains]
+        present = np.concatenate([domain_numbers[domain_numbers != MISSING] for domain_numbers in numbers])
+        selections = []
+        for domain, domain_numbers in zip(domains, numbers, strict=True):
+            if stand_ins:
+                is_missing = domain_numbers == MISSING
+                domain_numbers[is_missing] = np.resize(present, is_missing.sum())
+            digest = hashlib.sha256(domain.all_keys().data).hexdigest()
+            identity = f"{self.file.folder.name}/{stand_ins}/{digest}"
+            selections.append(Rows(identity, self.file, domain_numbers, (self.file.row_bytes,)))
+        return selections
 
-    def _compute(self, own: Wanted, view: int, positions: np.ndarray) -> np.ndarray:
-        output = self.prefix.compute(own.pixels.read(positions), own.draws(view, positions) if view else None)
-        return output.to(self.prefix.dtype).contiguous().flatten(1).view(torch.uint8).cpu().numpy()
+    def _missing_chunks(self, domain: DomainViews, view: int) -> list[_Chunk]:
+        keys = domain.keys(view)
+        missing = np.flatnonzero(self.file.find(keys) == MISSING)
+        starts = np.flatnonzero(np.diff(missing // _CHUNK_LENGTH)) + 1
+        groups = np.split(missing, starts) if len(missing) else []
+        return [_Chunk(domain, view, positions, keys[positions]) for positions in groups]
 
+    def _add(self, chunk: _Chunk, on_batch: Callable[[], None]) -> None:
+        is_missing = self.file.find(chunk.keys) == MISSING
+        keys, positions = chunk.keys[is_missing], chunk.positions[is_missing]
+        for start in range(0, len(keys), self.blocks.batch_size):
+            batch = slice(start, start + self.blocks.batch_size)
+            self.file.add(keys[batch], self._compute(chunk.domain, chunk.view, positions[batch]))
+            on_batch()
 
-def entries() -> list[tuple[str, int]]:
-    """The description and the bytes of each entry of the feature cache."""
-    return [(_description(folder), _size(folder)) for folder in sorted(prefixes_dir().glob("*/"))]
-
-
-def clear() -> None:
-    """Removes every entry that is not being computed."""
-    for folder in prefixes_dir().glob("*/"):
-        if not any(map(files.is_locked, folder.glob(f"*{row_file.LOCK}"))):
-            shutil.rmtree(folder)
-
-
-def _description(folder: Path) -> str:
-    with suppress(OSError):
-        return (folder / _DESCRIPTION).read_text(errors="replace")
-    return folder.name
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+    def _compute(self, domain: DomainViews, view: int, positions: np.ndarray) -> np.ndarray:
+        draws = domain.draws(view, positions) if view else None
+        output = self.blocks.compute(domain.pixels.read(positions), draws)
+        return output.to(self.blocks.dtype).contiguous().flatten(1).view(torch.uint8).cpu().numpy()

@@ -1,206 +1,208 @@
-"""Decoded images on disk, shared by all runs: one file of uint8 squares per domain and size."""
+"""The image cache: each domain's images decoded to uint8 squares on disk, and shared by all runs.
+
+A domain has one folder for each size. It holds two stores: the pixels, with an image's position as its key, and notes
+on the files. The notes are written last, under the stamp of the domain's files, so an entry without them is rebuilt.
+"""
 
 import functools
 import hashlib
+import itertools
+import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import msgspec
 import numpy as np
-import xxhash
 from filelock import FileLock, Timeout
 
-from domainbed_ext.datasets.images.decoding import decode_all
+from domainbed_ext.datasets.images.decoding import Decoded, decode_all
 from domainbed_ext.datasets.index import Domain
 from domainbed_ext.datasets.loader.contrast import Contrast
-from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.runs import versions
-from domainbed_ext.utils import files, log
-from domainbed_ext.utils.cache_dir import VARIABLE, cache_dir
+from domainbed_ext.errors import UserError
+from domainbed_ext.utils import log, row_file
+from domainbed_ext.utils.cache_dir import cache_failures_explained, check_space, images_dir, size_of
 from domainbed_ext.utils.progress import progress
+from domainbed_ext.utils.row_file import MISSING, RowFile, Rows
 from domainbed_ext.utils.text import visible
 
-_SPARE_BYTES = 256 * 2**20
-# Pages read through a mapping count as the process's memory until it is dropped.
-_MAPPED_BYTES = 64 * 2**20
+_PIXELS, _NOTES, _LOCK = "pixels", "notes", "build.lock"
+_BYTES_WRITTEN_AT_ONCE = 32 * 2**20
 _FILES_TRIED_AGAIN = 100
 
 PixelRange = Sequence[float] | None
 
 
-class _Notes(msgspec.Struct):
-    # Widths and heights in turn.
-    original_sizes: list[int]
-    unreadable: list[tuple[int, str]]
-    truncated: list[int]
-    contrast: Contrast
-    checksums: list[int]
-
-
 @dataclass
-class CachedDomain:
-    """The file stays open, so a run goes on even if the cache is cleared under it."""
+class CachedDomain(Rows):
+    """One domain's images. `read` returns (images, side, side, 3) uint8, and decodes damaged ones again.
 
-    key: str
-    file: IO[bytes]
-    side: int
-    original_sizes: np.ndarray  # (images, 2): width and height
+    Attributes:
+        original_sizes: The width and height of each image's file.
+        unreadable: Why a file cannot be decoded, by its position. Its image is black.
+        truncated: The positions of the files that could be decoded only in part.
+        contrast: What the images' range of values is like.
+    """
+
+    original_sizes: np.ndarray
     unreadable: dict[int, str]
     truncated: list[int]
     contrast: Contrast
-    checksums: np.ndarray | None = None
-    # Gives the entry again, once it is found damaged.
-    mended: "Callable[[], CachedDomain] | None" = None
-
-    def __len__(self) -> int:
-        return len(self.original_sizes)
 
     @property
-    def nbytes(self) -> int:
-        return len(self.original_sizes) * 3 * self.side**2
+    def side(self) -> int:
+        return self.shape[0]
 
-    def read(self, positions: np.ndarray) -> np.ndarray:
-        """(len(positions), side, side, 3) uint8. Each image is checked as it is read."""
-        pixels = self._read(positions)
-        if self.mended and not self._match(pixels, positions):
-            fresh = self.mended()
-            self.file, fresh.file, self.checksums = fresh.file, self.file, fresh.checksums
-            pixels = self._read(positions)
-        if not self._match(pixels, positions):
-            raise Damaged(f"The image cache in {cache_dir()} is damaged again. Set {VARIABLE} to another disk.")
-        return pixels
 
-    def is_sound(self) -> bool:
-        parts = np.array_split(np.arange(len(self)), self.nbytes // _MAPPED_BYTES + 1)
-        return all(self._match(self._read(positions), positions) for positions in parts)
+class _Notes(msgspec.Struct):
+    # Widths and heights in turn.
+    original_sizes: list[int] = []
+    unreadable: list[tuple[int, str]] = []
+    truncated: list[int] = []
+    contrast: Contrast = msgspec.field(default_factory=Contrast)
 
-    def _match(self, pixels: np.ndarray, positions: np.ndarray) -> bool:
-        found = list(map(xxhash.xxh3_64_intdigest, pixels))
-        return self.checksums is None or found == self.checksums[positions].tolist()
+    def add(self, position: int, image: Decoded) -> None:
+        self.original_sizes.extend(image.original_size)
+        self.contrast.add(image)
+        if image.pixels is None:
+            self.unreadable.append((position, image.problem))
+        elif image.problem:
+            self.truncated.append(position)
 
-    def _read(self, positions: np.ndarray) -> np.ndarray:
-        shape = (self.side, self.side, 3)
-        pixels = np.empty((len(positions), *shape), np.uint8)
-        length = max(1, _MAPPED_BYTES // (3 * self.side**2))
-        for start in range(0, len(positions), length):
-            mapped = np.memmap(self.file, np.uint8, "r", shape=(len(self.original_sizes), *shape))
-            pixels[start : start + length] = mapped[positions[start : start + length]]
-        return pixels
 
-    def __del__(self) -> None:
-        self.file.close()
+@dataclass(frozen=True)
+class _Entry:
+    """The place of one domain at one size in the cache."""
+
+    folder: Path
+    domain: Domain
+    side: int
+    pixel_range: PixelRange
+
+    @property
+    def row_bytes(self) -> int:
+        return 3 * self.side**2
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.arange(len(self.domain), dtype=np.uint64)
+
+    def decode(self, positions: Iterable[int]) -> Iterator[Decoded]:
+        paths = [self.domain.paths[position] for position in positions]
+        return decode_all(self.domain.folder, paths, self.side, self.pixel_range)
 
 
 def open_domains(
     dataset: str, domains: Sequence[Domain], side: int, pixel_range: PixelRange = None
 ) -> list[CachedDomain]:
-    """Decodes what is not cached yet. Safe when many jobs start at once, or one is killed."""
-    shared = len({domain.folder for domain in domains}) < len(domains)
-    ranged = dataset if pixel_range is None else f"{dataset}\0{[float(end) for end in pixel_range]}"
-    slots = [_slot(f"{ranged}\0{domain.name}" if shared else ranged, domain, side) for domain in domains]
-    try:
+    """Opens the domains' images, and first decodes those that are not cached. Many jobs may call this at once."""
+    name = dataset if pixel_range is None else f"{dataset}\0{[float(end) for end in pixel_range]}"
+    share_a_folder = len({domain.folder for domain in domains}) < len(domains)
+    entries = []
+    for domain in domains:
+        # The files' stamp is no part of the folder's name, so that a rebuild replaces the outdated entry.
+        identity = f"{name}\0{domain.name if share_a_folder else ''}\0{domain.location}\0{side}"
+        folder = images_dir() / hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:24]
+        entries.append(_Entry(folder, domain, side, pixel_range))
+    with cache_failures_explained():
         images_dir().mkdir(parents=True, exist_ok=True)
-        absent = [domain for domain, slot in zip(domains, slots, strict=True) if not _has_pixels(slot, domain, side)]
-        check_space(sum(len(domain) for domain in absent) * 3 * side**2, "The image cache")
-        return [_open(slot, domain, side, pixel_range) for domain, slot in zip(domains, slots, strict=True)]
-    except OSError as error:
-        raise UserError(
-            f"The image cache in {cache_dir()} failed: {error}. Set {VARIABLE} to another folder."
-        ) from None
-
-
-def images_dir() -> Path:
-    return cache_dir() / f"images_v{versions.IMAGE_CACHE.version}"
+        absent_bytes = [len(entry.domain) * entry.row_bytes - size_of(entry.folder / _PIXELS) for entry in entries]
+        check_space(sum(max(0, count) for count in absent_bytes), "The image cache")
+        return [_open(entry) for entry in entries]
 
 
 def size_on_disk() -> int:
-    return sum(path.stat().st_size for path in images_dir().glob("*/*"))
+    """Returns the bytes of the whole image cache."""
+    return size_of(images_dir())
 
 
-def clear() -> None:
-    """Removes every entry that is not being written."""
-    for slot in images_dir().glob("*/"):
-        if not files.is_locked(slot.with_suffix(".lock")):
-            shutil.rmtree(slot)
+def _open(entry: _Entry) -> CachedDomain:
+    with _locked(entry):
+        notes = _current_notes(entry) or _build(entry)
+        file = RowFile(entry.folder / _PIXELS, entry.row_bytes)
+    mend = functools.partial(_mend, entry, file, notes)
+    numbers = file.find(entry.keys)
+    return CachedDomain(
+        identity=f"{entry.folder.name}/{entry.domain.stamp}/{len(notes.unreadable)}",
+        file=file,
+        numbers=mend() if MISSING in numbers else numbers,
+        shape=(entry.side, entry.side, 3),
+        mend=mend,
+        original_sizes=np.array(notes.original_sizes).reshape(-1, 2),
+        unreadable=dict(notes.unreadable),
+        truncated=notes.truncated,
+        contrast=notes.contrast,
+    )
 
 
-def _slot(dataset: str, domain: Domain, side: int) -> Path:
-    """One folder per domain and size, so that a rebuild replaces the outdated entry."""
-    identity = f"{dataset}\0{domain.location}\0{side}".encode(errors="surrogateescape")
-    return images_dir() / hashlib.sha256(identity).hexdigest()[:24]
-
-
-def _has_pixels(slot: Path, domain: Domain, side: int) -> bool:
-    try:
-        return (slot / f"{domain.stamp}.u8").stat().st_size == len(domain) * 3 * side**2
-    except FileNotFoundError:
-        return False
-
-
-def _current_notes(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> _Notes | None:
-    """None where the entry is missing or damaged, or a file that could not be read then can be now."""
-    try:
-        notes = msgspec.convert(versions.IMAGE_CACHE.read_json(slot / f"{domain.stamp}.json"), _Notes)
-    except (FileNotFoundError, Damaged, msgspec.ValidationError):
-        return None
-    again = [domain.paths[position] for position, _ in notes.unreadable[:_FILES_TRIED_AGAIN]]
-    mended = again and any(image.pixels is not None for image in decode_all(domain.folder, again, side, pixel_range))
-    return notes if _has_pixels(slot, domain, side) and not mended else None
-
-
-def check_space(needed: int, what: str) -> None:
-    free = shutil.disk_usage(cache_dir()).free
-    if needed and needed + _SPARE_BYTES > free:
-        raise UserError(
-            f"{what} needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {cache_dir()} has {free / 1e9:.1f} GB "
-            f"free. Set {VARIABLE} to a larger disk, or run: python -m domainbed_ext.scripts.cache clear"
-        )
-
-
-def _open(slot: Path, domain: Domain, side: int, pixel_range: PixelRange, suspect: bool = False) -> CachedDomain:
-    lock = FileLock(slot.with_suffix(".lock"))
+@contextmanager
+def _locked(entry: _Entry) -> Iterator[None]:
+    entry.folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(entry.folder / _LOCK)
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        log.info(f"Waiting for another job to cache {domain.name}.")
+        log.info(f"Waiting for another job to cache {entry.domain.name}.")
         lock.acquire()
     try:
-        notes = _current_notes(slot, domain, side, pixel_range)
-        # Another job may have mended it meanwhile.
-        if notes and suspect and not _entry(slot, domain, side, notes).is_sound():
-            log.warn(f"The cached images of {domain.name} are damaged, and are decoded again.")
-            notes = None
-        entry = _entry(slot, domain, side, notes or _build(slot, domain, side, pixel_range))
+        yield
     finally:
         lock.release()
-    entry.mended = functools.partial(_open, slot, domain, side, pixel_range, suspect=True)
-    return entry
 
 
-def _entry(slot: Path, domain: Domain, side: int, notes: _Notes) -> CachedDomain:
-    pixels, checksums = (slot / f"{domain.stamp}.u8").open("rb"), np.array(notes.checksums, np.uint64)
-    sizes, key = np.array(notes.original_sizes).reshape(-1, 2), f"{slot.name}/{domain.stamp}/{len(notes.unreadable)}"
-    return CachedDomain(key, pixels, side, sizes, dict(notes.unreadable), notes.truncated, notes.contrast, checksums)
+def _current_notes(entry: _Entry) -> _Notes | None:
+    """Returns None if the entry is missing, outdated or damaged, or if a file that was unreadable can be read now."""
+    content = row_file.load_value(entry.folder / _NOTES, entry.domain.stamp)
+    if content is None:
+        return None
+    notes = msgspec.convert(json.loads(content), _Notes)
+    unreadable = [position for position, _ in notes.unreadable[:_FILES_TRIED_AGAIN]]
+    if any(image.pixels is not None for image in entry.decode(unreadable)):
+        return None
+    return notes
 
 
-def _build(slot: Path, domain: Domain, side: int, pixel_range: PixelRange) -> _Notes:
-    shutil.rmtree(slot, ignore_errors=True)
-    notes, blank = _Notes([], [], [], Contrast(), []), bytes(3 * side**2)
-    decoded = decode_all(domain.folder, domain.paths, side, pixel_range)
-    with files.atomic_file(slot / f"{domain.stamp}.u8") as file:
-        bar = progress(f"Caching {visible(domain.name)}", " images", decoded, total=len(domain))
-        for position, image in enumerate(bar):
-            content = blank if image.pixels is None else image.pixels.tobytes()
-            file.write(content)
-            notes.checksums.append(xxhash.xxh3_64_intdigest(content))
-            notes.original_sizes.extend(image.original_size)
-            notes.contrast.add(image)
-            if image.pixels is None:
-                notes.unreadable.append((position, image.problem))
-            elif image.problem:
-                notes.truncated.append(position)
-    versions.IMAGE_CACHE.write_json(slot / f"{domain.stamp}.json", msgspec.to_builtins(notes))
+def _build(entry: _Entry) -> _Notes:
+    for name in (_NOTES, _PIXELS):
+        shutil.rmtree(entry.folder / name, ignore_errors=True)
+    notes = _decode_into(RowFile(entry.folder / _PIXELS, entry.row_bytes), entry, entry.keys)
+    # Not msgspec's encoder, which refuses the surrogates that a file's name may put into a message.
+    row_file.store_value(entry.folder / _NOTES, entry.domain.stamp, json.dumps(msgspec.to_builtins(notes)).encode())
+    return notes
+
+
+def _mend(entry: _Entry, file: RowFile, notes: _Notes) -> np.ndarray:
+    """Decodes again the images whose rows are missing or damaged, and returns the number of every image's row."""
+    with _locked(entry):
+        file.drop_damaged(entry.keys)
+        lost_keys = entry.keys[file.find(entry.keys) == MISSING]
+        # If none is lost, another job has mended them.
+        if len(lost_keys):
+            log.warn(f"The cached images of {entry.domain.name} are damaged, and are decoded again.")
+            unreadable = dict(_decode_into(file, entry, lost_keys).unreadable).keys() - dict(notes.unreadable).keys()
+            if unreadable:
+                # Without its notes the entry is rebuilt, so no later run takes the black image for the file's.
+                shutil.rmtree(entry.folder / _NOTES, ignore_errors=True)
+                raise UserError(f"{entry.domain.file(min(unreadable))} can no longer be read.")
+        return file.find(entry.keys)
+
+
+def _decode_into(file: RowFile, entry: _Entry, keys: np.ndarray) -> _Notes:
+    """Decodes the images of these keys into the store, and returns the notes on them."""
+    notes = _Notes()
+    chunk_length = max(1, _BYTES_WRITTEN_AT_ONCE // entry.row_bytes)
+    decoded = entry.decode(keys.tolist())
+    with progress(f"Caching {visible(entry.domain.name)}", " images", total=len(keys)) as bar:
+        for start in range(0, len(keys), chunk_length):
+            chunk_keys = keys[start : start + chunk_length]
+            rows = np.zeros((len(chunk_keys), entry.row_bytes), np.uint8)
+            images = itertools.islice(decoded, len(rows))
+            for position, row, image in zip(chunk_keys.tolist(), rows, images, strict=True):
+                if image.pixels is not None:
+                    row[:] = image.pixels.ravel()
+                notes.add(position, image)
+                bar.update()
+            file.add(chunk_keys, rows)
     return notes

@@ -1,4 +1,4 @@
-"""Where a domain's inputs are read from: the device, the cache on disk, or any torch dataset."""
+"""The places from which a domain's inputs are read: the device, the cache on disk, or any torch dataset."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,37 +8,33 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from domainbed_ext.datasets.loader.image_cache import CachedDomain
-from domainbed_ext.datasets.loader.row_file import Rows
+from domainbed_ext.utils.row_file import Rows
 
-Cached = CachedDomain | Rows
-
-# Of what training leaves free on a GPU. The rest is for its peaks, and for other jobs.
+# The data may take this share of what training leaves free on a GPU. The rest is for its peaks, and for other jobs.
 _GPU_SHARE = 0.5
 _CPU_RESIDENT_BYTES = 256 * 2**20
 _UPLOAD_BYTES = 64 * 2**20
 
-# What the last run put on the device, for a worker's next job.
+# The inputs that the last run put on a device, by their identity. A worker's next job may read the same.
 _resident: dict[tuple[str, torch.device], Tensor] = {}
 
 
 class Store(Protocol):
+    """One domain's inputs and labels."""
+
     # Whether reading waits for a disk and uses no shared random state, so that a thread should do it ahead.
     prefetch: bool
 
     def take(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Inputs and labels on the device."""
+        """Returns the inputs and the labels at these positions, on the device."""
 
-    def labels(self) -> np.ndarray: ...
-
-
-def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy does not wait for the GPU's queue."""
-    tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    def labels(self) -> np.ndarray:
+        """Returns all labels, on the host."""
 
 
 class ResidentStore:
+    """Inputs that are all in the device's memory."""
+
     prefetch = False
 
     def __init__(self, inputs: Tensor, labels: Tensor) -> None:
@@ -46,23 +42,33 @@ class ResidentStore:
 
     def take(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
         rows = to_device(positions, self._inputs.device)
-        return self._inputs[rows], self._labels[rows]
+        # On a CPU `index_select` copies whole rows, where indexing would copy byte by byte.
+        return self._inputs.index_select(0, rows), self._labels.index_select(0, rows)
 
     def labels(self) -> np.ndarray:
         return self._labels.cpu().numpy()
 
 
 class StreamedStore:
+    """Inputs that are read from the cache for each batch."""
+
     prefetch = True
 
-    def __init__(self, cached: Cached, labels: np.ndarray, device: torch.device) -> None:
-        self._cached, self._labels, self._device = cached, labels, device
+    def __init__(self, rows: Rows, labels: np.ndarray, device: torch.device) -> None:
+        self.rows, self._labels, self._device = rows, labels, device
 
     def take(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-        return to_device(self._cached.read(positions), self._device), to_device(self._labels[positions], self._device)
+        return to_device(self.rows.read(positions), self._device), to_device(self._labels[positions], self._device)
 
     def labels(self) -> np.ndarray:
         return self._labels
+
+    def made_resident(self) -> ResidentStore:
+        """Returns the same inputs in the device's memory. They are uploaded unless they are there already."""
+        key = self.rows.identity, self._device
+        if key not in _resident:
+            _resident[key] = _upload(self.rows, self._device)
+        return ResidentStore(_resident[key], to_device(self._labels, self._device))
 
 
 class ItemStore:
@@ -75,54 +81,56 @@ class ItemStore:
 
     def take(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
         inputs, labels = zip(*(self._dataset[int(position)] for position in positions), strict=True)
-        return to_device(torch.stack(inputs), self._device), to_device(np.array([int(y) for y in labels]), self._device)
+        label_array = np.array([int(label) for label in labels])
+        return to_device(torch.stack(inputs), self._device), to_device(label_array, self._device)
 
     def labels(self) -> np.ndarray:
         return np.array([int(self._dataset[position][1]) for position in range(len(self._dataset))])
 
 
 def torch_store(dataset: Any, device: torch.device) -> Store:
+    """Returns the store for a domain that is a torch dataset."""
     if type(dataset) is TensorDataset:
         return ResidentStore(*(tensor.to(device) for tensor in dataset.tensors))
     return ItemStore(dataset, device)
 
 
-def fits_on_device(domains: Sequence[Cached], device: torch.device) -> bool:
-    """On a GPU, ask once training has reached its peak."""
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copies an array to the device. To a GPU it goes through pinned memory, so that the host does not wait."""
+    tensor = torch.as_tensor(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def fits_on_device(streams: Sequence[StreamedStore], device: torch.device) -> bool:
+    """Says whether the device has room for these inputs. On a GPU, ask once training has reached its peak."""
     room = _CPU_RESIDENT_BYTES
     if device.type == "cuda":
         # Capturing a graph hands back memory that evaluation will want again.
         handed_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
         room = int(_GPU_SHARE * (torch.cuda.mem_get_info(device)[0] - handed_back))
-    return sum(cached.nbytes for cached in domains if (cached.key, device) not in _resident) <= room
+    needed = sum(stream.rows.nbytes for stream in streams if (stream.rows.identity, device) not in _resident)
+    return needed <= room
 
 
-def release_resident(but: Sequence[Cached] = ()) -> None:
-    wanted = {cached.key for cached in but}
-    for key in [key for key in _resident if key[0] not in wanted]:
-        del _resident[key]
-
-
-def holds_resident() -> bool:
-    return bool(_resident)
+def release_resident(keep: Sequence[StreamedStore] = ()) -> None:
+    """Frees the inputs that are kept on a device, except those of these stores."""
+    kept_identities = {stream.rows.identity for stream in keep}
+    for identity, device in list(_resident):
+        if identity not in kept_identities:
+            del _resident[identity, device]
 
 
 def resident_bytes() -> int:
+    """Returns the size of the inputs that are kept on a device."""
     return sum(tensor.nbytes for tensor in _resident.values())
 
 
-def resident_stores(domains: Sequence[tuple[Cached, np.ndarray]], device: torch.device) -> list[Store]:
-    """A store on the device for each cached domain and its labels."""
-    wanted = {(cached.key, device): cached for cached, _ in domains}
-    for key, cached in wanted.items():
-        if key not in _resident:
-            _resident[key] = _upload(cached, device)
-    return [ResidentStore(_resident[cached.key, device], to_device(labels, device)) for cached, labels in domains]
-
-
-def _upload(cached: Cached, device: torch.device) -> Tensor:
-    count = len(cached)
-    pixels = torch.empty(count, *cached.read(np.arange(1)).shape[1:], dtype=torch.uint8, device=device)
-    for positions in np.array_split(np.arange(count), min(count, cached.nbytes // _UPLOAD_BYTES + 1)):
-        pixels[positions[0] : positions[-1] + 1] = to_device(cached.read(positions), device)
-    return pixels
+def _upload(rows: Rows, device: torch.device) -> Tensor:
+    inputs = torch.empty(len(rows), *rows.shape, dtype=torch.uint8, device=device)
+    chunk_length = max(1, _UPLOAD_BYTES // rows.file.row_bytes)
+    for start in range(0, len(rows), chunk_length):
+        end = min(start + chunk_length, len(rows))
+        inputs[start:end] = to_device(rows.read(np.arange(start, end)), device)
+    return inputs

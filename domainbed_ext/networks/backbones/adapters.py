@@ -11,13 +11,13 @@ _NAME = "default"
 HOW_TO_MERGE = "Merge the adapter first: peft.PeftModel.from_pretrained(base_model, ADAPTER_FOLDER).merge_and_unload()."
 
 
-def can_take_one(module: nn.Module) -> bool:
-    # A subclass may compute something else from its weight.
+def is_adaptable(module: nn.Module) -> bool:
+    """Says whether a layer can take an adapter. A subclass cannot, since it may use its weight in another way."""
     return type(module) is nn.Linear or (type(module) is nn.Conv2d and module.groups == 1)
 
 
 def add(network: nn.Module, names: Sequence[str], rank: int) -> None:
-    """At a scale of 1. They start as no change, and are then the network's only parameters that train."""
+    """Adds adapters of scale 1 to the named layers. They change nothing at first, and are all that trains."""
     extras.require("lora", '"lora_rank"')
     import peft
 
@@ -28,25 +28,25 @@ def add(network: nn.Module, names: Sequence[str], rank: int) -> None:
 
 
 def weight(linear: Any) -> Tensor:
-    """With its adapter, if it has one."""
+    """Returns a linear layer's weight, with its adapter added if it has one."""
     if not hasattr(linear, "lora_A"):
         return linear.weight
     return linear.weight + linear.scaling[_NAME] * linear.lora_B[_NAME].weight @ linear.lora_A[_NAME].weight
 
 
 def merged_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict with the adapters that `add` makes, as that of the plain network."""
+    """Converts a state dict with the adapters that `add` makes to that of the plain network."""
     plain = {key.replace(".base_layer.", "."): value for key, value in state.items() if ".lora_" not in key}
     for key, down in state.items():
-        layer, found, _ = key.partition(".lora_A.")
-        if found:
+        layer, separator, _ = key.partition(".lora_A.")
+        if separator:
             up, base = state[key.replace(".lora_A.", ".lora_B.")], plain[f"{layer}.weight"]
             plain[f"{layer}.weight"] = base + (up.flatten(1) @ down.flatten(1)).reshape(base.shape)
     return plain
 
 
 def merge(model: nn.Module) -> None:
-    """Leaves plain layers that compute the same."""
+    """Replaces each layer that has an adapter by a plain one that computes the same."""
     adapted: list[tuple[str, Any]] = [(name, part) for name, part in model.named_modules() if hasattr(part, "lora_A")]
     for name, layer in adapted:
         # A copy, since an average shares the weight with its online model.

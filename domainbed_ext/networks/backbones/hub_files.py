@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, named `hf:NAME` or `hf:FOLDER`. Only settings and tensors are read, never code."""
+"""Finds the files of a Hugging Face model, named `hf:NAME` or `hf:FOLDER`. A model's own code is never read."""
 
 import functools
 import json
@@ -11,11 +11,11 @@ from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import adapters, hub_images
 from domainbed_ext.utils import extras
-from domainbed_ext.utils import text as typed_text
 from domainbed_ext.utils.log import warn_once
+from domainbed_ext.utils.text import read_typed_text
 
 PREFIX = "hf:"
-# Those whose blocks are known. Any other image model is one whole.
+# The blocks of these families are known. Any other image model is treated as a single block.
 CONVOLUTIONAL = ("resnet", "convnext", "convnextv2", "dinov3_convnext")
 FAMILIES = (
     "dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "clip_vision_model", "siglip_vision_model", *CONVOLUTIONAL,
@@ -25,24 +25,26 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # The first four could make transformers fetch or run something. The rest say nothing of the features.
 _DROPPED = ("_", "auto_map", "quantization_config", "attn_impl", "id2label", "label2id", "dtype", "torch_dtype")
 
-_of_saved_models: dict[str, dict[str, Any]] = {}
+# The configurations of the saved models that are being loaded, by the backbone's name.
+_saved_configs: dict[str, dict[str, Any]] = {}
 
 
 def is_hub(name: str) -> bool:
+    """Says whether a backbone's name stands for a Hugging Face model."""
     return name.startswith(PREFIX)
 
 
 def short_name(name: str) -> str:
-    """Without the path to a folder."""
-    own = _own_folder(name)
-    return PREFIX + own.resolve().name if own else name
+    """Returns the name without the path that leads to a local folder."""
+    local = _local_folder(name)
+    return PREFIX + local.resolve().name if local else name
 
 
 def config(name: str) -> dict[str, Any]:
-    """Of the image tower alone."""
+    """Returns the configuration of the model's image tower."""
     extras.require("hf", f"The backbone {name}")
-    if name in _of_saved_models:
-        return _of_saved_models[name]
+    if name in _saved_configs:
+        return _saved_configs[name]
     content = _read_json(folder(name) / _CONFIG)
     if content.get("quantization_config"):
         raise UserError(f"{name} is quantized, and cannot be trained. Give the model that it was made from.")
@@ -54,55 +56,72 @@ def config(name: str) -> dict[str, Any]:
 
 @contextmanager
 def described_by(name: str, saved_config: str | None) -> Iterator[None]:
-    """Meanwhile the name needs neither the hub nor its folder."""
+    """Makes `config` return a saved model's configuration during the block, so that no file of the model is needed."""
     if saved_config:
-        _of_saved_models[name] = _vision_config(json.loads(saved_config), name)
+        _saved_configs[name] = _vision_config(json.loads(saved_config), name)
     try:
         yield
     finally:
-        _of_saved_models.pop(name, None)
+        _saved_configs.pop(name, None)
 
 
 def pixel_statistics(name: str) -> Hparams:
-    if timms := config(name).get("pretrained_cfg"):
-        return {f"pixel_{key}": list(timms[key]) for key in ("mean", "std") if key in timms}
+    """Returns the `pixel_mean` and `pixel_std` that the model expects, as far as its files state them."""
+    timm_config = config(name).get("pretrained_cfg")
+    if timm_config:
+        return {f"pixel_{key}": list(timm_config[key]) for key in ("mean", "std") if key in timm_config}
     return hub_images.statistics(folder(name), name)
 
 
-def weight_files(name: str) -> list[Path]:
-    """Those that transformers will read. They are downloaded if need be."""
-    if found := _weights_in(folder(name)):
-        return found
-    for pattern in _WEIGHTS if not _own_folder(name) else ():
-        _download(name, (pattern, f"{pattern}.index.json"), folder(name).name)
-        if found := _weights_in(folder(name)):
-            return found
-    raise UserError(f"{name} has no weights: there is no {' or '.join(_WEIGHTS)} in {folder(name)}.")
+def weight_paths(name: str) -> list[Path]:
+    """Returns the files of weights that transformers will read, and first downloads them if they are missing."""
+    place = folder(name)
+    if not _local_folder(name):
+        for pattern in _WEIGHTS:
+            if not _weights_in(place):
+                _download(name, (pattern, f"{pattern}.index.json"), place.name)
+    paths = _weights_in(place)
+    if not paths:
+        raise UserError(f"{name} has no weights: there is no {' or '.join(_WEIGHTS)} in {place}.")
+    return paths
 
 
 def folder(name: str) -> Path:
-    place = _own_folder(name) or _snapshot(name)
-    # transformers would apply it, and the run's model could not be built again.
+    """Returns the folder with the model's configuration. Raises UserError if it holds no plain model."""
+    place = _local_folder(name) or _snapshot(name)
+    # transformers would apply an adapter, and the run's model could then not be built again.
     if (place / _ADAPTER).is_file():
-        if (place / _CONFIG).is_file() and _weights_in(place):
-            found, plain = "holds a PEFT adapter beside its model", f"move {_ADAPTER} out of the folder"
-        else:
-            base = _read_json(place / _ADAPTER).get("base_model_name_or_path") or "BASE"
-            found, plain = f"is a PEFT adapter for the base model {base}", f'give "hf:{base}"'
-        raise UserError(
-            f"{name} {found}. {adapters.HOW_TO_MERGE} Call save_pretrained on the result and on its image processor, "
-            f"and give that folder. To train without the adapter, {plain}."
-        )
+        raise UserError(_how_to_merge(name, place))
     if not (place / _CONFIG).is_file():
-        inside = [str(path.parent) for path in sorted(place.glob(f"*/{_CONFIG}"))]
-        raise UserError(
-            f"{name} needs a folder with {_CONFIG}, as save_pretrained writes it, and {place} is none."
-            + (f" These are: {examples(inside)}." if inside else "")
-        )
+        message = f"{name} needs a folder with {_CONFIG}, as save_pretrained writes it, and {place} has none."
+        subfolders = [str(path.parent) for path in sorted(place.glob(f"*/{_CONFIG}"))]
+        if subfolders:
+            message += f" These have one: {examples(subfolders)}."
+        raise UserError(message)
     return place
 
 
-def _own_folder(name: str) -> Path | None:
+def first_line(error: Exception) -> str:
+    """Returns the first line of an error's message, since the hub's client writes long ones."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def _how_to_merge(name: str, place: Path) -> str:
+    if (place / _CONFIG).is_file() and _weights_in(place):
+        problem = "holds a PEFT adapter beside its model"
+        alternative = f"move {_ADAPTER} out of the folder"
+    else:
+        base = _read_json(place / _ADAPTER).get("base_model_name_or_path") or "BASE"
+        problem = f"is a PEFT adapter for the base model {base}"
+        alternative = f'give "hf:{base}"'
+    return (
+        f"{name} {problem}. {adapters.HOW_TO_MERGE} Call save_pretrained on the result and on its image processor, "
+        f"and give that folder. To train without the adapter, {alternative}."
+    )
+
+
+def _local_folder(name: str) -> Path | None:
     text = name.removeprefix(PREFIX)
     path = Path(text).expanduser()
     return path if path.exists() or text.startswith((".", "/", "~")) else None
@@ -110,15 +129,17 @@ def _own_folder(name: str) -> Path | None:
 
 @functools.cache
 def _snapshot(name: str) -> Path:
-    """The copy on this machine comes first, so that a later upload never changes the weights within a study."""
+    """Returns the hub's folder of a model. A copy that is here already is kept, so no later upload changes a study."""
     import huggingface_hub
 
     with suppress(ValueError):  # not a valid name, which the download reports
-        if isinstance(kept := huggingface_hub.try_to_load_from_cache(name.removeprefix(PREFIX), _CONFIG), str):
-            if not any(Path(kept).with_name(file).exists() for file in hub_images.FILES):
+        cached_config = huggingface_hub.try_to_load_from_cache(name.removeprefix(PREFIX), _CONFIG)
+        if isinstance(cached_config, str):
+            snapshot = Path(cached_config).parent
+            if not any((snapshot / file).exists() for file in hub_images.FILES):
                 with suppress(UserError):
-                    _download(name, hub_images.FILES, Path(kept).parent.name)
-            return Path(kept).parent
+                    _download(name, hub_images.FILES, snapshot.name)
+            return snapshot
     return _download(name, (_CONFIG, _ADAPTER, *hub_images.FILES))
 
 
@@ -129,7 +150,7 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
     try:
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client raises many unrelated types
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = first_line(error)
         raise UserError(
             f"{repository} is no folder here, and could not be fetched from the Hugging Face hub ({cause}). On a "
             f'machine with a network, run `hf download {repository} --local-dir FOLDER`, and give "hf:FOLDER".'
@@ -137,12 +158,16 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
 
 
 def _weights_in(place: Path) -> list[Path]:
-    return next((found for pattern in _WEIGHTS if (found := sorted(place.glob(pattern)))), [])
+    for pattern in _WEIGHTS:
+        paths = sorted(place.glob(pattern))
+        if paths:
+            return paths
+    return []
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(typed_text.read_typed_text(path))
+        content = json.loads(read_typed_text(path))
     except (ValueError, OSError) as error:
         raise UserError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
@@ -151,6 +176,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _vision_config(content: dict[str, Any], name: str) -> dict[str, Any]:
+    """Returns the part of a configuration that describes the image tower, without the settings that are dropped."""
     # timm's folders name no type.
     kind = content.get("model_type", "timm_wrapper" if "pretrained_cfg" in content else None)
     tower = content.get("vision_config") or {}
@@ -169,7 +195,7 @@ def _vision_config(content: dict[str, Any], name: str) -> dict[str, Any]:
 def _is_known(kind: object) -> bool:
     if kind in FAMILIES:
         return True
-    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES  # seconds to import
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES  # it takes seconds to import
 
     return isinstance(kind, str) and kind in MODEL_MAPPING_NAMES
 

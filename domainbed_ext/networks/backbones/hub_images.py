@@ -1,4 +1,4 @@
-"""What a Hugging Face model's image processor says of its input."""
+"""Reads the size and the normalisation that a Hugging Face model's image processor gives its input."""
 
 import functools
 import math
@@ -13,31 +13,45 @@ FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def statistics(folder: Path, name: str) -> Hparams:
-    """The processor's rescaling and normalisation together, for pixels in [0, 1]."""
+    """Returns the `pixel_mean` and `pixel_std` that do the processor's rescaling and normalisation on pixels in [0, 1]."""
     settings = _settings(folder)
     mean, std = settings.get("image_mean"), settings.get("image_std")
+    # A processor that can flip the channels is MobileViT's, which does not normalise.
     if not settings.get("do_normalize", "do_flip_channel_order" not in settings):
         mean, std = 0.0, 1.0
     elif mean is None or std is None:
         warn_once(f'{name} has no normalisation in a {" or ".join(FILES)}, so "pixel_mean" and "pixel_std" decide it.')
         return {}
-    mean, std = (values if isinstance(values, list) else [values] * 3 for values in (mean, std))
     rescales = settings.get("do_rescale", True)
+    # This is the value of a white pixel after rescaling.
     white = 255 * settings.get("rescale_factor", 1 / 255) if rescales else 255
-    white = 1 if math.isclose(white, 1, rel_tol=1e-5) else white
-    # These two are EfficientNet's, which subtracts 1 after rescaling, and divides by the deviation twice.
-    offset, power = bool(rescales and settings.get("rescale_offset")), 2 if settings.get("include_top") else 1
-    return {"pixel_mean": [(m + offset) / white for m in mean], "pixel_std": [s**power / white for s in std]}
+    if math.isclose(white, 1, rel_tol=1e-5):
+        white = 1
+    # EfficientNet's processor subtracts 1 after rescaling, and divides by the deviation twice.
+    offset = 1 if rescales and settings.get("rescale_offset") else 0
+    power = 2 if settings.get("include_top") else 1
+    return {
+        "pixel_mean": [(value + offset) / white for value in _per_channel(mean)],
+        "pixel_std": [value**power / white for value in _per_channel(std)],
+    }
 
 
-def name_what_differs(folder: Path, name: str, side: int) -> None:
+def warn_of_differences(folder: Path, name: str, side: int) -> None:
+    """Warns if the processor gives images of another size than the run's, or with their channels in another order."""
     settings = _settings(folder)
-    size = (settings.get("do_center_crop") and settings.get("crop_size")) or settings.get("size")
-    own = size.get("height", size.get("shortest_edge")) if isinstance(size, dict) else size
-    if isinstance(own, int) and own != side:
-        warn_once(f'{name} was prepared for {own} px, and gets {side} px here. "image_size": {own} would match it.')
+    size = settings.get("size")
+    if settings.get("do_center_crop") and settings.get("crop_size"):
+        size = settings["crop_size"]
+    if isinstance(size, dict):
+        size = size.get("height", size.get("shortest_edge"))
+    if isinstance(size, int) and size != side:
+        warn_once(f'{name} was prepared for {size} px, and gets {side} px here. "image_size": {size} would match it.')
     if settings.get("do_flip_channel_order"):
-        warn_once(f"{name} was prepared for BGR images. That is passed over: it gets RGB.")
+        warn_once(f"{name} was prepared for BGR images, and gets RGB here.")
+
+
+def _per_channel(values: list[float] | float) -> list[float]:
+    return values if isinstance(values, list) else [values] * 3
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -45,9 +59,9 @@ def _settings(folder: Path) -> dict[str, Any]:
     return _read(folder, tuple(path.stat().st_ctime_ns for path in present)) if present else {}
 
 
-# Planning a sweep asks for each job.
 @functools.lru_cache(maxsize=8)
-def _read(folder: Path, changed: tuple[int, ...]) -> dict[str, Any]:
+def _read(folder: Path, change_times: tuple[int, ...]) -> dict[str, Any]:
+    """Reads the settings once for each time that they change, since planning a sweep asks for them for each job."""
     from transformers.image_processing_base import ImageProcessingMixin
 
     try:

@@ -1,6 +1,5 @@
-"""Whether a run reads the output of its backbone's frozen blocks from the cache, and how that output is computed."""
+"""Decides whether a run reads the output of its backbone's frozen blocks from the cache, and computes that output."""
 
-import copy
 import functools
 import time
 from collections.abc import Sequence
@@ -8,26 +7,36 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.loader import augment
 from domainbed_ext.datasets.loader.batches import RunData
-from domainbed_ext.datasets.loader.feature_store import Prefix, PrefixCache
+from domainbed_ext.datasets.loader.feature_store import FeatureStore, FrozenBlocks
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.networks.backbones import build
 from domainbed_ext.training.speed import configs, devices, optimize
 from domainbed_ext.utils import log
-from domainbed_ext.utils.cache_dir import VARIABLE, cache_dir
+from domainbed_ext.utils.cache_dir import cache_failures_explained
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRANSFORMER_BATCH_SIZE = 32
 
 
 class Missing(NamedTuple):
+    """The features that a run still has to compute, and their cost.
+
+    Attributes:
+        description: Names the frozen blocks to the user.
+        keys: One key for each missing image or view.
+        bytes_each: The space that one takes in the cache.
+        seconds_each: The time that one takes to compute.
+        seconds_spent: How long it took to measure that.
+    """
+
     description: str
     keys: np.ndarray
     bytes_each: int
@@ -36,16 +45,20 @@ class Missing(NamedTuple):
 
 
 def is_cached(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hparams) -> bool:
-    """Cached views change the result, so a run that cannot have them is refused."""
+    """Says whether a run reads cached features. Raises UserError if it asks for cached views and cannot have them."""
     obstacle = _obstacle(algorithm, dataset, hparams)
-    if obstacle and hparams["cached_views"] and hparams["data_augmentation"]:
+    if obstacle is None:
+        return True
+    # Cached views change the result, whereas the cache alone changes only the speed.
+    if hparams["cached_views"] and hparams["data_augmentation"]:
         raise UserError(f'"cached_views" needs the feature cache, but {obstacle}.')
-    if obstacle and hparams["train_last_blocks"] is not None and hparams["cache_prefix"]:
+    if hparams["train_last_blocks"] is not None and hparams["cache_prefix"]:
         log.warn_once(f"The frozen blocks run in every step, since {obstacle}.")
-    return obstacle is None
+    return False
 
 
 def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hparams) -> str | None:
+    """Returns the reason why a run cannot read cached features, or None if it can."""
     featurizers = optimize.featurizers(algorithm)
     cut = featurizers[0].cut if featurizers else None
     if cut is None or not cut.frozen_stages:
@@ -54,62 +67,72 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
         return '"cache_prefix" is false'
     if not isinstance(dataset, ImageDataset):
         return "the dataset is not one of image files"
-    if not algorithm.takes_cached_prefix() or hparams.get("fourier_mix"):
-        return f"{'Fourier mixing' if hparams.get('fourier_mix') else type(algorithm).__name__} may need the pixels"
+    if hparams.get("fourier_mix"):
+        return "Fourier mixing may need the pixels"
+    if not algorithm.takes_cached_prefix():
+        return f"{type(algorithm).__name__} may need the pixels"
     if cut.shape is None:
         return f"the last blocks of {featurizers[0].name} need more than the output of those before"
-    if hparams["weights"] == build.RANDOM_WEIGHTS or (
-        hparams["weights"] is None and hparams["backbone"] in build.SMALL_NETWORKS
-    ):
-        return "its weights are random, and differ from run to run"
+    is_from_scratch = hparams["weights"] is None and hparams["backbone"] in build.SMALL_NETWORKS
+    if is_from_scratch or hparams["weights"] == build.RANDOM_WEIGHTS:
+        return "their weights are random, and differ from run to run"
     if hparams["data_augmentation"] and not hparams["cached_views"]:
         return 'every batch is augmented anew. "cached_views" would keep some views of each image'
     return None
 
 
 def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
-    """Makes the data give the frozen blocks' output. Returns what is left to compute: nothing, unless `for_timing`."""
+    """Makes the data's batches hold cached features, and first computes those that are missing.
+
+    With `for_timing` only one batch is computed, and the result says what is left.
+    """
     precision = configs.untried(algorithm, data.hparams, data.device).precision
-    prefix = _describe(algorithm, data, build.describe(data.hparams), precision)
-    wanted, missing = data.wanted_prefixes(sources), None
-    try:
-        kept = PrefixCache(prefix)
+    blocks = _frozen_blocks(algorithm, data, build.describe(data.hparams), precision)
+    domains = data.needed_views(sources)
+    missing = None
+    with cache_failures_explained():
+        store = FeatureStore(blocks)
+        store.drop_damaged(domains)
         if not for_timing:
-            kept.fill(wanted)
-        elif len(kept.missing(wanted)):
+            store.fill(domains)
+        elif len(store.missing_keys(domains)):
             started = time.perf_counter()
-            seconds = kept.sample(wanted[sources[0]]), time.perf_counter() - started
-            missing = Missing(prefix.description, kept.missing(wanted), kept.file.row_bytes, *seconds)
-        data.read_prefixes(prefix, [kept.rows(own, stand_ins=missing is not None) for own in wanted])
-    except OSError as error:
-        raise UserError(f"The cache in {cache_dir()} failed: {error}. Set {VARIABLE} to another folder.") from None
+            seconds_each = store.time_one_batch(domains[sources[0]])
+            seconds_spent = time.perf_counter() - started
+            keys = store.missing_keys(domains)
+            missing = Missing(blocks.description, keys, store.file.row_bytes, seconds_each, seconds_spent)
+        data.read_features(blocks, store.rows(domains, stand_ins=missing is not None))
     return missing
 
 
 def serve_if_kept(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> bool:
-    """For scoring alone, which computes nothing for the cache."""
-    prefix, wanted = _describe(algorithm, data, backbone, precision), data.wanted_prefixes(sources=[])
-    if not prefix.folder.is_dir() or len((kept := PrefixCache(prefix)).missing(wanted)):
+    """Makes the data's batches hold cached features if the cache has them all, and says whether it has."""
+    blocks = _frozen_blocks(algorithm, data, backbone, precision)
+    if not blocks.folder.is_dir():
         return False
-    data.read_prefixes(prefix, [kept.rows(own, stand_ins=False) for own in wanted])
+    store, domains = FeatureStore(blocks), data.needed_views(sources=[])
+    store.drop_damaged(domains)
+    if len(store.missing_keys(domains)):
+        return False
+    data.read_features(blocks, store.rows(domains))
     return True
 
 
-def _describe(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> Prefix:
-    featurizer, hparams, device = optimize.featurizers(algorithm)[0], data.hparams, data.device
+def _frozen_blocks(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> FrozenBlocks:
+    featurizer, hparams = optimize.featurizers(algorithm)[0], data.hparams
     cut = featurizer.cut
     assert cut is not None and cut.shape is not None
-    modules = [featurizer.network.get_submodule(name) for name in cut.prefix_modules]
+    modules = [featurizer.network.get_submodule(name) for name in cut.frozen_modules]
     weights = frozen.digest(tensor for module in modules for tensor in frozen.own_tensors(module))
     architecture = getattr(featurizer.network, "saved_config", featurizer.name)
     preprocessing = [hparams[name] for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
-    return Prefix(
-        f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
-        [architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
-        cut.shape,
-        _DTYPES[precision],
-        _batch_size(algorithm, featurizer, device),
-        _Computer(featurizer, hparams, precision, device),
+    return FrozenBlocks(
+        description=f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
+        identity=[architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
+        shape=cut.shape,
+        dtype=_DTYPES[precision],
+        batch_size=_batch_size(algorithm, featurizer, data.device),
+        compute=_FrozenBlocksRunner(featurizer, hparams, precision, data.device),
     )
 
 
@@ -122,27 +145,28 @@ def _batch_size(algorithm: Algorithm, featurizer: Featurizer, device: torch.devi
     return max(usual, _TRANSFORMER_BATCH_SIZE) if build.is_transformer(featurizer.name) else usual
 
 
-class _Computer:
-    """Runs the frozen blocks. It puts a copy of the network on the device when the first image is missing."""
+class _FrozenBlocksRunner:
+    """Runs the frozen blocks on cached pixels. Its first call puts a copy of the network on the device."""
 
     def __init__(self, featurizer: Featurizer, hparams: Hparams, precision: str, device: torch.device) -> None:
-        self._featurizer, self._device, self._runner = featurizer, device, optimize.BackboneRunner(precision)
-        self._prepare = augment.Preprocessor(hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"])
+        self._featurizer, self._device = featurizer, device
+        self._runner = optimize.BackboneRunner(precision)
+        self._preprocessor = augment.Preprocessor(hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"])
 
     @functools.cached_property
-    def _network(self) -> torch.nn.Module:
-        self._prepare.to(self._device)
-        network = copy.deepcopy(self._featurizer.network).eval()
+    def _network(self) -> nn.Module:
+        network = frozen.copy_on_write(self._featurizer.network).eval()
         # Autocast would cast these weights for every batch, to the same values.
         for module in network.modules():
-            if self._runner.half and type(module) in (torch.nn.Linear, torch.nn.Conv2d):
+            if self._runner.half and type(module) in (nn.Linear, nn.Conv2d):
                 module.to(self._runner.half)
         return network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def __call__(self, pixels: np.ndarray, draws: np.ndarray | None) -> Tensor:
         assert self._featurizer.cut is not None
-        prefix = functools.partial(self._featurizer.cut.prefix, self._network)
-        moved = [None if array is None else torch.from_numpy(array).to(self._device) for array in (pixels, draws)]
+        run_blocks = functools.partial(self._featurizer.cut.prefix, self._network)
+        device_pixels = torch.from_numpy(pixels).to(self._device)
+        device_draws = None if draws is None else torch.from_numpy(draws).to(self._device)
         with devices.without_tf32():
-            return self._runner(prefix, self._prepare(*moved))
+            return self._runner(run_blocks, self._preprocessor.to(self._device)(device_pixels, device_draws))

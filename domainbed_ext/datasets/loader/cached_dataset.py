@@ -1,0 +1,54 @@
+"""Opens a dataset's images from the cache, and reports the files that have a problem."""
+
+from collections.abc import Sequence
+
+from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.loader import image_cache
+from domainbed_ext.datasets.loader.image_cache import CachedDomain
+from domainbed_ext.errors import UserError, counted, examples
+from domainbed_ext.utils.log import warn
+
+
+def open_cache(dataset: ImageDataset, side: int) -> list[CachedDomain]:
+    """Returns each domain's images at this size, whatever problems they have."""
+    return image_cache.open_domains(type(dataset).__name__, dataset.index.domains, side, dataset.hparams["pixel_range"])
+
+
+def cached_images(dataset: ImageDataset, side: int) -> list[CachedDomain]:
+    """Returns each domain's images at this size. Warns of files with a problem, or raises UserError for them."""
+    cached = open_cache(dataset, side)
+    truncated, unreadable = problem_files(dataset, cached)
+    if truncated:
+        warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
+    known_bad = [file for file in unreadable if dataset.is_known_bad(file)]
+    if known_bad:
+        warn(f"This is broken in many copies of the dataset, and is left out as Dassl does: {examples(known_bad)}.")
+    unreadable = [file for file in unreadable if file not in known_bad]
+    if unreadable:
+        message = f"{counted(len(unreadable), 'file')} cannot be decoded: {examples(unreadable)}."
+        if not dataset.hparams["skip_bad_files"]:
+            raise UserError(
+                f"""{message} Replace them, or pass --hparams '{{"skip_bad_files": true}}'. inspect_data lists all."""
+            )
+        warn(f"{message} They are left out.")
+    check_contrast(dataset, cached)
+    return cached
+
+
+def check_contrast(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> None:
+    """Warns of each domain whose images lose their contrast in decoding, or raises UserError if none is left."""
+    pixel_range = dataset.hparams["pixel_range"]
+    if pixel_range and not any(images.contrast.deep for images in cached):
+        warn('"pixel_range" has no effect: it is for grayscale files with more than 8 bits, and there is none.')
+    refuse = not dataset.hparams["allow_constant_images"]
+    for domain, images in zip(dataset.index.domains, cached, strict=True):
+        images.contrast.check(f"the domain {domain.name}", pixel_range, refuse)
+
+
+def problem_files(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> tuple[list[str], list[str]]:
+    """Lists the truncated files, and the unreadable ones with their causes."""
+    truncated, unreadable = [], []
+    for domain, images in zip(dataset.index.domains, cached, strict=True):
+        truncated += [str(domain.file(position)) for position in images.truncated]
+        unreadable += [f"{domain.file(position)} ({cause})" for position, cause in images.unreadable.items()]
+    return truncated, unreadable
