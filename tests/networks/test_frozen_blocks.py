@@ -13,18 +13,20 @@ from tqdm import tqdm
 
 from domainbed_ext import algorithms
 from domainbed_ext.api import sweeps as api
+from domainbed_ext.api.cache import cache
 from domainbed_ext.datasets.loader import feature_store
 from domainbed_ext.networks import Featurizer, frozen
+from domainbed_ext.networks.backbones import build
 from domainbed_ext.sweeping import estimate
 from domainbed_ext.training.speed import feature_cache
-from domainbed_ext.utils.cache_dir import prefixes_dir
+from domainbed_ext.utils.cache_dir import features_dir
 from tests.support import hub_models, layouts
 from tests.support.helpers import (
     METHODS,
     TINY,
     assert_same_weights,
     command,
-    fill_the_disk_at_write,
+    interrupted_after,
     launch,
     main_tables,
     make_algorithm,
@@ -52,9 +54,14 @@ def last_block(hub_model):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The number of images that went through a prefix since the last call."""
-    real, counts = feature_cache._Computer.__call__, []
-    monkeypatch.setattr(feature_cache._Computer, "__call__", lambda *a: counts.append(len(a[1])) or real(*a))
+    """Returns a function that counts the images that went through frozen blocks since its last call."""
+    real, counts = feature_cache._FrozenBlocksRunner.__call__, []
+
+    def counting(runner, pixels, draws):
+        counts.append(len(pixels))
+        return real(runner, pixels, draws)
+
+    monkeypatch.setattr(feature_cache._FrozenBlocksRunner, "__call__", counting)
 
     def take():
         total, counts[:] = sum(counts), []
@@ -76,7 +83,7 @@ def losses(folder):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "name", "side", "own"),
+    ("algorithm", "name", "side", "extra"),
     [
         ("ERM", "dinov2", 16, {"train_last_blocks": 0}),
         ("CORAL", "clip", 16, {"train_last_blocks": 2}),
@@ -92,8 +99,10 @@ def losses(folder):
         ("MixStyle", "convnet", 32, {"train_last_blocks": 2}),
     ],
 )
-def test_cached_and_uncached_runs_agree_and_frozen_weights_stay(algorithm, name, side, own, data, hub_model, tmp_path):
-    hparams = backbone(name, hub_model, tmp_path, side) | short_cycle(algorithm) | {"train_last_blocks": 1} | own
+def test_cached_and_uncached_runs_agree_and_frozen_weights_stay(
+    algorithm, name, side, extra, data, hub_model, tmp_path
+):
+    hparams = backbone(name, hub_model, tmp_path, side) | short_cycle(algorithm) | {"train_last_blocks": 1} | extra
     hparams |= {"precision": "fp32", "lr": 1e-3, "weight_decay": 0.1}
     for cached in (True, False):
         assert train(data, tmp_path / str(cached), algorithm=algorithm, hparams=hparams | {"cache_prefix": cached}) == 0
@@ -106,7 +115,7 @@ def test_cached_and_uncached_runs_agree_and_frozen_weights_stay(algorithm, name,
         assert saved.keys() == start.keys() and all(torch.equal(start[key], saved[key]) for key in fixed)
     moved = [key for key in end if key.startswith("featurizer") and not torch.equal(start[key], end[key])]
     assert len(fixed) > 4 and bool(moved) == bool(hparams["train_last_blocks"])
-    assert not own.get("lora_rank") or all("lora" in key for key in moved)
+    assert not extra.get("lora_rank") or all("lora" in key for key in moved)
 
 
 def test_what_trains_is_the_last_blocks_and_what_follows_them(hub_model):
@@ -129,8 +138,7 @@ def test_frozen_weights_are_neither_copied_nor_checkpointed_and_the_run_resumes(
         assert list(map(id, frozen.tensors(copy))) == list(map(id, frozen.tensors(model.network))) != []
     flags = {"algorithm": "VAUE", "steps": 9, "hparams": last_block | {"cached_views": 2, "lora_rank": 2}}
     assert train(data, tmp_path / "whole", **flags) == 0
-    with pytest.MonkeyPatch.context() as patch:
-        fill_the_disk_at_write(patch, 8)
+    with interrupted_after(6):
         assert train(data, tmp_path / "cut", **flags) == 1
     states = [torch.load(tmp_path / "cut/resume.pkl", weights_only=True)["algorithm"]["model"]]
     states += [weights(tmp_path / "cut", path.name) for path in (tmp_path / "cut").glob("candidate*")]
@@ -144,24 +152,24 @@ def test_frozen_weights_are_neither_copied_nor_checkpointed_and_the_run_resumes(
 def test_a_sweep_computes_each_image_once_and_its_table_says_how_it_trained(data, last_block, computed, tmp_path, said):
     assert launch(data, tmp_path / "sweep", algorithms=METHODS, hparams=TINY | last_block) == 0
     assert computed() == 45
-    notes = " ".join(main_tables(tmp_path / "sweep")[0].notes)
+    notes = main_tables(tmp_path / "sweep")[0].notes_text
     assert "Trained: the last block, with cached features and no augmentation." in notes and "off for VAUE" in notes
-    for own, count, words in (
+    for extra, count, words in (
         ({"cached_views": 2}, 60, "cached features and 2 cached views of each image"),
         ({"data_augmentation": True}, 0, "no cache and fresh augmentation"),
         ({"lora_rank": 2}, 0, "adapters of rank 2 on the last block, with cached features"),
     ):
-        assert launch(data, tmp_path / words, test_envs=0, hparams=TINY | last_block | own) == 0
-        assert computed() == count and words in " ".join(main_tables(tmp_path / words)[0].notes)
+        assert launch(data, tmp_path / words, test_envs=0, hparams=TINY | last_block | extra) == 0
+        assert computed() == count and words in main_tables(tmp_path / words)[0].notes_text
     assert command("cache", "show") == 0 and "2 frozen blocks, 16 px, fp32" in said()
-    assert command("cache", "clear") == 0 and not feature_store.entries()
+    assert command("cache", "clear") == 0 and not cache().features
 
 
 def served(parts, env=1):
     return torch.cat([x for x, _ in parts.data.evaluation_batches(env, np.arange(parts.data.counts[env]), 8)])
 
 
-def assert_serves_the_prefix(data, **hparams):
+def assert_serves_the_frozen_blocks_output(data, **hparams):
     parts, plain = (open_run(data, "ERM", **hparams, cache_prefix=cached) for cached in (True, False))
     featurizer = plain.algorithm.featurizer.eval()
     torch.testing.assert_close(served(parts), featurizer.cut.prefix(featurizer.network, served(plain)))
@@ -182,17 +190,17 @@ def test_nothing_that_changed_is_served_from_the_cache(data, last_block, compute
     ]
     for change, count in changes:
         change()
-        assert_serves_the_prefix(root, **hparams)
+        assert_serves_the_frozen_blocks_output(root, **hparams)
         assert computed() == count
     half = served(open_run(root, "ERM", **hparams | {"precision": "bf16"}))
     assert computed() == 46
     torch.testing.assert_close(half, served(open_run(root, "ERM", **hparams)), rtol=0.1, atol=0.1)
 
 
-def test_a_view_is_the_prefix_of_an_augmented_image_and_keeps_its_label(data, last_block):
+def test_a_view_has_the_features_of_an_augmented_image_and_keeps_its_label(data, last_block):
     parts, plain = open_run(data, "ERM", **last_block, cached_views=2), open_run(data, "ERM", **last_block)
     pixels = open_run(data, "ERM", **last_block, data_augmentation=True).data
-    wanted, every = parts.data.wanted_prefixes([1])[3 + 1], np.arange(15)
+    wanted, every = parts.data.needed_views([1])[3 + 1], np.arange(15)
     images = torch.from_numpy(wanted.pixels.read(every))
     x = torch.cat([pixels.prepare(images, torch.from_numpy(wanted.draws(view, every))) for view in (1, 2)])
     views = parts.algorithm.featurizer.cut.prefix(parts.algorithm.featurizer.network, x).flatten(1)
@@ -208,7 +216,7 @@ def test_a_cache_cut_off_anywhere_is_completed(data, last_block, computed):
     whole, random = served(open_run(data, "ERM", **last_block)), np.random.default_rng(0)
     computed()
     for name in ("rows", "keys") * 3:
-        (path,) = prefixes_dir().glob(f"*/{name}")
+        (path,) = features_dir().glob(f"*/{name}")
         size = path.stat().st_size
         kept = random.integers(size)
         path.write_bytes(path.read_bytes()[:kept])
@@ -217,20 +225,20 @@ def test_a_cache_cut_off_anywhere_is_completed(data, last_block, computed):
 
 
 def test_jobs_that_start_together_share_the_work(data, last_block, computed, monkeypatch):
-    monkeypatch.setattr(feature_store, "_CHUNK", 4)
+    monkeypatch.setattr(feature_store, "_CHUNK_LENGTH", 4)
     parts = open_run(data, "ERM", **last_block, cache_prefix=False)
-    wanted = parts.data.wanted_prefixes([1, 2])
-    described = [feature_cache._describe(parts.algorithm, parts.data, "dinov2", "fp32") for _ in range(3)]
+    wanted = parts.data.needed_views([1, 2])
+    described = [feature_cache._frozen_blocks(parts.algorithm, parts.data, "dinov2", "fp32") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda prefix: feature_store.PrefixCache(prefix).fill(wanted), described))
-    assert_serves_the_prefix(data, **last_block)
+        list(pool.map(lambda blocks: feature_store.FeatureStore(blocks).fill(wanted), described))
+    assert_serves_the_frozen_blocks_output(data, **last_block)
     assert computed() == 45
 
 
 def test_the_progress_bar_counts_what_other_jobs_have_cached(data, last_block, monkeypatch):
     parts = open_run(data, "ERM", **last_block, cache_prefix=False)
-    ours, theirs = parts.data.wanted_prefixes([1, 2])[:2]
-    prefix = replace(feature_cache._describe(parts.algorithm, parts.data, "dinov2", "fp32"), batch_size=15)
+    ours, theirs = parts.data.needed_views([1, 2])[:2]
+    blocks = replace(feature_cache._frozen_blocks(parts.algorithm, parts.data, "dinov2", "fp32"), batch_size=15)
     bars, shown = [], []
 
     def progress(*_, total):
@@ -239,45 +247,43 @@ def test_the_progress_bar_counts_what_other_jobs_have_cached(data, last_block, m
 
     def compute_beside_another_job(pixels, draws):
         shown.append(bars[0].n)
-        feature_store.PrefixCache(prefix).sample(theirs)  # adds one batch, which is all 15
-        return prefix.compute(pixels, draws)
+        feature_store.FeatureStore(blocks).time_one_batch(theirs)  # adds one batch, which is all 15
+        return blocks.compute(pixels, draws)
 
     monkeypatch.setattr(feature_store, "progress", progress)
-    feature_store.PrefixCache(replace(prefix, batch_size=5, compute=compute_beside_another_job)).fill([ours, theirs])
+    feature_store.FeatureStore(replace(blocks, batch_size=5, compute=compute_beside_another_job)).fill([ours, theirs])
     assert shown == [0, 20, 25] and bars[0].n == bars[0].total == 30
 
 
-def test_sweep_check_tells_the_prefixs_cost_without_computing_it(data, last_block, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(feature_cache.optimize, "evaluation_batch_size", lambda *_: 4)
+def test_sweep_check_tells_the_cost_of_the_features_without_computing_them(
+    data, last_block, tmp_path, said, monkeypatch
+):
+    monkeypatch.setattr(feature_cache, "_batch_size", lambda *_: 4)
     flags = sweep_flags(data, tmp_path / "sweep", hparams=TINY | last_block | {"cached_views": 1})
     assert command("sweep", "check", **flags) == 0 and "images to compute once" in said()
     sweep_dir = flags.pop("output_dir")
     request, launcher = api.sweep_request(flags)
     (missing,) = estimate.check(request, sweep_dir, launcher).prefixes.values()
-    ((_, before),) = feature_store.entries()
+    ((_, before),) = cache().features
     assert len(missing.keys) > 80 and command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
-    assert feature_store.entries()[0][1] - before == len(missing.keys) * (missing.bytes_each + 16)
-    assert_serves_the_prefix(data, **last_block)
+    assert cache().features[0][1] - before == len(missing.keys) * (missing.bytes_each + 16)
+    assert_serves_the_frozen_blocks_output(data, **last_block)
 
 
-def test_what_may_need_the_pixels_gets_them(data, last_block, tmp_path, said):
+def test_what_may_need_the_pixels_gets_them(data, last_block, tmp_path, said, own_registries):
     @algorithms.register_algorithm
     class Flipping(algorithms.ERM):
         def step(self, stage, x, y, sizes):
             assert x.shape[1:] == (3, 16, 16)
             return super().step(stage, x.flip(3), y, sizes)
 
-    try:
-        assert train(data, tmp_path / "plugin", algorithm="Flipping", hparams=last_block) == 0
-    finally:
-        algorithms.ALGORITHMS.remove("Flipping")
-        del algorithms._CLASSES["Flipping"]
+    assert train(data, tmp_path / "plugin", algorithm="Flipping", hparams=last_block) == 0
     assert train(data, tmp_path / "fourier", hparams=last_block | {"fourier_mix": 1.0}) == 0
-    assert said().count("may need the pixels") == 2 and not feature_store.entries()
+    assert said().count("may need the pixels") == 2 and not cache().features
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("extra", "message"),
     [
         ({"train_last_blocks": 4}, "has 3 blocks or stages"),
         ({"train_last_blocks": 0, "lora_rank": 2}, '"train_last_blocks" is 0'),
@@ -287,8 +293,8 @@ def test_what_may_need_the_pixels_gets_them(data, last_block, tmp_path, said):
         ({"weights": "own.pth"}, "brings its own weights"),
     ],
 )
-def test_settings_that_cannot_hold_stop_the_launch(own, message, data, last_block, tmp_path, said):
-    assert launch(data, tmp_path / "sweep", hparams=TINY | last_block | own) == 2
+def test_settings_that_cannot_hold_stop_the_launch(extra, message, data, last_block, tmp_path, said):
+    assert launch(data, tmp_path / "sweep", hparams=TINY | last_block | extra) == 2
     assert message in said() and not (tmp_path / "sweep").exists()
 
 
@@ -297,7 +303,7 @@ def test_settings_that_cannot_hold_stop_the_launch(own, message, data, last_bloc
 def test_on_a_pretended_gpu(name, placement, data, last_block, tmp_path, request):
     hparams = last_block | short_cycle(name) | {"cached_views": 1, "data_placement": placement, "batch_size": 3}
     assert train(data, tmp_path / "cpu", algorithm=name, hparams=hparams) == 0
-    shutil.rmtree(prefixes_dir())
+    shutil.rmtree(features_dir())
     request.getfixturevalue("gpu")
     assert train(data, tmp_path / "gpu", algorithm=name, hparams=hparams | {"cuda_graphs": True}) == 0
     assert "CUDA graphs" in (tmp_path / "gpu/out.txt").read_text() and "failed" not in json.dumps(
@@ -306,11 +312,64 @@ def test_on_a_pretended_gpu(name, placement, data, last_block, tmp_path, request
     assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
 
 
-def test_the_recipe_pacs_dinov2_fills_its_table_from_one_prefix(last_block, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "family", "labels"),
+    [
+        ("pacs_dinov2", "dinov2", ["ERM with averaging", "CORAL", "CMCL", "VAUE"]),
+        ("pacs_siglip", "siglip", ["ERM matched to CMCL and VAUE", "CMCL", "VAUE"]),
+    ],
+)
+def test_a_recipe_fills_its_table_from_one_set_of_features(recipe, family, labels, hub_model, tmp_path):
     root, sweep = layouts.build(tmp_path / "data", "PACS", "domainbed"), tmp_path / "sweep"
-    flags = {"steps": 2, "n_trials": 1, "hparams": TINY | last_block, "command_launcher": "in_process"}
-    flags |= {"recipe": "pacs_dinov2", "keep_models": "none", "skip_confirmation": True}
+    hparams = TINY | {"backbone": hub_model(family), "precision": "fp32"}
+    flags = {"steps": 2, "n_trials": 1, "hparams": hparams, "command_launcher": "in_process"}
+    flags |= {"recipe": recipe, "keep_models": "none", "skip_confirmation": True}
     assert command("sweep", "launch", data_dir=root, output_dir=sweep, **flags) == 0
     (table,) = main_tables(sweep)
-    assert [row.label for row in table.rows if all(row.cells)] == ["ERM with averaging", "CORAL", "CMCL", "VAUE"]
-    assert len(feature_store.entries()) == 1 and "with cached features" in " ".join(table.notes)
+    assert [row.label for row in table.rows if all(row.cells)] == labels
+    assert len(cache().features) == 1 and "with cached features" in table.notes_text
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_a_workers_second_job_neither_builds_nor_hashes_the_frozen_tower(blocks, data, tmp_path, monkeypatch):
+    tower = hub_models.save("siglip", tmp_path / "tower")
+    hparams = {"backbone": f"hf:{tower}", "train_last_blocks": blocks, "precision": "fp32"}
+    assert train(data, tmp_path / "first", algorithm="VAUE", hparams=hparams) == 0
+    for module, name in ((build, "build"), (build.hashlib, "file_digest"), (frozen, "_hash")):
+        monkeypatch.setattr(module, name, lambda *_, name=name: pytest.fail(f"{name} was called"))
+    assert train(data, tmp_path / "second", algorithm="VAUE", hparams=hparams) == 0
+    assert train(data, tmp_path / "third", algorithm="CMCL", hparams=hparams) == 0
+    assert untimed(tmp_path / "second") == untimed(tmp_path / "first")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tensor: tensor.add_(1),
+        lambda tensor: tensor.data.zero_(),
+        lambda tensor: tensor.view(-1)[:1].fill_(9),
+        lambda tensor: tensor.detach().numpy().fill(9),
+    ],
+)
+def test_writing_to_one_models_frozen_weights_reaches_no_other_model(write, last_block):
+    earlier, changed = (Featurizer((3, 16, 16), last_block) for _ in range(2))
+    expected = {key: value.clone() for key, value in earlier.state_dict().items()}
+    digest = frozen.digest_of(changed)
+    with torch.no_grad():
+        for tensor in changed.parameters():
+            write(tensor)
+    assert frozen.digest_of(changed) != digest
+    for other in (earlier, Featurizer((3, 16, 16), last_block)):
+        assert_same_weights(other.state_dict(), expected)
+        assert frozen.digest_of(other) == digest
+
+
+def test_a_frozen_tower_stays_in_evaluation_mode_and_the_dropout_after_it_does_not(hub_model):
+    algorithm = make_algorithm("ERM", backbone=hub_model("vit"), train_last_blocks=0, ema_rate=0.1)
+    featurizer = algorithm.featurizer
+    assert frozen.is_wholly_frozen(featurizer.network)
+    for mode in (True, False, True):
+        algorithm.train(mode)
+        assert featurizer.training == featurizer.dropout.training == mode
+        assert not any(module.training for module in featurizer.network.modules())
+        featurizer.network.train(not mode)

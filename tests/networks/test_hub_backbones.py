@@ -27,16 +27,18 @@ def test_the_features_are_the_models_own_at_any_size(family, side, hub_model):
 @pytest.mark.parametrize("family", ["dinov2", "dinov2_with_registers", "vit", "clip", "test_vit"])
 def test_the_class_token_alone_gives_the_whole_blocks_features_and_gradients(family, rank, hub_model, monkeypatch):
     backbone = {"backbone": family, "weights": "random"} if family == "test_vit" else {"backbone": hub_model(family)}
-    x, found = torch.randn(3, 3, 32, 32, dtype=torch.float64), []
+    x, results = torch.randn(3, 3, 32, 32, dtype=torch.float64), []
     for tokens_left in ("one", "all"):
         torch.manual_seed(0)
         featurizer = hub_models.shaken(Featurizer((3, 32, 32), backbone | {"train_last_blocks": 2, "lora_rank": rank}))
         features = featurizer.double()(x)
         trained = [parameter for parameter in featurizer.parameters() if parameter.requires_grad]
-        found.append([features, *torch.autograd.grad(features.sin().sum(), trained, materialize_grads=True)])
+        results.append([features, *torch.autograd.grad(features.sin().sum(), trained, materialize_grads=True)])
         assert (featurizer.network.forward_features(x).shape[1] == 1) == (tokens_left == "one")
         monkeypatch.setattr(class_token, "shorten_last_block", lambda network: None)
-    torch.testing.assert_close(*found, rtol=1e-7, atol=1e-9)
+        # Otherwise the next featurizer would be a copy of the shortened one.
+        monkeypatch.setattr("domainbed_ext.networks.featurizer._last_frozen", {})
+    torch.testing.assert_close(*results, rtol=1e-7, atol=1e-9)
 
 
 def test_a_block_whose_other_tokens_are_read_stays_whole(hub_model):

@@ -205,7 +205,7 @@ class RunData:
     def evaluation_batches(
         self, env: int, positions: np.ndarray, size: int, augment_seed: Sequence[int] | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields prepared inputs and their labels. With `augment_seed` they are augmented, as DomainBed's sources are."""
+        """Yields prepared inputs and their labels. With `augment_seed` they are augmented as in training."""
 
         def make_batch(start: int) -> Batch:
             selections = [(env, positions[start : start + size])]

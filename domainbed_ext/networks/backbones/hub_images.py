@@ -13,7 +13,7 @@ FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def statistics(folder: Path, name: str) -> Hparams:
-    """Returns the `pixel_mean` and `pixel_std` that do the processor's rescaling and normalisation on pixels in [0, 1]."""
+    """Returns the `pixel_mean` and `pixel_std` that rescale and normalise pixels in [0, 1] as the processor does."""
     settings = _settings(folder)
     mean, std = settings.get("image_mean"), settings.get("image_std")
     # A processor that can flip the channels is MobileViT's, which does not normalise.

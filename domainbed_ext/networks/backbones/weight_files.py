@@ -79,9 +79,7 @@ def read_backbone(path: Path, network: nn.Module) -> State:
         chosen = _preferred_place(complete)
         others = [place for place, state in complete.items() if not _same(state, complete[chosen], wanted)]
         if others:
-            warn_once(
-                f"{path} holds several versions of the backbone. That under {chosen!r} is taken, not {examples(others)}."
-            )
+            warn_once(f"{path} holds several versions of the backbone. Taking {chosen!r}, and not {examples(others)}.")
         state = complete[chosen]
     elif copies:
         # The check on loading then names what the fullest copy lacks.

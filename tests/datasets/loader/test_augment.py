@@ -1,3 +1,5 @@
+"""The batched augmentation, against torchvision's."""
+
 import itertools
 
 import numpy as np
@@ -52,8 +54,8 @@ def test_boxes_are_distributed_as_torchvisions_in_the_originals_coordinates(size
     image = torch.empty(1, size[1], size[0])
     theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.7, 1.0), (3 / 4, 4 / 3)) for _ in range(1500)])
     ours = (augment.draw(np.random.default_rng(0), np.array([size] * 5000))[:, augment.BOX] * np.tile(size, 2)).round()
-    for own, other in enumerate([1, 0, 3, 2]):
-        assert ks_2samp(ours[:, own], theirs[:, other], method="asymp").statistic < 0.05
+    for our_column, their_column in enumerate([1, 0, 3, 2]):
+        assert ks_2samp(ours[:, our_column], theirs[:, their_column], method="asymp").statistic < 0.05
 
 
 def test_each_image_has_its_own_draws_in_domainbeds_ranges():

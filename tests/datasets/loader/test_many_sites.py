@@ -58,9 +58,12 @@ def test_folds_give_the_mean_and_the_worst_site(by_recipe, sites, tmp_path, said
     flags = {"recipe": tmp_path / "mine.toml" if by_recipe else None, "hparams": TINY | {"domains_per_batch": 2}}
     sweep = tmp_path / "sweep"
     assert launch(sites, sweep, folds=3, steps=1, **flags) == 0
-    found = [records(run)[0] for run in run_folders(sweep)]
-    scores = {env: 100 * record[f"env{env}_in_acc"] for record in found for env in record["args"]["test_envs"]}
-    assert len(found) == 3 and sum(len(record["args"]["test_envs"]) for record in found) == len(scores) == 14
+    first_records = [records(run)[0] for run in run_folders(sweep)]
+    scores = {env: 100 * record[f"env{env}_in_acc"] for record in first_records for env in record["args"]["test_envs"]}
+    assert (
+        len(first_records) == 3
+        and sum(len(record["args"]["test_envs"]) for record in first_records) == len(scores) == 14
+    )
     (table,), worst = main_tables(sweep), min(sorted(scores), key=scores.get)
     assert table.rows[0].cells[-1].mean == pytest.approx(np.mean([*scores.values()]))
     said()
