@@ -25,7 +25,7 @@ from domainbed_ext.utils.cache_dir import VARIABLE
 
 _MODEL = "google/siglip-base-patch16-224"
 _SOURCES, _BATCH_SIZE, _STEPS = 3, 16, 1001
-# The control of the recipe pacs_siglip.
+# These are the settings of the control in the recipe pacs_siglip.
 _HPARAMS = {
     "backbone": f"hf:{_MODEL}",
     "train_last_blocks": 0,
@@ -38,6 +38,7 @@ _HPARAMS = {
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Returns how long a call takes."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
@@ -73,8 +74,8 @@ def plain_job(features: torch.Tensor, labels: torch.Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data_dir", required=True, help="holds PACS, or a part of it")
-    parser.add_argument("--jobs", type=int, default=7, help="the median of so many is reported")
+    parser.add_argument("--data_dir", required=True, help="the folder that holds PACS, or a part of it")
+    parser.add_argument("--jobs", type=int, default=7, help="the number of jobs whose median is reported")
     options = parser.parse_args()
     cpu = torch.device("cpu")
     precision = devices.native_precisions(cpu)[0]
@@ -106,7 +107,7 @@ def main() -> None:
                 output_dir=tempfile.mkdtemp(dir=scratch),
             )
 
-        # In turns, and without the first of each, as a worker's first job also imports and loads.
+        # The two take turns. The first of each is left out, since a worker's first job also imports and loads.
         pairs = [(seconds(our_job), seconds(lambda: plain_job(features, labels))) for _ in range(options.jobs + 1)]
         our_seconds, plain_seconds = map(statistics.median, zip(*pairs[1:], strict=True))
 

@@ -95,6 +95,8 @@ class Featurizer(nn.Module):
         hparams = hparam.defaults(SPACE) | hparams
         self.input_shape = tuple(input_shape)
         self.name = build.full_name(hparams, input_shape[-1])
+        # It is kept, since a saved model may outlive the folder that says so.
+        self.is_transformer = build.is_transformer(self.name)
         self.network = nn.Identity()  # holds the first place among the submodules
         self.freeze_bn = hparams["freeze_bn"]
         # As in DomainBed, the small networks have no dropout.

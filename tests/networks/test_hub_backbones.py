@@ -19,7 +19,7 @@ from tests.support.helpers import command, launch, make_algorithm, train
 def test_the_features_are_the_models_own_at_any_size(family, side, hub_model):
     algorithm = make_algorithm("ERM", side, backbone=hub_model(family)).eval()
     x = torch.randn(3, 3, side, side)
-    torch.testing.assert_close(algorithm.featurizer(x), hub_models.own_features(family, x), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(algorithm.featurizer(x), hub_models.reference_features(family, x), rtol=1e-4, atol=1e-5)
     assert (algorithm.hparams["pixel_mean"], algorithm.hparams["pixel_std"]) == (hub_models.MEAN, hub_models.STD)
 
 

@@ -59,7 +59,7 @@ def test_any_image_model_trains_and_loads_without_its_folder(family, blocks, dat
     shutil.rmtree(folder)
     model = domainbed_ext.load_model(tmp_path / "run/model.pkl")
     images = model.read_images(sorted(data.glob("art/*/0.png")))
-    moved = (model.features(images) - hub_models.own_features(family, model.normalize(images))).abs().max()
+    moved = (model.features(images) - hub_models.reference_features(family, model.normalize(images))).abs().max()
     assert moved < 1e-4 if blocks == 0 else 0 < moved < 0.5
 
 

@@ -6,7 +6,7 @@ import torch
 
 FAMILIES = ["dinov2", "dinov2_with_registers", "vit", "clip", "siglip", "resnet"]
 LATER_FAMILIES = ["dinov3_vit", "convnext", "dinov3_convnext"]
-# Their blocks are not known.
+# The blocks of these families are not known, so they train as a whole.
 WHOLE = ["swin", "regnet", "deit"]
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 _TOWER = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
@@ -23,6 +23,7 @@ _SETTINGS = {
 
 
 def make(family, seed=0):
+    """Returns a small model of a family with random weights."""
     import transformers
 
     torch.manual_seed(seed)
@@ -38,21 +39,22 @@ def make(family, seed=0):
 
 @torch.no_grad()
 def shaken(model):
-    """A new model's biases are zero and its norms the identity, which would hide their misuse."""
+    """Adds noise to every parameter. A new model's zero biases and identity norms would hide their misuse."""
     for parameter in model.parameters():
         parameter.add_(0.1 * torch.randn_like(parameter))
     return model
 
 
 def save(family, folder, seed=0):
+    """Writes such a model and its image settings to a folder, and returns the folder."""
     with torch.random.fork_rng(devices=[]):
         make(family, seed).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
     return folder
 
 
-def own_features(family, x):
-    """By transformers' own forward pass."""
+def reference_features(family, x):
+    """Returns the features that transformers' own forward pass gives."""
     model = make(family)
     if family == "resnet":
         return model.resnet(x).pooler_output.flatten(1)

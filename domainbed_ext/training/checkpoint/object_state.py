@@ -73,9 +73,9 @@ class Attributes:
 
     def restore(self, saved: dict[str, Any], device: torch.device) -> None:
         """Gives the object a state that `capture` returned."""
-        decoder = _Decoder(self._initial.objects, saved.get("identities", {}), device)
+        decoder = _Decoder(self._initial.objects, saved["identities"], device)
         decoder.decode(saved["attributes"], self._owner, "")
-        for name, node in saved.get("submodules", {}).items():
+        for name, node in saved["submodules"].items():
             decoder.decode(node, self._owner.get_submodule(name), f".{name}" if name else "")
 
     def _refuse(self, path: str, problem: str) -> NoReturn:
@@ -237,7 +237,8 @@ class _Decoder:
             value = _decode_array(content.numpy(), target)
         else:
             if kind == "dict" and path not in self._identities:
-                target = current  # states without identities have a dict that is held twice under both paths
+                # Before identities were stored, a dict that was held twice was saved under both paths.
+                target = current
             value = self._decode_container(kind, content, target, current, path)
         self._objects[identity] = value
         return value

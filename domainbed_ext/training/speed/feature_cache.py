@@ -18,7 +18,8 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.networks.backbones import build
-from domainbed_ext.training.speed import configs, devices, optimize
+from domainbed_ext.training.speed import devices, optimize
+from domainbed_ext.training.speed.settings import without_autotuning
 from domainbed_ext.utils import log
 from domainbed_ext.utils.cache_dir import cache_failures_explained
 
@@ -86,7 +87,7 @@ def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timin
 
     With `for_timing` only one batch is computed, and the result says what is left.
     """
-    precision = configs.untried(algorithm, data.hparams, data.device).precision
+    precision = without_autotuning(algorithm, data.hparams, data.device).precision
     blocks = _frozen_blocks(algorithm, data, build.describe(data.hparams), precision)
     domains = data.needed_views(sources)
     missing = None
@@ -142,7 +143,7 @@ def _batch_size(algorithm: Algorithm, featurizer: Featurizer, device: torch.devi
     if device.type == "cuda":
         return usual // 4
     # A CPU repacks the weights for every batch, and a transformer's are large beside its activations.
-    return max(usual, _TRANSFORMER_BATCH_SIZE) if build.is_transformer(featurizer.name) else usual
+    return max(usual, _TRANSFORMER_BATCH_SIZE) if featurizer.is_transformer else usual
 
 
 class _FrozenBlocksRunner:
