@@ -1,22 +1,23 @@
-"""`inspect_data`: counts, problem files, near duplicates and contact sheets."""
+"""Inspects a dataset: its counts, problem files, near duplicates and contact sheets."""
 
 import itertools
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from tabulate import tabulate
-from torch import Tensor
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.datasets.checks import near_duplicates, overlap
 from domainbed_ext.datasets.images import digests
-from domainbed_ext.datasets.loader import augment, batches, image_cache
+from domainbed_ext.datasets.loader import augment, batches
+from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
@@ -29,57 +30,185 @@ from domainbed_ext.utils.text import visible
 
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
-_MIN_TILE = 96
+_MIN_TILE_SIDE = 96
 _HASHED_AT_ONCE = 64
+_DUPLICATE_SETS_SHOWN = 10
 _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
+_PROBLEM_DESCRIPTIONS = {
+    "missing": "absent, though listed",
+    "unreadable": "unreadable",
+    "truncated": "truncated, and read as far as possible",
+    "two_labels": "with the same content under different labels",
+}
 
 
-def inspect(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> bool:
-    """Logs the report, and returns whether training would accept the data."""
+@dataclass(repr=False)
+class DataInspection:
+    """What `inspect_data` has found. Printed, it is the command's report.
+
+    Attributes:
+        domains: A row for each domain, with the columns `images`, `published`, `train`, `validation` and `test`. The
+            last three are the sizes of the first trial's split, and `test` holds when the domain is the target.
+        classes: The number of images, with a row for each class and a column for each domain.
+        problem_files: The files that are `missing`, `unreadable`, `truncated`, or have `two_labels`.
+        near_duplicates: A row for each copy that lies in two domains or splits. Copies of one image share a `set`.
+        warnings: Domains without contrast, and what the domains share with one another.
+        is_trainable: Whether training would accept the data under the same hyperparameters.
+        fingerprint: The hash of the images' content that runs record.
+        contact_sheets: A PNG file for each domain.
+    """
+
+    title: str
+    split: str
+    domains: pd.DataFrame
+    classes: pd.DataFrame
+    problem_files: dict[str, list[str]]
+    near_duplicates: pd.DataFrame
+    near_duplicates_file: Path | None
+    warnings: list[str]
+    is_trainable: bool
+    fingerprint: str
+    contact_sheets: list[Path]
+    is_augmented: bool
+
+    def __repr__(self) -> str:
+        lines = [self.title, "", self._domain_table(), "", self._class_table(), ""]
+        lines += self._problem_lines() + self._duplicate_lines()
+        if self.domains["published"].notna().all():
+            are_published = (self.domains["images"] == self.domains["published"]).all()
+            lines.append(f"The counts {'are' if are_published else 'differ from'} the published ones.")
+        lines.append(f"Fingerprint: {self.fingerprint}")
+        even_rows = "the training transform of the row above" if self.is_augmented else "the same: augmentation is off"
+        lines.append(
+            f"Contact sheets are in {self.contact_sheets[0].parent}. Odd rows are plain, and even rows {even_rows}."
+        )
+        return "\n".join(lines)
+
+    def _domain_table(self) -> str:
+        counts = self.domains.to_numpy(dtype=object, na_value=None)
+        rows = [[f"{env} {visible(name)}", *counts[env]] for env, name in enumerate(self.domains.index)]
+        rows.append(["all", *(None if None in column else sum(column) for column in counts.T.tolist())])
+        headers = ["Domain", "Images", "Published", f"Train ({self.split} split)", "Validation", "Test, as the target"]
+        return tabulate(rows, headers, intfmt=",", missingval="n/a")
+
+    def _class_table(self) -> str:
+        rows = [[visible(name), *counts] for name, *counts in self.classes.itertuples()]
+        return tabulate(rows, ["Class", *map(visible, self.classes.columns)], intfmt=",", disable_numparse=[0])
+
+    def _problem_lines(self) -> list[str]:
+        lines = []
+        for kind, problem_files in self.problem_files.items():
+            if problem_files:
+                lines.append(f"{counted(len(problem_files), 'file')} {_PROBLEM_DESCRIPTIONS[kind]}:")
+                lines += [f"  {visible(file)}" for file in problem_files]
+        if not lines and self.is_trainable:
+            lines.append("No problem files.")
+        return lines + [f"Warning: {visible(warning)}" for warning in self.warnings]
+
+    def _duplicate_lines(self) -> list[str]:
+        if self.near_duplicates.empty:
+            return ["No near duplicates across domains or splits."]
+        sets = self.near_duplicates.groupby("set")
+        count = counted(sets.ngroups, "set")
+        lines = [f"{count} of near duplicates across domains or splits, all listed in {self.near_duplicates_file}:"]
+        for _, copies in itertools.islice(sets, _DUPLICATE_SETS_SHOWN):
+            described = [f"{copy.path} ({copy.domain}, {copy.split})" for copy in copies.itertuples()]
+            lines.append(f"  {visible(examples(described))}")
+        return lines
+
+
+def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_dir: Path) -> DataInspection:
+    """Inspects a dataset, and writes its contact sheets and the list of its near duplicates."""
     dataset_class = datasets.get_dataset_class(name)
     if not issubclass(dataset_class, ImageDataset):
         raise UserError(f"{name} is made in memory, and has no image files to inspect.")
     dataset_class.check_output_dir(data_dir, output_dir)
     hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied(name, data_dir, overrides))
-    # Absent files are reported with the other problems, in place of stopping the report.
+    # Missing files are reported with the other problems, and do not stop the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
-    names = [_NOT_IN_FILE_NAMES.sub("_", domain.name)[:50] for domain in dataset.index.domains]
-    sheets = [output_dir / f"{name}_{env}_{domain}.png" for env, domain in enumerate(names)]
-    copies_file = output_dir / f"{name}_near_duplicates.csv"
-    outputs.check([*sheets, copies_file], dataset.index.files())
-    log.info(f"{dataset.title(data_dir)}\n\n{_domain_table(dataset)}\n\n{_class_table(dataset)}\n")
+    index = dataset.index
+    contact_sheets = [
+        output_dir / f"{name}_{env}_{_NOT_IN_FILE_NAMES.sub('_', domain.name)[:50]}.png"
+        for env, domain in enumerate(index.domains)
+    ]
+    duplicates_file = output_dir / f"{name}_near_duplicates.csv"
+    outputs.check([*contact_sheets, duplicates_file], index.files())
+    source_splits = [_source_split(dataset, env) for env in range(len(dataset))]
+
     cached = batches.open_cache(dataset, hparams["image_size"])
     truncated, unreadable = batches.problem_files(dataset, cached)
-    meaningless = _without_contrast(dataset, cached)
-    problems = {
-        "absent, though listed": dataset.index.absent,
-        "unreadable": unreadable,
-        "truncated, and read as far as possible": truncated,
-        "with the same content under different labels": overlap.under_two_labels(dataset.index),
-    }
-    for kind, found in problems.items():
-        if found:
-            log.info("\n  ".join([f"{counted(len(found), 'file')} {kind}:", *map(visible, found)]))
-    if not any(problems.values()) and not meaningless:
-        log.info("No problem files.")
-    for problem in [*meaningless, *_overlaps(dataset)]:
-        log.warn(problem)
-    _report_near_duplicates(dataset, cached, copies_file)
-    if dataset.PUBLISHED_COUNTS:
-        same = [len(domain) for domain in dataset.index.domains] == dataset.PUBLISHED_COUNTS
-        log.info("The counts are the published ones." if same else "The counts differ from the published ones.")
-    log.info(f"Fingerprint: {digests.content_fingerprint(dataset.index, hparams['split'] == 'official')}")
-    for path, pixels in zip(sheets, cached, strict=True):
+    contrast_errors = _contrast_errors(dataset, cached)
+    accepts_missing = hparams["allow_missing_files"] or not index.absent
+    accepts_unreadable = hparams["skip_bad_files"] or all(map(dataset.is_known_bad, unreadable))
+
+    duplicates = _near_duplicates(dataset, cached, source_splits)
+    _write_duplicates(duplicates, duplicates_file)
+    for path, images in zip(contact_sheets, cached, strict=True):
         with files.atomic_file(path) as file:
-            _contact_sheet(pixels, hparams["data_augmentation"]).save(file, "PNG")
-    second = (
-        "the training transform of the row above" if hparams["data_augmentation"] else "the same: augmentation is off"
+            _contact_sheet(images, hparams["data_augmentation"]).save(file, "PNG")
+    return DataInspection(
+        title=dataset.title(data_dir),
+        split=hparams["split"],
+        domains=_domain_counts(dataset, source_splits),
+        classes=_class_counts(dataset),
+        problem_files={
+            "missing": index.absent,
+            "unreadable": unreadable,
+            "truncated": truncated,
+            "two_labels": overlap.under_two_labels(index),
+        },
+        near_duplicates=duplicates,
+        near_duplicates_file=None if duplicates.empty else duplicates_file,
+        warnings=contrast_errors + _overlap_warnings(dataset),
+        is_trainable=accepts_missing and accepts_unreadable and not contrast_errors,
+        fingerprint=digests.content_fingerprint(index, with_parts=hparams["split"] == "official"),
+        contact_sheets=contact_sheets,
+        is_augmented=hparams["data_augmentation"],
     )
-    log.info(f"Contact sheets are in {output_dir}. Odd rows are plain, and even rows {second}.")
-    return all(map(dataset.is_known_bad, unreadable)) and not (dataset.index.absent or meaningless)
 
 
-def _without_contrast(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain]) -> list[str]:
+def _first_split(dataset: ImageDataset, env: int, is_target: bool) -> Split:
+    """Returns a domain's split in the first trial."""
+    return split_domain(dataset, env, is_target, dataset.hparams["split"], 0, TrainArgs.holdout_fraction)
+
+
+def _split_of_first(count: int) -> Split:
+    """Returns a split that has the first `count` images in `inner`, and no others."""
+    return Split(inner=np.arange(count), out=np.arange(0), unlabeled=np.arange(0))
+
+
+def _source_split(dataset: ImageDataset, env: int) -> Split:
+    """Returns a domain's split as a source, which is empty if it can only be a target."""
+    try:
+        return _first_split(dataset, env, is_target=False)
+    except OnlyATarget as error:
+        log.warn(str(error))
+        return _split_of_first(0)
+
+
+def _domain_counts(dataset: ImageDataset, source_splits: Sequence[Split]) -> pd.DataFrame:
+    counts = {
+        "images": [len(domain) for domain in dataset.index.domains],
+        "published": dataset.PUBLISHED_COUNTS or [None] * len(dataset),
+        "train": [len(split.inner) for split in source_splits],
+        "validation": [len(split.out) for split in source_splits],
+        "test": [len(_first_split(dataset, env, is_target=True).inner) for env in range(len(dataset))],
+    }
+    return pd.DataFrame(counts, index=_domain_names(dataset), dtype="Int64")
+
+
+def _class_counts(dataset: ImageDataset) -> pd.DataFrame:
+    index = dataset.index
+    counts = np.stack([np.bincount(domain.labels, minlength=len(index.classes)) for domain in index.domains], axis=1)
+    return pd.DataFrame(counts, pd.Index(index.classes, dtype=object, name="class"), _domain_names(dataset))
+
+
+def _domain_names(dataset: ImageDataset) -> pd.Index:
+    # pandas' own type for text cannot hold the names of folders that are not UTF-8.
+    return pd.Index([domain.name for domain in dataset.index.domains], dtype=object, name="domain")
+
+
+def _contrast_errors(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> list[str]:
     try:
         batches.check_contrast(dataset, cached)
     except UserError as error:
@@ -87,110 +216,77 @@ def _without_contrast(dataset: ImageDataset, cached: Sequence[image_cache.Cached
     return []
 
 
-def _overlaps(dataset: ImageDataset) -> list[str]:
-    """With each domain as the target, and all images of the rest as its sources."""
-    index, none = dataset.index, np.arange(0)
-    whole = [Split(np.arange(len(domain)), none, none) for domain in index.domains]
-    found = []
-    for env, domain in enumerate(index.domains if len(whole) > 1 else ()):
-        copied, unseen = overlap.of_targets(index, whole, [env])
-        found += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
-    return found
+def _overlap_warnings(dataset: ImageDataset) -> list[str]:
+    """Returns the warnings for each domain as the target, with all images of the others as its sources."""
+    index = dataset.index
+    if len(index.domains) < 2:
+        return []
+    whole_domains = [_split_of_first(len(domain)) for domain in index.domains]
+    warnings = []
+    for env, domain in enumerate(index.domains):
+        copied, unseen = overlap.of_targets(index, whole_domains, [env])
+        warnings += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
+    return warnings
 
 
-def _report_near_duplicates(dataset: ImageDataset, cached: Sequence[image_cache.CachedDomain], path: Path) -> None:
-    """Those that lie in two domains, or on both sides of the first trial's split."""
+def _near_duplicates(
+    dataset: ImageDataset, cached: Sequence[CachedDomain], source_splits: Sequence[Split]
+) -> pd.DataFrame:
+    """Returns the sets of copies that lie in two domains, or on both sides of the first trial's split."""
     domains = dataset.index.domains
-    readable = [np.setdiff1d(np.arange(len(d)), list(own.unreadable)) for d, own in zip(domains, cached, strict=True)]
-    chunks = (
-        own.read(positions[start : start + _HASHED_AT_ONCE])
-        for own, positions in zip(cached, readable, strict=True)
-        for start in range(0, len(positions), _HASHED_AT_ONCE)
-    )
-    images = progress("Hashing", " images", itertools.chain.from_iterable(chunks), total=sum(map(len, readable)))
-    found = near_duplicates.groups(near_duplicates.hashes(images))
-    env_of, position_of = np.repeat(np.arange(len(domains)), list(map(len, readable))), np.concatenate(readable)
-    sides = [_sides(dataset, env) for env in range(len(domains))] if found else []
-    crossing = []
-    for members in found:
-        places = zip(env_of[members].tolist(), position_of[members].tolist(), strict=True)
-        rows = [
-            (
-                domains[env].name,
-                sides[env][at],
-                dataset.class_names[domains[env].labels[at]],
-                str(domains[env].file(at)),
-            )
-            for env, at in places
-        ]
-        crossing += [rows] * (len({row[:2] for row in rows}) > 1)
-    if not crossing:
-        log.info("No near duplicates across domains or splits.")
-        path.unlink(missing_ok=True)
-        return
-    lines = [
-        ("set", "domain", "split", "label", "path"),
-        *((n, *r) for n, rows in enumerate(crossing, 1) for r in rows),
-    ]
-    files.write_text(path, "".join(csv_line(map(spreadsheet, line)) for line in lines))
-    shown = [examples([f"{file} ({domain}, {side})" for domain, side, _, file in rows]) for rows in crossing[:10]]
-    heading = f"{counted(len(crossing), 'set')} of near duplicates across domains or splits, all listed in {path}:"
-    log.info("\n  ".join([heading, *map(visible, shown)]))
+    readable = [np.setdiff1d(np.arange(len(images)), list(images.unreadable)) for images in cached]
+    envs = np.repeat(np.arange(len(domains)), [len(positions) for positions in readable])
+    positions = np.concatenate(readable)
+    hashes = near_duplicates.hashes(progress("Hashing", " images", _pixels(cached, readable), total=len(positions)))
+    sides = [_side_names(split, len(domain)) for domain, split in zip(domains, source_splits, strict=True)]
+    rows = []
+    set_number = 0
+    for members in near_duplicates.groups(hashes):
+        copies = list(zip(envs[members].tolist(), positions[members].tolist(), strict=True))
+        if len({(env, sides[env][position]) for env, position in copies}) == 1:
+            continue
+        set_number += 1
+        for env, position in copies:
+            domain = domains[env]
+            label = dataset.class_names[domain.labels[position]]
+            rows.append((set_number, domain.name, sides[env][position], label, str(domain.file(position))))
+    return pd.DataFrame(rows, columns=["set", "domain", "split", "label", "path"], dtype=object).astype({"set": int})
 
 
-def _sides(dataset: ImageDataset, env: int) -> np.ndarray:
-    sides = np.full(len(dataset.index.domains[env]), "test", object)
-    with suppress(OnlyATarget):
-        split = split_domain(dataset, env, False, dataset.hparams["split"], 0, TrainArgs.holdout_fraction)
-        sides[split.inner], sides[split.out] = "train", "val"
+def _pixels(cached: Sequence[CachedDomain], positions_by_domain: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    for images, positions in zip(cached, positions_by_domain, strict=True):
+        for start in range(0, len(positions), _HASHED_AT_ONCE):
+            yield from images.read(positions[start : start + _HASHED_AT_ONCE])
+
+
+def _side_names(split: Split, image_count: int) -> np.ndarray:
+    """Returns "train", "val" or "test" for each of a source's images."""
+    sides = np.full(image_count, "test", object)
+    sides[split.inner] = "train"
+    sides[split.out] = "val"
     return sides
 
 
-def _domain_table(dataset: ImageDataset) -> str:
-    protocol = dataset.hparams["split"]
-    rows = []
-    for env, domain in enumerate(dataset.index.domains):
-        source = target = split_domain(dataset, env, True, protocol, 0, TrainArgs.holdout_fraction)
-        try:
-            source = split_domain(dataset, env, False, protocol, 0, TrainArgs.holdout_fraction)
-        except OnlyATarget as cause:
-            log.warn(str(cause))
-            source = source.without(range(len(domain)))
-        published = dataset.PUBLISHED_COUNTS[env] if dataset.PUBLISHED_COUNTS else None
-        rows.append(
-            [
-                f"{env} {visible(domain.name)}",
-                len(domain),
-                published,
-                len(source.inner),
-                len(source.out),
-                len(target.inner),
-            ]
-        )
-    totals = [None if None in column else sum(column) for column in list(zip(*rows, strict=True))[1:]]
-    headers = ["Domain", "Images", "Published", f"Train ({protocol} split)", "Validation", "Test, as the target"]
-    return tabulate([*rows, ["all", *totals]], headers, intfmt=",", missingval="n/a")
+def _write_duplicates(duplicates: pd.DataFrame, path: Path) -> None:
+    """Writes the list of near duplicates, or removes an earlier one if there are none now."""
+    if duplicates.empty:
+        path.unlink(missing_ok=True)
+        return
+    lines = [duplicates.columns, *duplicates.itertuples(index=False)]
+    files.write_text(path, "".join(csv_line(map(spreadsheet, line)) for line in lines))
 
 
-def _class_table(dataset: ImageDataset) -> str:
-    index = dataset.index
-    counts = np.stack([np.bincount(domain.labels, minlength=len(index.classes)) for domain in index.domains], axis=1)
-    rows = [[visible(name), *row] for name, row in zip(index.classes, counts.tolist(), strict=True)]
-    return tabulate(
-        rows, ["Class", *(visible(domain.name) for domain in index.domains)], intfmt=",", disable_numparse=[0]
-    )
-
-
-def _contact_sheet(cached: image_cache.CachedDomain, augmented: bool) -> Image.Image:
-    """Images from across the classes, each above one sample of the training transform."""
-    count = _SHEET_COLUMNS * _SHEET_ROWS
-    positions = np.linspace(0, len(cached.original_sizes) - 1, count).round().astype(int)
+def _contact_sheet(cached: CachedDomain, augmented: bool) -> Image.Image:
+    """Returns a grid of images from across the classes, each above one sample of the training transform."""
+    positions = np.linspace(0, len(cached) - 1, _SHEET_COLUMNS * _SHEET_ROWS).round().astype(int)
     pixels = torch.from_numpy(cached.read(positions))
-    plain = augment.to_unit_range(pixels)
-    draws = torch.from_numpy(augment.draw(np.random.default_rng(0), cached.original_sizes[positions]))
-    tiles: Tensor = torch.stack([plain, augment.augment(pixels, draws, cached.side) if augmented else plain])
-    grid = torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=1).unflatten(1, (_SHEET_ROWS, _SHEET_COLUMNS))
-    sheet = grid.permute(1, 0, 4, 2, 5, 3).flatten(0, 2).flatten(1, 2)
-    image = Image.fromarray((255 * sheet).round().byte().numpy())
-    zoom = max(1, _MIN_TILE // cached.side)
+    plain = transformed = augment.to_unit_range(pixels)
+    if augmented:
+        draws = torch.from_numpy(augment.draw(np.random.default_rng(0), cached.original_sizes[positions]))
+        transformed = augment.augment(pixels, draws, cached.side)
+    tiles = torch.nn.functional.pad(torch.stack([plain, transformed]), (1, 1, 1, 1), value=1)
+    # From (version, row, column, channel, y, x) to (row, version, y, column, x, channel), and on to one picture.
+    grid = tiles.unflatten(1, (_SHEET_ROWS, _SHEET_COLUMNS)).permute(1, 0, 4, 2, 5, 3).flatten(0, 2).flatten(1, 2)
+    image = Image.fromarray((255 * grid).round().byte().numpy())
+    zoom = max(1, _MIN_TILE_SIDE // cached.side)
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

@@ -1,31 +1,25 @@
-"""Count a dataset's images, list all problem files, and draw contact sheets."""
+"""The command `inspect_data`."""
 
-import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from domainbed_ext import hparam, inspection
+from domainbed_ext.api.data import inspect_data
 from domainbed_ext.errors import EXIT_FAILED
-from domainbed_ext.scripts import common
+from domainbed_ext.scripts import command_line
+from domainbed_ext.utils import log
+
+if TYPE_CHECKING:
+    from domainbed_ext.inspection import DataInspection
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = common.make_parser("inspect_data", __doc__)
-    parser.add_argument("--data_dir")
-    parser.add_argument("--dataset", required=True)
-    common.add_hparams(parser)
-    parser.add_argument("--output_dir", type=Path, default=Path("contact_sheets"), help="for the contact sheets")
-    return parser
-
-
-def _inspect_data(options: argparse.Namespace) -> int:
-    overrides = hparam.parse_overrides(hparam.with_split(options.hparams, options.split))
-    return 0 if inspection.inspect(options.dataset, options.data_dir, overrides, options.output_dir) else EXIT_FAILED
+def _report(inspection: "DataInspection") -> int:
+    log.info(str(inspection))
+    return 0 if inspection.is_trainable else EXIT_FAILED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return common.run(make_parser, _inspect_data, argv)
+    return command_line.run(inspect_data, argv, _report)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Text that a person may have typed or edited."""
+"""Reads and shows text that a person may have typed or edited."""
 
 import re
 import unicodedata
@@ -6,12 +6,15 @@ from pathlib import Path
 
 from domainbed_ext.errors import UserError
 
-# What a terminal obeys, or what breaks or reorders a line.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+# Characters that a terminal obeys, or that break or reorder a line.
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+# Characters that editors and word processors put in, and that look like plain ones or like nothing.
+_LOOK_ALIKE = re.compile("[\x00\u00a0\u200b\ufeff\u2018\u2019\u201c\u201d\u2212]")
+_BACKSLASH_IN_QUOTES = re.compile(r'"[^"]*\\[A-Za-z]')
 
 
 def read_typed_text(path: Path, encoding: str = "utf-8", advice: str = "", newline: str | None = None) -> str:
-    """A text file that a person may have edited. `advice` says how to name another encoding."""
+    """Returns a file's text without its byte-order mark. If it cannot be decoded, the error ends with `advice`."""
     try:
         with path.open(encoding=encoding, newline=newline) as file:
             return file.read().removeprefix("\ufeff")
@@ -23,18 +26,24 @@ def read_typed_text(path: Path, encoding: str = "utf-8", advice: str = "", newli
 
 
 def visible(text: str, keep: str = "") -> str:
-    """With its control characters spelled as escapes, but for those to `keep`."""
-    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    """Returns the text with its control characters spelled as escapes, except for those in `keep`."""
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if character in keep else character.encode("unicode_escape").decode()
+
+    return _CONTROL_CHARACTER.sub(escape, text)
 
 
 def typing_advice(text: str) -> str:
-    """For a file that does not parse: what editors and word processors put in unseen."""
+    """Returns a sentence about a typing mistake that may be why a text does not parse, or "" if it finds none."""
     for number, line in enumerate(text.splitlines(), 1):
-        if found := re.search("[\x00\u00a0\u200b\ufeff\u2018\u2019\u201c\u201d\u2212]", line.partition("#")[0]):
-            name = unicodedata.name(found[0], "NUL").lower()
+        look_alike = _LOOK_ALIKE.search(line.partition("#")[0])
+        if look_alike:
+            name = unicodedata.name(look_alike[0], "NUL").lower()
             return f" Line {number} has a {name}: save it as plain UTF-8, with ordinary quotes, spaces and hyphens."
         if line.startswith("```"):
             return f" Line {number} is Markdown's fence around code: remove it."
-        if re.search(r'"[^"]*\\[A-Za-z]', line):
+        if _BACKSLASH_IN_QUOTES.search(line):
             return f" Line {number} has a backslash in double quotes: write a Windows path in single quotes, or with /."
     return ""

@@ -14,8 +14,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from domainbed_ext.datasets.download import sources
+from domainbed_ext.api.data import download
+from domainbed_ext.datasets.download import sources, unpack
 from domainbed_ext.datasets.download.sources import Archives, HubDataset
+from domainbed_ext.errors import UserError
 from tests.support import layouts
 from tests.support.helpers import command, index_of, write_picture
 
@@ -161,6 +163,36 @@ def test_a_member_that_points_outside_is_refused(server, tmp_path, kind, said):
     assert "is refused" in said() and visible(tmp_path) == ["archive", "data"] and visible(tmp_path / "data") == []
 
 
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_name_with_two_dots_is_unpacked(kind, tmp_path):
+    write_picture(tmp_path / "source/dog/etc..png")
+    unpack.unpack_archive(Path(shutil.make_archive(tmp_path / "a", kind, tmp_path / "source")), tmp_path / "out")
+    assert (tmp_path / "out/dog/etc..png").read_bytes() == (tmp_path / "source/dog/etc..png").read_bytes()
+
+
+def test_a_link_becomes_a_copy_and_a_tar_cut_between_members_is_refused(tmp_path):
+    picture = write_picture(tmp_path / "source/b.png")
+    (tmp_path / "source/a.png").symlink_to("b.png")
+    archive = Path(shutil.make_archive(tmp_path / "a", "tar", tmp_path / "source"))
+    unpack.unpack_archive(archive, tmp_path / "out")
+    assert not (tmp_path / "out/a.png").is_symlink() and (tmp_path / "out/a.png").read_bytes() == picture.read_bytes()
+    with tarfile.open(archive) as opened:
+        second_member = opened.getmembers()[1].offset
+    archive.write_bytes(archive.read_bytes()[:second_member])
+    with pytest.raises(UserError, match="cut off"):
+        unpack.unpack_archive(archive, tmp_path / "cut")
+
+
+def test_the_function_returns_the_folders_and_raises_for_a_failure(server, tmp_path):
+    server.files = {"/pacs": packed(layouts.build(tmp_path / "source", "PACS", "archive"))}
+    server.offer("PACS", "/pacs")
+    server.offer("VLCS", "/forbidden")
+    with pytest.raises(OSError, match="VLCS could not be installed"):
+        download(tmp_path / "data", ["VLCS", "PACS"])
+    server.files = {}
+    assert download(str(tmp_path / "data"), "PACS") == {"PACS": tmp_path / "data/PACS"}
+
+
 def test_terra_incognita_is_selected_by_location_and_class(server, tmp_path):
     categories = [{"id": 1, "name": "bobcat"}, {"id": 5, "name": "dog"}, {"id": 9, "name": "deer"}]
     cases = [(location, category["id"]) for location in (38, 43, 46, 100, 7) for category in categories]
@@ -178,15 +210,19 @@ def test_terra_incognita_is_selected_by_location_and_class(server, tmp_path):
     assert found == [[f"bobcat/{at}-1.jpg", f"dog/{at}-5.jpg"] for at in (100, 38, 43, 46)]
 
 
-def test_mini_domain_net_adds_its_lists_to_domain_net_without_fetching_it_again(server, tmp_path):
+@pytest.mark.parametrize(
+    ("lacking", "fetched"), [(["splits_mini"], ["/lists"]), (["splits_mini", "real"], ["/lists", "/real.zip"])]
+)
+def test_mini_domain_net_adds_its_lists_to_domain_net_without_fetching_it_again(lacking, fetched, server, tmp_path):
     home = layouts.build(tmp_path / "data", "miniDomainNet", "domainbed") / "domain_net"
     for name in ("splits_mini", "real"):
-        (tmp_path / name).mkdir()
-        (home / name).rename(tmp_path / name / name)
+        shutil.copytree(home / name, tmp_path / name / name)
+    for name in lacking:
+        shutil.rmtree(home / name)
     server.files = {"/lists": packed(tmp_path / "splits_mini"), "/real.zip": packed(tmp_path / "real")}
     server.offer("miniDomainNet", "/lists /clipart.zip /painting.zip /real.zip /sketch.zip")
     assert command("download", data_dir=tmp_path / "data", datasets="miniDomainNet") == 0
-    assert [path for path, _ in server.requests] == ["/lists", "/real.zip"]
+    assert [path for path, _ in server.requests] == fetched
     assert [len(domain) for domain in index_of("miniDomainNet", tmp_path / "data").domains] == [15] * 4
 
 

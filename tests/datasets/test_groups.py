@@ -63,7 +63,7 @@ def test_a_patient_at_several_sites_is_on_one_side_of_every_split(seed, tmp_path
 def test_the_images_left_out_are_counted_under_the_table(tmp_path, said):
     labels = sheet(tmp_path, domain=["x"] * 20 + ["y"] * 20, group=[*range(20), 0, 0, 1, *range(23, 40)])
     assert train(labels, tmp_path / "run", dataset="Manifest") == 0 and "Left out 3 source images" in said()
-    assert any(note.endswith("in its target too: 3.") for note in main_tables(tmp_path / "run")[0].notes)
+    assert "in its target too: 3." in main_tables(tmp_path / "run")[0].notes_text
     own = {"groups_within_domains": True}
     assert train(labels, tmp_path / "run", dataset="Manifest", hparams=own) == 2 and "the data has changed" in said()
 

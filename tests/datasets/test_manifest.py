@@ -159,7 +159,7 @@ def test_a_split_column_decides_and_the_table_says_so(home, tmp_path):
     (run,) = tmp_path.glob("*/results.jsonl")
     info = records(run.parent)[0]["run"]
     assert (info["inner_counts"], info["validation_counts"][1:]) == ([15, 9, 9], [3, 3])
-    assert "the manifest's split" in " ".join(main_tables(tmp_path)[0].notes)
+    assert "the manifest's split" in main_tables(tmp_path)[0].notes_text
 
 
 def test_an_edited_label_or_group_makes_other_runs_and_another_spelling_does_not(home, tmp_path, said):
@@ -170,7 +170,7 @@ def test_an_edited_label_or_group_makes_other_runs_and_another_spelling_does_not
         assert launch(saved(home, content), tmp_path, datasets="Manifest", test_envs=0, **flags) == 0
         return "About to launch 0 jobs" not in said()
 
-    assert jobs(rows) and "split by group" in " ".join(main_tables(tmp_path)[0].notes)
+    assert jobs(rows) and "split by group" in main_tables(tmp_path)[0].notes_text
     assert not jobs(csv(rows[::-1].assign(group="patient " + rows.group), sep=";"))
     assert jobs(changed(rows, 20, label="NA"), command_launcher="dummy")
     assert jobs(changed(rows, 20, group="photo0"), command_launcher="dummy")

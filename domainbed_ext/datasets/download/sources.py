@@ -1,10 +1,10 @@
-"""Where each dataset can be had, best source first."""
+"""The addresses of each dataset, with the best source first."""
 
 from typing import NamedTuple
 
 
 class Archives(NamedTuple):
-    """All of these addresses together make the dataset."""
+    """Archives that together make the dataset."""
 
     urls: tuple[str, ...]
 
@@ -68,5 +68,5 @@ SPLIT_LISTS: dict[str, list[str]] = {
         for part in ("train", "crossval")
     ]
 }
-# The papers' datasets but for miniDomainNet, which is many times larger than the rest.
+# The papers' datasets except for miniDomainNet, which is many times larger than the rest.
 DEFAULT_DATASETS = ["PACS", "OfficeHome", "VLCS", "TerraIncognita", "DigitsDG"]

@@ -1,0 +1,36 @@
+"""`inspect_data` as a function."""
+
+import shutil
+
+import pytest
+
+from domainbed_ext.api.data import inspect_data
+from tests.datasets.test_manifest import rows_of, saved
+from tests.support.helpers import TINY, make_folder, train
+
+
+def test_the_counts_and_the_problems_come_back_as_data(tmp_path):
+    root = make_folder(tmp_path / "data")
+    (root / "photo/cat/0.png").unlink()
+    shutil.copy(root / "art/cat/1.png", root / "sketch/dog/copy.png")
+    report = inspect_data("ImageFolder", root, hparams=TINY, output_dir=tmp_path / "sheets")
+    assert report.domains.loc["photo", ["images", "train", "validation", "test"]].tolist() == [14, 12, 2, 12]
+    assert report.classes.loc["cat"].to_dict() == {"art": 5, "photo": 4, "sketch": 5}
+    assert list(report.near_duplicates.path) == [str(root / "art/cat/1.png"), str(root / "sketch/dog/copy.png")]
+    assert [kind for kind, files in report.problem_files.items() if files] == ["two_labels"]
+    assert sorted((tmp_path / "sheets").iterdir()) == [*report.contact_sheets, report.near_duplicates_file]
+    assert report.is_trainable and report.fingerprint in str(report)
+
+
+@pytest.mark.parametrize(("kind", "setting"), [("missing", "allow_missing_files"), ("unreadable", "skip_bad_files")])
+def test_the_verdict_is_that_of_training_under_the_same_settings(kind, setting, tmp_path):
+    root = make_folder(tmp_path / "data")
+    sheet = saved(root, rows_of(root))
+    (root / "photo/cat/0.png").unlink()
+    if kind == "unreadable":
+        (root / "photo/cat/0.png").write_text("no image")
+    for is_set in (False, True):
+        report = inspect_data("Manifest", sheet, hparams=TINY | {setting: is_set}, output_dir=tmp_path / "sheets")
+        assert "photo/cat/0.png" in report.problem_files[kind][0]
+        exit_code = train(sheet, tmp_path / "run", dataset="Manifest", steps=1, hparams={setting: is_set})
+        assert report.is_trainable == (exit_code == 0) == is_set
