@@ -14,7 +14,7 @@ from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.custom import label_kinds
 from domainbed_ext.datasets.splits import shuffled_split, split_domain
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import settings
+from domainbed_ext.runs import migrate
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.config import RunConfig
@@ -32,7 +32,7 @@ def advised(path):
     given = {}
     for _ in range(3):
         try:
-            datasets.resolve_test_envs("Manifest", str(path), [0], given)
+            datasets.list_domains("Manifest", str(path), given).resolve_targets([0])
             return index_of("Manifest", path, **given), given
         except UserError as error:
             given |= json.loads(shlex.split(re.findall(r"--hparams ('.*?')", str(error))[-1])[0])
@@ -95,6 +95,52 @@ def test_a_published_form_gives_the_clean_ones_index(name, home):
     assert sorted(given) == needed
 
 
+def write_workbook(path, rows):
+    """Writes the rows as a person would: after a worksheet of remarks, under a title, and with an empty row."""
+    with pd.ExcelWriter(path) as workbook:
+        pd.DataFrame({"Labelled in May": ["by the north site"]}).to_excel(workbook, sheet_name="About", index=False)
+        pd.DataFrame({"All images": []}).to_excel(workbook, sheet_name="Labels", index=False)
+        rows[:20].to_excel(workbook, sheet_name="Labels", index=False, startrow=2, startcol=1)
+        rows[20:].to_excel(workbook, sheet_name="Labels", index=False, header=False, startrow=24, startcol=1)
+
+
+WRITERS = {
+    "labels.xlsx": write_workbook,
+    "labels.parquet": lambda path, rows: rows.to_parquet(path),
+    "indexed.parquet": lambda path, rows: rows.astype({"domain": "category"}).set_index("path").to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("classes", [["007", "NA", "1.10"], [0, 1, 10], [0.5, 1.5, 2.5], [True, False, False]])
+def test_a_workbook_and_parquet_give_the_index_of_the_csv_file(name, classes, home):
+    rows = rows_of(home, dict(zip(["cat", "dog", "fox"], classes, strict=True)))
+    WRITERS[name](home / name, rows)
+    index = index_of("Manifest", home / name)
+    assert index.classes == sorted(set(map(str, classes)))
+    assert content_of(index) == content_of(index_of("Manifest", saved(home, rows)))
+
+
+@pytest.mark.parametrize(("name", "row"), [("labels.xlsx", 34), ("labels.parquet", 29)])
+def test_a_missing_number_is_named_by_its_row_and_leaves_the_others_whole(name, row, home):
+    rows = rows_of(home, {"cat": 1, "dog": 2, "fox": 3})
+    WRITERS[name](home / name, rows.assign(label=rows.label.drop(29)))
+    with pytest.raises(UserError, match=f"empty label .* row {row}\\."):
+        index_of("Manifest", home / name)
+    assert index_of("Manifest", home / name, skip_unlabeled=True).classes == ["1", "2", "3"]
+
+
+def test_a_workbook_with_two_lists_and_parquet_with_images_inside_are_refused(home, tmp_path):
+    with pd.ExcelWriter(tmp_path / "two.xlsx") as workbook:
+        for title in ("May", "June"):
+            rows_of(home).to_excel(workbook, sheet_name=title)
+    with pytest.raises(UserError, match="May, June"):
+        index_of("Manifest", tmp_path / "two.xlsx")
+    pd.DataFrame({"image": [{"bytes": b"GIF", "path": "a.gif"}], "label": ["a"]}).to_parquet(tmp_path / "hub.parquet")
+    with pytest.raises(UserError, match=r"'image' of .* holds the images themselves"):
+        index_of("Manifest", tmp_path / "hub.parquet")
+
+
 def test_a_code_page_a_template_and_a_root_elsewhere_are_settings(home, tmp_path):
     rows = rows_of(home, {"cat": "café"})
     rows = rows.assign(kind=rows.path.str.split("/").str[1], n=rows.path.str[-5]).drop(columns="path")
@@ -131,6 +177,12 @@ def test_a_split_columns_own_values_are_mapped_as_the_message_shows(home, tmp_pa
         ("a.csv", "path,cat,dog,domain\na.png,1,0,x\nb.png,1,1,y", "several labels for one image, such as 'cat;dog'"),
         ("a.jsonl", '{"path": "a.png"}\n{"path": ', "line 2 is not valid JSON"),
         ("a.json", '{"a.png": "cat"}', "Write one object a line"),
+        ("a.parquet", "PAR1", "a.parquet cannot be read as Parquet"),
+        ("a.xlsx", "PK", "a.xlsx cannot be read as a workbook"),
+        ("a.csv", "", "a.csv is empty"),
+        ("a.csv", 'path,label,note\na.png,x,"two\nlines"\nb.png,,\n', "empty label .* line 4"),
+        ("a.csv", 'path,label,note\na.png,x,"open\nb.png,y,"closed"\nc.png,y,\n', "line 2: a double quote"),
+        ("a.csv", "path,label\na.png,x\nb.png" + ",y" * 30, "line 3 has 31 cells"),
         ("a.xls", "", "Save it as .xlsx"),
         ("a.xml", "<annotations/>", "Export the labels as COCO's JSON"),
     ],
@@ -234,7 +286,7 @@ def test_a_class_in_one_group_is_named_and_stored_runs_keep_their_splits(home, c
     assert [split.not_validated for split in splits[1:]] == [("fox",)] * 2
     assert "photo has no validation image of fox" in caplog.text
     recorded = {name: value for name, value in hparams.items() if name != "stratify_groups"}
-    stored = setup.load_dataset(args, settings.as_started(hparams, recorded))[1]
+    stored = setup.load_dataset(args, migrate.as_started(hparams, recorded))[1]
     of_release_0_2 = [[6, 7, 8], [1, 4, 5], [0, 1, 2]]
     assert [sorted(split.out) for split in stored] == of_release_0_2
     assert [sorted(split.out) for split in splits] != of_release_0_2

@@ -57,6 +57,8 @@ AS_SAVED = {
     "all quoted": lambda rows, home: csv(rows, quoting=1),
     "spaces after commas": lambda rows, home: csv(rows, quoting=1).replace('","', '", "'),
     "pandas' index, and notes": lambda rows, home: rows.assign(notes='two\nlines, "quoted"').to_csv(),
+    "a heading on two lines": lambda rows, home: csv(rows.assign(**{"date\n(local)": "May", "by": "me"})),
+    "commas after the rows": lambda rows, home: csv(rows).replace("photo\n", "photo,,\n"),
     "another order": lambda rows, home: csv(rows.iloc[::-1, ::-1]),
     "two files joined": lambda rows, home: csv(rows[:30]) + csv(rows[20:]),
     "two of Excel's files joined": lambda rows, home: "\ufeff" + csv(rows[:30]) + "\ufeff" + csv(rows[30:]),

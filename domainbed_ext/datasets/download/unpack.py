@@ -78,8 +78,16 @@ def _unpack_tar(archive: Path, target: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 shutil.copyfileobj(content, file)
-        if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
+        if not _has_end_marker(opened):
             raise EOFError("it has no end marker")
+
+
+def _has_end_marker(opened: tarfile.TarFile) -> bool:
+    """Says whether a block follows the last member. It avoids a backward seek, which decompresses it all again."""
+    if opened.fileobj.tell() >= opened.offset + tarfile.BLOCKSIZE:
+        return True
+    opened.fileobj.seek(opened.offset)
+    return len(opened.fileobj.read(tarfile.BLOCKSIZE)) == tarfile.BLOCKSIZE
 
 
 def unpack_parquet(parts: Sequence[Path], target: Path) -> None:

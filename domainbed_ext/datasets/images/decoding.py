@@ -32,9 +32,9 @@ class Decoded(NamedTuple):
     extremes: Extremes = None
 
 
-def open_rgb(path: Path, pixel_range: Sequence[float] | None = None) -> Image.Image:
+def open_rgb(source: Path | Image.Image, pixel_range: Sequence[float] | None = None) -> Image.Image:
     """Returns the image as a viewer shows it: upright, with transparency on white, and scaled to 8 bits."""
-    return _load(path, pixel_range)[0]
+    return _load(source, pixel_range)[0]
 
 
 def decode_image(source: Path | Image.Image, side: int, pixel_range: Sequence[float] | None = None) -> Decoded:
