@@ -16,7 +16,7 @@ from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.datasets.checks import near_duplicates, overlap
 from domainbed_ext.datasets.images import digests
-from domainbed_ext.datasets.loader import augment, batches
+from domainbed_ext.datasets.loader import augment, cached_dataset
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted, examples
@@ -135,8 +135,8 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     outputs.check([*contact_sheets, duplicates_file], index.files())
     source_splits = [_source_split(dataset, env) for env in range(len(dataset))]
 
-    cached = batches.open_cache(dataset, hparams["image_size"])
-    truncated, unreadable = batches.problem_files(dataset, cached)
+    cached = cached_dataset.open_cache(dataset, hparams["image_size"])
+    truncated, unreadable = cached_dataset.problem_files(dataset, cached)
     contrast_errors = _contrast_errors(dataset, cached)
     accepts_missing = hparams["allow_missing_files"] or not index.absent
     accepts_unreadable = hparams["skip_bad_files"] or all(map(dataset.is_known_bad, unreadable))
@@ -210,7 +210,7 @@ def _domain_names(dataset: ImageDataset) -> pd.Index:
 
 def _contrast_errors(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> list[str]:
     try:
-        batches.check_contrast(dataset, cached)
+        cached_dataset.check_contrast(dataset, cached)
     except UserError as error:
         return [str(error)]
     return []
