@@ -229,6 +229,11 @@ def test_labels_that_look_alike_are_named(home):
     assert "'cat' and 'cat.', 'cat' and '\uff43at'" in index_of("Manifest", saved(home, rows)).notes[0]
 
 
+def test_a_group_in_full_width_digits_is_the_same_group(home):
+    rows = rows_of(home).assign(group=["12", "\uff11\uff12", "13"] * 15)
+    assert index_of("Manifest", saved(home, rows)).domains[0].group_names == ["12", "13"]
+
+
 def test_one_file_under_two_labels_is_named(data, tmp_path, said):
     root = shutil.copytree(data, tmp_path / "data")
     shutil.copy(root / "art/cat/0.png", root / "art/dog/copy.png")

@@ -63,10 +63,8 @@ class Benchmark(ImageDataset):
         ]
 
     @classmethod
-    def split_notes(cls, index: Index) -> list[str]:
+    def split_notes(cls, counts: list[int], validation_counts: list[int]) -> list[str]:
         """Returns a warning if all images are there, but the lists that split them are not the official ones."""
-        counts = [len(domain) for domain in index.domains]
-        validation_counts = [int((domain.parts == Part.VAL).sum()) for domain in index.domains]
         if counts != cls.PUBLISHED_COUNTS or cls.PUBLISHED_VALIDATION_COUNTS in ([], validation_counts):
             return []
         return [

@@ -6,7 +6,7 @@ from domainbed_ext.datasets import names
 from domainbed_ext.datasets.base import AUGMENTS, digits_space
 from domainbed_ext.datasets.benchmarks import split_lists
 from domainbed_ext.datasets.benchmarks.base import Benchmark
-from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.index import Index, Part
 from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.utils import limits
 
@@ -46,7 +46,8 @@ class PACS(Benchmark):
             )
             split_lists.assign_parts(index, domain, lists)
         split_lists.check_absent_files(index, hparams["allow_missing_files"])
-        index.notes += cls.split_notes(index)
+        validation_counts = [int((domain.parts == Part.VAL).sum()) for domain in index.domains]
+        index.notes += cls.split_notes([len(domain) for domain in index.domains], validation_counts)
         return index
 
 

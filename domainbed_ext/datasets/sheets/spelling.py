@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import Literal
 
 from domainbed_ext.datasets.sheets.table import Table
 from domainbed_ext.errors import UserError
@@ -9,7 +10,9 @@ from domainbed_ext.errors import UserError
 
 def unify(cells: list[str], role: str, table: Table) -> list[str]:
     """Returns the cells with their accents composed, and raises if two differ only in case, spaces or invisibly."""
-    composed = {cell: unicodedata.normalize("NFC", cell) for cell in dict.fromkeys(cells)}
+    # A patient's number in full-width digits is the same patient. Labels and domains keep such differences.
+    form: Literal["NFC", "NFKC"] = "NFKC" if role == "group" else "NFC"
+    composed = {cell: unicodedata.normalize(form, cell) for cell in dict.fromkeys(cells)}
     first_spelling: dict[str, str] = {}
     for cell, name in composed.items():
         appearance = "".join(filter(str.isprintable, " ".join(name.casefold().split())))
