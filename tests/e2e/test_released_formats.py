@@ -50,7 +50,7 @@ def test_a_later_launch_adds_to_the_stored_runs_rows():
     assert launch("animals", "sweep", n_trials=2) == 0
     recipe, plain = main_tables("sweep")
     assert [(row.label, row.cells[0].trials) for row in plain.rows] == [("ERM", 2), ("CMCL", 1)]
-    assert len(recipe.rows) == 3 and not any("different data" in note for note in plain.notes)
+    assert len(recipe.rows) == 3 and "different data" not in plain.notes_text
 
 
 def test_a_recipe_gives_the_same_jobs():

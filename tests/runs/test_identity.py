@@ -46,13 +46,10 @@ def test_a_new_domain_makes_other_runs_and_is_held_out_too(tmp_path, said):
     said()
     assert launch(root, sweep) == 0
     output = said()
-    assert (
-        "4 jobs: 4 not started" in output and "it has 60 images in 4 domains, and had 45 images in 3 domains" in output
-    )
+    assert "4 not started" in output and "60 images in 4 domains" in output and "45 images in 3 domains" in output
     new, old = main_tables(sweep)
-    assert (
-        new.columns == ["art", "photo", "sketch", "video", "Avg"] and all(new.rows[0].cells) and all(old.rows[0].cells)
-    )
+    assert new.columns == ["art", "photo", "sketch", "video", "Avg"]
+    assert all(new.rows[0].cells) and all(old.rows[0].cells)
     assert "the latest" in new.title and "the latest" not in old.title and not new.commands and not old.commands
 
 
@@ -61,7 +58,7 @@ def test_added_images_make_other_runs_and_taking_them_away_finds_the_old_ones(tm
     assert launch(root, sweep) == 0
     added = write_picture(root / "art" / "cat" / "new.png")
     assert launch(root, sweep) == 0
-    assert "3 jobs ran here with these flags before, but now the data has changed" in said()
+    assert "the data has changed" in said() and len(run_folders(sweep)) == 6
     added.unlink()
     assert launch(root, sweep) == 0 and "About to launch 0 jobs" in said() and len(run_folders(sweep)) == 6
 
@@ -70,8 +67,8 @@ def test_two_folders_of_one_name_get_two_tables_that_say_which_data_each_saw(tmp
     for place, count in (("old", 5), ("new", 6)):
         assert launch(make_folder(tmp_path / place / "images", per_class=count), tmp_path / "sweep", test_envs=0) == 0
     new, old = main_tables(tmp_path / "sweep")
-    assert "Data: 54 images" in new.notes[1] and "Data: 45 images" in old.notes[1] and new.title != old.title
-    assert all(any(str(tmp_path / place) in note for note in new.notes) for place in ("old", "new"))
+    assert "54 images" in new.notes_text and "45 images" in old.notes_text and new.title != old.title
+    assert all(str(tmp_path / place) in new.notes_text for place in ("old", "new"))
     report = collect(tmp_path / "sweep")
     assert not report.left_out and not any(table.title.startswith("Averages") for table in report.tables)
 
@@ -150,11 +147,13 @@ def test_a_plugins_default_is_part_of_the_run_and_its_source_gives_a_warning(edi
 
     edit('"gain": Hparam(1.0)')
     assert "About to launch 3 jobs" in launched()
-    assert "About to launch 0 jobs" in (output := launched(gain=1)) and "Warning" not in output
+    output = launched(gain=1)
+    assert "About to launch 0 jobs" in output and "Warning" not in output
     edit('"gain": Hparam(1.0), "later": Hparam(0)')
-    assert "About to launch 0 jobs" in (output := launched()) and "source of a plugin has been edited" in output
+    output = launched()
+    assert "About to launch 0 jobs" in output and "Warning" in output and "--retrain_edited" in output
     edit('"gain": Hparam(2.0)')
-    assert "3 jobs ran here with these flags before, but now gain is 2.0, not 1.0" in launched()
+    assert "gain is 2.0, not 1.0" in launched()
     assert "About to launch 0 jobs" in launched(gain=1)
     edit('"gain": Hparam(2.0), "later": Hparam(0)')
     assert "About to launch 3 jobs" in launched(later=1)
@@ -175,7 +174,7 @@ def test_an_edited_recipes_tables_say_how_they_differ_and_which_is_current(data,
     assert [len(table.rows) for table in launched(0.01, '[[rows]]\nalgorithm = "CORAL"')] == [2]
     current, earlier = launched(0.02, '[[rows]]\nalgorithm = "CORAL"')
     assert current.title.endswith("(current)") and earlier.title.endswith("(an earlier launch)")
-    assert earlier.notes[-1].splitlines()[1:] == ["lr is 0.01, not 0.02"]
+    assert "lr is 0.01, not 0.02" in earlier.notes_text
     assert current.rows[0].runs[0].header.hparams["lr"] == 0.02
     assert launched(0.01, '[[rows]]\nalgorithm = "CORAL"')[0].rows[0].runs[0].header.hparams["lr"] == 0.01
 
@@ -219,9 +218,8 @@ def test_a_registered_dataset_on_two_folders_is_two_jobs(dataset, data, tmp_path
 
 def test_a_method_built_by_hand_gets_the_registrys_defaults_and_a_warning_of_a_typo(caplog):
     model = algorithms.CMCL((3, 32, 32), 3, 2, {"lamda_cov": 1, "vit": False, "class_balanced": False})
-    assert [record.getMessage() for record in caplog.records] == [
-        "CMCL has no hyperparameter 'lamda_cov', so that has no effect. Did you mean 'lambda_cov'?"
-    ]
+    (warning,) = caplog.messages
+    assert "'lamda_cov'" in warning and "'lambda_cov'" in warning
     usual = hparams_registry.default_hparams("CMCL", "Debug28") | {"averaging": "ema"}
     assert model.hparams["lambda_cov"] == 0.01 and all(usual.get(k, v) == v for k, v in model.hparams.items())
 

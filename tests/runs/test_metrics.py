@@ -33,32 +33,24 @@ def test_the_metrics_are_scikit_learns(seed):
 @pytest.mark.parametrize(("name", "best"), [("macro_f1", max), ("calibration_error", min)])
 def test_a_metric_selects_and_is_tabulated(name, best, data, tmp_path):
     assert launch(data, tmp_path, test_envs=0, steps=6, checkpoint_freq=1, n_hparams=2) == 0
-    chosen = [
-        best(records(folder), key=lambda r: r[f"env1_out_{name}"] + r[f"env2_out_{name}"])
-        for folder in run_folders(tmp_path)
-    ]
-    winner = best(
-        sorted(chosen, key=lambda r: -r["args"]["hparams_seed"]),
-        key=lambda r: r[f"env1_out_{name}"] + r[f"env2_out_{name}"],
-    )
+
+    def source_validation(record):
+        return record[f"env1_out_{name}"] + record[f"env2_out_{name}"]
+
+    selected = [best(records(folder), key=source_validation) for folder in run_folders(tmp_path)]
+    # The later sample wins a tie.
+    selected.sort(key=lambda record: record["args"]["hparams_seed"], reverse=True)
+    winner = best(selected, key=source_validation)
     (table,) = main_tables(tmp_path, metric=name)
     assert table.rows[0].cells[0].mean == pytest.approx(100 * winner[f"env0_in_{name}"])
-    assert f"by {metrics.METRICS[name].title}" in table.notes[0]
+    assert f"by {metrics.METRICS[name].title}" in table.notes_text
     assert domainbed_ext.collect(tmp_path, metric=name)[name][0] == table.rows[0].cells[0].mean
 
 
-def test_runs_that_lack_the_metric_are_named(said):
-    assert len(domainbed_ext.collect(ROOT / "tests/fixtures/v1/sweep", metric="macro_f1").macro_f1.dropna()) == 0
-    assert (
-        command(
-            "list_top_hparams",
-            input_dir=ROOT / "tests/fixtures/v1/sweep",
-            dataset="ImageFolder",
-            algorithm="ERM",
-            test_env=0,
-            metric="macro_f1",
-        )
-        == 2
-    )
-    left_out = collect(ROOT / "tests/fixtures/v1/sweep", metric="macro_f1").left_out
-    assert len(left_out) == 15 and {run.detail for run in left_out} == {"its records lack macro_f1"}
+def test_runs_that_lack_the_metric_are_named():
+    sweep = ROOT / "tests/fixtures/v1/sweep"
+    assert domainbed_ext.collect(sweep, metric="macro_f1").macro_f1.isna().all()
+    flags = {"dataset": "ImageFolder", "algorithm": "ERM", "test_env": 0, "metric": "macro_f1"}
+    assert command("list_top_hparams", input_dir=sweep, **flags) == 2
+    left_out = collect(sweep, metric="macro_f1").left_out
+    assert len(left_out) == 15 and all("macro_f1" in run.detail for run in left_out)

@@ -1,6 +1,7 @@
 """Trains in forked children, and kills each with SIGKILL at a random moment, until the run is done.
 
-python -m tests.support.killer SEED [train's flags]. Prints where each kill fell. Forking spares each try the imports.
+Run it as `python -m tests.support.killer SEED [the flags of train]`. It prints where each kill fell. Because the
+children are forked, no attempt has to import torch again.
 """
 
 import os
@@ -19,6 +20,7 @@ from domainbed_ext.training import (
 
 
 def die_at_call(owner, name, number, before_dying):
+    """Replaces a function by one that kills the process on its call of this number."""
     real, calls = getattr(owner, name), iter(range(1, 10**6))
 
     def counted(*arguments):
@@ -31,6 +33,7 @@ def die_at_call(owner, name, number, before_dying):
 
 
 def leave_half(descriptor):
+    """Cuts the file that is being written in half, as a power cut might."""
     os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
 
 
@@ -47,7 +50,8 @@ if __name__ == "__main__":
         place = list(PLACES)[attempt % len(PLACES)]
         owner, name, before_dying = PLACES[place]
         number = chance.randint(1, 16 if place == "evaluation" else 7)
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             die_at_call(owner, name, number, before_dying)
             os._exit(train.main(sys.argv[2:]))
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

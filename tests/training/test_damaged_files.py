@@ -25,7 +25,7 @@ from tests.support.helpers import (
 
 
 def cuts(path, seed, count=4):
-    """Empty, at the end of a line, and at random bytes."""
+    """Returns the file's content cut off at its start, after its first line, and at random bytes."""
     whole = path.read_bytes()
     places = [0, whole.find(b"\n") + 1, *random.Random(f"{seed}{path.name}").sample(range(len(whole)), count)]
     return [whole[:place] for place in dict.fromkeys(places) if place < len(whole)]
@@ -54,7 +54,8 @@ def test_a_cut_in_a_sweep_never_gives_a_traceback_or_a_wrong_cell(pattern, data,
     claim = claims.Claim(tmp_path / "whole", [])
     claim.hand_to_slurm({run_folders(tmp_path / "whole")[0].name: "1_0"})
     claim.release()
-    right, file = main_tables(tmp_path / "whole")[0].rows[0].cells, min((tmp_path / "whole").glob(pattern))
+    right = main_tables(tmp_path / "whole")[0].rows[0].cells
+    file = min((tmp_path / "whole").glob(pattern))
     for number, content in enumerate(cuts(file, 1)):
         sweep = shutil.copytree(tmp_path / "whole", tmp_path / str(number))
         (sweep / file.relative_to(tmp_path / "whole")).write_bytes(content)
@@ -93,7 +94,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def here(trained, tmp_path, monkeypatch):
-    """The runs' paths are relative, so they follow the copy."""
+    """Changes into a copy of the trained runs. Their paths are relative, so they refer to the copy."""
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "copy"))
     return tmp_path / "copy"
 

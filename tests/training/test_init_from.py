@@ -1,3 +1,5 @@
+"""Runs that start from another run's model."""
+
 import shutil
 
 import pytest
@@ -10,15 +12,17 @@ from tests.support.helpers import (
     interrupted_after,
     main_tables,
     make_folder,
+    records,
     train,
     untimed,
     write_picture,
 )
 
+# With these settings a run leaves the weights as they are.
 STILL = {"lr": 0.0, "batch_size": 4}
 
 
-def go_on(data, parent, output, hparams=STILL, **flags):
+def continue_from(data, parent, output, hparams=STILL, **flags):
     flags = {"dataset": "ImageFolder", "steps": 1} | flags
     return command("train", data_dir=data, init_from=parent, output_dir=output, hparams=hparams, **flags)
 
@@ -40,7 +44,7 @@ def parent(data, tmp_path_factory):
 )
 def test_a_run_that_does_not_move_predicts_as_its_parent(algorithm, hparams, data, tmp_path):
     assert train(data, tmp_path / "parent", algorithm=algorithm, hparams=hparams) == 0
-    assert go_on(data, tmp_path / "parent", tmp_path / "child", algorithm=algorithm, seed=5) == 0
+    assert continue_from(data, tmp_path / "parent", tmp_path / "child", algorithm=algorithm, seed=5) == 0
     first, second = (domainbed_ext.load_model(tmp_path / name) for name in ("parent", "child"))
     x = torch.rand(3, *first.input_shape)
     torch.testing.assert_close(second(x), first(x))
@@ -52,13 +56,12 @@ def test_classes_are_matched_by_name_and_new_ones_are_added(parent, tmp_path):
         write_picture(tmp_path / path)
     (tmp_path / "first_labels.csv").write_text("path,label\n" + "".join(f"{path},{name}\n" for path, name in rows))
     shutil.copytree(parent, tmp_path / "parent")
-    assert go_on(tmp_path / "first_labels.csv", tmp_path / "parent", tmp_path / "child", dataset="Manifest") == 0
-    shutil.rmtree(tmp_path / "parent")
-    first, second, x = (
-        domainbed_ext.load_model(parent),
-        domainbed_ext.load_model(tmp_path / "child"),
-        torch.rand(3, 3, 16, 16),
+    assert (
+        continue_from(tmp_path / "first_labels.csv", tmp_path / "parent", tmp_path / "child", dataset="Manifest") == 0
     )
+    shutil.rmtree(tmp_path / "parent")
+    first, second = domainbed_ext.load_model(parent), domainbed_ext.load_model(tmp_path / "child")
+    x = torch.rand(3, 3, 16, 16)
     assert second.class_names == ["cat", "dog", "fox", "ant"]
     torch.testing.assert_close(second(x)[:, :3], first(x))
     assert set(first.seen_images["trained"]) < set(second.seen_images["trained"])
@@ -67,28 +70,31 @@ def test_classes_are_matched_by_name_and_new_ones_are_added(parent, tmp_path):
 
 
 def test_the_parent_is_part_of_the_run_and_its_sources_are_marked(parent, data, tmp_path, said):
-    assert go_on(data, parent, tmp_path / "sweep/art", test_envs="art") == 0
+    assert continue_from(data, parent, tmp_path / "sweep/art", test_envs="art") == 0
     (table,) = main_tables(tmp_path / "sweep")
-    assert "Started from: a model that was trained on photo, sketch." in table.notes
-    assert not any("unseen domain" in note for note in table.notes)
-    assert go_on(data, parent, tmp_path / "sweep/photo", test_envs="photo") == 0
-    assert any("had trained on photo, so" in note for note in main_tables(tmp_path / "sweep")[0].notes)
+    assert "trained on photo, sketch" in table.notes_text and "unseen domain" not in table.notes_text
+    assert continue_from(data, parent, tmp_path / "sweep/photo", test_envs="photo") == 0
+    assert "unseen domain" in main_tables(tmp_path / "sweep")[0].notes_text
+    assert records(tmp_path / "sweep/photo")[0]["run"]["init_from"]["seen_targets"] == {"photo": 12}
     assert train(data, tmp_path / "other", seed=1, hparams={"averaging": "ema"}) == 0
-    assert go_on(data, tmp_path / "other", tmp_path / "sweep/art") == 2 and "holds another run: now backbone" in said()
+    assert (
+        continue_from(data, tmp_path / "other", tmp_path / "sweep/art") == 2
+        and "holds another run: now backbone" in said()
+    )
 
 
 def test_a_renamed_source_is_known_by_its_images(parent, data, tmp_path, said):
     renamed = make_folder(tmp_path / "data", domains=("a",))
     shutil.copytree(data / "photo", renamed / "b")
-    assert go_on(renamed, parent, tmp_path / "child", test_envs="b") == 0 and "was trained on b, so" in said()
+    assert continue_from(renamed, parent, tmp_path / "child", test_envs="b") == 0 and "was trained on b, so" in said()
 
 
 def test_it_resumes_exactly(parent, data, tmp_path):
     flags = {"hparams": {"batch_size": 4, "averaging": "ema"}, "steps": 6, "checkpoint_freq": 2}
-    assert go_on(data, parent, tmp_path / "whole", **flags) == 0
+    assert continue_from(data, parent, tmp_path / "whole", **flags) == 0
     with interrupted_after(4):
-        assert go_on(data, parent, tmp_path / "broken", **flags) != 0
-    assert go_on(data, parent, tmp_path / "broken", **flags) == 0
+        assert continue_from(data, parent, tmp_path / "broken", **flags) != 0
+    assert continue_from(data, parent, tmp_path / "broken", **flags) == 0
     assert untimed(tmp_path / "broken") == untimed(tmp_path / "whole")
 
 
@@ -97,5 +103,5 @@ def test_it_resumes_exactly(parent, data, tmp_path):
     [({"backbone": "resnet18"}, 'has "backbone": convnet'), ({"head_init": "linear_probe"}, "gives the head")],
 )
 def test_settings_that_contradict_the_parent_are_named(hparams, message, parent, data, tmp_path, said):
-    assert go_on(data, parent, tmp_path / "child", hparams) == 2 and message in said()
+    assert continue_from(data, parent, tmp_path / "child", hparams) == 2 and message in said()
     assert not (tmp_path / "child").exists()

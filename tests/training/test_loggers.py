@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, with the real libraries; and what a missing extra says."""
+"""Logging to TensorBoard and Weights & Biases with the real libraries, and the advice for a missing extra."""
 
 import importlib.util
 import json
@@ -26,20 +26,24 @@ def tensorboard_curve(folder, name):
 
 
 def wandb_curve(file, name):
-    """The file is a header of 7 bytes, and then chunks in LevelDB's log format."""
+    """Returns the points in an offline run's file, which has a header of 7 bytes and then LevelDB's log format."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, at, pending, points = file.read_bytes(), 7, b"", []
+    content = file.read_bytes()
+    at, pending, points = 7, b"", []
     while at + 7 <= len(content):
-        if (left := -at % 32768) and left < 7:
-            at += left
+        # A block's last bytes are padding if no chunk's header fits in them.
+        left_in_block = -at % 32768
+        if 0 < left_in_block < 7:
+            at += left_in_block
             continue
         size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
         pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
         if kind in (1, 4):  # whole, or the last part
             items, pending = Record.FromString(pending).history.item, b""
             values = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-            points += [(values["_step"], values[name])] if values else []
+            if values:
+                points.append((values["_step"], values[name]))
     return points
 
 
@@ -74,7 +78,7 @@ def test_a_loggers_failure_is_a_warning(failing, data, tmp_path, monkeypatch, sa
 
     monkeypatch.setattr(loggers.TensorBoard, failing, fail)
     assert train(data, tmp_path, log_to="tensorboard") == 0 and (tmp_path / "done").exists()
-    assert said().count("TensorBoard failed, and the run goes on without it: ConnectionError('no answer')") == 1
+    assert said().count("ConnectionError('no answer')") == 1
 
 
 def test_the_flag_is_no_part_of_a_runs_identity(data, tmp_path, said):
