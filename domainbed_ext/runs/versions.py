@@ -57,5 +57,3 @@ SCORES = Format(3)
 # Version 2 adds the reference that new sites are compared with.
 CALIBRATION = Format(2)
 SITE_REPORT = Format(1)
-# Version 2 has a checksum of each image.
-IMAGE_CACHE = Format(2)

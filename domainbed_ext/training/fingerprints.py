@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images import digests
-from domainbed_ext.datasets.loader import batches
+from domainbed_ext.datasets.loader.cached_dataset import open_cache
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import Data
 from domainbed_ext.training.checkpoint import random_state
@@ -38,7 +38,7 @@ def data_of(args: TrainArgs, dataset: MultipleDomainDataset) -> Data:
     left_out: Sequence[Sequence[int]] = [[]] * len(dataset)
     # The fingerprint of the sizes covers only the files that can be read.
     if hparams["skip_bad_files"]:
-        left_out = [list(cached.unreadable) for cached in batches.open_cache(dataset, hparams["image_size"])]
+        left_out = [list(cached.unreadable) for cached in open_cache(dataset, hparams["image_size"])]
     content = digests.content_fingerprint(dataset.index, with_parts=hparams.get("split") == "official")
     return Data(content, dataset.index.fingerprint(left_out))
 

@@ -40,7 +40,7 @@ def leave_half(descriptor):
 PLACES = {
     "write": (os, "fsync", leave_half),
     "step": (stepper.Stepper, "__call__", lambda *_: None),
-    "evaluation": (evaluator, "gather", lambda *_: None),
+    "evaluation": (evaluator, "as_record", lambda *_: None),
     "rename": (os, "replace", lambda *_: None),
 }
 
