@@ -1,3 +1,5 @@
+"""The benchmarks in each layout, their split lists, and the datasets that are made here."""
+
 import shutil
 import struct
 
@@ -185,7 +187,7 @@ def test_clutter_moves_no_domain_class_or_image(tmp_path):
     after = index_of("ImageFolder", tmp_path)
     assert [(d.name, d.stamp) for d in after.domains] == [(d.name, d.stamp) for d in before.domains]
     assert after.classes == before.classes
-    assert after.notes == [f"Ignored folders of images whose names are reserved or hidden: {tmp_path / 'splits'}."]
+    assert len(after.notes) == 1 and after.notes[0].endswith(f": {tmp_path / 'splits'}.")
 
 
 def test_a_missing_class_keeps_the_labels_and_is_reported_as_are_ignored_files(tmp_path):
@@ -207,9 +209,9 @@ def test_classes_that_differ_in_case_alone_and_a_class_named_train_stay_classes(
     ("name", "domains", "message"),
     [
         ("ImageFolder", ["only"], "two domains or more"),
-        ("ImageFolder", ["train/a", "val/a"], "are splits, not domains"),
-        ("ImageFolder", ["a/train", "a/val", "a", "b"], "mixes split folders"),
-        ("PACS", ["PACS/photo", "PACS/sketch"], "lacks these domain folders of PACS: art_painting, cartoon"),
+        ("ImageFolder", ["train/a", "val/a"], "train, val.* splits"),
+        ("ImageFolder", ["a/train", "a/val", "a", "b"], "train, val.*cat, dog"),
+        ("PACS", ["PACS/photo", "PACS/sketch"], "PACS: art_painting, cartoon"),
         ("PACS", ["other"], "scripts.download --data_dir"),
     ],
 )

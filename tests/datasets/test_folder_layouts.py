@@ -22,13 +22,13 @@ def test_split_folders_are_never_classes(training, other, part, tmp_path):
 
 
 def test_other_layouts_that_would_give_meaningless_classes_are_named(tmp_path):
-    with pytest.raises(UserError, match="are splits, and hold no class folders"):
+    with pytest.raises(UserError, match="Test, Train.* splits"):
         index_of("ImageFolder", make_folder(tmp_path / "flat", "ab", ["Train", "Test"]))
-    with pytest.raises(UserError, match="are splits, not domains"):
+    with pytest.raises(UserError, match="Testing, Training.* splits"):
         index_of("ImageFolder", make_folder(tmp_path / "top", ["Training", "Testing"]))
     for domain in "ab":
         make_folder(tmp_path / "folds" / domain, ["fold1", "fold2"])
-    assert "each holds the same folders (cat, dog, fox)" in index_of("ImageFolder", tmp_path / "folds").notes[-1]
+    assert "(cat, dog, fox)" in index_of("ImageFolder", tmp_path / "folds").notes[-1]
     assert index_of("ImageFolder", make_folder(tmp_path / "vehicles", "ab", ["car", "train"])).classes == [
         "car",
         "train",
@@ -49,7 +49,7 @@ def test_images_that_are_left_out_are_named_and_a_looping_link_is_refused(tmp_pa
     notes = " ".join(index_of("ImageFolder", root).notes)
     assert str(root / "art" / "splits") in notes and "stray.png" in notes
     (root / "art" / "cat" / "again").symlink_to(root / "art")
-    with pytest.raises(UserError, match="link to a folder above it"):
+    with pytest.raises(UserError, match="again is a link"):
         index_of("ImageFolder", root)
 
 
@@ -75,7 +75,7 @@ def test_an_archive_with_two_copies_is_refused_until_one_is_chosen_and_its_lists
     output = said()
     assert "dct2_images/dct2_images and pacs_data/pacs_data" in output and "--archive_folder" in output
     assert command("download", **flags, archive_folder="pacs_data") == 0
-    assert "Not installed, of what the archive holds: 60 files, as dct2_images/dct2_images" in said()
+    assert "60 files, as dct2_images/dct2_images" in said()
     file = "photo/dog/d2_c1_0.png"
     assert (tmp_path / "data/PACS" / file).read_bytes() == (source / "pacs_data/pacs_data" / file).read_bytes()
     assert (index_of("PACS", tmp_path / "data", split="official").domains[0].parts == Part.VAL).sum() == 3

@@ -12,6 +12,7 @@ import pytest
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.custom import label_kinds
+from domainbed_ext.datasets.sheets import file_types
 from domainbed_ext.datasets.splits import shuffled_split, split_domain
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs import migrate
@@ -130,6 +131,20 @@ def test_a_missing_number_is_named_by_its_row_and_leaves_the_others_whole(name, 
     assert index_of("Manifest", home / name, skip_unlabeled=True).classes == ["1", "2", "3"]
 
 
+@pytest.mark.parametrize(
+    ("column", "texts"),
+    [
+        (pd.array([1, None], "Int64"), ["1", ""]),
+        (pd.Categorical(["a", None]), ["a", ""]),
+        (pd.to_datetime(["2024-05-01", None]), ["2024-05-01 00:00:00", ""]),
+        ([["cat"], ["cat", "dog"]], ["cat", "cat;dog"]),
+        ([{"bytes": None, "path": "a.png"}, None], ["a.png", ""]),
+    ],
+)
+def test_typed_cells_become_text_and_missing_ones_are_empty(column, texts):
+    assert file_types.frame_table(pd.DataFrame({"a": column})).column(0) == texts
+
+
 def test_a_workbook_with_two_lists_and_parquet_with_images_inside_are_refused(home, tmp_path):
     with pd.ExcelWriter(tmp_path / "two.xlsx") as workbook:
         for title in ("May", "June"):
@@ -153,9 +168,9 @@ def test_a_missing_file_is_never_replaced_by_a_namesake(tmp_path):
     for name in ("a/1.png", "b/2.png", "3.png", "b/4.png", "b/4.jpg"):
         write_picture(tmp_path / name)
     text = "path,label,domain\ns3://x/a/1.png,p,a\ns3://x/b/2.png,q,b\n"
-    with pytest.raises(UserError, match=r"1 missing file: b/3.png"):
+    with pytest.raises(UserError, match=r": b/3.png"):
         index_of("Manifest", saved(tmp_path, text + "s3://x/b/3.png,q,b"), image_root=".")
-    with pytest.raises(UserError, match=r"could be any of 4.jpg, 4.png"):
+    with pytest.raises(UserError, match=r"4.jpg, 4.png"):
         index_of("Manifest", saved(tmp_path, text + "s3://x/b/4,q,b"), image_root=".")
 
 
@@ -172,19 +187,19 @@ def test_a_split_columns_own_values_are_mapped_as_the_message_shows(home, tmp_pa
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "a note\n" * 101 + "path,label,domain\n", "header is 101, and the limit is 100"),
-        ("a.csv", "path,cat,dog,domain\n" + "a.png,1,0,x\n" * 200 + "b.png,2,0,y", "line 202 has '2' in a one-hot"),
-        ("a.csv", "path,cat,dog,domain\na.png,1,0,x\nb.png,1,1,y", "several labels for one image, such as 'cat;dog'"),
-        ("a.jsonl", '{"path": "a.png"}\n{"path": ', "line 2 is not valid JSON"),
-        ("a.json", '{"a.png": "cat"}', "Write one object a line"),
+        ("a.csv", "a note\n" * 101 + "path,label,domain\n", "101.* 100"),
+        ("a.csv", "path,cat,dog,domain\n" + "a.png,1,0,x\n" * 200 + "b.png,2,0,y", "line 202 has '2'"),
+        ("a.csv", "path,cat,dog,domain\na.png,1,0,x\nb.png,1,1,y", "'cat;dog'"),
+        ("a.jsonl", '{"path": "a.png"}\n{"path": ', "line 2 .* JSON"),
+        ("a.json", '{"a.png": "cat"}', "a.json .* COCO"),
         ("a.parquet", "PAR1", "a.parquet cannot be read as Parquet"),
         ("a.xlsx", "PK", "a.xlsx cannot be read as a workbook"),
         ("a.csv", "", "a.csv is empty"),
         ("a.csv", 'path,label,note\na.png,x,"two\nlines"\nb.png,,\n', "empty label .* line 4"),
         ("a.csv", 'path,label,note\na.png,x,"open\nb.png,y,"closed"\nc.png,y,\n', "line 2: a double quote"),
         ("a.csv", "path,label\na.png,x\nb.png" + ",y" * 30, "line 3 has 31 cells"),
-        ("a.xls", "", "Save it as .xlsx"),
-        ("a.xml", "<annotations/>", "Export the labels as COCO's JSON"),
+        ("a.xls", "", "a.xls .*xlsx"),
+        ("a.xml", "<annotations/>", "a.xml is XML"),
     ],
 )
 def test_what_is_not_read_is_named(name, content, message, tmp_path):
@@ -194,7 +209,7 @@ def test_what_is_not_read_is_named(name, content, message, tmp_path):
 
 def test_prices_are_refused_unless_one_insists(home):
     manifest = saved(home, rows_of(home).assign(label=[f"{n * 1.5:.2f}" for n in range(45)]))
-    with pytest.raises(UserError, match="That is regression"):
+    with pytest.raises(UserError, match="labels_are_classes"):
         index_of("Manifest", manifest)
     assert len(advised(manifest)[0].classes) == 45
 

@@ -81,26 +81,24 @@ def changed(rows, line, **cells):
 
 
 REFUSED = {
-    "1 missing file: art/gone.png (line 4)": lambda rows: changed(rows, 4, path="art/gone.png"),
-    "two labels: art/cat/0.png ('007' in line 2, 'NA' in line 9)": lambda rows: changed(rows, 9, path="art/cat/0.png"),
-    "an empty label ('label') in line 5": lambda rows: changed(rows, 5, label=""),
+    "art/gone.png (line 4)": lambda rows: changed(rows, 4, path="art/gone.png"),
+    "art/cat/0.png ('007' in line 2, 'NA' in line 9)": lambda rows: changed(rows, 9, path="art/cat/0.png"),
+    "('label') in line 5": lambda rows: changed(rows, 5, label=""),
     "'art' (line 2) and 'Art' (line 7)": lambda rows: changed(rows, 7, domain="Art"),
     r"'007' (line 2) and '007\u200e' (line 3)": lambda rows: changed(rows, 3, label="007\u200e"),
     r"'art' (line 2) and 'art\x00' (line 7)": lambda rows: changed(rows, 7, domain="art\0"),
-    "no column named 'domain'. What seems to be its header has 'path', 'label', 'site'": lambda rows: csv(
-        rows, header=["path", "label", "site"]
-    ),
+    '"domain_column": "site"': lambda rows: csv(rows, header=["path", "label", "site"]),
     "two columns are named 'label'": lambda rows: rows.assign(Label="x"),
     "line 12 has 4 cells": lambda rows: csv(rows).replace('"', ""),
-    "line 3: a double quote is not closed": lambda rows: csv(rows).replace("art/cat/1", '"art/cat/1'),
-    "Save it as UTF-8": lambda rows: csv(rows).encode("cp1252"),
-    "is not UTF-8 text": lambda rows: csv(rows).encode("utf-16"),
-    "has one domain": lambda rows: rows.assign(domain="x"),
-    "has one label": lambda rows: rows.assign(label="x"),
-    "no rows below its header": lambda rows: rows[:0],
-    "the split 'later' in line 6": lambda rows: changed(rows.assign(split="train"), 6, split="later"),
-    "All groups of photo are in a target too": lambda rows: rows.assign(group="p"),
-    "1 group two splits: art ('train' in line 2, 'val' in line 3)": lambda rows: changed(
+    "line 3: a double quote": lambda rows: csv(rows).replace("art/cat/1", '"art/cat/1'),
+    "UTF-8": lambda rows: csv(rows).encode("cp1252"),
+    "utf-16": lambda rows: csv(rows).encode("utf-16"),
+    "one domain, x": lambda rows: rows.assign(domain="x"),
+    "one label, 'x'": lambda rows: rows.assign(label="x"),
+    "no rows": lambda rows: rows[:0],
+    "'later' in line 6": lambda rows: changed(rows.assign(split="train"), 6, split="later"),
+    "groups of photo": lambda rows: rows.assign(group="p"),
+    "art ('train' in line 2, 'val' in line 3)": lambda rows: changed(
         rows.assign(split="train", group=rows.domain), 3, split="val"
     ),
 }

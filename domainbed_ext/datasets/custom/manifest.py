@@ -110,7 +110,11 @@ def _read_once(path: Path, marks: folders.FileMarks, settings: SheetSettings) ->
     sheet = read_sheet(path, settings, ["path", "label", *named], _OPTIONAL_ROLES)
     if sheet.likely_domain_heading:
         one_site = settings.as_typed("domain_column", "")
-        raise UserError(f"If all rows are of one site, say so with {one_site}. {sheet.how_to_name_domains}")
+        by_site = settings.as_typed("domain_column", sheet.likely_domain_heading)
+        raise UserError(
+            f"{sheet.name} has no column named 'domain', but it has {sheet.likely_domain_heading!r}. If all rows are "
+            f"of one site, say so with {one_site}. If that column holds the domains, name it with {by_site}."
+        )
     # Training never needs the user's other columns, which may be large.
     sheet.table = replace(sheet.table, rows=sheet.table.rows.iloc[:0].copy())
     return sheet
