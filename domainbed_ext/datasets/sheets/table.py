@@ -54,7 +54,7 @@ class Table:
         if column.dtype.kind == "f":
             # pandas holds whole numbers as floats once one of them is missing.
             column = column.convert_dtypes()
-        values = column.to_numpy(dtype=object, na_value="")
+        values = np.where(column.isna(), "", column.to_numpy(dtype=object))
         if len(values) and _is_image(values[0]):
             raise UserError(
                 f"The column {self.header[position]!r} of {self.name} holds the images themselves. Save them as "
