@@ -189,7 +189,7 @@ def _source_split(dataset: ImageDataset, env: int) -> Split:
 def _domain_counts(dataset: ImageDataset, source_splits: Sequence[Split]) -> pd.DataFrame:
     counts = {
         "images": [len(domain) for domain in dataset.index.domains],
-        "published": dataset.PUBLISHED_COUNTS or [None] * len(dataset),
+        "published": dataset.PUBLISHED_COUNTS or None,
         "train": [len(split.inner) for split in source_splits],
         "validation": [len(split.out) for split in source_splits],
         "test": [len(_first_split(dataset, env, is_target=True).inner) for env in range(len(dataset))],

@@ -22,9 +22,9 @@ def test_split_folders_are_never_classes(training, other, part, tmp_path):
 
 
 def test_other_layouts_that_would_give_meaningless_classes_are_named(tmp_path):
-    with pytest.raises(UserError, match="Test, Train.* splits"):
+    with pytest.raises(UserError, match=r"Test, Train.* splits"):
         index_of("ImageFolder", make_folder(tmp_path / "flat", "ab", ["Train", "Test"]))
-    with pytest.raises(UserError, match="Testing, Training.* splits"):
+    with pytest.raises(UserError, match=r"Testing, Training.* splits"):
         index_of("ImageFolder", make_folder(tmp_path / "top", ["Training", "Testing"]))
     for domain in "ab":
         make_folder(tmp_path / "folds" / domain, ["fold1", "fold2"])
