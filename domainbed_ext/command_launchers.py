@@ -1,15 +1,9 @@
-"""For plugins: launchers. Subclass `Launcher`, or add a function of shell commands to REGISTRY, as in DomainBed."""
+"""Launchers for plugins. Subclass `Launcher` or, as in DomainBed, add a function of shell commands to REGISTRY."""
 
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher, register_launcher
-from domainbed_ext.sweeping.launchers.commands import (
-    REGISTRY,
-    dummy_launcher,
-    local_launcher,
-    multi_gpu_launcher,
-    slurm_launcher,
-)
 from domainbed_ext.sweeping.launchers.local import visible_gpus
+from domainbed_ext.sweeping.launchers.shell import REGISTRY, dummy_launcher, local_launcher, multi_gpu_launcher
 
 __all__ = [
     "REGISTRY",
@@ -19,6 +13,5 @@ __all__ = [
     "local_launcher",
     "multi_gpu_launcher",
     "register_launcher",
-    "slurm_launcher",
     "visible_gpus",
 ]

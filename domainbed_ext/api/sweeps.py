@@ -1,96 +1,47 @@
-"""The functions that run sweeps."""
+"""The function that launches, checks, shows and cleans up sweeps."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-import msgspec
-
-from domainbed_ext.api.old_keywords import (
-    Domains,
-    Names,
-    PathLike,
-    _keywords,
-    _normalized,
-    _typed,
-)
-from domainbed_ext.errors import JobsFailed
-from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.api.command import SPLIT, command, merge_split
+from domainbed_ext.errors import JobsFailed, UserError, counted
 from domainbed_ext.runs.states import State
+from domainbed_ext.sweeping import launchers, status
+from domainbed_ext.sweeping.planning.request import OPTIONS, Request
+from domainbed_ext.sweeping.result import SweepResult
 from domainbed_ext.utils import log
 
-if TYPE_CHECKING:
-    from domainbed_ext.sweeping.launchers.base import Launcher
-    from domainbed_ext.sweeping.launching import SweepResult
-    from domainbed_ext.sweeping.planning.request import Request
 
-
+@command(OPTIONS, [SPLIT], *launchers.BUILTIN, launchers.registered_options)
 def sweep(
-    output_dir: PathLike,
+    output_dir: Path,
     *,
-    recipe: PathLike | Sequence[PathLike] | None = None,
-    datasets: str | type | Sequence[str | type] | None = None,
-    data_dir: PathLike | None = None,
-    algorithms: str | type | Sequence[str | type] | None = None,
-    hparams: Hparams | str | None = None,
-    split: str | None = None,
-    weights_tag: str | None = None,
-    n_trials: int | None = None,
-    n_hparams: int | None = None,
-    n_hparams_from: int | None = None,
-    single_test_envs: bool | None = None,
-    single_source: bool | None = None,
-    folds: int | None = None,
-    test_envs: Domains | None = None,
-    halving: bool | None = None,
-    steps: int | None = None,
-    checkpoint_freq: int | None = None,
-    holdout_fraction: float | None = None,
-    task: str | None = None,
-    uda_holdout_fraction: float | None = None,
-    keep_models: str | None = None,
-    skip_model_save: bool | None = None,
-    metric: str | None = None,
-    device: str | None = None,
-    log_to: Names | None = None,
-    plugins: Names | None = None,
-    retrain_edited: bool | None = None,
-    resubmit: bool | None = None,
-    command_launcher: str | None = None,
-    parallel_jobs: int | None = None,
-    **other: Any,
+    command: Literal["launch", "check", "status", "delete_incomplete"] = "launch",
+    command_launcher: str = "local",
+    skip_confirmation: bool | None = None,
+    retrain_edited: bool = False,
+    resubmit: bool = False,
+    seed: int | None = None,
+    **options: Any,
 ) -> SweepResult:
-    """Launches what is missing of a sweep, without asking. The keywords that it shares with `train` mean the same.
+    """Launches what is missing of a sweep, checks its cost, shows its status, or deletes its unfinished jobs.
 
     Args:
         output_dir: The sweep's folder.
-        recipe: Built-in recipes, TOML files, or `"all"`. The other keywords override them.
-        datasets: Names or classes. By default the image benchmarks; with a recipe, it picks the tables.
-        algorithms: Names or classes. By default ERM, CORAL, CMCL and VAUE; with a recipe, it picks the rows.
-        weights_tag: With a recipe: other timm weights for its backbones, such as `"a1_in1k"`.
-        n_trials: Repeats, each with its own split and seeds. By default 3.
-        n_hparams: One past the last hyperparameter sample. By default 20; 1 runs the defaults alone.
-        n_hparams_from: The first sample.
-        single_test_envs: Do not hold out pairs of domains.
-        single_source: Train on each domain alone, and test on all others.
-        folds: Hold out this many groups of domains, in place of each domain in turn.
-        test_envs: Hold out just these domains, in place of each in turn.
-        halving: Stop the worse samples of each cell early, by their source validation scores.
-        retrain_edited: Train anew the runs of a plugin that has been edited since.
+        command: `launch` runs the missing jobs, and `check` estimates their cost. `status` counts the jobs in each
+            state. `delete_incomplete` deletes the unfinished jobs that are neither running nor queued.
+        command_launcher: Where the jobs run: local, multi_gpu, slurm, dummy, or a launcher that a plugin registers.
+        skip_confirmation: Launch or delete without asking first. In Python that is the default.
+        retrain_edited: Train anew the runs of a plugin that has been edited since they began.
         resubmit: Launch again the jobs that a launcher of your own has queued.
-        command_launcher: `"local"`, `"multi_gpu"`, `"slurm"`, `"dummy"` or a registered one.
-        parallel_jobs: The jobs at a time.
-        **other: The launcher's further options, such as `jobs_per_gpu` or `slurm_partition`.
+        seed: As in DomainBed, this changes nothing. A job's seed comes from its dataset, targets, trial and sample.
 
     Returns:
-        The state of each job.
+        The state of each job and a summary. After `check`, it also holds the cost.
 
     Raises:
         UserError: For bad input, before any job starts.
-        JobsFailed: Once all jobs have ended, if some failed.
+        JobsFailed: From `launch`, once all jobs have ended, if some failed.
 
     Examples:
         >>> import domainbed_ext
@@ -100,33 +51,48 @@ def sweep(
         ... )
         >>> [str(state) for state in result.states.values()]
         ['done', 'done']
+        >>> print(domainbed_ext.sweep("runs/sweep", command="status"))
+        2 jobs: 2 done.
     """
-    flags = _keywords(locals(), "output_dir")
-    from domainbed_ext.sweeping import launching
+    if command == "status":
+        return status.show(output_dir)
+    if seed:
+        log.warn("--seed changes nothing, as in DomainBed. For repeats, use --n_trials.")
+    request = Request.of(merge_split(options))
+    confirm = _ask_on_the_terminal if skip_confirmation is False else lambda: True
+    # These import torch.
+    from domainbed_ext.sweeping import estimate, launching, survey
 
-    request, launcher = sweep_request(flags)
-    result = launching.launch(request, Path(output_dir), launcher)
+    if command == "delete_incomplete":
+        return launching.delete_incomplete(request, output_dir, confirm)
+    launcher = launchers.make(command_launcher, options)
+    launcher.check(request.template)
+    needs_data = launcher.TRAINS or command == "check"
+    surveyed = survey.Survey(request, output_dir, needs_data, launcher, retrain_edited, resubmit)
+    if command == "check":
+        return estimate.check_survey(surveyed, launcher, request.template.device)
+
+    result = launching.launch(surveyed, launcher, confirm)
     if result.failed:
         raise JobsFailed(result.summary)
-    if State.DIVERGED in result.states.values():
-        log.warn(result.summary)
+    diverged = [state for state in result.states.values() if state is State.DIVERGED]
+    if diverged:
+        log.warn(f"The tables leave out {counted(len(diverged), 'job')} that diverged.")
     return result
 
 
-def sweep_request(flags: dict[str, Any]) -> tuple[Request, Launcher]:
-    from domainbed_ext.sweeping import launchers
-    from domainbed_ext.sweeping.jobs import Search
-    from domainbed_ext.sweeping.planning import request
+def _ask_on_the_terminal() -> bool:
+    try:
+        has_agreed = input("Are you sure? (y/n) ").strip().lower().startswith("y")
+    except EOFError:
+        raise UserError("There is no terminal to confirm on. Add --skip_confirmation.") from None
+    if not has_agreed:
+        log.info("Nothing was done.")
+    return has_agreed
 
-    _normalized({"plugins": flags.get("plugins")}, ["plugins"])  # they may bring a launcher
-    options = launchers.options()
-    given = _normalized(
-        flags, [*request.FLAGS, *request.ACTIONS, *options, "command_launcher", "seed", "skip_confirmation"]
-    )
-    if given.get("seed"):
-        log.warn("--seed changes nothing, as in DomainBed. For repeats, use --n_trials.")
-    made = request.Request.of(given)
-    _typed(TrainArgs.from_dict, made.train)
-    _typed(lambda values: msgspec.convert(values, Search), made.search)
-    chosen = {name: value for name, value in given.items() if name in options}
-    return made, launchers.make(given.get("command_launcher", "local"), chosen)
+
+def sweep_request(flags: dict[str, Any]) -> tuple[Request, launchers.Launcher]:
+    from domainbed_ext.api.old_keywords import _normalized
+
+    values = _normalized(flags, flags)
+    return Request.of(values), launchers.make(values.get("command_launcher", "local"), values)

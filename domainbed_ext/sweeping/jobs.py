@@ -5,10 +5,11 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -19,6 +20,7 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils import files, limits, log
 from domainbed_ext.utils.seeding import seed_hash
 
+# The arguments that DomainBed hashes for the name of a job's folder.
 _ALWAYS_HASHED = (
     "dataset", "algorithm", "test_envs", "holdout_fraction", "hparams_seed", "data_dir", "task", "trial_seed", "seed",
 )  # fmt: skip
@@ -26,21 +28,23 @@ _HASHED_IF_GIVEN = ("steps", "hparams", "checkpoint_freq", "uda_holdout_fraction
 
 
 class Job(msgspec.Struct, omit_defaults=True):
-    """One run of a sweep. A launcher's jobs can be pickled, and have their folder in `args.output_dir`."""
+    """One run of a sweep. The jobs that a launcher gets can be pickled, and have their folder in `args.output_dir`."""
 
     args: TrainArgs
-    # The name of its folder in the sweep, and of its data in tables.
+    # The name of its folder within the sweep's.
     folder: str
+    # The name of its data in tables.
     title: str
     steps: int
-    # Of its identity; format 1 had none.
+    # The digest of its identity, by which it is known until it has written a record.
     digest: str | None = None
-    # From `plugins.pack`.
+    # The classes that the running script defines, from `plugins.pack`.
     definitions: bytes = b""
-    # Of the ranges that its hyperparameters were sampled from, if they were.
+    # The digest of the ranges that its hyperparameters were sampled from, if they were.
     search: str | None = None
-    # For a derived job: the places of its parents in the plan's jobs. And the Slurm jobs that must end before it.
+    # The positions of a derived job's parents in the plan's jobs.
     parents: list[int] = []
+    # The Slurm jobs that must end before this one starts.
     after: list[str] = []
 
     @property
@@ -51,98 +55,71 @@ class Job(msgspec.Struct, omit_defaults=True):
             f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, sample {args.hparams_seed}"
         )
 
+    def with_args(self, **changes: Any) -> "Job":
+        """Returns a copy of the job with some of its arguments changed."""
+        return msgspec.structs.replace(self, args=replace(self.args, **changes))
+
     def command(self) -> str:
-        """The shell command that does what `run` does."""
-        if names := plugins.unimportable(self.args.algorithm, self.args.dataset):
+        """Returns the shell command that does what `run` does."""
+        unimportable = plugins.unimportable(self.args.algorithm, self.args.dataset)
+        if unimportable:
             raise UserError(
-                f"{', '.join(names)} is defined in the running script, where a command cannot import it. Move it, "
-                "with its registration, into a module, or use the local, multi_gpu or slurm launcher."
+                f"{', '.join(unimportable)} is defined in the running script, where a command cannot import it. Move "
+                "it, with its registration, into a module, or use the local, multi_gpu or slurm launcher."
             )
         return self.args.command(sys.executable)
 
     def run(self) -> int:
-        """Trains or resumes in this process, and returns `train`'s exit code."""
+        """Trains or resumes the job in this process, and returns the exit code that `train` would give."""
 
         def train() -> None:
             from domainbed_ext.training import session  # imports torch
 
             if self.definitions:
                 plugins.unpack(self.definitions)
-            session.train(self.args)
+            try:
+                session.train(self.args)
+            except UserError as error:  # it may come before the run has opened its folder
+                self.note_failure(str(error))
+                raise
 
         return log.exit_code(train)
 
     def note_failure(self, reason: str) -> None:
-        """For a job that ended before it could say why."""
+        """Marks the job as failed, unless it has said itself how it ended."""
         folder = Path(self.args.output_dir)
         if not any((folder / name).exists() for name in (run_folder.DONE, run_folder.FAILED, run_folder.DIVERGED)):
-            with suppress(OSError):
+            with suppress(OSError):  # the disk may be full
                 files.write_text(folder / run_folder.FAILED, f"{reason}\n")
 
 
-@dataclass(frozen=True)
-class Search:
-    """The trials, hyperparameter samples and held-out domains that each setting is run with."""
-
-    n_trials: int = 3
-    n_hparams_from: int = 0
-    n_hparams: int = 20
-    single_test_envs: bool = False
-    # One fixed choice of held-out domains, in place of each in turn.
-    test_envs: list[int | str] | None = None
-    single_source: bool = False
-    folds: int | None = None
-    halving: bool = False
-    # Whether all algorithms get the same seed, and so the same initial weights and batches.
-    shared_seeds: bool = False
-
-    def __post_init__(self) -> None:
-        ways = self.single_source + (self.folds is not None) + (self.test_envs is not None)
-        if ways > 1:
-            raise UserError("--single_source, --folds and --test_envs each say what is held out. Give one of them.")
-        if self.halving and not (self.single_test_envs or ways):
-            raise UserError(
-                "--halving would stop runs that leave-one-domain-out selection needs, and so bias it. Add "
-                "--single_test_envs."
-            )
-        if self.n_trials < 1:
-            raise UserError(f"n_trials must be at least 1, not {self.n_trials}.")
-        if not 0 <= self.n_hparams_from < self.n_hparams:
-            raise UserError(
-                f"n_hparams ({self.n_hparams}) must exceed n_hparams_from ({self.n_hparams_from}), from 0 up."
-            )
-        limits.check("n_trials", self.n_trials, limits.TRIALS)
-        limits.check("n_hparams", self.n_hparams, limits.DRAWS)
-
-    @property
-    def draws(self) -> range:
-        return range(self.n_hparams_from, self.n_hparams)
-
-
-def held_out_choices(domains: int, single: bool) -> list[list[int]]:
-    """Each domain alone and, for leave-one-domain-out selection, each pair."""
-    if not single:
+def domains_and_pairs(domains: int, with_pairs: bool) -> list[list[int]]:
+    """Returns each domain alone and, if asked, each pair, which leave-one-domain-out selection needs."""
+    choices = [[env] for env in range(domains)]
+    if with_pairs:
         limits.check("The number of pairs of domains", math.comb(domains, 2), limits.JOBS, "Add --single_test_envs.")
-    pairs = [] if single else [list(pair) for pair in itertools.combinations(range(domains), 2)]
-    return sorted([[env] for env in range(domains)] + pairs)
+        choices += [list(pair) for pair in itertools.combinations(range(domains), 2)]
+    return sorted(choices)
 
 
 def fold_choices(domains: int, folds: int) -> list[list[int]]:
-    """The domains are dealt out in their order, so every trial and row has the same folds."""
+    """Returns the domains of each fold. They are dealt out in order, so every trial and row has the same folds."""
     if not 2 <= folds <= domains:
         raise UserError(f"--folds must be from 2 to the number of domains, {domains}, not {folds}.")
     return [list(range(first, domains, folds)) for first in range(folds)]
 
 
-def make_jobs(template: TrainArgs, title: str, steps: int, held_out: Sequence[list[int]], search: Search) -> list[Job]:
-    places = itertools.product(range(search.n_trials), held_out, search.draws)
-    return [make_job(template, title, steps, *place, search.shared_seeds) for place in places]
-
-
 def make_job(
-    template: TrainArgs, title: str, steps: int, trial: int, test_envs: list[int], draw: int, shared_seeds: bool = False
+    template: TrainArgs,
+    title: str,
+    steps: int,
+    trial: int,
+    test_envs: list[int],
+    sample: int,
+    shared_seeds: bool = False,
 ) -> Job:
-    args = replace(template, test_envs=test_envs, hparams_seed=draw, trial_seed=trial)
+    """Returns the job for one trial, choice of held-out domains and hyperparameter sample."""
+    args = replace(template, test_envs=test_envs, hparams_seed=sample, trial_seed=trial)
     args.seed = seed_of(args, shared_seeds)
     return Job(args, folder_name(args), title, steps)
 
@@ -153,12 +130,13 @@ def seed_of(args: TrainArgs, shared: bool) -> int:
     return seed_hash(args.dataset, algorithm, args.test_envs, args.hparams_seed, args.trial_seed)
 
 
-def in_launch_order(jobs: Iterable[Job]) -> list[Job]:
-    """Trial by trial, and within one target by target, so that a sweep cut short has whole tables or columns."""
-    return sorted(jobs, key=lambda job: (job.args.trial_seed, job.args.dataset, job.args.test_envs, bool(job.parents)))
-
-
 def folder_name(args: TrainArgs) -> str:
+    """Returns the name that DomainBed gives the job's folder."""
     hashed = {name: getattr(args, name) for name in _ALWAYS_HASHED}
     hashed |= {name: getattr(args, name) for name in _HASHED_IF_GIVEN if getattr(args, name) not in (None, 0)}
     return hashlib.md5(json.dumps(hashed, sort_keys=True).encode(), usedforsecurity=False).hexdigest()
+
+
+def in_launch_order(jobs: Iterable[Job]) -> list[Job]:
+    """Sorts jobs by trial and then by target, so that a sweep that is cut short has whole tables or columns."""
+    return sorted(jobs, key=lambda job: (job.args.trial_seed, job.args.dataset, job.args.test_envs, bool(job.parents)))

@@ -1,14 +1,11 @@
-"""Which jobs of a launch can start now: a derived job waits for its parents, and halving goes rung by rung."""
+"""Decides which jobs can start now. A derived job waits for its parents, and a halved search goes round by round."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
-
-from domainbed_ext.errors import UserError
+from domainbed_ext.errors import UserError, counted
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import halving, metrics, run
 from domainbed_ext.runs.states import SETTLED, State
@@ -17,81 +14,129 @@ from domainbed_ext.sweeping.planning.plans import Plan
 from domainbed_ext.training.config import RunConfig
 
 
-class Cell(NamedTuple):
-    """The samples of one row, target and trial."""
+@dataclass(frozen=True)
+class HalvedSearch:
+    """The hyperparameter samples of one row, target and trial, which compete with each other."""
 
+    # By the number of the sample.
     jobs: dict[int, Job]
+    steps: int
     rungs: list[halving.Rung]
 
+    @property
+    def lengths(self) -> list[int]:
+        """The steps that the samples train, from the first to be stopped to the last."""
+        return halving.lengths(len(self.jobs), self.steps, self.rungs)
 
-def halved_cells(made: Sequence[Plan]) -> list[Cell]:
-    by_cell: dict[object, dict[int, Job]] = defaultdict(dict)
-    for job in (job for plan in made for job in plan.jobs if not job.parents):
-        by_cell[repr(replace(job.args, hparams_seed=0, seed=0))][job.args.hparams_seed] = job
-    cells = []
-    for jobs in (jobs for jobs in by_cell.values() if len(jobs) > 1):
-        config = RunConfig.of(next(iter(jobs.values())).args)
-        cells.append(Cell(jobs, halving.rungs(len(jobs), config.steps, config.checkpoint_freq)))
-    if not cells:
+    def decide(self, states: Mapping[str, State], sweep_dir: Path) -> halving.Decision:
+        """Returns which samples train next, and which are stopped, by the records so far."""
+        runs: dict[int, run.Run | None] = dict.fromkeys(self.jobs)
+        for sample, job in self.jobs.items():
+            if states[job.folder] is not State.NOT_STARTED:
+                runs[sample], _, _ = run.load(sweep_dir / job.folder)
+        diverged = [sample for sample, job in self.jobs.items() if states[job.folder] is State.DIVERGED]
+        metric = metrics.get_metric(self.jobs[min(self.jobs)].args.metric)
+        return halving.decide(runs, self.rungs, metric, diverged)
+
+
+def halved_searches(plans: Sequence[Plan]) -> list[HalvedSearch]:
+    """Groups the plans' jobs into searches. Raises UserError if there is none to halve."""
+    grouped: dict[str, dict[int, Job]] = defaultdict(dict)
+    for plan in plans:
+        for job in plan.jobs:
+            if not job.parents:
+                all_but_the_sample = repr(replace(job.args, hparams_seed=0, seed=0))
+                grouped[all_but_the_sample][job.args.hparams_seed] = job
+    searches = []
+    for jobs in grouped.values():
+        if len(jobs) > 1:
+            config = RunConfig.of(jobs[min(jobs)].args)
+            rungs = halving.rungs(len(jobs), config.steps, config.checkpoint_freq)
+            searches.append(HalvedSearch(jobs, config.steps, rungs))
+    if not searches:
         raise UserError("--halving chooses among hyperparameter samples, so it needs an --n_hparams of 2 or more.")
-    return cells
+    return searches
 
 
-def halve(cells: Iterable[Cell], found: Mapping[str, State], sweep_dir: Path) -> tuple[dict[str, int | None], set[str]]:
-    """By folder: the step that a job is to reach next, where it is its turn; and the jobs that are dropped."""
-    to_train: dict[str, int | None] = {}
-    dropped = set()
-    for jobs, rungs in cells:
-        started = {sample for sample, job in jobs.items() if found[job.folder] is not State.NOT_STARTED}
-        runs = {s: run.load(sweep_dir / job.folder)[0] if s in started else None for s, job in jobs.items()}
-        diverged = [sample for sample, job in jobs.items() if found[job.folder] is State.DIVERGED]
-        decision = halving.decide(runs, rungs, metrics.get_metric(jobs[min(jobs)].args.metric), diverged)
-        to_train |= {jobs[sample].folder: step for sample, step in decision.to_train.items()}
-        dropped |= {jobs[sample].folder for sample in decision.stopped}
-    return to_train, dropped
+def halve(
+    searches: Iterable[HalvedSearch], states: Mapping[str, State], sweep_dir: Path
+) -> tuple[dict[str, int | None], set[str]]:
+    """Returns the step that each job of the next round must reach, where None is its end, and the stopped jobs."""
+    next_steps: dict[str, int | None] = {}
+    stopped = set()
+    for search in searches:
+        decision = search.decide(states, sweep_dir)
+        next_steps |= {search.jobs[sample].folder: step for sample, step in decision.to_train.items()}
+        stopped |= {search.jobs[sample].folder for sample in decision.stopped}
+    return next_steps, stopped
 
 
-def stopping_after(job: Job, step: int | None) -> Job:
-    return msgspec.structs.replace(job, args=replace(job.args, stop_after=step))
+def describe_round(searches: Iterable[HalvedSearch], starting: Iterable[Job]) -> list[str]:
+    """Returns a line for each round of halving that some of the starting jobs are in."""
+    rungs = {job.folder: search.rungs for search in searches for job in search.jobs.values()}
+    counts: Counter[tuple[int, int, str]] = Counter()
+    for job in starting:
+        if job.folder in rungs:
+            stops = [*(rung.step for rung in rungs[job.folder]), None]
+            goal = "the end" if job.args.stop_after is None else f"step {job.args.stop_after:,}"
+            counts[stops.index(job.args.stop_after) + 1, len(stops), goal] += 1
+    return [
+        f"Halving, round {number} of {total}: training {counted(count, 'job')} to {goal}."
+        for (number, total, goal), count in sorted(counts.items())
+    ]
 
 
 def in_lineage_order(jobs: Mapping[str, Job]) -> list[Job]:
-    """The derived jobs, each after those that it is made from."""
+    """Returns the derived jobs, each after those that it is made from."""
 
     def depth(job: Job) -> int:
-        return 1 + max((depth(jobs[name]) for name in job.args.parents), default=-1)
+        return 1 + max((depth(jobs[parent]) for parent in job.args.parents), default=-1)
 
     return sorted((job for job in jobs.values() if job.args.parents), key=depth)
 
 
 def with_changed_parents(
-    jobs: Mapping[str, Job], found: Mapping[str, State], to_train: Collection[str], sweep_dir: Path
+    jobs: Mapping[str, Job], states: Mapping[str, State], to_train: Collection[str], sweep_dir: Path
 ) -> list[str]:
-    """The finished derived runs whose parents are no longer, or are about to be no longer, those that made them."""
+    """Returns the folders of the finished derived runs whose parents have changed, or are about to."""
     changed: list[str] = []
-    for job in (job for job in in_lineage_order(jobs) if found[job.folder] is State.DONE):
-        own, parents = run.load(sweep_dir / job.folder)[0], job.args.parents
-        done = [run.load(sweep_dir / name)[0] for name in parents if found[name] is State.DONE]
-        now = {parent.folder.name: parent.digest for parent in done if parent}
-        is_current = own and own.header.lineage and own.header.lineage.parents == now
-        if not is_current or any(name in to_train or name in changed for name in parents):
+    for job in in_lineage_order(jobs):
+        if states[job.folder] is not State.DONE:
+            continue
+        will_change = any(parent in to_train or parent in changed for parent in job.args.parents)
+        if will_change or not _is_made_from_its_current_parents(job, states, sweep_dir):
             changed.append(job.folder)
     return changed
 
 
-def can_start(job: Job, found: Mapping[str, State], missing: Collection[str]) -> bool:
+def _is_made_from_its_current_parents(job: Job, states: Mapping[str, State], sweep_dir: Path) -> bool:
+    derived, _, _ = run.load(sweep_dir / job.folder)
+    if derived is None or derived.header.lineage is None:
+        return False
+    digests = {}
+    for folder in job.args.parents:
+        if states[folder] is State.DONE:
+            parent, _, _ = run.load(sweep_dir / folder)
+            if parent:
+                digests[folder] = parent.digest
+    return derived.header.lineage.parents == digests
+
+
+def can_start(job: Job, states: Mapping[str, State], missing: Collection[str]) -> bool:
+    """Says whether the job has no parents, or whether they have all ended and at least one of them is done."""
     parents = job.args.parents
-    return not parents or (
-        all(found[name] in SETTLED and name not in missing for name in parents)
-        and any(found[name] is State.DONE for name in parents)
-    )
+    if not parents:
+        return True
+    have_ended = all(states[parent] in SETTLED and parent not in missing for parent in parents)
+    return have_ended and any(states[parent] is State.DONE for parent in parents)
 
 
-def check_parents_have_models(jobs: Iterable[Job], found: Mapping[str, State], sweep_dir: Path) -> None:
+def check_parents_have_models(jobs: Iterable[Job], states: Mapping[str, State], sweep_dir: Path) -> None:
+    """Raises UserError if a job is to be made from a finished run whose model was not kept."""
     for job in jobs:
-        for name in job.args.parents:
-            if found[name] is State.DONE and not (sweep_dir / name / run_folder.SELECTED_MODEL).exists():
+        for parent in job.args.parents:
+            if states[parent] is State.DONE and not (sweep_dir / parent / run_folder.SELECTED_MODEL).exists():
                 raise UserError(
-                    f"{job.description} is made from {sweep_dir / name}, whose model was not kept. Launch into a new "
+                    f"{job.description} is made from {sweep_dir / parent}, whose model was not kept. Launch into a new "
                     "folder with --keep_models best, or delete the runs that have no model."
                 )

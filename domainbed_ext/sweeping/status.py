@@ -1,91 +1,111 @@
-"""`sweep status`: counts, reasons for failures, and the time left."""
+"""`sweep status`: how many jobs are in each state, why some failed, and the time left. It imports no torch."""
 
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, Damaged, UserError, counted, examples
-from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, UserError, counted, examples
+from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.states import SETTLED, State
-from domainbed_ext.sweeping import job_states
+from domainbed_ext.sweeping import job_states, time_left
 from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.planning.plans import Plan
+from domainbed_ext.sweeping.result import SweepResult
 from domainbed_ext.utils import log
-from domainbed_ext.utils.progress import duration
 
-_RUNS_TIMED_PER_KIND = 5
+_JOBS_NAMED_PER_REASON = 3
 
 
-def show(sweep_dir: Path) -> int:
+def show(sweep_dir: Path) -> SweepResult:
+    """Logs and returns the state of every job in the sweep's folder."""
     jobs = job_states.known_jobs(sweep_dir)
     if not jobs:
         raise UserError(f"{sweep_dir} holds no sweep.")
-    found = job_states.states(jobs, sweep_dir)
-    log.info("\n".join(describe(jobs, found, sweep_dir)))
-    return exit_code(found)
+    states = job_states.states(jobs, sweep_dir)
+    summary = "\n".join(describe(jobs, states, sweep_dir))
+    log.info(summary)
+    return SweepResult(sweep_dir, states, summary, exit_code(states))
 
 
-def exit_code(found: Mapping[str, State]) -> int:
-    present = set(found.values())
-    return EXIT_FAILED if State.FAILED in present else EXIT_DIVERGED if State.DIVERGED in present else 0
+def describe_sweep(
+    sweep_dir: Path, launched: Sequence[Plan] | None = None, runs: Mapping[str, Run] | None = None
+) -> list[str]:
+    """Returns the lines of `sweep status`, or none for a folder without jobs.
+
+    A caller that has already loaded the plans, or all runs by their folders, passes them, and they are not read again.
+    """
+    jobs = job_states.known_jobs(sweep_dir, launched, runs)
+    return describe(jobs, job_states.states(jobs, sweep_dir), sweep_dir, runs) if jobs else []
 
 
-def tally(found: Mapping[str, State]) -> str:
-    counts = Counter(found.values())
-    return f"{counted(len(found), 'job')}: " + ", ".join(f"{counts[s]:,} {s}" for s in State if counts[s]) + "."
+def exit_code(states: Mapping[str, State]) -> int:
+    if State.FAILED in states.values():
+        return EXIT_FAILED
+    return EXIT_DIVERGED if State.DIVERGED in states.values() else 0
 
 
-def describe(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
-    lines = [tally(found)]
-    reasons = job_states.reasons([name for name in found if found[name] in (State.FAILED, State.DIVERGED)], sweep_dir)
+def tally(states: Mapping[str, State]) -> str:
+    """Counts the jobs in each state, as in "6 jobs: 4 done, 2 queued."."""
+    counts = Counter(states.values())
+    parts = [f"{counts[state]:,} {state}" for state in State if counts[state]]
+    return f"{counted(len(states), 'job')}: {', '.join(parts)}."
+
+
+def describe(
+    jobs: Mapping[str, Job], states: Mapping[str, State], sweep_dir: Path, runs: Mapping[str, Run] | None = None
+) -> list[str]:
+    """Returns the lines that describe these jobs, whose states are given."""
+    running = [jobs[folder] for folder, state in states.items() if state is State.RUNNING]
+    remaining = [jobs[folder] for folder, state in states.items() if state not in (*SETTLED, State.ABANDONED)]
+    estimate = _observe_runs(jobs, states, sweep_dir, runs) if remaining else time_left.TimeLeft()
+
+    lines = [tally(states)]
+    for job in running:
+        lines.append(f"Running: {job.folder} ({job.description}), {estimate.steps_done(job):,} of {job.steps:,} steps")
+    lines += _describe_bad_ends(jobs, states, sweep_dir)
+    waiting = [job for job in remaining if _waits_for_parents(job, states)]
+    if waiting:
+        lines.append(
+            f"{counted(len(waiting), 'derived job')} cannot be made yet: the runs to make them from are not done."
+        )
+    if remaining:
+        at_once = max(1, len(running))
+        time = estimate.describe(remaining, at_once)
+        if time is None:
+            lines.append("Time left: unknown until a run is past its first checkpoints.")
+        else:
+            lines.append(f"Time left: {time}, with {counted(at_once, 'job')} at a time.")
+    return lines
+
+
+def _describe_bad_ends(jobs: Mapping[str, Job], states: Mapping[str, State], sweep_dir: Path) -> list[str]:
+    """Returns two lines for each reason for which jobs failed or diverged: the reason, and some of the jobs."""
+    folders = [folder for folder, state in states.items() if state in (State.FAILED, State.DIVERGED)]
     by_reason = defaultdict(list)
-    for name, state in found.items():
-        if state == State.RUNNING:
-            done = _progress(sweep_dir / name)[0]
-            lines.append(f"Running: {name} ({jobs[name].description}), {done:,} of {jobs[name].steps:,} steps")
-        elif name in reasons:
-            by_reason[state, reasons[name]].append(f"{name} ({jobs[name].description})")
+    for folder, reason in job_states.reasons(folders, sweep_dir).items():
+        by_reason[states[folder], reason].append(f"{folder} ({jobs[folder].description})")
+    lines = []
     for (state, reason), names in by_reason.items():
-        lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, 3)}"]
-    unstarted = [jobs[name] for name, state in found.items() if state is State.NOT_STARTED]
-    if waiting := sum(any(found.get(name) is not State.DONE for name in job.args.parents) for job in unstarted):
-        lines.append(f"{counted(waiting, 'derived job')} cannot be made yet: the runs to make them from are not done.")
-    return lines + _time_left(jobs, found, sweep_dir)
+        lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, _JOBS_NAMED_PER_REASON)}"]
+    return lines
 
 
-def _progress(folder: Path) -> tuple[int, float]:
-    """Steps taken and seconds spent. DomainBed's records give the steps' time alone."""
-    try:
-        last = run_folder.read_records(folder)[1][-1]
-    except (OSError, Damaged):
-        return 0, 0.0
-    return last["step"] + 1, last.get("elapsed", last.get("step_time", 0) * (last["step"] + 1))
+def _waits_for_parents(job: Job, states: Mapping[str, State]) -> bool:
+    has_unfinished_parents = any(states.get(parent) is not State.DONE for parent in job.args.parents)
+    return states[job.folder] is State.NOT_STARTED and has_unfinished_parents
 
 
-def _time_left(jobs: Mapping[str, Job], found: Mapping[str, State], sweep_dir: Path) -> list[str]:
-    """From the seconds per step of runs on the same dataset, with the same algorithm where there are any."""
-    waiting = [name for name, state in found.items() if state not in (*SETTLED, State.ABANDONED)]
-    if not waiting:
-        return []
-    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    steps_done = {}
-    for name, state in found.items():
-        title, algorithm = jobs[name].title, jobs[name].args.algorithm
-        sampled = state == State.DONE and len(rates[title, algorithm]) < _RUNS_TIMED_PER_KIND
-        if sampled or state in (State.RUNNING, State.INTERRUPTED):
-            steps_done[name], seconds = _progress(sweep_dir / name)
-            if steps_done[name] > 1:
-                rates[title, algorithm].append(seconds / steps_done[name])
-                rates[title, ""].append(seconds / steps_done[name])
-    means = {kind: statistics.fmean(values) for kind, values in rates.items() if values}
-    total, untimed = 0.0, 0
-    for name in waiting:
-        job = jobs[name]
-        rate = means.get((job.title, job.args.algorithm), means.get((job.title, "")))
-        untimed += rate is None
-        total += (rate or 0) * (job.steps - steps_done.get(name, 0))
-    if untimed == len(waiting):
-        return ["Time left: unknown until a run is past its first checkpoints."]
-    parallel = max(1, sum(state == State.RUNNING for state in found.values()))
-    rest = f", plus {counted(untimed, 'job')} on data with no timed run" if untimed else ""
-    return [f"Time left: about {duration(total / parallel)} with {counted(parallel, 'job')} at a time{rest}."]
+def _observe_runs(
+    jobs: Mapping[str, Job], states: Mapping[str, State], sweep_dir: Path, runs: Mapping[str, Run] | None
+) -> time_left.TimeLeft:
+    """Returns an estimate that has seen every unfinished run, and a few finished ones of each kind."""
+    estimate = time_left.TimeLeft()
+    for folder, state in states.items():
+        job = jobs[folder]
+        if state is State.NOT_STARTED or (state in SETTLED and not estimate.needs_runs_like(job)):
+            continue
+        if runs is None:
+            estimate.observe(job, time_left.read_records(sweep_dir / folder))
+        elif folder in runs:
+            estimate.observe(job, runs[folder].records)
+    return estimate

@@ -7,38 +7,48 @@ from types import SimpleNamespace
 
 import pytest
 
-from domainbed_ext.api import sweeps as api
-from domainbed_ext.sweeping import estimate
-from tests.support.helpers import ROOT, TINY, command, launch, sweep_flags
+from domainbed_ext.sweeping import timing
+from domainbed_ext.training.speed.settings import SpeedSettings
+from tests.support.helpers import ROOT, TINY, command, launch, open_run, sweep_flags
+from tests.sweeping.support import pretend_measurements, sweep_from_python
 
 
 @pytest.mark.parametrize("kept", ["all", "best"])
-def test_the_disk_space_is_foretold_and_nothing_is_written(kept, data, tmp_path):
-    flags = sweep_flags(
-        data, tmp_path / "sweep", algorithms=["ERM", "CMCL"], keep_models=kept, n_hparams=2, test_envs=0
-    )
-    sweep_dir = flags.pop("output_dir")
-    request, launcher = api.sweep_request(flags)
-    cost = estimate.check(request, sweep_dir, launcher)
+def test_the_disk_space_is_estimated_and_nothing_is_written(kept, data, tmp_path):
+    sweep_dir = tmp_path / "sweep"
+    options = {"algorithms": ["ERM", "CMCL"], "keep_models": kept, "n_hparams": 2, "test_envs": 0}
+    cost = sweep_from_python(data, sweep_dir, command="check", **options).cost
     assert not sweep_dir.exists() and cost.seconds > 0 and cost.host_bytes > 10**8
-    assert command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
-    assert cost.disk_bytes == pytest.approx(
-        sum(p.stat().st_size for p in sweep_dir.rglob("*") if p.is_file()), rel=0.05
-    )
-    assert estimate.check(request, sweep_dir, launcher).seconds == 0
+
+    assert launch(data, sweep_dir, **options) == 0
+    used = sum(path.stat().st_size for path in sweep_dir.rglob("*") if path.is_file())
+    assert cost.disk_bytes == pytest.approx(used, rel=0.05)
+    assert sweep_from_python(data, sweep_dir, command="check", **options).cost.seconds == 0
 
 
-def test_the_time_counts_every_step_and_every_image_scored(data, tmp_path, monkeypatch):
-    rates = estimate._Rates(
-        4, start_seconds=1000, step_seconds=100, image_seconds=1, saving_seconds=0, model_bytes=0, record_bytes=0
-    )
-    real = estimate._measure
-    monkeypatch.setattr(estimate, "_measure", lambda *arguments: (real(*arguments)[0], rates))
-    flags = sweep_flags(data, None, steps=6, checkpoint_freq=4, command_launcher="local", parallel_jobs=3)
-    del flags["output_dir"]
-    request, launcher = api.sweep_request(flags)
-    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: 0.0))  # the worker's start is free
-    assert estimate.check(request, tmp_path, launcher).seconds == 1000 + 6 * 100 + 3 * 45
+@pytest.mark.parametrize(("parallel_jobs", "jobs_in_a_row"), [(1, 3), (3, 1)])
+def test_the_time_counts_every_step_and_every_image_scored(parallel_jobs, jobs_in_a_row, data, tmp_path, monkeypatch):
+    pretend_measurements(monkeypatch, timing.Measurement(4, start_seconds=1000, step_seconds=100, image_seconds=1))
+    options = {"steps": 6, "checkpoint_freq": 4, "command_launcher": "local", "parallel_jobs": parallel_jobs}
+    cost = sweep_from_python(data, tmp_path, command="check", **options).cost
+    # Each of the three jobs scores all 45 images at steps 0, 4 and 5.
+    assert cost.seconds == jobs_in_a_row * (1000 + 6 * 100 + 3 * 45)
+
+
+def test_scoring_is_timed_once_cudnn_has_chosen_its_kernels(gpu, data, monkeypatch):
+    run, clock, shapes = open_run(data, "ERM", "cuda"), SimpleNamespace(now=0.0), set()
+    run.take(SpeedSettings(), "")
+
+    def tick(module, inputs):
+        images = len(inputs[0])
+        clock.now += 0.001 * images
+        if images not in shapes:
+            clock.now += 100
+        shapes.add(images)
+
+    run.algorithm.network.register_forward_pre_hook(tick)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert timing.time_scoring(run)[0] == pytest.approx(0.001)
 
 
 def test_what_is_wrong_is_named(data, tmp_path, said, monkeypatch):

@@ -1,18 +1,21 @@
 """Successive halving, and sweeps with one source."""
 
+import os
+import re
 import shlex
 import shutil
+from pathlib import Path
 
+import psutil
 import pytest
 
 import domainbed_ext
-from domainbed_ext.api import sweeps as api
+from domainbed_ext import algorithms
 from domainbed_ext.command_launchers import Launcher, register_launcher
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import collect
-from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import halving
-from domainbed_ext.sweeping import estimate
+from domainbed_ext.sweeping import timing
 from tests.support.helpers import (
     TINY,
     assert_same_weights,
@@ -22,10 +25,10 @@ from tests.support.helpers import (
     main_tables,
     records,
     run_folders,
-    sweep_flags,
     untimed,
     weights,
 )
+from tests.sweeping.support import ERM_RECIPE, pretend_measurements, status, sweep_from_python
 
 SEARCH = {"n_hparams": 16, "steps": 16, "checkpoint_freq": 2, "test_envs": 0, "keep_models": "best"}
 SEARCH |= {"hparams": TINY | {"score_train_splits": False}}
@@ -72,20 +75,45 @@ def test_the_survivors_are_the_best_on_the_sources_and_bit_for_bit_the_runs_they
 
 
 def test_status_and_tables_say_so_and_a_replay_gives_the_same_cell(sweeps, said):
-    assert command("sweep", "status", output_dir=sweeps / "halved") == 0 and "2 done, 14 stopped early." in said()
-    report = collect(sweeps / "halved", look=Presentation(columns=["steps"]))
+    assert status(sweeps / "halved") == 0 and "2 done, 14 stopped early." in said()
+    report = collect(sweeps / "halved")
     (table,), oracle = main_tables(sweeps / "halved"), next(t for t in report.tables if "oracle" in t.rule)
-    assert "stopped 14 of 16 runs of ERM early" in " ".join(table.notes) and not report.left_out
-    assert "samples per trial: 16" in " ".join(table.notes) and "selects otherwise than halving" in " ".join(
-        oracle.notes
-    )
-    replay = main_tables(sweeps / "whole", look=Presentation(columns=["steps"], replay_halving=True))[0]
-    (whole, replayed), told = replay.rows, " ".join(replay.notes)
-    assert 'would have stopped 14 of 16 runs of "ERM, halved"' in told and "The search was halved" not in told
-    assert "Steps per cell are" in told and "Memory is" not in told
-    assert replayed.label == "ERM, halved" and replayed.cells == table.rows[0].cells
-    assert (whole.costs, replayed.costs) == ({"Steps per cell": "256"}, report.tables[0].rows[0].costs)
-    assert replayed.folders(0)[0].name == table.rows[0].folders(0)[0].name and replayed.costs["Steps per cell"] == "94"
+    assert "14 of 16 runs" in table.notes_text and not report.left_out
+    assert "samples per trial: 16" in table.notes_text and "selects otherwise than halving" in oracle.notes_text
+
+    def cells(sweep, **options):
+        frame = domainbed_ext.collect(sweeps / sweep, columns=["steps"], **options)
+        # This takes each row's first value in each column, and the first table selects by source validation.
+        return frame.groupby("row").first()
+
+    halved, replay = cells("halved").loc["ERM"], cells("whole", replay_halving=True)
+    whole, replayed = replay.loc["ERM"], replay.loc["ERM, halved"]
+    assert command("collect_results", input_dir=sweeps / "whole", replay_halving=True) == 0
+    output = said()
+    assert "would have stopped 14 of 16" in output and "The search was halved" not in output
+    assert replayed.accuracy == halved.accuracy and Path(replayed.folders).name == Path(halved.folders).name
+    assert [round(row["Steps per cell"]) for row in (whole, replayed, halved)] == [256, 94, 94]
+
+
+def test_the_log_names_the_rounds_and_no_flag_that_was_not_typed(data, tmp_path, said):
+    assert launch(data, tmp_path, halving=True, **SEARCH | {"n_hparams": 4}) == 0
+    output = said()
+    rounds = re.findall(r"round (\d) of 4: training (\d) jobs? to (.*)\.", output)
+    assert rounds == [("1", "4", "step 2"), ("2", "2", "step 4"), ("3", "1", "step 8"), ("4", "1", "the end")]
+    # The last line is the command that makes the tables.
+    assert re.findall(r"--\w+", output) == ["--input_dir"]
+
+
+def test_the_workers_are_kept_from_round_to_round(data, tmp_path, own_registries):
+    class NotesItsProcess(algorithms.ERM):
+        def step(self, *batch):
+            return super().step(*batch) | {"process": os.getpid()}
+
+    options = SEARCH | {"n_hparams": 2, "algorithms": NotesItsProcess, "command_launcher": "local"}
+    result = sweep_from_python(data, tmp_path, halving=True, **options)
+    assert sorted(result.states.values()) == ["done", "stopped early"]
+    (worker,) = {round(record["process"]) for folder in run_folders(tmp_path) for record in records(folder)}
+    assert worker != os.getpid() and not psutil.pid_exists(worker)
 
 
 def test_the_same_samples_survive_any_order_interruption_or_launcher(sweeps, data, tmp_path, own_registries, said):
@@ -125,13 +153,10 @@ def test_the_command_under_a_halved_table_halves_the_missing_cells_and_leaves_th
     assert {records(run)[0]["args"]["metric"] for run in run_folders(tmp_path)} == {"macro_f1"}
 
 
-def test_sweep_check_foretells_the_steps(data, tmp_path, monkeypatch):
-    rates, real = estimate._Rates(4, 0, 1000, 0, 0, 0, 0), estimate._measure
-    monkeypatch.setattr(estimate, "_measure", lambda *arguments: (real(*arguments)[0], rates))
-    flags = sweep_flags(data, None, halving=True, **SEARCH)
-    del flags["output_dir"]
-    request, launcher = api.sweep_request(flags)
-    assert estimate.check(request, tmp_path, launcher).seconds == pytest.approx(94_000, abs=100)
+def test_sweep_check_counts_the_steps_that_halving_trains(data, tmp_path, monkeypatch):
+    pretend_measurements(monkeypatch, timing.Measurement(4, step_seconds=1000))
+    cost = sweep_from_python(data, tmp_path, command="check", halving=True, **SEARCH).cost
+    assert cost.seconds == pytest.approx(94_000)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +169,7 @@ def test_halving_is_refused_where_it_cannot_work(flags, message, data, tmp_path,
 
 @pytest.mark.parametrize("by_recipe", [False, True])
 def test_single_source_gives_the_source_by_target_matrix(by_recipe, data, tmp_path):
-    (tmp_path / "mine.toml").write_text('[[tables]]\ndataset = "ImageFolder"\n[[rows]]\nalgorithm = "ERM"')
+    (tmp_path / "mine.toml").write_text(ERM_RECIPE)
     recipe = tmp_path / "mine.toml" if by_recipe else None
     if not by_recipe:
         assert launch(data, tmp_path / "sweep", test_envs=0) == 0

@@ -1,18 +1,14 @@
+"""The built-in recipes, and those of users."""
+
 import pytest
 
 from domainbed_ext import algorithms
 from domainbed_ext.reporting.collect import collect
 from domainbed_ext.sweeping.planning import recipes
-from domainbed_ext.sweeping.planning.planner import make_plans
-from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.training.config import RunConfig
 from tests.support import layouts
-from tests.support.helpers import (
-    TINY,
-    command,
-    compile_latex,
-    run_folders,
-)
+from tests.support.helpers import TINY, command, compile_latex, records, run_folders
+from tests.sweeping.support import launch_recipe, plan_of
 
 R18, R50 = "resnet18.tv_in1k", "resnet50.tv_in1k"
 ADAMW = {"optimizer": "adamw", "lr": 1e-4}
@@ -56,14 +52,6 @@ VARIANTS = {
     "VAUE w/o CD": {"cross_domain": False},
     "VAUE w/o UE": {"ensemble": False},
 }
-
-
-def plan_of(name, **request):
-    return make_plans(Request([], recipe=[name], **request))[0][0]
-
-
-def plan_with_flags(recipe, **flags):
-    return make_plans(Request.of({"recipe": [str(recipe)], "data_dir": "data"} | flags))[0][0]
 
 
 def resolved_rows(plan, table):
@@ -135,12 +123,13 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert "repeat others, and are trained once" in said()
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
-    assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu"], data_dir=data, **flags) == 0
+    assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu", "pacs_siglip"], data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = collect(sweep).tables
-    launched = set(recipes.builtin_names()) - {"compare", "pacs_dinov2", "pacs_soups"}  # they have tests of their own
+    # These have tests of their own.
+    launched = set(recipes.builtin_names()) - {"compare", "digits4", "pacs_dinov2", "pacs_soups"}
     assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)
     assert all(all(row.cells) and not table.commands for table in tables for row in table.rows if not row.quoted)
     identities = {run.header.identity.digest for table in tables for row in table.rows for run in row.runs}
@@ -148,7 +137,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     for table in tables:
         methods = [row for row in table.rows if row.label in ("CMCL", "VAUE") and not row.quoted]
         # One control cannot serve two methods whose lengths --steps has set apart, or whose optimisers differ.
-        shares_a_control = table.title.startswith(("Demo", "PACS, short", "PACS with ResNet-18, 1,000", "Rivals"))
+        shares_a_control = table.title.startswith(("Demo", "PACS, ", "PACS with ResNet-18, 1,000", "Rivals"))
         assert methods and (any if shares_a_control else all)(row.against_control for row in methods)
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")
@@ -195,7 +184,7 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ("n_trials = 1", "n_trials = ", "line 1"),
         ("n_trials = 1", "n_trials = 0", "at least 1"),
         ("n_trials = 1", "n_hparams = 5", "cannot join a random search"),
-        ("n_trials = 1", "format_version = 4", "format version 4"),
+        ("n_trials = 1", "format_version = 5", "format version 5"),
         ('dataset = "Debug28"', "", "needs --datasets"),
         ("n_trials = 1", "hparams = { lamda_cov = 1 }", "Did you mean 'lambda_cov'"),
         ("n_trials = 1", "n_trials = 1_000_000_000", "the limit is 1,000"),
@@ -208,6 +197,8 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ("n_trials = 1", 'remark = "C:\\Users"', "Windows path"),
         ("n_trials = 1", "```toml", "Markdown's fence"),
         ("n_trials = 1", 'format_version = "1"', "take no quotes"),
+        ("n_trials = 1", "shares_seeds = false", "Unknown key in the recipe 'shares_seeds'"),
+        ("n_trials = 1", "checkpoints = 2", "`checkpoints` needs"),
         ("[[tables]]", "[tables]", "[[tables]] sections"),
         ("Debug28", "Debug29", "Unknown dataset"),
         ('algorithm = "CMCL"', 'algorithm = "CMCL"\nlr = 0.1', "Hyperparameters go under `hparams`"),
@@ -226,6 +217,25 @@ def test_a_mistake_in_a_recipe_is_named_before_anything_starts(old, new, message
     assert message in output and "mine" in output and not (tmp_path / "sweep").exists()
 
 
+def test_a_recipe_can_say_what_the_values_of_a_split_column_mean(data, tmp_path):
+    lines = ["path,label,domain,split"]
+    for file in sorted(data.glob("*/*/*.png")):
+        lines.append(f"{file},{file.parent.name},{file.parts[-3]},{'B' if file.stem == '0' else 'A'}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    recipe = """
+        n_trials = 1
+        steps = 1
+        hparams = { split = "official", split_values = { A = "train", B = "val" } }
+        [[tables]]
+        dataset = "Manifest"
+        [[rows]]
+        algorithm = "ERM"
+    """
+    assert launch_recipe(recipe, tmp_path / "labels.csv", tmp_path) == 0
+    (run,) = run_folders(tmp_path / "sweep")
+    assert records(run)[0]["hparams"]["split_values"] == {"A": "train", "B": "val"}
+
+
 def hparams_by_row(plan):
     return {row.label: RunConfig.of(plan.jobs[row.jobs[0]].args).hparams for row in plan.tables[0].rows}
 
@@ -239,7 +249,7 @@ def test_a_built_in_recipe_shares_seeds_and_does_not_score_the_training_splits(n
 def test_digits4_has_the_rows_and_settings_of_cmcls_first_table(tmp_path):
     for domain in ("mnist", "mnist_m", "svhn", "syn_drawn"):
         (tmp_path / domain).mkdir()
-    ours, papers = (plan_with_flags(name, data_dir=str(tmp_path)).tables[0].rows for name in ("digits4", "cmcl_table1"))
+    ours, papers = (plan_of(name, data_dir=str(tmp_path)).tables[0].rows for name in ("digits4", "cmcl_table1"))
     assert [(row.label, row.setting.values) for row in ours] == [(row.label, row.setting.values) for row in papers]
     assert [row.setting.values["steps"] for row in ours] == [5001, 5001, 28_000, 60_000]
 
@@ -249,13 +259,13 @@ def test_digits4_has_the_rows_and_settings_of_cmcls_first_table(tmp_path):
     [
         ({}, False),
         ({"steps": 200}, True),
-        ({"hparams": '{"n_outer": 10}'}, True),
+        ({"hparams": {"n_outer": 10}}, True),
         ({"steps": 70_000}, False),
-        ({"steps": 200, "hparams": '{"ema_warmup": false}'}, False),
+        ({"steps": 200, "hparams": {"ema_warmup": False}}, False),
     ],
 )
 def test_a_shortened_papers_recipe_warms_its_averages_up(flags, warms_up):
-    plan = plan_with_flags("cmcl_table1", **flags)
-    found = {label: hparams["ema_warmup"] for label, hparams in hparams_by_row(plan).items()}
-    assert found == {"ERM": False, "CORAL": False, "ERM matched to CMCL": warms_up, "CMCL": warms_up}
+    plan = plan_of("cmcl_table1", **flags)
+    warmups = {label: hparams["ema_warmup"] for label, hparams in hparams_by_row(plan).items()}
+    assert warmups == {"ERM": False, "CORAL": False, "ERM matched to CMCL": warms_up, "CMCL": warms_up}
     assert any("warm-up" in text for text in plan.tables[0].departures) == warms_up

@@ -3,19 +3,9 @@
 import torch
 
 from domainbed_ext import algorithms
-from domainbed_ext.sweeping.planning.planner import make_plans
-from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.utils.seeding import seed_hash
-from tests.support.helpers import (
-    ROOT,
-    TINY,
-    assert_same_weights,
-    command,
-    main_tables,
-    records,
-    run_folders,
-    weights,
-)
+from tests.support.helpers import ROOT, assert_same_weights, main_tables, records, run_folders, weights
+from tests.sweeping.support import launch_recipe, plan_of
 
 RECIPE = """
 n_trials = 2
@@ -36,24 +26,13 @@ class Copy(algorithms.ERM):
         return {"loss": loss.detach()}
 
 
-def launch_recipe(text, data, home):
-    (home / "mine.toml").write_text(text)
-    flags = {"hparams": TINY, "test_envs": 0, "skip_confirmation": True, "command_launcher": "in_process"}
-    return command("sweep", "launch", recipe=home / "mine.toml", data_dir=data, output_dir=home / "sweep", **flags)
-
-
-def plan_of(recipe, **flags):
-    (plan,), _ = make_plans(Request.of({"recipe": [str(recipe)], "data_dir": "data"} | flags))
-    return plan
-
-
 def test_a_method_that_equals_erm_ties_with_its_control_exactly(data, tmp_path, own_registries):
     algorithms.register_algorithm(Copy)
     assert launch_recipe(RECIPE, data, tmp_path) == 0
     control, method = main_tables(tmp_path / "sweep")[0].rows
     assert (method.against_control.mean, method.against_control.margin) == (0, 0)
     for trial in range(2):
-        assert_same_weights(*(weights(row.rankings[0][trial][0].run.folder) for row in (control, method)))
+        assert_same_weights(*(weights(row.folders(0)[trial]) for row in (control, method)))
     assert len({run.header.args.seed for run in method.runs}) == 2
 
 

@@ -1,3 +1,5 @@
+"""Launching a sweep, its status, and deleting its unfinished jobs."""
+
 import json
 import os
 import shutil
@@ -8,13 +10,10 @@ import pytest
 import torch
 from filelock import FileLock
 
-from domainbed_ext import algorithms, command_launchers
+import domainbed_ext
+from domainbed_ext import algorithms
 from domainbed_ext.errors import UserError
 from domainbed_ext.sweeping import claims
-from domainbed_ext.sweeping.launchers import workers
-from domainbed_ext.sweeping.planning import plans
-from domainbed_ext.sweeping.planning.planner import make_plans
-from domainbed_ext.sweeping.planning.request import Request
 from tests.support.helpers import (
     TINY,
     command,
@@ -28,10 +27,7 @@ from tests.support.helpers import (
     wait_for,
     words,
 )
-
-
-def status(sweep_dir):
-    return command("sweep", "status", output_dir=sweep_dir)
+from tests.sweeping.support import status, sweep_from_python
 
 
 def test_a_users_folder_is_swept_and_tabulated_and_a_second_launch_runs_nothing(data, tmp_path, said):
@@ -68,20 +64,53 @@ def test_planning_writes_nothing(data, tmp_path, said, monkeypatch):
     assert not (tmp_path / "sweep").exists()
 
 
-def test_a_stored_plan_does_not_depend_on_the_order_of_sets(tmp_path):
-    plans.save(make_plans(Request([], recipe=["demo"]))[0][0], tmp_path)
-    (stored,) = (tmp_path / "plans").iterdir()
-    chosen = [row["setting"]["chosen"] for row in json.loads(stored.read_text())["tables"][0]["rows"]]
-    assert max(map(len, chosen)) > 3 and chosen == [sorted(names) for names in chosen]
+def test_each_command_works_from_python_and_does_not_ask(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda prompt: pytest.fail("Python asked for confirmation."))
+    launched = sweep_from_python(data, tmp_path, skip_confirmation=None)
+    assert list(launched.states.values()) == ["done"] * 3 and len(domainbed_ext.collect(launched)) > 0
+
+    broken = run_folders(tmp_path)[0]
+    (broken / "done").rename(broken / "failed")
+    shown = domainbed_ext.sweep(tmp_path, command="status")
+    assert shown.failed and shown.states[broken.name] == "failed" and "1 failed" in str(shown)
+    cleaned = domainbed_ext.sweep(tmp_path, command="delete_incomplete")
+    assert cleaned.states[broken.name] == "not started" and not broken.exists() and len(run_folders(tmp_path)) == 2
+    with pytest.raises(UserError, match="'status'"):
+        domainbed_ext.sweep(tmp_path, command="stats")
+
+
+def test_help_and_status_do_not_load_torch(data, tmp_path):
+    assert launch(data, tmp_path, test_envs=0) == 0
+    code = """
+import contextlib, sys
+from domainbed_ext.scripts import sweep
+with contextlib.suppress(SystemExit):
+    sweep.main(["--help"])
+assert sweep.main(["status", "--output_dir", sys.argv[1]]) == 0 and "torch" not in sys.modules
+"""
+    assert "--slurm_options" in python(code, tmp_path)
+
+
+def test_a_sweep_goes_on_from_its_records_alone_on_a_machine_with_another_precision(data, tmp_path, said):
+    first, second = tmp_path / "first", tmp_path / "second"
+    sweep_from_python(data, first, hparams=TINY | {"precision": "bf16"}, test_envs=0, keep_models="best")
+    shutil.copytree(first, second, ignore=shutil.ignore_patterns("*.pkl", "*.txt", ".*"))
+    (earlier,) = run_folders(second)
+    before = records(earlier)
+    said()
+    assert launch(data, second, hparams=TINY | {"precision": "fp32"}, keep_models="best") == 0
+    assert "About to launch 2 jobs" in said() and records(earlier) == before
+    cells = domainbed_ext.collect(second)
+    assert set(cells.row) == {"ERM"} and cells.accuracy[cells.column == "Avg"].notna().any()
 
 
 def test_hparams_reach_the_algorithms_that_have_them(data, tmp_path):
     assert launch(data, tmp_path, algorithms=["ERM", "VAUE"], test_envs=0, hparams=TINY | {"tau": 0.7}) == 0
-    found = {
+    taus = {
         records(folder)[0]["args"]["algorithm"]: records(folder)[0]["hparams"].get("tau")
         for folder in run_folders(tmp_path)
     }
-    assert found == {"ERM": None, "VAUE": 0.7}
+    assert taus == {"ERM": None, "VAUE": 0.7}
 
 
 @pytest.mark.parametrize(
@@ -190,37 +219,6 @@ def test_a_users_launcher_runs_commands_whose_odd_paths_stay_text(data, tmp_path
     assert "1 job: 1 done." in process.communicate()[0] and not os.path.exists("made")
     last = records(run_folders(tmp_path / "a b")[0])[-1]
     assert (last["calls"], last["unlabeled"]) == (2, 4) and "env0_uda_acc" in last
-
-
-@pytest.mark.parametrize(("listed", "per_gpu", "expected"), [("2,3,", 1, "23"), ("2, 3", 2, "2233"), (None, 1, "01")])
-def test_multi_gpu_uses_the_visible_gpus_alone(listed, per_gpu, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if listed:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
-    command_launchers.multi_gpu_launcher([f'echo "$CUDA_VISIBLE_DEVICES" >> {tmp_path}/seen'] * len(expected), per_gpu)
-    assert "".join(sorted((tmp_path / "seen").read_text().split())) == expected
-
-
-def test_one_worker_serves_job_after_job(tmp_path):
-    command_launchers.local_launcher(
-        [f"echo $PPID >> {tmp_path}/parents"] * 3 + ["exit 5", f"echo $PPID >> {tmp_path}/parents"]
-    )
-    parents = (tmp_path / "parents").read_text().split()
-    assert parents[0] == parents[1] == parents[2] != parents[3]
-
-
-def test_the_time_left_leaves_out_what_a_worker_does_once(monkeypatch, caplog):
-    # The first job takes an hour, and each of the others a minute.
-    monkeypatch.setattr(workers, "monotonic", iter([0, 3600, 3660, 3660, 3720, 3720, 3780]).__next__)
-    with caplog.at_level("INFO", "domainbed_ext"):
-        workers.run_in_workers([int] * 4, [{}])
-    assert [message.strip("= \n") for message in caplog.messages] == [
-        "Job 1 of 4 is done",
-        "Job 2 of 4 is done; about 02:00 left",
-        "Job 3 of 4 is done; about 01:00 left",
-        "Job 4 of 4 is done",
-    ]
 
 
 def test_a_sweep_goes_on_when_nobody_reads_its_output(data, tmp_path):

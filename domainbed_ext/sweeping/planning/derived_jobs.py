@@ -1,8 +1,8 @@
-"""The jobs of a recipe's derived row: one for each target and trial of its parents, so that they share a split."""
+"""Plans a recipe's derived row. It has a job for each target and trial of its parents, whose split it shares."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -10,19 +10,36 @@ import msgspec
 from domainbed_ext import hparam, hparams_registry
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.settings import ADDED_HPARAMS
+from domainbed_ext.runs.migrate import ADDED_HPARAMS
 from domainbed_ext.sweeping import jobs
-from domainbed_ext.sweeping.jobs import Job, Search
+from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.recipes import RecipeRow
+from domainbed_ext.sweeping.planning.request import Search
 from domainbed_ext.training.config import RunConfig
 
-# The members of an ensemble are given one batch, of one split.
-_SHARED = ("backbone", "weights", "image_size", "pixel_mean", "pixel_std", "pixel_range")
+# The members of an ensemble all get the same batch, so they must agree on these.
+_SHARED_BY_PARENTS = ("backbone", "weights", "image_size", "pixel_mean", "pixel_std", "pixel_range")
 
 
 def template(row: RecipeRow, parents: Mapping[str, TrainArgs], search: Search) -> TrainArgs:
-    """What all its jobs share. `parents` has that of each row that it is made from."""
+    """Returns the arguments that all jobs of the row share. `parents` has those of its parent rows, by label."""
     configs = {label: RunConfig.of(args) for label, args in parents.items()}
+    _check_parents(row, configs, search)
+    first = next(iter(configs.values()))
+    space = hparams_registry.space(row.algorithm, first.args.dataset, first.overrides)
+    overrides = {name: value for name, value in first.overrides.items() if name in space and name != "greedy"}
+    names = " and ".join(config.args.algorithm for config in configs.values())
+    overrides["derived_from"] = f"{names} {_digest(configs.values(), search)}"
+    # A parent row that is itself derived has one run for each target and trial.
+    runs_per_row = [1 if "derived_from" in config.hparams else len(search.samples) for config in configs.values()]
+    overrides["parent_runs"] = sum(runs_per_row)
+    if row.greedy:
+        overrides["greedy"] = True
+    hparams = hparam.format_overrides(overrides)
+    return replace(first.args, algorithm=row.algorithm, hparams=hparams, steps=None, checkpoint_freq=None)
+
+
+def _check_parents(row: RecipeRow, configs: Mapping[str, RunConfig], search: Search) -> None:
     first = next(iter(configs.values()))
     if first.args.models_kept == "none":
         raise UserError(f"{row.label} is made from other runs' models, so they must be kept. Use --keep_models best.")
@@ -34,37 +51,38 @@ def template(row: RecipeRow, parents: Mapping[str, TrainArgs], search: Search) -
     if row.adapted_from and (first.hparams["nonlinear_classifier"] or search.test_envs == []):
         raise UserError(f'{row.label} needs a held-out domain, and a linear head: "nonlinear_classifier": false.')
     for label, config in configs.items():
-        if differing := [name for name in _SHARED if config.hparams.get(name) != first.hparams.get(name)]:
-            raise UserError(f"{row.label} needs rows with the same {differing[0]}, and {label} has another.")
-    samples = {label: 1 if "derived_from" in c.hparams else len(search.draws) for label, c in configs.items()}
-    described = [(_spelled(c), search.n_hparams > 1 and c.search_digest, search.draws) for c in configs.values()]
-    names = " and ".join(config.args.algorithm for config in configs.values())
-    own = {
-        "derived_from": f"{names} {hashlib.sha256(repr(described).encode()).hexdigest()[:6]}",
-        "parent_runs": sum(samples.values()),
-    } | ({"greedy": True} if row.greedy else {})
-    space = hparams_registry.space(row.algorithm, first.args.dataset, first.overrides)
-    inherited = {name: value for name, value in first.overrides.items() if name in space and name != "greedy"}
-    hparams = hparam.format_overrides(inherited | own)
-    return replace(first.args, algorithm=row.algorithm, hparams=hparams, steps=None, checkpoint_freq=None)
+        for name in _SHARED_BY_PARENTS:
+            if config.hparams.get(name) != first.hparams.get(name):
+                raise UserError(f"{row.label} needs rows with the same {name}, and {label} has another.")
 
 
-def _spelled(config: RunConfig) -> str:
-    """Spells a parent's setting as all releases do, so that a stored derived run is still known by its digest."""
-    values = {name: value for name, value in config.setting.values.items() if name not in ADDED_HPARAMS}
-    return msgspec.structs.replace(config.setting, values=values).spelled
+def _digest(configs: Iterable[RunConfig], search: Search) -> str:
+    """Returns a digest of the parents' settings and searches. Stored runs are known by it, so it must not change."""
+    described = []
+    for config in configs:
+        values = {name: value for name, value in config.setting.values.items() if name not in ADDED_HPARAMS}
+        setting = msgspec.structs.replace(config.setting, values=values)
+        described.append((setting.spelled, config.search_digest if search.is_random else False, search.samples))
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:6]
 
 
-def make_jobs(shared: TrainArgs, planned: Sequence[Job], parent_rows: Sequence[Sequence[int]]) -> list[Job]:
-    """`parent_rows` has the places in `planned` of each parent row's jobs."""
-    cells: dict[tuple[int, tuple[int, ...]], list[list[int]]] = defaultdict(lambda: [[] for _ in parent_rows])
-    for number, places in enumerate(parent_rows):
-        for place in places:
-            cells[planned[place].args.trial_seed, tuple(planned[place].args.test_envs)][number].append(place)
-    made = []
-    for (trial, test_envs), by_row in cells.items():
-        if all(by_row):
-            first = planned[by_row[0][0]]
-            made.append(jobs.make_job(shared, first.title, 1, trial, list(test_envs), draw=0))
-            made[-1].parents = [place for places in by_row for place in places]
-    return made
+def make_jobs(shared_args: TrainArgs, planned: Sequence[Job], parent_rows: Sequence[Sequence[int]]) -> list[Job]:
+    """Returns a job for each target and trial that every parent row has.
+
+    `parent_rows` holds, for each parent row, the positions of its jobs in `planned`.
+    """
+    by_cell: dict[tuple[int, tuple[int, ...]], list[list[int]]] = defaultdict(lambda: [[] for _ in parent_rows])
+    for row_number, positions in enumerate(parent_rows):
+        for position in positions:
+            args = planned[position].args
+            by_cell[args.trial_seed, tuple(args.test_envs)][row_number].append(position)
+    derived = []
+    for (trial, test_envs), positions_by_row in by_cell.items():
+        if not all(positions_by_row):
+            continue
+        parents = [position for positions in positions_by_row for position in positions]
+        title = planned[parents[0]].title
+        job = jobs.make_job(shared_args, title, steps=1, trial=trial, test_envs=list(test_envs), sample=0)
+        job.parents = parents
+        derived.append(job)
+    return derived

@@ -1,133 +1,163 @@
-"""Finds the folder that already holds each planned job, by its identity, and says what has changed since others ran."""
+"""Matches planned jobs to the runs that a sweep's folder already holds, by their identity."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from domainbed_ext import algorithms, datasets
-from domainbed_ext.errors import Damaged, UserError, counted, examples
+from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
-from domainbed_ext.sweeping.planning import plans
-from domainbed_ext.sweeping.planning.plans import Plan
+from domainbed_ext.sweeping.planning.plans import Plan, kind_of, load_all
 from domainbed_ext.training import fingerprints, setup
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import plugin_code
 
 
-class Locator:
-    """Without `needs_data`, data that cannot be read is taken to be that of any run."""
+class Matches(NamedTuple):
+    """The outcome of matching."""
 
-    def __init__(self, made: Sequence[Plan], sweep_dir: Path, needs_data: bool) -> None:
-        self._made, self._sweep_dir, self._needs_data = made, sweep_dir, needs_data
-        self._datasets: dict[str, tuple[datasets.MultipleDomainDataset | None, Data]] = {}
+    # The distinct jobs, by folder and in the order of launching.
+    jobs: dict[str, Job]
+    # Sentences on the jobs that ran here with the same options before, and are now other runs.
+    changes: list[str]
+    # What has been edited in a plugin since a run began, by the run's folder.
+    edits: dict[str, list[str]]
+
+
+class _PlannedJob(NamedTuple):
+    job: Job
+    # The name that DomainBed would give its folder.
+    usual_folder: str
+    identity: Identity
+
+
+class RunMatcher:
+    """Finds each job's folder. It also completes the plans with the data's fingerprints and the plugins' code.
+
+    Without `needs_data`, data that cannot be read is taken to be the data of any run.
+    """
+
+    def __init__(self, plans: Sequence[Plan], sweep_dir: Path, needs_data: bool) -> None:
+        self._plans = plans
+        self._sweep_dir = sweep_dir
+        self._needs_data = needs_data
+        self._datasets: dict[str, tuple[MultipleDomainDataset | None, Data]] = {}
         self._resolved: dict[tuple[object, ...], tuple[Setting, Data]] = {}
         self._headers: dict[str, RunHeader] = {}
-        ordered = in_launch_order(job for plan in made for job in plan.jobs)
-        self._planned = [(job, job.folder, Identity.of(job.args, *self._resolve(job.args))) for job in ordered]
-        for job, _, identity in self._planned:
+        self._code: dict[str, plugin_code.PluginCode] = {}
+        self._planned: list[_PlannedJob] = []
+        for job in in_launch_order(job for plan in plans for job in plan.jobs):
+            identity = Identity.of(job.args, *self._resolve(job.args))
             job.digest = identity.digest
-        kinds = {plans.kind_of(job.args): job.args for job in ordered}
-        self._code = {
-            kind: plugin_code.read(
-                algorithms.get_algorithm_class(args.algorithm), datasets.get_dataset_class(args.dataset)
-            )
-            for kind, args in kinds.items()
-        }
-        for plan in made:
-            own = {plans.kind_of(job.args) for job in plan.jobs}
-            plan.code = {kind: code for kind, code in self._code.items() if kind in own and code.modules}
-            for table in plan.tables:
-                table.data = self._resolve(plan.jobs[next(row.jobs[0] for row in table.rows if row.jobs)].args)[1]
-        self.changes: list[str] = []
-        self.warnings: list[str] = []
-        # By folder, for the runs of an earlier version of a plugin: what has been edited.
-        self.edited: dict[str, list[str]] = {}
+            self._planned.append(_PlannedJob(job, job.folder, identity))
+        for plan in plans:
+            self._complete(plan)
 
-    def locate(self) -> dict[str, Job]:
-        """Points each job at its folder, as the sweep is now. Returns the distinct jobs by folder."""
-        by_place = defaultdict(list)
-        for name, header in self._read_headers().items():
-            by_place[header.identity.place].append(name)
-        waiting = [job for plan in plans.load_all(self._sweep_dir) for job in plan.jobs if job.digest]
-        digests = {job.folder: job.digest for job in waiting if job.folder not in self._headers}
-        folders = {digest: name for name, digest in digests.items()}
+    def match(self) -> Matches:
+        """Points each job at its folder, as the sweep is now."""
+        self._read_headers()
+        folders_by_place = defaultdict(list)
+        for folder, header in self._headers.items():
+            folders_by_place[header.identity.place].append(folder)
+        new_folders = _NewFolders(self._sweep_dir, self._headers)
         changes: Counter[str] = Counter()
-        self.edited = {}
-        for job, usual_name, identity in self._planned:
-            near = {name: identity.differences(self._headers[name].identity) for name in by_place[identity.place]}
-            if same := [name for name, differences in near.items() if not differences]:
-                job.folder = max(same, key=self._is_done) if len(same) > 1 else same[0]
-                if edits := self._code[plans.kind_of(job.args)].edits_since(self._headers[job.folder].plugin_code):
-                    self.edited[job.folder] = edits
-                continue
-            if job.digest not in folders:
-                taken = usual_name in self._headers or usual_name in digests
-                folders[job.digest] = f"{usual_name}-{job.digest}" if taken else usual_name
-                digests[folders[job.digest]] = job.digest
-            job.folder = folders[job.digest]
-            if near:
-                changes.update({self._change(job, name, near[name]) for name in near if self._asked_alike(job, name)})
-        for plan in self._made:
+        edits = {}
+        for job, usual_folder, identity in self._planned:
+            differences = {
+                folder: identity.differences(self._headers[folder].identity)
+                for folder in folders_by_place[identity.place]
+            }
+            same_runs = [folder for folder in differences if not differences[folder]]
+            if same_runs:
+                job.folder = max(same_runs, key=self._is_done) if len(same_runs) > 1 else same_runs[0]
+                edited = self._code_of(job.args).edits_since(self._headers[job.folder].plugin_code)
+                if edited:
+                    edits[job.folder] = edited
+            else:
+                job.folder = new_folders.name_for(job.digest or "", usual_folder)
+                changes.update(self._changes(job, differences))
+        for plan in self._plans:
             for job in plan.jobs:
-                job.args.parents = list(dict.fromkeys(plan.jobs[place].folder for place in job.parents))
-        self.changes = [
-            f"{counted(n, 'job')} ran here with these flags before, but now {c}." for c, n in changes.items()
+                job.args.parents = list(dict.fromkeys(plan.jobs[position].folder for position in job.parents))
+        sentences = [
+            f"{counted(count, 'job')} ran here with these flags before, but now {change}."
+            for change, count in changes.items()
         ]
-        edited = examples(sorted({name for names in self.edited.values() for name in names}))
-        self.warnings = [
-            f"The source of a plugin has been edited since {counted(len(self.edited), 'run')} here began ({edited}). "
-            "Tables mark them. If the edit changes results, --retrain_edited trains them anew."
-        ] * bool(self.edited)
-        return {job.folder: job for job, _, _ in self._planned}
+        return Matches({planned.job.folder: planned.job for planned in self._planned}, sentences, edits)
 
-    def dataset(self, args: TrainArgs, hparams: Hparams) -> datasets.MultipleDomainDataset:
-        dataset = self._load(args, hparams)[0]
+    def dataset(self, args: TrainArgs, hparams: Hparams) -> MultipleDomainDataset:
+        """Returns a job's dataset, which is loaded once for all jobs that share it."""
+        dataset, _ = self._load(args, hparams)
         assert dataset is not None
         return dataset
 
-    def _read_headers(self) -> dict[str, RunHeader]:
+    def _complete(self, plan: Plan) -> None:
+        code = {kind_of(job.args): self._code_of(job.args) for job in plan.jobs}
+        plan.code = {kind: plugin for kind, plugin in code.items() if plugin.modules}
+        for table in plan.tables:
+            first_job = next(plan.jobs[row.jobs[0]] for row in table.rows if row.jobs)
+            _, table.data = self._resolve(first_job.args)
+
+    def _code_of(self, args: TrainArgs) -> plugin_code.PluginCode:
+        kind = kind_of(args)
+        if kind not in self._code:
+            classes = algorithms.get_algorithm_class(args.algorithm), datasets.get_dataset_class(args.dataset)
+            self._code[kind] = plugin_code.read(*classes)
+        return self._code[kind]
+
+    def _read_headers(self) -> None:
+        """Reads the headers of the runs that are new since the last call, and forgets those that are gone."""
         present = sorted(os.listdir(self._sweep_dir)) if self._sweep_dir.is_dir() else []
-        self._headers = {name: self._headers[name] for name in present if name in self._headers}
-        for name in present:
+        headers = {}
+        for folder in present:
             with suppress(Damaged):
-                if name not in self._headers and (header := run_folder.read_header(self._sweep_dir / name)):
-                    self._headers[name] = header
-        return self._headers
+                header = self._headers.get(folder) or run_folder.read_header(self._sweep_dir / folder)
+                if header:
+                    headers[folder] = header
+        self._headers = headers
 
-    def _is_done(self, name: str) -> bool:
-        return (self._sweep_dir / name / run_folder.DONE).exists()
+    def _is_done(self, folder: str) -> bool:
+        return (self._sweep_dir / folder / run_folder.DONE).exists()
 
-    def _asked_alike(self, job: Job, name: str) -> bool:
-        theirs = self._headers[name].args
-        return (job.args.overrides, job.args.steps) == (theirs.overrides, theirs.steps)
-
-    def _change(self, job: Job, name: str, differences: list[str]) -> str:
-        header = self._headers[name]
-        if (info := header.info) and not header.identity.data.same(self._resolve(job.args)[1]):
-            dataset = self.dataset(job.args, RunConfig.of(job.args).hparams)
-            now = len(dataset), sum(map(len, dataset.datasets))
-            sizes = [f"{images:,} images in {n} domains" for n, images in (now, (len(info.counts), sum(info.counts)))]
-            differences = [*differences, f"it has {sizes[0]}, and had {sizes[1]}"]
-        return "; ".join(differences)
+    def _changes(self, job: Job, differences: dict[str, list[str]]) -> set[str]:
+        """Describes how the job differs from each earlier run that had the same hyperparameters and length given."""
+        changes = set()
+        for folder, differing in differences.items():
+            header = self._headers[folder]
+            if (job.args.overrides, job.args.steps) != (header.args.overrides, header.args.steps):
+                continue
+            _, data = self._resolve(job.args)
+            if not header.identity.data.same(data):
+                dataset = self.dataset(job.args, RunConfig.of(job.args).hparams)
+                now = _describe_size([len(domain) for domain in dataset.datasets])
+                differing = [*differing, f"it has {now}, and had {_describe_size(header.info.counts)}"]
+            changes.add("; ".join(differing))
+        return changes
 
     def _resolve(self, args: TrainArgs) -> tuple[Setting, Data]:
-        shared = (args.algorithm, args.dataset, args.hparams, args.steps, args.checkpoint_freq, args.holdout_fraction)
-        key = (*shared, args.hparams_seed, args.hparams_seed and args.trial_seed)
+        """Returns a job's setting and the fingerprint of its data. Many jobs share them."""
+        # The trial changes the hyperparameters only where they are sampled.
+        sample = (args.hparams_seed, args.trial_seed) if args.hparams_seed else None
+        lengths = args.steps, args.checkpoint_freq
+        key = args.algorithm, args.dataset, args.hparams, args.holdout_fraction, lengths, sample
         if key not in self._resolved:
             config = RunConfig.of(args)
-            self._resolved[key] = config.setting, self._load(args, config.hparams)[1]
+            _, data = self._load(args, config.hparams)
+            self._resolved[key] = config.setting, data
         return self._resolved[key]
 
-    def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[datasets.MultipleDomainDataset | None, Data]:
-        own = datasets.get_dataset_class(args.dataset).hparam_space()
-        key = repr([args.dataset, hparams["split"], [hparams[name] for name in own]])
+    def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset | None, Data]:
+        dataset_hparams = [hparams[name] for name in datasets.get_dataset_class(args.dataset).hparam_space()]
+        key = repr([args.dataset, hparams["split"], dataset_hparams])
         if key not in self._datasets:
             try:
                 dataset = setup.load_dataset(args, hparams)[0]
@@ -137,3 +167,26 @@ class Locator:
                     raise
                 self._datasets[key] = None, Data()
         return self._datasets[key]
+
+
+class _NewFolders:
+    """Names the folders of jobs that have no records yet. A job that an earlier launch planned keeps its folder."""
+
+    def __init__(self, sweep_dir: Path, headers: dict[str, RunHeader]) -> None:
+        digests = {}
+        for plan in load_all(sweep_dir):
+            digests |= {job.folder: job.digest for job in plan.jobs if job.digest and job.folder not in headers}
+        self._by_digest = {digest: folder for folder, digest in digests.items()}
+        self._taken = {*headers, *digests}
+
+    def name_for(self, digest: str, usual_folder: str) -> str:
+        """Returns DomainBed's name for the folder, with the job's digest added if another run has taken that name."""
+        if digest not in self._by_digest:
+            folder = f"{usual_folder}-{digest}" if usual_folder in self._taken else usual_folder
+            self._by_digest[digest] = folder
+            self._taken.add(folder)
+        return self._by_digest[digest]
+
+
+def _describe_size(domain_sizes: Sequence[int]) -> str:
+    return f"{sum(domain_sizes):,} images in {len(domain_sizes)} domains"

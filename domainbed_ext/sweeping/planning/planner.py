@@ -1,80 +1,86 @@
-"""Turns flags or recipes into plans. Every name and value is checked here; no image is read, and nothing written."""
+"""Turns a request into plans. Every name and value is checked here, no image is decoded, and nothing is written."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from domainbed_ext import algorithms, datasets, hparam, plugins
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping import jobs
-from domainbed_ext.sweeping.jobs import Job, Search
+from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning import derived_jobs, recipes
+from domainbed_ext.sweeping.planning.overrides import accepted_by, refuse_unused
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
-from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeTable
-from domainbed_ext.sweeping.planning.request import Request, known_to, refuse_unused
+from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
+from domainbed_ext.sweeping.planning.request import Request, Search
 from domainbed_ext.sweeping.planning.table_settings import TableSettings
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import limits
 
 
 def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan], list[str]]:
-    """Returns the plans, and the lines that explain their size. `stored` are those of the sweep's earlier launches."""
-    planner = Planner(request, stored)
-    if request.recipe:
-        loaded = [recipes.load(name).on(request.datasets) for name in recipes.expand_names(request.recipe)]
-        made = [planner.from_recipe(recipe) for recipe in loaded]
+    """Returns a plan for each recipe, or one for a sweep without recipes, and the lines that explain their size.
+
+    `stored` holds the plans of the sweep's earlier launches.
+    """
+    planner, scope = Planner(request, stored), request.scope
+    if scope.recipe:
+        loaded = [recipes.load(name).with_datasets(scope.datasets) for name in recipes.expand_names(scope.recipe)]
+        plans = [planner.from_recipe(recipe) for recipe in loaded]
         pairs = [(row.algorithm, table.dataset) for recipe in loaded for table in recipe.tables for row in recipe.rows]
         refuse_unused(request.template.overrides, pairs)
     else:
-        made = [planner.from_flags()]
-    if not any(plan.jobs for plan in made):
-        raise UserError("\n".join(["These flags leave no job to run.", *planner.explanation]))
-    return [plan for plan in made if plan.jobs], planner.explanation
+        plans = [planner.without_recipe()]
+    plans = [plan for plan in plans if plan.jobs]
+    if not plans:
+        raise UserError("\n".join(["These options leave no job to run.", *planner.explanation]))
+    return plans, planner.explanation
 
 
 class Planner:
-    """`explanation` says, line by line, how the number of jobs comes about."""
+    """Makes the plans of one request. `explanation` says, line by line, how the number of jobs comes about."""
 
     def __init__(self, request: Request, stored: Sequence[Plan] = ()) -> None:
-        self.request, self._stored = request, stored
         self.explanation: list[str] = []
+        self._request = request
+        self._scope = request.scope
+        self._stored = stored
         self._job_count = 0
 
-    def from_flags(self) -> Plan:
-        request = self.request
-        if request.weights_tag:
+    def without_recipe(self) -> Plan:
+        """Returns the plan that trains each algorithm on each dataset, with DomainBed's seeds."""
+        if self._scope.weights_tag:
             raise UserError('--weights_tag goes with --recipe. Without one, set "backbone" in --hparams.')
-        search = Search(**request.search)
-        benchmarks = [
-            name for name in datasets.DATASETS if issubclass(datasets.get_dataset_class(name), datasets.Benchmark)
-        ]
-        names = list(dict.fromkeys(request.algorithms or algorithms.swept_by_default()))
-        pairs = [(algorithm, data) for data in dict.fromkeys(request.datasets or benchmarks) for algorithm in names]
-        overrides = request.template.overrides
+        search, overrides = self._request.search, self._request.template.overrides
+        dataset_names = dict.fromkeys(self._scope.datasets or _benchmark_names())
+        algorithm_names = dict.fromkeys(self._scope.algorithms or algorithms.swept_by_default())
+        pairs = [(algorithm, dataset) for dataset in dataset_names for algorithm in algorithm_names]
         refuse_unused(overrides, pairs)
-        planned = []
+        plan = Plan([], self._request.options)
         for algorithm, dataset in pairs:
-            own = known_to(overrides, algorithm, dataset)
-            template = replace(request.template, algorithm=algorithm, dataset=dataset)
-            if own != overrides:
-                template.hparams = hparam.format_overrides(own)
-            planned += self._jobs(algorithm, template, search)
-        return Plan(planned, request.flags)
+            template = replace(self._request.template, algorithm=algorithm, dataset=dataset)
+            accepted = accepted_by(overrides, algorithm, dataset)
+            if accepted != overrides:  # otherwise the text stays as typed, which DomainBed's folder names depend on
+                template.hparams = hparam.format_overrides(accepted)
+            plan.jobs += self._jobs(algorithm, template, search, shared_seeds=False)
+        return plan
 
     def from_recipe(self, recipe: Recipe) -> Plan:
-        request = self.request
-        for dataset in request.datasets or []:
+        """Returns the plan of those tables and rows of the recipe that the request picks."""
+        # These refuse a misspelt name, which would otherwise just pick nothing.
+        for dataset in self._scope.datasets:
             datasets.get_dataset_class(dataset)
-        for algorithm in request.algorithms or []:
+        for algorithm in self._scope.algorithms:
             algorithms.get_algorithm_class(algorithm)
-        own: dict[str, Any] = {"n_trials": recipe.n_trials, "n_hparams": recipe.n_hparams, "single_test_envs": True}
-        plan = Plan([], request.flags, recipe.name)
+        plan = Plan([], self._request.options, recipe.name)
         try:
-            search = Search(**own | request.search, shared_seeds=self._shares_seeds(recipe))
+            search = self._request.with_defaults(recipe.options).search
+            _check_recommendation(recipe, search)
+            shared_seeds = self._shares_seeds(recipe)
             for table in recipe.tables:
-                if table.dataset in (request.datasets or [table.dataset]):
-                    self._add_table(plan, recipe, table, search)
+                if not self._scope.datasets or table.dataset in self._scope.datasets:
+                    self._add_table(plan, recipe, table, search, shared_seeds)
         except UserError as error:
             raise UserError(f"Recipe {recipe.name}: {error}") from None
         return plan
@@ -84,88 +90,128 @@ class Planner:
         if recipe.shares_seeds and any(plan.recipe == recipe.name and not plan.shares_seeds for plan in self._stored):
             self.explanation.append(
                 f"This sweep began {recipe.name} with a seed for each algorithm, and keeps those seeds. In a new "
-                "--output_dir, all rows of a trial share one."
+                "folder, all rows of a trial would share one."
             )
             return False
         return recipe.shares_seeds
 
-    def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search) -> None:
-        if recipe.recommend and (search.single_source or any(row.parents for row in recipe.rows)):
-            raise UserError(
-                "`recommend` names one run to train on all domains: not a derived row, nor a single source."
-            )
-        if recipe.recommend and search.n_hparams > 1:
-            raise UserError("`recommend` names one setting to train, so it cannot join a random search.")
-        settings = TableSettings(recipe, table, search, self.request)
+    def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search, shared_seeds: bool) -> None:
+        """Adds one table and its jobs to the plan."""
+        settings = TableSettings(recipe, table, self._request)
         title = f"{recipe.title}: {table.title}" if table.title else recipe.title
         self.explanation.append(f"{title}:")
         rows: list[PlannedRow] = []
         templates: dict[str, TrainArgs] = {}
         for row in recipe.rows:
-            wanted = row.algorithm in (self.request.algorithms or [row.algorithm])
-            if wanted and (kept := sorted(set(self.request.template.overrides) & {*row.hparams, *row.vary})):
-                self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which is what defines the row.")
+            is_picked = not self._scope.algorithms or row.algorithm in self._scope.algorithms
+            if is_picked:
+                self._explain_kept_hparams(row)
             for label, varied in row.variants():
-                first = len(plan.jobs)
                 if row.parents:
                     template = derived_jobs.template(row, {name: templates[name] for name in row.parents}, search)
-                    plan.jobs += derived_jobs.make_jobs(
-                        template, plan.jobs, [r.jobs for r in rows if r.label in row.parents]
-                    )
-                    made = counted(len(plan.jobs) - first, "job")
-                    self.explanation.append(
-                        f"{label}: {made}, one for each target and trial of {' and '.join(row.parents)}"
-                    )
+                    row_jobs = self._derived_jobs(row, template, plan, rows)
                 else:
                     template = settings.row_args(row, varied)
-                    plan.jobs += self._jobs(label, template, search) if wanted else []
+                    row_jobs = self._jobs(label, template, search, shared_seeds) if is_picked else []
                 templates[label] = template
+                positions = list(range(len(plan.jobs), len(plan.jobs) + len(row_jobs)))
+                plan.jobs += row_jobs
                 setting = RunConfig.of(template).setting
-                rows.append(PlannedRow(label, [*range(first, len(plan.jobs))], setting, row.quoted_as or label, varied))
+                rows.append(PlannedRow(label, positions, setting, row.quoted_as or label, varied))
         if table.quoted:
-            quoted = counted(len(recipes.quoted_path(table.quoted).read_text(encoding="utf-8").splitlines()) - 1, "row")
-            self.explanation.append(f"The paper's {quoted}, its rivals among them, are only quoted: no job runs them.")
-        if any(row.jobs for row in rows):
-            dataset_class = datasets.get_dataset_class(table.dataset).configured(template.overrides)
-            environments = dataset_class.environments(template.data_dir)
-            protocol, departures = setting.values["split"], settings.departures()
-            planned = PlannedTable(title, table.dataset, environments, protocol, rows, table.quoted, departures)
-            planned.remark, planned.recommend = recipe.remark, recipe.recommend
-            plan.tables.append(planned)
+            self._explain_quoted_rows(table.quoted)
+        if not any(row.jobs for row in rows):
+            return
+        # All rows have the same domains and split, so the last one stands for the table.
+        domains = datasets.list_domains(table.dataset, template.data_dir, template.overrides)
+        plan.tables.append(
+            PlannedTable(
+                title,
+                table.dataset,
+                environments=domains.short_names,
+                protocol=setting.values["split"],
+                rows=rows,
+                quoted=table.quoted,
+                departures=settings.departures(),
+                remark=recipe.remark,
+                recommend=recipe.recommend,
+            )
+        )
 
-    def _jobs(self, label: str, template: TrainArgs, search: Search) -> list[Job]:
+    def _explain_kept_hparams(self, row: RecipeRow) -> None:
+        kept = sorted(self._request.template.overrides.keys() & {*row.hparams, *row.vary})
+        if kept:
+            self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which --hparams does not override.")
+
+    def _explain_quoted_rows(self, quoted: str) -> None:
+        _header, *lines = recipes.quoted_path(quoted).read_text(encoding="utf-8").splitlines()
+        self.explanation.append(
+            f"The paper's {counted(len(lines), 'row')}, its rivals among them, are only quoted: no job runs them."
+        )
+
+    def _derived_jobs(self, row: RecipeRow, template: TrainArgs, plan: Plan, rows: list[PlannedRow]) -> list[Job]:
+        parent_rows = [other.jobs for other in rows if other.label in row.parents]
+        row_jobs = derived_jobs.make_jobs(template, plan.jobs, parent_rows)
+        self.explanation.append(
+            f"{row.label}: {counted(len(row_jobs), 'job')}, one for each target and trial of "
+            f"{' and '.join(row.parents)}"
+        )
+        return row_jobs
+
+    def _jobs(self, label: str, template: TrainArgs, search: Search, shared_seeds: bool) -> list[Job]:
+        """Returns one setting's job for each trial, choice of held-out domains and hyperparameter sample."""
         template.check()
         config = RunConfig.of(template)
-        algorithm_class, hparams, steps = config.algorithm_class, config.hparams, config.steps
-        title = config.dataset_class.title(template.data_dir)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
-        domains = datasets.num_environments(template.dataset, template.data_dir, hparams)
-        if domains == 1:  # says why none can be held out
-            datasets.resolve_test_envs(template.dataset, template.data_dir, [0], hparams)
-        if search.single_source:
-            choices = [[env for env in range(domains) if env != source] for source in range(domains)]
-        elif search.folds is not None:
-            choices = jobs.fold_choices(domains, search.folds)
-        elif search.test_envs is None:
-            choices = jobs.held_out_choices(domains, search.single_test_envs)
-        else:
-            choices = [
-                sorted(datasets.resolve_test_envs(template.dataset, template.data_dir, search.test_envs, hparams))
-            ]
-        possible = [envs for envs in choices if domains - len(envs) >= algorithm_class.MIN_SOURCES]
-        count = search.n_trials * len(search.draws) * len(possible)
+        domains = datasets.list_domains(template.dataset, template.data_dir, config.hparams)
+        choices = _held_out_choices(domains, search)
+        min_sources = config.algorithm_class.MIN_SOURCES
+        possible = [test_envs for test_envs in choices if len(domains.names) - len(test_envs) >= min_sources]
+
+        count = search.n_trials * len(search.samples) * len(possible)
         self._job_count += count
         limits.check("The number of jobs", self._job_count, limits.JOBS, "Launch the sweep in parts.")
         line = (
-            f"{title}, {hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
-            f"{counted(len(search.draws), 'sample')} x {counted(len(possible), 'choice')} of held-out domains = "
-            f"{counted(count, 'job')} of {counted(steps, 'step')}"
+            f"{domains.title}, {config.hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
+            f"{counted(len(search.samples), 'sample')} x {counted(len(possible), 'choice')} of held-out domains = "
+            f"{counted(count, 'job')} of {counted(config.steps, 'step')}"
         )
         if len(possible) < len(choices):
-            needs = counted(algorithm_class.MIN_SOURCES, "source domain")
-            line += f" ({counted(len(choices) - len(possible), 'choice')} left out: {template.algorithm} needs {needs})"
+            left_out = counted(len(choices) - len(possible), "choice")
+            line += f" ({left_out} left out: {template.algorithm} needs {counted(min_sources, 'source domain')})"
         self.explanation.append(line)
-        made = jobs.make_jobs(template, title, steps, possible, search)
-        for job in made:
-            job.search = config.search_digest if job.args.hparams_seed else None
-        return made
+
+        new_jobs = []
+        for trial, test_envs, sample in itertools.product(range(search.n_trials), possible, search.samples):
+            job = jobs.make_job(template, domains.title, config.steps, trial, test_envs, sample, shared_seeds)
+            job.search = config.search_digest if sample else None
+            new_jobs.append(job)
+        return new_jobs
+
+
+def _benchmark_names() -> list[str]:
+    return [name for name in datasets.DATASETS if issubclass(datasets.get_dataset_class(name), datasets.Benchmark)]
+
+
+def _check_recommendation(recipe: Recipe, search: Search) -> None:
+    """Raises if the recipe asks for a recommendation that could not name one command to train with."""
+    if not recipe.recommend:
+        return
+    if search.single_source or any(row.parents for row in recipe.rows):
+        raise UserError("`recommend` names one run to train on all domains: not a derived row, nor a single source.")
+    if search.is_random:
+        raise UserError("`recommend` names one setting to train, so it cannot join a random search.")
+
+
+def _held_out_choices(domains: datasets.DomainList, search: Search) -> list[list[int]]:
+    """Returns each set of domains that the search holds out together."""
+    count = len(domains.names)
+    if count == 1:  # this raises, and says why the one domain cannot be held out
+        domains.resolve_targets([0])
+    if search.single_source:
+        return [[env for env in range(count) if env != source] for source in range(count)]
+    if search.folds is not None:
+        return jobs.fold_choices(count, search.folds)
+    if search.test_envs is not None:
+        return [sorted(domains.resolve_targets(search.test_envs))]
+    return jobs.domains_and_pairs(count, with_pairs=not search.single_test_envs)

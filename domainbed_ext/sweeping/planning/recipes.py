@@ -1,4 +1,4 @@
-"""Reads and checks recipes: TOML files that list the tables and rows of a sweep."""
+"""Reads and checks recipes, which are TOML files that list the tables and rows of a sweep."""
 
 import tomllib
 from pathlib import Path
@@ -9,21 +9,32 @@ from msgspec import Meta, Struct
 
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.runs import lineage, versions
+from domainbed_ext.sweeping.planning import older_formats
+from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.utils import limits
-from domainbed_ext.utils import text as typed_text
+from domainbed_ext.utils.text import read_typed_text, typing_advice
 
 _PACKAGE = Path(__file__).parents[2]
-# An installed package holds the checkout's sweeps/ under the first name.
-BUILTIN_DIR = next((path for path in [_PACKAGE / "builtin_recipes"] if path.is_dir()), _PACKAGE.parent / "sweeps")
+# An installed package holds the checkout's sweeps/ under this name.
+_INSTALLED_DIR = _PACKAGE / "builtin_recipes"
+BUILTIN_DIR = _INSTALLED_DIR if _INSTALLED_DIR.is_dir() else _PACKAGE.parent / "sweeps"
 _PAPER_PREFIXES = ("cmcl_", "vaue_")
 
-# TOML also has dates and times, which no hyperparameter is.
-_Value = bool | int | float | str
-_Hparams = dict[str, _Value | list[_Value]]
+# The options of `sweep` that a recipe may set, and those whose default is another in a recipe.
+_OPTION_KEYS = ("n_trials", "n_hparams", "steps", "checkpoint_freq", "holdout_fraction")
+_OPTION_DEFAULTS = {"n_hparams": 1, "single_test_envs": True}
+# The fields of Recipe that are filled in on loading, and are no keys of the file.
+_FILLED_IN = ("name", "options", "shares_seeds")
+
+# TOML also has dates and times, which no hyperparameter takes.
+_Scalar = bool | int | float | str
+_Hparams = dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
+# A hyperparameter of a sensitivity study, and one of its values.
+Varied = tuple[str, float]
 
 
 class RecipeTable(Struct):
-    # Without one, the table stands for one on each of --datasets.
+    # A table without a dataset stands for one table on each of --datasets.
     dataset: str = ""
     title: str | None = None
     quoted: str | None = None
@@ -38,7 +49,7 @@ class RecipeRow(Struct):
     quoted_as: str | None = None
     hparams: _Hparams = {}
     vary: dict[str, Annotated[list[int | float], Meta(min_length=1)]] = {}
-    # A derived row has one of these three, which name other rows.
+    # A derived row has one of these three keys, which name other rows.
     soup_of: str | None = None
     ensemble_of: str | Annotated[list[str], Meta(min_length=1)] | None = None
     adapted_from: str | None = None
@@ -46,50 +57,55 @@ class RecipeRow(Struct):
 
     @property
     def parents(self) -> list[str]:
-        given = self.soup_of or self.ensemble_of or self.adapted_from or []
-        return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+        """The labels of the rows that this one is made from."""
+        labels = self.soup_of or self.ensemble_of or self.adapted_from or []
+        return [labels] if isinstance(labels, str) else list(dict.fromkeys(labels))
 
-    def variants(self) -> list[tuple[str, tuple[str, float] | None]]:
-        """The label, and the varied hyperparameter with its value, of each table row that this stands for."""
-        grid = [(name, value) for name, values in self.vary.items() for value in values]
-        return [(f"{self.label}, {name} = {value:g}", (name, value)) for name, value in grid] or [(self.label, None)]
+    def variants(self) -> list[tuple[str, Varied | None]]:
+        """Returns the label and the varied value of each row that this one stands for in a table."""
+        if not self.vary:
+            return [(self.label, None)]
+        return [
+            (f"{self.label}, {name} = {value:g}", (name, value))
+            for name, values in self.vary.items()
+            for value in values
+        ]
 
 
 class Recipe(Struct):
     tables: Annotated[list[RecipeTable], Meta(min_length=1)]
     rows: Annotated[list[RecipeRow], Meta(min_length=1)]
-    format_version: int = versions.RECIPE.version
     title: str = ""
     remark: str | None = None
-    n_trials: int = 3
-    n_hparams: int = 1
-    steps: int | None = None
     steps_are_gradient_steps: bool = False
-    # A length that fits the data, in gradient steps. `steps` is then its limit.
+    # A length in passes over the data. `steps` is then its limit.
     epochs: Annotated[float, Meta(gt=0, le=limits.STEPS)] | None = None
-    checkpoint_freq: int | None = None
     checkpoints: Annotated[int, Meta(ge=1, le=limits.CHECKPOINTS)] | None = None
     # Whether each table ends by choosing a row.
     recommend: bool = False
-    holdout_fraction: float = 0.2
     hparams: _Hparams = {}
-    # The file's, and no key.
+    # The file's name without its ending.
     name: str = ""
+    # The recipe's values for options of `sweep`, which a launch may override.
+    options: dict[str, Any] = {}
+    # Whether all rows of a trial have one seed.
+    shares_seeds: bool = True
 
     @property
-    def shares_seeds(self) -> bool:
-        """Whether all rows of a trial have one seed. Up to format 3, each algorithm has DomainBed's own."""
-        return self.format_version >= 4
+    def as_written(self) -> Request:
+        """The request of a launch that overrides nothing."""
+        return Request.of(self.options)
 
-    def on(self, datasets: list[str] | None) -> "Recipe":
-        """With a dataset in every table."""
-        if not datasets and not all(table.dataset for table in self.tables):
-            raise UserError(f"Recipe {self.name}: a table names no dataset, so it needs --datasets.")
-        tables = [
-            msgspec.structs.replace(table, dataset=name)
-            for table in self.tables
-            for name in ([table.dataset] if table.dataset else dict.fromkeys(datasets or []))
-        ]
+    def with_datasets(self, datasets: list[str]) -> "Recipe":
+        """Returns the recipe with each table that names no dataset repeated for each of these."""
+        tables = []
+        for table in self.tables:
+            if table.dataset:
+                tables.append(table)
+            elif datasets:
+                tables += [msgspec.structs.replace(table, dataset=name) for name in dict.fromkeys(datasets)]
+            else:
+                raise UserError(f"Recipe {self.name}: a table names no dataset, so it needs --datasets.")
         return msgspec.structs.replace(self, tables=tables)
 
 
@@ -98,108 +114,150 @@ def builtin_names() -> list[str]:
 
 
 def expand_names(names: list[str]) -> list[str]:
-    """`all` stands for every table and figure of the two papers."""
+    """Replaces `all` by the recipes of the two papers' tables and figures, and drops repeats."""
     papers = [name for name in builtin_names() if name.startswith(_PAPER_PREFIXES)]
-    return list(dict.fromkeys(expanded for name in names for expanded in (papers if name == "all" else [name])))
+    expanded = []
+    for name in names:
+        expanded += papers if name == "all" else [name]
+    return list(dict.fromkeys(expanded))
 
 
 def quoted_path(name: str) -> Path:
+    """Returns the path of a table of figures that are quoted from a paper."""
     return BUILTIN_DIR / "quoted" / f"{name}.csv"
 
 
 def load(name: str) -> Recipe:
-    """A built-in recipe by name, or a file by its path."""
+    """Reads a built-in recipe by its name, or a file by its path. Raises UserError for any mistake in it."""
     path = BUILTIN_DIR / f"{name}.toml" if name in builtin_names() else Path(name).expanduser()
     if not path.is_file():
         raise UnknownName("recipe", name, [*builtin_names(), "all"], "Or give the path of a TOML file.")
     limits.check(f"The size of the recipe {path} in bytes", path.stat().st_size, limits.RECIPE_BYTES)
     # Text that was copied from a web page has no-break spaces.
-    text = typed_text.read_typed_text(path).replace("\u00a0", " ")
+    text = read_typed_text(path).replace("\u00a0", " ")
     try:
-        return _parse(tomllib.loads(text), path.stem)
+        recipe = _convert(tomllib.loads(text), path.stem)
+        _check_tables(recipe)
+        for number, row in enumerate(recipe.rows, 1):
+            _check_row(row, f"row {number}")
+            _fill_in_row(row)
+        _check_labels(recipe.rows)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"Recipe {path}: {error}.{typed_text.typing_advice(text)}") from None
+        raise UserError(f"Recipe {path}: {error}.{typing_advice(text)}") from None
     except (UserError, RecursionError) as error:
         raise UserError(f"Recipe {path}: {error}") from None
-
-
-def _parse(content: dict[str, Any], name: str) -> Recipe:
-    if type(version := content.get("format_version")) is int:
-        versions.RECIPE.check(version, "it")
-    _check_keys(content, Recipe, "the recipe")
-    for section, kind in (("tables", RecipeTable), ("rows", RecipeRow)):
-        if not isinstance(content.get(section), list):
-            raise UserError(f"it needs one or more [[{section}]] sections, each with double brackets.")
-        for number, item in enumerate(content[section], 1):
-            _check_keys(item, kind, f"{section[:-1]} {number}")
-    try:
-        recipe = msgspec.convert(content, Recipe)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{error}. Numbers, true and false take no quotes, and text does.") from None
-    recipe.name, recipe.title = name, recipe.title or name
-    if recipe.checkpoints and (recipe.checkpoint_freq or not (recipe.steps or recipe.epochs)):
-        raise UserError("`checkpoints` needs the recipe's `steps` or `epochs`, and stands in for `checkpoint_freq`.")
-    for table in recipe.tables:
-        if table.quoted is not None and not quoted_path(table.quoted).is_file():
-            raise UnknownName(
-                "quoted table", table.quoted, sorted(p.stem for p in quoted_path("").parent.glob("*.csv"))
-            )
-    for number, row in enumerate(recipe.rows, 1):
-        _complete_row(row, f"row {number}")
-    labels = [label for row in recipe.rows for label, _ in row.variants()]
-    methods = [row.label for row in recipe.rows if not (row.vary or row.control_for or row.parents)]
-    if len(set(labels)) < len(labels):
-        raise UserError(f"two rows are labelled {max(labels, key=labels.count)!r}. Give each a `label` of its own.")
-    for row in recipe.rows:
-        if row.control_for is not None and row.control_for not in methods:
-            raise UnknownName("row in control_for", row.control_for, methods)
-        _check_parents(row, {other.label: other for other in recipe.rows[: recipe.rows.index(row)]})
     return recipe
 
 
-def _check_parents(row: RecipeRow, earlier: dict[str, RecipeRow]) -> None:
-    """Only rows above it, so that there is no circle."""
-    allowed = () if row.soup_of else (lineage.SOUP,)
-    choices = [
-        label
-        for label, other in earlier.items()
-        if not other.vary and (not other.parents or other.algorithm in allowed)
-    ]
-    for label in row.parents:
-        if label not in choices:
-            kinds = "a trained row" if row.soup_of else "a trained row or a soup"
-            raise UnknownName(f"row to make {row.label!r} from:", label, choices, f"It must be {kinds}, further up.")
+def _convert(content: dict[str, Any], name: str) -> Recipe:
+    """Checks the keys and types of a file's content, and returns it as a recipe."""
+    options = {key: content[key] for key in _OPTION_KEYS if key in content}
+    try:
+        if "format_version" in content:
+            versions.RECIPE.check(msgspec.convert(content, _Versioned).format_version, "it")
+        _check_sections(content)
+        check_types(options)
+        recipe = msgspec.convert(older_formats.current_recipe(content), Recipe)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{error}. Numbers, true and false take no quotes, and text does.") from None
+    return msgspec.structs.replace(recipe, name=name, title=recipe.title or name, options=_OPTION_DEFAULTS | options)
 
 
-def _complete_row(row: RecipeRow, where: str) -> None:
-    if sum(map(bool, [row.algorithm, row.control_for, row.soup_of, row.ensemble_of, row.adapted_from])) != 1:
+class _Versioned(Struct):
+    format_version: int
+
+
+def _check_sections(content: dict[str, Any]) -> None:
+    recipe_keys = [key for key in Recipe.__struct_fields__ if key not in _FILLED_IN]
+    _check_keys(content, ["format_version", *_OPTION_KEYS, *recipe_keys], "the recipe")
+    for noun, section_class in (("table", RecipeTable), ("row", RecipeRow)):
+        sections = content.get(f"{noun}s")
+        if not isinstance(sections, list):
+            raise UserError(f"it needs one or more [[{noun}s]] sections, each with double brackets.")
+        for number, section in enumerate(sections, 1):
+            if isinstance(section, dict):
+                _check_keys(section, list(section_class.__struct_fields__), f"{noun} {number}")
+
+
+def _check_keys(section: dict[str, Any], known: list[str], where: str) -> None:
+    """Raises for an unknown key or a date. msgspec would not name the nearest known key, or the date's key."""
+    unknown = [key for key in section if key not in known]
+    if unknown:
+        advice = "Hyperparameters go under `hparams`, and the recipe's own keys above its first [section]."
+        raise UnknownName(f"key in {where}", unknown[0], known, advice)
+    hparams = section.get("hparams")
+    if not isinstance(hparams, dict):
+        return
+    for name, value in hparams.items():
+        if not isinstance(value, _Scalar | list | dict):
+            raise UserError(
+                f"the hyperparameter {name} in {where} cannot be a {type(value).__name__}. Put text in quotes."
+            )
+
+
+def _check_tables(recipe: Recipe) -> None:
+    if recipe.checkpoints and "checkpoint_freq" in recipe.options:
+        raise UserError("`checkpoints` and `checkpoint_freq` both say when to evaluate. Give one of them.")
+    if recipe.checkpoints and not (recipe.options.get("steps") or recipe.epochs):
+        raise UserError("`checkpoints` needs the recipe's `steps` or `epochs`.")
+    for table in recipe.tables:
+        if table.quoted is not None and not quoted_path(table.quoted).is_file():
+            choices = sorted(path.stem for path in (BUILTIN_DIR / "quoted").glob("*.csv"))
+            raise UnknownName("quoted table", table.quoted, choices)
+
+
+def _check_row(row: RecipeRow, where: str) -> None:
+    kinds = [row.algorithm, row.control_for, row.soup_of, row.ensemble_of, row.adapted_from]
+    if sum(bool(kind) for kind in kinds) != 1:
         raise UserError(
-            f"{where} needs either `algorithm` or `control_for`, or one of `soup_of`, `ensemble_of` and `adapted_from`."
+            f"{where} needs exactly one of `algorithm`, `control_for`, `soup_of`, `ensemble_of` and `adapted_from`."
         )
     if row.greedy and not row.soup_of:
         raise UserError(f"{where} sets `greedy`, which goes with `soup_of`.")
-    if row.parents:
-        if row.hparams or row.vary or row.steps:
-            raise UserError(f"{where} is made from other rows, so it takes no `hparams`, `vary` or `steps`.")
-        row.algorithm = lineage.SOUP if row.soup_of else lineage.ENSEMBLE if row.ensemble_of else lineage.ADAPTED
-        kind = {lineage.SOUP: "Greedy soup of" if row.greedy else "Soup of", lineage.ENSEMBLE: "Ensemble of"}
-        row.label = row.label or f"{kind.get(row.algorithm, 'T3A on')} {' and '.join(row.parents)}"
+    if row.parents and (row.hparams or row.vary or row.steps):
+        raise UserError(f"{where} is made from other rows, so it takes no `hparams`, `vary` or `steps`.")
     if row.control_for is not None and row != RecipeRow(row.label, control_for=row.control_for):
         raise UserError(f"{where} is a control, which copies its settings: it takes only `control_for` and `label`.")
     if "split" in row.hparams:
         raise UserError(f"{where} sets `split`, but a table has one split. Set it for the recipe or the table.")
-    row.label = row.label or row.algorithm or f"ERM matched to {row.control_for}"
-    row.algorithm = row.algorithm or "ERM"
 
 
-def _check_keys(content: Any, kind: type[Struct], where: str) -> None:
-    """msgspec would refuse an unknown key too, but without the nearest known one, and a date without its name."""
-    if not isinstance(content, dict):
-        return
-    known = [key for key in kind.__struct_fields__ if key != "name"]
-    for key in content.keys() - set(known):
-        advice = "Hyperparameters go under `hparams`, and the recipe's own keys above its first [section]."
-        raise UnknownName(f"key in {where}", key, known, advice)
-    for name, value in content["hparams"].items() if isinstance(content.get("hparams"), dict) else ():
-        if not isinstance(value, _Value | list):
-            raise UserError(f"the hyperparameter {name} in {where} cannot be a {type(value).__name__}. Is it text?")
+def _fill_in_row(row: RecipeRow) -> None:
+    """Sets the algorithm of a control or a derived row, and the label of a row that has none."""
+    parents = " and ".join(row.parents)
+    if row.control_for:
+        row.algorithm, label = "ERM", f"ERM matched to {row.control_for}"
+    elif row.soup_of:
+        row.algorithm, label = lineage.SOUP, f"Greedy soup of {parents}" if row.greedy else f"Soup of {parents}"
+    elif row.ensemble_of:
+        row.algorithm, label = lineage.ENSEMBLE, f"Ensemble of {parents}"
+    elif row.adapted_from:
+        row.algorithm, label = lineage.ADAPTED, f"T3A on {parents}"
+    else:
+        label = row.algorithm
+    row.label = row.label or label
+
+
+def _check_labels(rows: list[RecipeRow]) -> None:
+    """Raises if two rows have one label, or if a row refers to a label that it cannot use."""
+    labels = [label for row in rows for label, _ in row.variants()]
+    if len(set(labels)) < len(labels):
+        raise UserError(f"two rows are labelled {max(labels, key=labels.count)!r}. Give each a `label` of its own.")
+    methods = [row.label for row in rows if not (row.vary or row.control_for or row.parents)]
+    for position, row in enumerate(rows):
+        if row.control_for is not None and row.control_for not in methods:
+            raise UnknownName("row in control_for", row.control_for, methods)
+        _check_parents(row, rows[:position])
+
+
+def _check_parents(row: RecipeRow, rows_above: list[RecipeRow]) -> None:
+    """Raises unless the row is made from suitable rows above it, which also rules out a circle."""
+    choices = []
+    for other in rows_above:
+        is_trained = not other.parents and not other.vary
+        if is_trained or (other.soup_of and not row.soup_of):
+            choices.append(other.label)
+    for label in row.parents:
+        if label not in choices:
+            kinds = "a trained row" if row.soup_of else "a trained row or a soup"
+            raise UnknownName(f"row to make {row.label!r} from:", label, choices, f"It must be {kinds}, further up.")

@@ -1,4 +1,4 @@
-"""The settings of a recipe's rows in one of its tables, once a launch's flags have overridden them."""
+"""Works out the settings of a recipe's rows in one of its tables, once a launch's options have overridden them."""
 
 import bisect
 import json
@@ -14,82 +14,139 @@ from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS, SMALL_NETWORK
 from domainbed_ext.networks.backbones.hub_files import is_hub
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
-from domainbed_ext.sweeping.jobs import Search
-from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
-from domainbed_ext.sweeping.planning.request import Request, known_to, refuse_unused
+from domainbed_ext.sweeping.planning.overrides import accepted_by, refuse_unused
+from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable, Varied
+from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import limits
 
-# Of a length that is fitted to the data. With fewer steps, the heads are still near their random start.
-_SHORTEST = 100
+# The least length that `epochs` can give. With fewer steps, the heads are still near their random start.
+_FEWEST_STEPS = 100
+# These freeze parts of a pretrained network.
+_FREEZING_HPARAMS = {"train_last_blocks", "lora_rank", "cached_views"}
 
 
 class TableSettings:
-    def __init__(self, recipe: Recipe, table: RecipeTable, search: Search, request: Request) -> None:
-        self._recipe, self._dataset, self._search = recipe, table.dataset, search
-        self._as_written = recipe.hparams | table.hparams
-        refuse_unused(self._as_written, [(row.algorithm, table.dataset) for row in recipe.rows])
-        self._given = request.template.overrides
-        self._shared = self._as_written | self._given
-        self._warms_up = False
-        if request.weights_tag:
-            backbone = self._resolved("ERM", known_to(self._shared, "ERM", table.dataset))["backbone"]
-            if backbone not in SMALL_NETWORKS and not is_hub(backbone):
-                self._shared["backbone"] = f"{backbone.split('.')[0]}.{request.weights_tag}"
-        from_scratch = self._shared.get("backbone") in SMALL_NETWORKS or self._shared.get("weights") == RANDOM_WEIGHTS
-        if from_scratch and {"backbone", "weights"} & self._given.keys():
-            # The recipe froze pretrained weights, and the launch has put random ones in their place.
-            for name in {"train_last_blocks", "lora_rank", "cached_views"} - self._given.keys():
-                self._shared.pop(name, None)
-        own = {"checkpoint_freq": recipe.checkpoint_freq, "holdout_fraction": recipe.holdout_fraction}
-        self._base = TrainArgs.from_dict(own | request.train | {"dataset": table.dataset})
-        self._length = self._fitted_length(recipe.epochs) if recipe.epochs and not self._base.steps else recipe.steps
-        if recipe.checkpoints and self._base.checkpoint_freq is None:
-            self._base.checkpoint_freq = max(1, math.ceil((self._base.steps or self._length or 0) / recipe.checkpoints))
+    """The settings of one table.
 
-    def _fitted_length(self, epochs: float) -> int:
-        """Passes over a domain of the mean size, so that all targets share one length."""
-        overrides = hparam.format_overrides(known_to(self._shared, "ERM", self._dataset))
-        hparams = RunConfig.of(replace(self._base, hparams=overrides)).hparams
-        dataset_class, root = datasets.get_dataset_class(self._dataset), self._base.data_dir
-        if issubclass(dataset_class, datasets.ImageDataset):
-            sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
-        else:
-            sizes = [len(domain) for domain in dataset_class(root, [0], hparams).datasets]
-        steps = math.ceil(epochs * statistics.fmean(sizes) * (1 - self._base.holdout_fraction) / hparams["batch_size"])
-        return min(max(_SHORTEST, steps), self._recipe.steps or limits.STEPS)
+    A row's own hyperparameters come first, then those of the launch, the table and the recipe. The launch's length
+    comes first, then the row's and the recipe's.
+    """
 
-    def row_args(self, row: RecipeRow, varied: tuple[str, float] | None = None) -> TrainArgs:
-        """What all jobs of the row share."""
+    def __init__(self, recipe: Recipe, table: RecipeTable, request: Request) -> None:
+        self._recipe = recipe
+        self._dataset = table.dataset
+        self._launch_steps = request.template.steps
+        self._launch_hparams = request.template.overrides
+        self._recipe_hparams = recipe.hparams | table.hparams
+        refuse_unused(self._recipe_hparams, [(row.algorithm, table.dataset) for row in recipe.rows])
+        self._shared_hparams = self._merged_hparams(request.scope.weights_tag)
+        self._has_added_warmup = False
+
+        merged = request.with_defaults(recipe.options)
+        self._search = merged.search
+        self._template = replace(merged.template, dataset=table.dataset, steps=self._launch_steps)
+        self._recipe_steps = recipe.as_written.template.steps
+        if recipe.epochs and not self._launch_steps:
+            self._recipe_steps = self._steps_for(recipe.epochs)
+        if recipe.checkpoints and self._template.checkpoint_freq is None:
+            steps = self._launch_steps or self._recipe_steps or 0
+            self._template.checkpoint_freq = max(1, math.ceil(steps / recipe.checkpoints))
+
+    def row_args(self, row: RecipeRow, varied: Varied | None = None) -> TrainArgs:
+        """Returns the arguments that all jobs of a trained row share."""
         if row.control_for:
             method = next(other for other in self._recipe.rows if other.label == row.control_for and not other.vary)
-            return self._control(self.row_args(method))
-        overrides = known_to(self._shared, row.algorithm, self._dataset) | row.hparams
+            return self._control_for(self.row_args(method))
+        overrides = self._row_hparams(row, varied)
+        args = replace(
+            self._template, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=self._steps(row)
+        )
+        args.check()
+        if args.steps and (self._recipe.steps_are_gradient_steps or self._recipe.epochs):
+            args.steps = self._steps_that_give(args.steps, row.algorithm, overrides)
+        if self._needs_warmup(row, args):
+            args.hparams = hparam.format_overrides(overrides | {"ema_warmup": True})
+            self._has_added_warmup = True
+        return args
+
+    def departures(self) -> list[str]:
+        """Lists how the launch differs from the recipe. Call it after `row_args` has seen every row."""
+        departures = []
+        for name, value in self._shared_hparams.items():
+            if name in INCIDENTAL or self._recipe_hparams.get(name) == value:
+                continue
+            departure = f"{name} is {json.dumps(value)}"
+            if name in self._recipe_hparams:
+                departure += f", not {json.dumps(self._recipe_hparams[name])}"
+            departures.append(departure)
+
+        written = self._recipe.as_written
+        if self._launch_steps and (self._recipe.epochs or self._launch_steps != written.template.steps):
+            departures.append(f"the length is {self._launch_steps:,} steps")
+        if self._has_added_warmup:
+            departures.append("the shortened runs' averages have a warm-up")
+        for name in ("holdout_fraction", "task"):
+            if getattr(self._template, name) != getattr(written.template, name):
+                departures.append(f"{name} is {getattr(self._template, name)}")
+        if self._search.n_trials != written.search.n_trials:
+            departures.append(f"{counted(self._search.n_trials, 'trial')}, not {written.search.n_trials}")
+        return departures
+
+    def _merged_hparams(self, weights_tag: str | None) -> Hparams:
+        """Returns the recipe's hyperparameters with the launch's laid over them."""
+        merged = self._recipe_hparams | self._launch_hparams
+        if weights_tag:
+            backbone = self._resolved("ERM", accepted_by(merged, "ERM", self._dataset))["backbone"]
+            if backbone not in SMALL_NETWORKS and not is_hub(backbone):
+                merged["backbone"] = f"{backbone.split('.')[0]}.{weights_tag}"
+        starts_from_scratch = merged.get("backbone") in SMALL_NETWORKS or merged.get("weights") == RANDOM_WEIGHTS
+        if starts_from_scratch and {"backbone", "weights"} & self._launch_hparams.keys():
+            # The recipe froze pretrained weights, and the launch has put random ones in their place.
+            for name in _FREEZING_HPARAMS - self._launch_hparams.keys():
+                merged.pop(name, None)
+        return merged
+
+    def _row_hparams(self, row: RecipeRow, varied: Varied | None) -> Hparams:
+        overrides = accepted_by(self._shared_hparams, row.algorithm, self._dataset) | row.hparams
         if self._needs_mild_search(row, overrides):
             overrides["mild_search"] = True
         if varied:
             name, value = varied
-            # At the default, a varied row is the plain one, and shares its runs.
-            if self._search.n_hparams > 1 or self._resolved(row.algorithm, overrides).get(name) != value:
+            # At the default value, a varied row is the plain row, and shares its runs.
+            if self._search.is_random or self._resolved(row.algorithm, overrides).get(name) != value:
                 overrides[name] = value
-        steps = next((given for given in (self._base.steps, row.steps, self._length) if given is not None), None)
-        args = replace(self._base, algorithm=row.algorithm, hparams=hparam.format_overrides(overrides), steps=steps)
-        if steps and (self._recipe.steps_are_gradient_steps or self._recipe.epochs):
-            args.check()
-            hparams, moved = (
-                self._resolved(row.algorithm, overrides),
-                algorithms.get_algorithm_class(row.algorithm).gradient_steps,
-            )
-            args.steps = bisect.bisect_left(range(limits.STEPS + 1), steps, key=lambda length: moved(length, hparams))
-        if self._needs_warmup(row, args):
-            args.hparams = hparam.format_overrides(overrides | {"ema_warmup": True})
-            self._warms_up = True
-        return args
+        return overrides
+
+    def _steps(self, row: RecipeRow) -> int | None:
+        for steps in (self._launch_steps, row.steps):
+            if steps is not None:
+                return steps
+        return self._recipe_steps
+
+    def _steps_for(self, epochs: float) -> int:
+        """Returns the steps for so many passes over a domain of the mean size, so that all targets share a length."""
+        overrides = hparam.format_overrides(accepted_by(self._shared_hparams, "ERM", self._dataset))
+        hparams = RunConfig.of(replace(self._template, hparams=overrides)).hparams
+        dataset_class, root = datasets.get_dataset_class(self._dataset), self._template.data_dir
+        if issubclass(dataset_class, datasets.ImageDataset):
+            sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
+        else:
+            sizes = [len(domain) for domain in dataset_class(root, [0], hparams).datasets]
+        images_seen = epochs * statistics.fmean(sizes) * (1 - self._template.holdout_fraction)
+        steps = max(_FEWEST_STEPS, math.ceil(images_seen / hparams["batch_size"]))
+        return min(steps, self._recipe_steps or limits.STEPS)
+
+    def _steps_that_give(self, gradient_steps: int, algorithm: str, overrides: Hparams) -> int:
+        """Returns the least length at which the algorithm has moved its features so many times."""
+        algorithm_class, hparams = algorithms.get_algorithm_class(algorithm), self._resolved(algorithm, overrides)
+        lengths = range(limits.STEPS + 1)
+        return bisect.bisect_left(lengths, gradient_steps, key=lambda n: algorithm_class.gradient_steps(n, hparams))
 
     def _needs_mild_search(self, row: RecipeRow, overrides: Hparams) -> bool:
         """Says whether the row searches the parents of a soup of whole pretrained networks, under Adam or AdamW."""
-        is_searched_for_a_soup = self._search.n_hparams > 1 and any(r.soup_of == row.label for r in self._recipe.rows)
-        if not is_searched_for_a_soup or "mild_search" in overrides:
+        has_a_soup = any(other.soup_of == row.label for other in self._recipe.rows)
+        if not (self._search.is_random and has_a_soup) or "mild_search" in overrides:
             return False
         hparams = self._resolved(row.algorithm, overrides)
         context = networks.context(hparams, hparams.get("image_size", 0))
@@ -97,56 +154,39 @@ class TableSettings:
         return "mild_search" in hparams and is_pretrained and context.as_in_papers and not uses_sgd(hparams)
 
     def _needs_warmup(self, row: RecipeRow, args: TrainArgs) -> bool:
-        """Says whether the launch has shortened a row whose average, as the papers' do, needs the recipe's length.
+        """Says whether the launch has shortened a row whose moving average the recipe runs without a warm-up.
 
         Without a warm-up, the average of a short run is mostly the initial weights.
         """
-        if self._as_written.get("ema_warmup", True) or "ema_warmup" in self._given | row.hparams:
+        if self._recipe_hparams.get("ema_warmup", True) or "ema_warmup" in self._launch_hparams | row.hparams:
             return False
-        args.check()
         launched = RunConfig.of(args)
-        written = known_to(self._as_written, row.algorithm, self._dataset) | row.hparams
-        usual_steps = hparams_registry.default_steps(
-            row.algorithm, self._dataset, self._resolved(row.algorithm, written)
-        )
-        return bool(launched.hparams.get("ema_rate")) and launched.steps < (row.steps or self._length or usual_steps)
+        if not launched.hparams.get("ema_rate"):
+            return False
+        overrides = accepted_by(self._recipe_hparams, row.algorithm, self._dataset) | row.hparams
+        hparams = self._resolved(row.algorithm, overrides)
+        default_steps = hparams_registry.default_steps(row.algorithm, self._dataset, hparams)
+        return launched.steps < (row.steps or self._recipe_steps or default_steps)
 
-    def departures(self) -> list[str]:
-        """How the launch differs from the recipe."""
-        recipe, written = self._recipe, self._as_written
-        departures = [
-            f"{name} is {json.dumps(value)}" + (f", not {json.dumps(written[name])}" if name in written else "")
-            for name, value in self._shared.items()
-            if written.get(name) != value and name not in INCIDENTAL
-        ]
-        if self._base.steps not in (None, None if recipe.epochs else recipe.steps):
-            departures.append(f"the length is {self._base.steps:,} steps")
-        if self._warms_up:
-            departures.append("the shortened runs' averages have a warm-up")
-        for name, usual in (("holdout_fraction", recipe.holdout_fraction), ("task", TrainArgs.task)):
-            if getattr(self._base, name) != usual:
-                departures.append(f"{name} is {getattr(self._base, name)}")
-        if self._search.n_trials != recipe.n_trials:
-            departures.append(f"{counted(self._search.n_trials, 'trial')}, not {recipe.n_trials}")
-        return departures
-
-    def _control(self, method: TrainArgs) -> TrainArgs:
-        """ERM with the method's gradient steps, and its value of all that the two share but a style."""
-        if self._search.n_hparams > 1:
+    def _control_for(self, method: TrainArgs) -> TrainArgs:
+        """Returns ERM with the method's gradient steps, and its value of each shared hyperparameter but the style."""
+        if self._search.is_random:
             raise UserError("A matched control copies one setting, so it cannot join a random search. Use n_hparams 1.")
         config = RunConfig.of(method)
-        hparams = config.hparams
-        # A style is what a method does, unless all rows have it.
-        asked = {name: value for name, value in method.overrides.items() if name != "style" or name in self._shared}
-        overrides = known_to(asked, "ERM", method.dataset)
-        # One at a time, since a value can settle another, or bring further hyperparameters.
-        for _ in hparams:
-            usual = self._resolved("ERM", overrides)
-            differing = [name for name in usual if name != "style" and hparams.get(name, usual[name]) != usual[name]]
+        overrides = dict(method.overrides)
+        if "style" not in self._shared_hparams:  # a style is part of a method, unless all rows have it
+            overrides.pop("style", None)
+        overrides = accepted_by(overrides, "ERM", method.dataset)
+        # Values are copied one at a time, since one can settle another or bring further hyperparameters.
+        for _ in config.hparams:
+            control = self._resolved("ERM", overrides)
+            shared_names = [name for name in control if name in config.hparams and name != "style"]
+            differing = [name for name in shared_names if control[name] != config.hparams[name]]
             if not differing:
                 break
-            overrides[differing[0]] = hparams[differing[0]]
+            overrides[differing[0]] = config.hparams[differing[0]]
         return replace(method, algorithm="ERM", hparams=hparam.format_overrides(overrides), steps=config.gradient_steps)
 
     def _resolved(self, algorithm: str, overrides: Hparams) -> Hparams:
+        """Returns the algorithm's default hyperparameters under these overrides."""
         return hparams_registry.resolve(algorithm, self._dataset, 0, 0, overrides)

@@ -1,0 +1,182 @@
+"""Compares a request with what the sweep's folder holds, to find the jobs that are still to run."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from domainbed_ext import datasets, plugins
+from domainbed_ext.datasets.loader.cached_dataset import cached_images
+from domainbed_ext.errors import NeedsGpu, counted, examples
+from domainbed_ext.runs.states import State, state_of
+from domainbed_ext.sweeping import claims, job_states, rounds, status
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.launchers.base import Launcher
+from domainbed_ext.sweeping.planning.match_runs import RunMatcher
+from domainbed_ext.sweeping.planning.planner import make_plans
+from domainbed_ext.sweeping.planning.plans import load_all
+from domainbed_ext.sweeping.planning.request import Request
+from domainbed_ext.training import setup
+from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.speed import feature_cache
+from domainbed_ext.utils import log
+from domainbed_ext.utils.garbage import collector_paused
+
+# The folder, within a sweep's, to which the runs that are trained anew are moved.
+SUPERSEDED = "superseded"
+
+
+class Survey:
+    """A request's plans and the states of their jobs. It writes nothing into the sweep's folder.
+
+    Attributes:
+        jobs: The distinct jobs, by folder.
+        states: Their states, as they will be once the launch has moved `outdated` away and marked `to_stop`.
+        missing: The jobs that are still to be trained.
+        ready: Those of the missing jobs that need not wait for others.
+        outdated: The folders of the runs that are to be trained anew.
+        to_stop: The folders of the unfinished runs that halving has dropped.
+        halved: The searches that are halved.
+    """
+
+    @collector_paused()
+    def __init__(
+        self,
+        request: Request,
+        sweep_dir: Path,
+        needs_data: bool,
+        launcher: Launcher | None = None,
+        retrain_edited: bool = False,
+        resubmit: bool = False,
+    ) -> None:
+        self.sweep_dir = sweep_dir
+        self._launcher = launcher
+        self._retrain_edited = retrain_edited
+        self._resubmit = resubmit
+        self.plans, self._explanation = make_plans(request, load_all(sweep_dir) if request.scope.recipe else ())
+        for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
+            datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
+        self.halved = rounds.halved_searches(self.plans) if request.options.get("halving") else []
+        self._matcher = RunMatcher(self.plans, sweep_dir, needs_data)
+        self.refresh()
+
+    @collector_paused()
+    def refresh(self) -> None:
+        """Reads the sweep's folder again."""
+        self.jobs, self._changes, self._edits = self._matcher.match()
+        self.states = job_states.states(self.jobs, self.sweep_dir)
+        self._take_back_lost_jobs()
+        self.outdated: list[str] = []
+        if self._retrain_edited:
+            self._outdate([folder for folder in self._edits if self.states[folder] not in job_states.LIVE])
+
+        next_steps, dropped = rounds.halve(self.halved, self.states, self.sweep_dir)
+        self.to_stop = [folder for folder in dropped if self.states[folder] in job_states.TO_LAUNCH]
+        self.states |= dict.fromkeys(self.to_stop, State.STOPPED)
+        missing = {folder for folder, state in self.states.items() if state in job_states.TO_LAUNCH} - dropped
+        changed = rounds.with_changed_parents(self.jobs, self.states, missing, self.sweep_dir)
+        self._outdate(changed)
+        missing.update(changed)
+
+        self.missing = [job for folder, job in self.jobs.items() if folder in missing]
+        halved_folders = {job.folder for search in self.halved for job in search.jobs.values()}
+        self.ready: list[Job] = []
+        for job in self.missing:
+            if job.folder in next_steps:
+                self.ready.append(job.with_args(stop_after=next_steps[job.folder]))
+            elif job.folder not in halved_folders and rounds.can_start(job, self.states, missing):
+                self.ready.append(job)
+
+    @property
+    def has_waiting_jobs(self) -> bool:
+        """Whether some missing jobs cannot start until others have ended."""
+        return len(self.ready) < len(self.missing)
+
+    @property
+    def has_further_rounds(self) -> bool:
+        """Whether more jobs may become ready once those that are ready now have ended."""
+        return bool(self.halved) or self.has_waiting_jobs
+
+    def for_launcher(self, jobs: Iterable[Job]) -> list[Job]:
+        """Returns copies of the jobs that hold all that another process needs to run them."""
+        definitions: dict[tuple[str, str], bytes] = {}
+        copies = []
+        for job in jobs:
+            kind = job.args.algorithm, job.args.dataset
+            if kind not in definitions:
+                definitions[kind] = plugins.pack(*kind)
+            args = replace(job.args, output_dir=str(self.sweep_dir / job.folder))
+            copies.append(msgspec.structs.replace(job, args=args, definitions=definitions[kind]))
+        return copies
+
+    def report(self) -> None:
+        """Logs how many jobs there are and why, and what a launch would do about them."""
+        lines = [*self._explanation, *self._changes]
+        repeated = sum(len(plan.jobs) for plan in self.plans) - len(self.jobs)
+        if repeated:
+            lines.append(f"{counted(repeated, 'job')} of these repeat others, and are trained once.")
+        lines.append(status.tally(self.states))
+        if State.ABANDONED in self.states.values():
+            lines.append("DomainBed's unfinished runs cannot resume. Run delete_incomplete to have them trained anew.")
+        if self._still_with_launcher:
+            lines.append("Jobs that a launcher has queued are left alone. If it has lost them, add --resubmit.")
+        if self.outdated:
+            lines.append(
+                f"{counted(len(self.outdated), 'run')} of edited code or changed parents will move to {SUPERSEDED}/."
+            )
+        if self.halved:
+            trained = sum(sum(search.lengths) for search in self.halved)
+            whole = sum(len(search.jobs) * search.steps for search in self.halved)
+            lines.append(f"Halving trains {trained / whole:.0%} of these searches' steps.")
+        log.info("\n".join(lines))
+        if self._edits and not self._retrain_edited:
+            edited = examples(sorted({name for names in self._edits.values() for name in names}))
+            log.warn(
+                f"The source of a plugin has been edited since {counted(len(self._edits), 'run')} here began "
+                f"({edited}). Tables mark them. If the edit changes results, --retrain_edited trains them anew."
+            )
+
+    def check_data_and_weights(self) -> None:
+        """Decodes the images and builds each setting's algorithm, so that a mistake stops the launch."""
+        rounds.check_parents_have_models(self.missing, self.states, self.sweep_dir)
+        decoded = set()
+        for job in self._one_job_per_setting():
+            config = RunConfig.checked(job.args)
+            hparams = config.hparams
+            dataset = self._matcher.dataset(job.args, hparams)
+            # Every domain that some job trains on must be large enough to split.
+            targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
+            setup.split_domains(replace(job.args, test_envs=sorted(set.intersection(*targets))), hparams, dataset)
+            if isinstance(dataset, datasets.ImageDataset) and id(dataset) not in decoded:
+                decoded.add(id(dataset))
+                cached_images(dataset, hparams["image_size"])
+            with suppress(NeedsGpu):  # a login node has none
+                feature_cache.is_cached(config.build_algorithm(dataset), dataset, hparams)
+
+    def _one_job_per_setting(self) -> list[Job]:
+        """Returns, of each setting's missing jobs, the one with the fewest sources and then the first sample."""
+        trained = [job for job in self.missing if not job.parents]
+        trained.sort(key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed))
+        last_by_setting = {(job.args.dataset, job.args.algorithm, job.args.hparams): job for job in trained}
+        return list(last_by_setting.values())
+
+    def _take_back_lost_jobs(self) -> None:
+        """Gives the jobs that a launcher took, and no longer has, the state that their folders show."""
+        taken = claims.with_launchers(self.sweep_dir)
+        jobs = [job for folder, job in self.jobs.items() if folder in taken and self.states[folder] is State.QUEUED]
+        if self._resubmit:
+            kept = []
+        elif self._launcher and jobs:
+            kept = list(self._launcher.queued(self.for_launcher(jobs)))
+        else:
+            kept = jobs
+        self._still_with_launcher = {job.folder for job in kept}
+        for job in jobs:
+            if job.folder not in self._still_with_launcher:
+                self.states[job.folder] = state_of(self.sweep_dir / job.folder)
+
+    def _outdate(self, folders: list[str]) -> None:
+        self.outdated += folders
+        self.states |= dict.fromkeys(folders, State.NOT_STARTED)
