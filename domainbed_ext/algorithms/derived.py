@@ -1,4 +1,4 @@
-"""Models that are made from trained ones: a weight soup, an ensemble, and T3A. `training.deriving` fills them."""
+"""Models that are made from trained ones: a weight soup, an ensemble, and T3A. `training.init.derive` fills them."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from domainbed_ext.algorithms.addons import layers
 from domainbed_ext.algorithms.base import Algorithm, Minibatches
+from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
 from domainbed_ext.utils import limits
 
 
-class Member(NamedTuple):
-    """What it takes to build a member again, as a saved model holds it."""
+class MemberSpec(NamedTuple):
+    """What a saved model holds about a member, so that the member can be built again."""
 
     algorithm: str
     hparams: Hparams
@@ -24,9 +26,9 @@ class Member(NamedTuple):
 
 
 class Derived(Algorithm):
-    """It does not train. Its state dict says what its members are, so it loads as any other model does."""
+    """An algorithm that does not train. Its state dict describes its members, so it loads as any other model does."""
 
-    # By name. The registry sets it, since it imports this module.
+    # Returns an algorithm's class by its name. The registry sets this, because it imports this module.
     find_class: Any = None
 
     @classmethod
@@ -37,7 +39,7 @@ class Derived(Algorithm):
     def hparam_space(cls, context: Context) -> Space:
         return {
             "batch_size": Hparam(32, low=1, high=limits.BATCH_SIZE),
-            # The parents' algorithms with a digest of their settings, and how many parents there are.
+            # The parents' algorithms with a digest of their settings, and the number of parents.
             "derived_from": Hparam(""),
             "parent_runs": Hparam(0, low=0),
         }
@@ -50,35 +52,38 @@ class Derived(Algorithm):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.input_shape = tuple(input_shape)
         self.members: Any = nn.ModuleList()
+        # Each member's MemberSpec as a plain tuple, which loads with `weights_only=True`. Resume states hold this name.
         self.described: list[tuple[str, Hparams, int]] = []
 
-    def build(self, member: Member, weights: dict[str, Any]) -> Algorithm:
-        """With these weights, and not yet a member."""
-        hparams = member.hparams | {"weights": RANDOM_WEIGHTS}
+    def build(self, spec: MemberSpec, weights: dict[str, Any]) -> Algorithm:
+        """Returns an algorithm with these weights. It becomes a member only through `add`."""
+        algorithm_class = Derived.find_class(spec.algorithm)
+        hparams = spec.hparams | {"weights": RANDOM_WEIGHTS}
         with torch.random.fork_rng(devices=[]):
-            built = Derived.find_class(member.algorithm).for_classes(
-                self.input_shape, self.class_names, member.num_domains, hparams
-            )
-        frozen.load_weights(built, weights)
-        return built
+            member = algorithm_class.for_classes(self.input_shape, self.class_names, spec.num_domains, hparams)
+        frozen.load_weights(member, weights)
+        return member
 
-    def add(self, member: Member, built: Algorithm) -> None:
+    def add(self, spec: MemberSpec, member: Algorithm) -> None:
+        """Adds a member. Frozen weights that equal the first member's are shared with it."""
         if self.members:
-            frozen.share_equal(built, self.members[0])
-        self.members.append(built)
-        self.described.append(tuple(member))  # type: ignore[arg-type]
+            frozen.share_equal(member, self.members[0])
+        self.members.append(member)
+        self.described.append((spec.algorithm, spec.hparams, spec.num_domains))
 
     def get_extra_state(self) -> list[tuple[str, Hparams, int]]:
         return self.described
 
     def set_extra_state(self, state: Any) -> None:
-        """Done by `_load_from_state_dict`, which has the members' weights too."""
+        """Does nothing. `_load_from_state_dict` reads this state, because it has the members' weights too."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        for number, member in list(enumerate(state.get(f"{prefix}_extra_state", ())))[len(self.members) :]:
-            own = f"{prefix}members.{number}."
-            weights = {key.removeprefix(own): value for key, value in state.items() if key.startswith(own)}
-            self.add(Member(*member), self.build(Member(*member), weights))
+        """Builds the members that the state describes and that this model still lacks."""
+        specs = [MemberSpec(*fields) for fields in state.get(f"{prefix}_extra_state", ())]
+        for number in range(len(self.members), len(specs)):
+            start = f"{prefix}members.{number}."
+            weights = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+            self.add(specs[number], self.build(specs[number], weights))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
@@ -88,16 +93,16 @@ class Derived(Algorithm):
         return torch.cat([member.extract_features(x) for member in self.members], dim=1)
 
     def takes_cached_prefix(self) -> bool:
-        """If the members share their frozen blocks."""
-        shared = {tuple(map(id, frozen.tensors(member))) for member in self.members}
-        return len(shared) == 1 and all(member.takes_cached_prefix() for member in self.members)
+        """Says whether all members take cached features, and share the frozen blocks that compute them."""
+        frozen_parts = {tuple(map(id, frozen.tensors(member))) for member in self.members}
+        return len(frozen_parts) == 1 and all(member.takes_cached_prefix() for member in self.members)
 
     def predict_is_pure(self) -> bool:
         return all(member.predict_is_pure() for member in self.members)
 
 
 class Soup(Derived):
-    """One member, with the mean of the parents' weights (Wortsman et al. 2022; Rame et al. 2022)."""
+    """One member whose weights are the mean of the parents' (Wortsman et al. 2022; Rame et al. 2022)."""
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
@@ -111,24 +116,32 @@ class Soup(Derived):
 
 
 class Ensemble(Derived):
-    """The logarithm of the mean of the members' probabilities."""
+    """Several members whose probabilities are averaged."""
 
     def predict(self, x: Tensor) -> Tensor:
-        each = torch.stack([member.predict(x).log_softmax(1) for member in self.members])
-        return each.logsumexp(0) - math.log(len(each))
+        return ensemble_scores([member.predict(x) for member in self.members])
+
+
+def ensemble_scores(member_scores: Sequence[Tensor]) -> Tensor:
+    """Returns an ensemble's class scores: the logarithm of the mean of its members' probabilities.
+
+    This is the one ensemble, both for a recipe's `ensemble_of` and for several runs after `--model`.
+    """
+    log_probabilities = torch.stack([scores.log_softmax(1) for scores in member_scores])
+    return log_probabilities.logsumexp(0) - math.log(len(member_scores))
 
 
 class T3A(Derived):
-    """The member's features against a prototype of each class (Iwasawa and Matsuo 2021).
+    """One member whose features are compared with a prototype of each class (Iwasawa and Matsuo 2021).
 
-    It holds the prototypes as they are after the target's last image, and adapts no further.
+    `predict` uses the prototypes as they are after the target's last image, and adapts no further.
     """
 
     prototypes: Tensor
 
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
-        # The images that arrive at once, as in the authors' code. With 0 the whole target does, which is offline.
+        # The number of images that arrive at once, as in the authors' code. With 0 the whole target does (offline).
         return super().hparam_space(context) | {"t3a_batch_size": Hparam(32, low=0)}
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
@@ -138,42 +151,68 @@ class T3A(Derived):
     def predict(self, x: Tensor) -> Tensor:
         return F.linear(self.extract_features(x), self.prototypes)
 
+    def head(self) -> tuple[Tensor, Tensor]:
+        """Returns the weight and bias of the member's linear head. The several heads of VAUE and CMCL are averaged."""
+        member = self.members[0]
+        trained = member.members[0] if isinstance(member, Soup) else member
+        heads = layers.linear_heads(trained)
+        if not heads:
+            raise UserError(f"T3A needs a linear head, and {type(trained).__name__} has none here.")
+        weight = torch.stack([head.weight for head in heads]).mean(0)
+        biases = [weight.new_zeros(len(weight)) if head.bias is None else head.bias for head in heads]
+        bias = torch.stack(biases).mean(0)
+        return weight.detach().cpu().double(), bias.detach().cpu().double()
+
+    def new_supports(self, limit: int | None) -> "Supports":
+        """Returns the supports as they are before the first image."""
+        return Supports(*self.head(), limit)
+
+    def classify_while_adapting(self, features: Tensor, scores: Tensor, limit: int | None) -> Tensor:
+        """Returns the class scores of a stream of images, given the member's features and scores for them."""
+        batch_size = self.hparams["t3a_batch_size"] or len(features)
+        return self.new_supports(limit).classify(features, scores, batch_size)
+
 
 class Supports:
-    """T3A's supports of each class: its row of the head, and the features of the images that the head gave to it.
+    """T3A's supports of each class: its row of the head, and the features of the images that the head assigned to it.
 
-    Of those it keeps the `limit` with the least entropy, or all. A class's prototype is their normalised sum.
+    Each class keeps the `limit` supports with the least entropy, or all. Its prototype is their normalised sum.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor, limit: int | None) -> None:
-        self._limit, self._sums = limit, F.normalize(weight, dim=1)
+        self._limit = limit
+        self._sums = F.normalize(weight, dim=1)
         self._vectors = list(self._sums.clone().split(1))
         self._entropies = list(_entropy(F.linear(weight, weight, bias)).split(1))
 
     @property
     def prototypes(self) -> Tensor:
+        """One unit vector for each class."""
         return F.normalize(self._sums, dim=1)
 
     def add(self, features: Tensor, scores: Tensor) -> None:
-        """Takes in some images, by their features and the head's scores."""
-        vectors, entropies, labels = F.normalize(features, dim=1), _entropy(scores), scores.argmax(1)
+        """Adds some images, given their features and the head's scores."""
+        vectors = F.normalize(features, dim=1)
+        labels = scores.argmax(1)
         if self._limit is None:
             self._sums.index_add_(0, labels, vectors)
             return
+        entropies = _entropy(scores)
         for label in labels.unique().tolist():
-            all_entropies = torch.cat([self._entropies[label], entropies[labels == label]])
-            kept = all_entropies.argsort(stable=True)[: self._limit]
-            self._entropies[label] = all_entropies[kept]
-            self._vectors[label] = torch.cat([self._vectors[label], vectors[labels == label]])[kept]
+            class_entropies = torch.cat([self._entropies[label], entropies[labels == label]])
+            class_vectors = torch.cat([self._vectors[label], vectors[labels == label]])
+            kept = class_entropies.argsort(stable=True)[: self._limit]
+            self._entropies[label] = class_entropies[kept]
+            self._vectors[label] = class_vectors[kept]
             self._sums[label] = self._vectors[label].sum(0)
 
     def classify(self, features: Tensor, scores: Tensor, batch_size: int) -> Tensor:
-        """Takes in one batch after another, and scores each against the prototypes as they then are."""
-        adapted = []
+        """Adds one batch after another, and returns each image's scores against the prototypes of that moment."""
+        adapted_scores = []
         for batch_features, batch_scores in zip(features.split(batch_size), scores.split(batch_size), strict=True):
             self.add(batch_features, batch_scores)
-            adapted.append(F.linear(batch_features, self.prototypes))
-        return torch.cat(adapted)
+            adapted_scores.append(F.linear(batch_features, self.prototypes))
+        return torch.cat(adapted_scores)
 
 
 def _entropy(scores: Tensor) -> Tensor:

@@ -1,58 +1,91 @@
 """The functions that use a trained model."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from domainbed_ext.api.old_keywords import (
-    _READING,
-    _READING_LABELS,
-    PathLike,
-    _normalized,
-    _path,
-    _plain,
-)
+from domainbed_ext.api.command import command
 from domainbed_ext.errors import UserError
+from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.runs import versions
+from domainbed_ext.utils import files
+from domainbed_ext.utils.options import OnCommandLine, options_of_class
 
 if TYPE_CHECKING:
-    from domainbed_ext.inference.evaluate import Scores
+    import pandas as pd
+
+    from domainbed_ext.inference.calibration import Calibration
+
+# Image files, folders, sheets and DataFrames, or else PIL images. One may be given without a list.
+Images = Annotated[Any, OnCommandLine(list[Path])]
+# One folder, sheet or DataFrame.
+LabelledImages = Annotated[Any, OnCommandLine(Path)]
+
+_ABOUT_LABELS = ("label_column", "domain_column", "group_column", "skip_unlabeled")
+_UNLABELLED_OPTIONS = [option for option in options_of_class(ScoringOptions) if option.name not in _ABOUT_LABELS]
 
 
-def evaluate(
-    model: PathLike | Sequence[PathLike],
+@command(_UNLABELLED_OPTIONS)
+def predict(
+    model: list[Path],
+    images: Images,
     *,
-    images: PathLike | None = None,
-    data_dir: PathLike | None = None,
-    coverage: float | Sequence[float] | None = None,
-    calibration: PathLike | None = None,
-    output: PathLike | None = None,
+    output: Path | None = None,
+    coverage: float | None = None,
+    calibration: Path | None = None,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Classifies images with a run's selected model, or with an ensemble of several.
+
+    Args:
+        model: Run folders or model files. In Python, also what `train` returns.
+        images: Image files, folders of them, or sheets that list them. In Python, also DataFrames or PIL images.
+        output: The CSV file to write.
+        coverage: Adds the column `abstain`, with the threshold that answers this share of the calibration's images.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
+
+    Returns:
+        A row for each image: its `path`, or the sheet's own columns, and then `class`, `probability` and
+        `uncertainty`.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> from PIL import Image
+        >>> answers = domainbed_ext.predict("runs/erm", [Image.linear_gradient("L"), Image.radial_gradient("L")])
+        >>> len(answers), list(answers.columns)
+        (2, ['class', 'probability', 'uncertainty'])
+    """
+    from domainbed_ext.inference.predict import predict_images  # imports torch
+
+    scoring_options = ScoringOptions(**options)
+    return predict_images(model, images, scoring_options, output=output, coverage=coverage, calibration=calibration)
+
+
+@command(ScoringOptions)
+def evaluate(
+    model: list[Path],
+    images: LabelledImages = None,
+    *,
+    data_dir: str | None = None,
+    coverage: list[float] | None = None,
+    calibration: Path | None = None,
+    output: Path | None = None,
     thumbnails: bool = True,
-    device: str | None = None,
-    skip_bad_files: bool = False,
-    plugins: Collection[str] = (),
-    **reading: Any,
-) -> Scores:
+    **options: Any,
+) -> dict[str, dict[str, Any]]:
     """Scores a run's selected model, or an ensemble of several, on labelled images.
 
     Args:
-        model: Run folders or model files.
-        images: A labelled folder or manifest. By default the run's own validation and test images.
+        model: Run folders or model files. In Python, also what `train` returns.
+        images: A sheet, or a folder of `<class>/<image>` or `<domain>/<class>/<image>`. In Python, also a DataFrame.
+            By default the run's own validation and test images are scored.
         data_dir: The run's data, if it has moved.
-        coverage: Shares of images to answer, for a calibrated model. By default 0.9 and 0.8.
-        calibration: A file from `calibrate --output`, in place of the model's own.
+        coverage: The shares of images that a calibrated model is to answer. By default they are 0.9 and 0.8.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
         output: A JSON file to write or, if its name ends in `.html`, a page.
-        thumbnails: Whether the page shows images.
-        device: By default a GPU if there is one.
-        skip_bad_files: Leave out files that are missing or broken.
-        plugins: Modules to import first.
-        **reading: How to read a manifest: `path_column`, `label_column`, `domain_column`, `encoding`, `image_root`
-            and `skip_unlabeled`.
+        thumbnails: The page shows the images of the most confident errors.
 
     Returns:
-        By domain: every metric, the confusions, and under `"errors"` the wrong answers, the most confident first.
+        For each domain: every metric, the confusions, and under `"errors"` the wrong answers, the most confident first.
 
     Examples:
         >>> import domainbed_ext
@@ -60,58 +93,76 @@ def evaluate(
         >>> 0 <= scores["photo (target)"]["accuracy"] <= 1
         True
     """
-    from domainbed_ext.inference import evaluate as scoring  # imports torch
-    from domainbed_ext.inference.reports import pages  # imports torch
+    _check_one_source_of_images(images, data_dir)
+    from domainbed_ext.inference.evaluate import evaluate_models  # imports torch
 
-    columns = _normalized(reading | {"plugins": plugins}, [*_READING, *_READING_LABELS, "plugins"])
-    runs = [Path(run) for run in ([model] if isinstance(model, str | os.PathLike) else model)]
-    shares = [coverage] if isinstance(coverage, int | float) else coverage
-    if images and data_dir:
-        raise UserError("`images` takes the place of the run's own data, so `data_dir` has no meaning beside it.")
-    found = scoring.evaluated(
-        runs,
-        _path(images),
-        _plain(data_dir),
-        device,
-        skip_bad_files,
-        shares,
-        columns,
-        _path(calibration),
-        _path(output),
+    scoring_options = ScoringOptions(**options)
+    evaluation = evaluate_models(
+        model, images, scoring_options, data_dir=data_dir, coverages=coverage, calibration=calibration, output=output
     )
-    if output and pages.is_page(Path(output)):
-        pages.write_evaluation(found, Path(output), thumbnails)
+    if output and _is_page(output):
+        from domainbed_ext.inference.reports.pages import evaluation_page  # imports Matplotlib
+
+        files.write_text(output, evaluation_page(evaluation, scoring_options, thumbnails))
     elif output:
-        scoring.write_json(found.scores, Path(output))
-    return found.scores
+        versions.SCORES.write_json(output, {"domains": evaluation.figures})
+    return evaluation.figures
 
 
-def inspect_site(
-    model: PathLike,
-    images: PathLike | Sequence[PathLike],
+@command(ScoringOptions)
+def calibrate(
+    model: Path,
+    images: LabelledImages = None,
     *,
-    output: PathLike | None = None,
-    calibration: PathLike | None = None,
-    save_calibration: PathLike | None = None,
+    data_dir: str | None = None,
+    output: Path | None = None,
+    **options: Any,
+) -> "Calibration":
+    """Fits a model's temperature and its thresholds for abstaining, and stores what `inspect_site` needs.
+
+    Args:
+        model: A run folder or a model file. In Python, also what `train` returns.
+        images: A sheet, or a folder of `<class>/<image>` or `<domain>/<class>/<image>`. In Python, also a DataFrame.
+            By default the run's source validation images are used.
+        data_dir: The run's data, if it has moved.
+        output: The JSON file to write. By default it goes beside the model, where the other commands find it.
+
+    Returns:
+        The calibration. It has the `temperature`, and `threshold(coverage)` gives the uncertainty above which the
+        model abstains.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> calibration = domainbed_ext.calibrate("runs/erm", output="runs/erm.json")
+        >>> calibration.threshold(0.5) <= calibration.threshold(0.9)
+        True
+    """
+    _check_one_source_of_images(images, data_dir)
+    from domainbed_ext.inference.calibrate import calibrate_model  # imports torch
+
+    return calibrate_model(model, images, ScoringOptions(**options), data_dir=data_dir, output=output)
+
+
+@command(_UNLABELLED_OPTIONS)
+def inspect_site(
+    model: Path,
+    images: Images,
+    *,
+    output: Path | None = None,
+    calibration: Path | None = None,
+    save_calibration: Path | None = None,
     thumbnails: bool = True,
-    device: str | None = None,
-    skip_bad_files: bool = False,
-    plugins: Collection[str] = (),
-    **reading: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Tells, without labels, how a new site's images differ from the sources' and how well the model may do there.
 
     Args:
-        model: A calibrated run's folder, or its model file.
-        images: Image files, folders of them, or manifests.
+        model: A calibrated run's folder or model file. In Python, also what `train` returns.
+        images: Image files, folders of them, or sheets that list them. In Python, also DataFrames or PIL images.
         output: A JSON file to write or, if its name ends in `.html`, a page.
-        calibration: A file from `calibrate --output`, in place of the model's own.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
         save_calibration: Where to write a calibration whose thresholds for abstaining are set on these images.
-        thumbnails: Whether the page shows images.
-        device: By default a GPU if there is one.
-        skip_bad_files: Leave out files that are missing or broken.
-        plugins: Modules to import first.
-        **reading: How to read a manifest: `path_column`, `encoding` and `image_root`.
+        thumbnails: The page shows the least familiar images.
 
     Returns:
         The report, with `shift_p_value`, `estimated_accuracy`, `class_shares`, `nearest_source` and `least_familiar`.
@@ -121,19 +172,57 @@ def inspect_site(
 
     Examples:
         >>> import domainbed_ext
-        >>> report = domainbed_ext.inspect_site("runs/erm", "new_site")  # doctest: +SKIP
-        >>> report["shift_p_value"], report["estimated_accuracy"]  # doctest: +SKIP
+        >>> from PIL import Image
+        >>> _ = domainbed_ext.calibrate("runs/erm", output="runs/erm.json")
+        >>> noise = [Image.effect_noise((32, 32), 80) for _ in range(20)]
+        >>> domainbed_ext.inspect_site("runs/erm", noise, calibration="runs/erm.json")["images"]
+        20
     """
-    from domainbed_ext.inference.reports import pages  # imports torch
-    from domainbed_ext.inference.site import new_site  # imports torch
+    from domainbed_ext.inference.inspect_site import inspect_images  # imports torch
 
-    columns = _normalized(reading | {"plugins": plugins}, [*_READING, "plugins"])
-    places = [Path(place) for place in ([images] if isinstance(images, str | os.PathLike) else images)]
-    found = new_site.inspect(
-        Path(model), places, device, skip_bad_files, columns, _path(calibration), _path(save_calibration), _path(output)
+    scoring_options = ScoringOptions(**options)
+    inspection = inspect_images(
+        model, images, scoring_options, calibration=calibration, save_calibration=save_calibration, output=output
     )
-    if output and pages.is_page(Path(output)):
-        pages.write_site(found, Path(output), thumbnails)
+    if output and _is_page(output):
+        from domainbed_ext.inference.reports.pages import site_page  # imports Matplotlib
+
+        files.write_text(output, site_page(inspection, scoring_options, thumbnails))
     elif output:
-        new_site.write_json(found.report, Path(output))
-    return found.report
+        versions.SITE_REPORT.write_json(output, inspection.report)
+    return inspection.report
+
+
+@command()
+def export(model: Path, output: Path, *, calibration: Path | None = None) -> Path:
+    """Writes a run's selected model as ONNX or as a `torch.export` program. Both load without this package.
+
+    Args:
+        model: A run folder or a model file. In Python, also what `train` returns.
+        output: The `.onnx` or `.pt2` file to write.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        UserError: If the model cannot be traced, or the file's outputs differ from the model's.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> domainbed_ext.export("runs/erm", "runs/erm.pt2").exists()
+        True
+    """
+    from domainbed_ext.inference.exports.export import export_model  # imports torch
+
+    export_model(model, output, calibration)
+    return output
+
+
+def _check_one_source_of_images(images: object, data_dir: str | None) -> None:
+    if images is not None and data_dir:
+        raise UserError("--images takes the place of the run's own data, so --data_dir has no meaning beside it.")
+
+
+def _is_page(output: Path) -> bool:
+    return output.suffix.lower() in (".html", ".htm")

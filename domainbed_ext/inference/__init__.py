@@ -1,1 +1,1 @@
-"""Using a trained model: loading, predicting, scoring and exporting."""
+"""Uses a trained model: loads it, scores images with it, calibrates it and exports it."""

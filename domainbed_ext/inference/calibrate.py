@@ -1,100 +1,139 @@
-"""`calibrate`: fits a model's calibration to labelled images that it did not train on."""
+"""The command `calibrate`: fits a model's calibration to labelled images that it did not train on."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from domainbed_ext.datasets.listing import Place, list_images
 from domainbed_ext.errors import UserError, counted
-from domainbed_ext.hparam import Hparams
-from domainbed_ext.inference import calibration, labelled, shift
+from domainbed_ext.inference import calibration, loading
 from domainbed_ext.inference.calibration import Calibration
-from domainbed_ext.inference.labelled import Scored
-from domainbed_ext.inference.model import files_of, load_tuned, model_path
+from domainbed_ext.inference.images import as_list, short_name
+from domainbed_ext.inference.model import TrainedModel, predict_from_scores
+from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.inference.shift import MIN_IMAGES
-from domainbed_ext.runs import metrics, outputs
+from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
+from domainbed_ext.inference.site import shift
+from domainbed_ext.runs import metrics, model_file, outputs
 from domainbed_ext.utils import log
 
-# With fewer, the temperature follows single images.
+# With fewer errors than this, single images move the temperature.
 _FEW_ERRORS = 10
 
 
-def calibrate(
-    run: Path,
-    images: Path | None = None,
-    data_dir: str | None = None,
-    device: str | None = None,
-    skip_bad: bool = False,
-    columns: Hparams | None = None,
-    output: Path | None = None,
+class _Samples(NamedTuple):
+    """The images that a calibration is fitted to, pooled over their domains."""
+
+    scores: np.ndarray
+    labels: np.ndarray
+    features: np.ndarray
+    domain_numbers: np.ndarray
+    domain_names: list[str]
+
+
+def calibrate_model(
+    run: Path, images: Place | None, options: ScoringOptions, *, data_dir: str | None, output: Path | None
 ) -> Calibration:
-    """On `images`, or else on the source domains' validation images. It goes to `output`, or else beside the model."""
-    file = model_path(run)
-    beside = calibration.path_of(file)
+    """Fits to `images`, or else to the run's source validation images. It writes `output`, or else beside the model."""
+    file = model_file.model_path(run)
+    default_output = calibration.default_calibration_path(file)
     if output is None and not os.access(file.parent, os.W_OK):
         raise UserError(f"The calibration is stored beside the model, and {file.parent} is read-only. Give --output.")
-    output = output or beside
-    is_own = output.parent.resolve() / output.name == beside.parent.resolve() / beside.name
-    outputs.check([output], [file, *filter(None, [images])], is_own)
-    (model,) = models = load_tuned([file], device, calibrated=False)
-    outputs.check([] if is_own else [output], files_of([run], models))
+    output = output or default_output
+    is_default = output.name == default_output.name and output.parent.resolve() == default_output.parent.resolve()
+    outputs.check([output], [file], is_default)
+    (model,) = loading.load_models([file], options.device, calibrated=False)
+    if not is_default:
+        outputs.check([output], loading.protected_files([run], [model]))
+
     if images is None:
-        splits = RunSplits(model, data_dir, takes_prefixes=True)
-        if splits.changed:
-            raise UserError(
-                "The run's validation images can no longer be told from its training images. Give --images."
-            )
-        outputs.check([output], splits.files(), is_own)
-        sources = [env for env in splits.domains() if env not in splits.targets]
-        domains = {splits.names[env]: labelled.score_split(model, splits, env, with_features=True) for env in sources}
+        name = "source validation"
+        splits = RunSplits(model, data_dir)
+        outputs.check([output], splits.input_files(), is_default)
+        samples = _source_validation_samples(splits)
     else:
-        domains = labelled.score_images(models, images, skip_bad, columns or {}, output, with_features=True)
-    labels, scores, features, domain_of = _not_trained_on(list(domains.values()))
-    if len(labels) < MIN_IMAGES and images is not None:
-        raise UserError(
-            f"{images} has {counted(len(labels), 'image')} to fit to, and a calibration needs {MIN_IMAGES} at least, "
-            "and better some hundreds. Nothing was written."
-        )
-    if len(labels) < MIN_IMAGES:
-        log.warn(f"The run has only {counted(len(labels), 'validation image')}, so this fit is a guess. Give --images.")
-    before = Scored(models, labels, [scores]).for_metrics
-    errors = int((~before.correct).sum())
-    temperature = calibration.fit_temperature(scores.numpy(), labels) if errors else 1.0
-    if not errors:
-        log.warn("The model makes no error on these images, so nothing bounds its confidence: the temperature stays 1.")
-    elif temperature in calibration.TEMPERATURES:
-        log.warn(f"The temperature is at its bound, {temperature:g}. Are the labels right, and is the model trained?")
-    elif errors < _FEW_ERRORS:
-        log.warn(f"The temperature rests on {counted(errors, 'error')}, so it is rough. More images would help.")
-    after = Scored(models, labels, [scores], [temperature])
-    probabilities = after.for_metrics.probabilities
-    fitted = Calibration(
-        calibration.digest(file),
-        temperature,
-        calibration.quantiles(after.prediction.uncertainty.numpy()),
-        len(labels),
-        "source validation" if images is None else images.resolve().name,
-        shift.reference_of(probabilities, labels, features, domain_of, list(domains)) if len(labels) > 1 else None,
-    )
-    calibration.save(fitted, file, output)
-    log.info(
-        f"Temperature {temperature:.3f}, from {counted(len(labels), 'image')} of {fitted.fitted_on}. On those, the "
-        f"calibration error goes from {metrics.calibration_error(before):.1%} to "
-        f"{metrics.calibration_error(after.for_metrics):.1%}.\nWrote {output}"
-        + ("" if is_own else ". Give it to predict, evaluate or export as --calibration.")
-    )
+        listing = list_images(images, options, class_names=model.class_names, trained=model.hparams)
+        name = short_name(as_list(images))
+        outputs.check([output], listing.index.files(), is_default)
+        samples = _pool_unseen(score_index([model], listing.index, options, with_features=True))
+        if len(samples.labels) < shift.MIN_IMAGES:
+            raise UserError(
+                f"{listing.name} has {counted(len(samples.labels), 'image')} to fit to. A calibration needs at least "
+                f"{shift.MIN_IMAGES}, and some hundreds are better. Nothing was written."
+            )
+
+    fitted = _fit(model, model_file.digest(file), samples, name)
+    calibration.write_calibration(fitted, output)
+    advice = "" if is_default else ". Give it to predict, evaluate or export as --calibration."
+    log.info(f"Wrote {output}{advice}")
     return fitted
 
 
-def _not_trained_on(domains: Sequence[Scored]) -> tuple[np.ndarray, torch.Tensor, np.ndarray, np.ndarray]:
-    """Their labels, scores, features and domains' numbers. A model is too sure of the images that trained it."""
-    trained = np.concatenate([d.seen["trained"] if d.seen else np.zeros(len(d.labels), bool) for d in domains])
-    if trained.any():
-        log.warn(f"{trained.sum():,} of the {counted(len(trained), 'image')} trained the model, and are left out.")
-    labels, scores = np.concatenate([d.labels for d in domains]), torch.cat([d.scores[0] for d in domains])
-    features = np.concatenate([d.features for d in domains if d.features is not None])
-    domain_of = np.repeat(np.arange(len(domains)), [len(d.labels) for d in domains])
-    return labels[~trained], scores[torch.from_numpy(~trained)], features[~trained], domain_of[~trained]
+def _source_validation_samples(splits: RunSplits) -> _Samples:
+    if splits.data_has_changed:
+        raise UserError("The run's validation images can no longer be told from its training images. Give --images.")
+    sources = [env for env in splits.envs() if env not in splits.targets]
+    samples = _pool_unseen({splits.names[env]: score_split(splits, env, with_features=True) for env in sources})
+    if len(samples.labels) < shift.MIN_IMAGES:
+        count = counted(len(samples.labels), "validation image")
+        log.warn(f"The run has only {count}, so this fit is a guess. Give --images.")
+    return samples
+
+
+def _pool_unseen(domains: dict[str, ScoredDomain]) -> _Samples:
+    """Pools the domains' images, except those that trained the model or whose group did. It is too sure of those."""
+    scored = list(domains.values())
+    sizes = [len(domain.labels) for domain in scored]
+    keep = np.ones(sum(sizes), bool)
+    overlaps = [domain.overlap for domain in scored if domain.overlap is not None]
+    if overlaps:
+        trained = np.concatenate([overlap.trained for overlap in overlaps])
+        group_trained = np.concatenate([overlap.group_trained for overlap in overlaps])
+        total = counted(len(keep), "image")
+        if trained.any():
+            log.warn(f"{trained.sum():,} of the {total} trained the model, and are left out.")
+        if group_trained.any():
+            log.warn(f"{group_trained.sum():,} of the {total} are of groups that trained the model, and are left out.")
+        keep = ~(trained | group_trained)
+    return _Samples(
+        scores=np.concatenate([domain.scores[0].numpy() for domain in scored])[keep],
+        labels=np.concatenate([domain.labels for domain in scored])[keep],
+        features=np.concatenate([domain.features for domain in scored if len(domain.labels)])[keep],
+        domain_numbers=np.repeat(np.arange(len(scored)), sizes)[keep],
+        domain_names=list(domains),
+    )
+
+
+def _fit(model: TrainedModel, model_digest: str, samples: _Samples, name: str) -> Calibration:
+    """Returns the calibration for the samples, and logs what it gains on them."""
+    scores = torch.from_numpy(samples.scores)
+    before = metrics.Predictions(samples.labels, scores.softmax(1).numpy())
+    temperature = _choose_temperature(samples, errors=int((~before.correct).sum()))
+    probabilities, uncertainty = predict_from_scores([model], [scores], [temperature])
+    after = metrics.Predictions(samples.labels, probabilities.numpy())
+    count = len(samples.labels)
+    log.info(
+        f"The temperature is {temperature:.3f}, from {counted(count, 'image')} of {name}. On those, the calibration "
+        f"error goes from {metrics.calibration_error(before):.1%} to {metrics.calibration_error(after):.1%}."
+    )
+    reference = None
+    if count > 1:
+        reference = shift.make_reference(after, samples.features, samples.domain_numbers, samples.domain_names)
+    quantiles = calibration.uncertainty_quantiles(uncertainty.numpy())
+    return Calibration(model_digest, temperature, quantiles, count, name, reference, thresholds_from=None)
+
+
+def _choose_temperature(samples: _Samples, errors: int) -> float:
+    """Returns the fitted temperature, and warns if the samples cannot support it."""
+    if not errors:
+        log.warn("The model makes no error on these images, so nothing bounds its confidence: the temperature stays 1.")
+        return 1.0
+    temperature = calibration.fit_temperature(samples.scores, samples.labels)
+    if temperature in calibration.TEMPERATURE_BOUNDS:
+        log.warn(f"The temperature is at its bound, {temperature:g}. Are the labels right, and is the model trained?")
+    elif errors < _FEW_ERRORS:
+        log.warn(f"The temperature rests on {counted(errors, 'error')}, so it is rough. More images would help.")
+    return temperature

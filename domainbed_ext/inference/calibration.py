@@ -1,90 +1,115 @@
-"""A model's temperature and its thresholds for abstaining: the mathematics, and the file beside the model."""
+"""A model's temperature and its thresholds for abstaining: how they are fitted, and the file that stores them."""
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from scipy import optimize, special
 
 from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.inference.shift import Reference
+from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.model_file import digest
 from domainbed_ext.runs.outputs import CALIBRATION_SUFFIX
 
-TEMPERATURES = (0.01, 100.0)
+TEMPERATURE_BOUNDS = (0.01, 100.0)
+# The coverages that are reported unless the user asks for others.
+USUAL_COVERAGES = (0.9, 0.8)
 _COVERAGE_STEPS = 1000
 
 
 class Calibration(msgspec.Struct, frozen=True):
+    """What `calibrate` fits to one model.
+
+    Attributes:
+        model_sha256: The digest of the model's file.
+        temperature: The probabilities are softmax(scores / temperature).
+        quantiles: The quantiles of the images' uncertainty, at 0%, 0.1% and so on up to 100%.
+        images: The number of images that it was fitted on.
+        fitted_on: The name of those images.
+        reference: What `inspect_site` compares a new site with, if there is one.
+        thresholds_from: The name of the unlabelled images that the quantiles come from, if `inspect_site` set them.
+    """
+
     model_sha256: str
     temperature: Annotated[float, msgspec.Meta(gt=0)]
-    # Of the calibration images' uncertainty, at 0, 0.1, ... 100%.
     quantiles: Annotated[list[float], msgspec.Meta(min_length=_COVERAGE_STEPS + 1, max_length=_COVERAGE_STEPS + 1)]
     images: int
     fitted_on: str
-    reference: Reference | None = None
-    # The unlabelled images that the quantiles are of, if not those that it was fitted on.
-    thresholds_from: str | None = None
+    reference: Reference | None
+    thresholds_from: str | None
 
     def threshold(self, coverage: float) -> float:
-        """Images that are more uncertain get no answer. At a coverage of 1 all get one."""
-        check_coverage(coverage)
-        return math.inf if coverage == 1 else self.quantiles[answered(coverage, _COVERAGE_STEPS)]
+        """Returns the uncertainty above which an image gets no answer. At a coverage of 1, every image gets one."""
+        if not 0 < coverage <= 1:
+            raise UserError(f"--coverage is a share above 0 and at most 1, such as 0.8, not {coverage:g}.")
+        if coverage == 1:
+            return math.inf
+        return self.quantiles[count_for_coverage(coverage, _COVERAGE_STEPS)]
+
+    def __repr__(self) -> str:
+        return f"Calibration(temperature={self.temperature:.3f}, images={self.images}, fitted_on={self.fitted_on!r})"
 
 
-def check_coverage(coverage: float) -> None:
-    if not 0 < coverage <= 1:
-        raise UserError(f"--coverage is a share above 0 and at most 1, such as 0.8, not {coverage:g}.")
+def count_for_coverage(coverage: float, total: int) -> int:
+    """Returns the fewest items that make up at least this share of the total."""
+    return max(1, math.ceil(round(coverage * total, 6)))
 
 
-def answered(coverage: float, images: int) -> int:
-    """The fewest images that are at least this share."""
-    return max(1, math.ceil(round(coverage * images, 6)))
-
-
-def quantiles(uncertainty: np.ndarray) -> list[float]:
-    """Each lies midway between two images, so that rounding moves neither across it."""
+def uncertainty_quantiles(uncertainty: np.ndarray) -> list[float]:
+    """Returns a threshold for each coverage. Each lies midway between two images, so that rounding moves neither."""
     ordered = np.sort(uncertainty)
-    cuts = (ordered + np.append(ordered[1:], ordered[-1])) / 2
-    return cuts[[answered(step / _COVERAGE_STEPS, len(cuts)) - 1 for step in range(_COVERAGE_STEPS + 1)]].tolist()
+    midpoints = (ordered + np.append(ordered[1:], ordered[-1])) / 2
+    coverages = [step / _COVERAGE_STEPS for step in range(_COVERAGE_STEPS + 1)]
+    return [float(midpoints[count_for_coverage(coverage, len(ordered)) - 1]) for coverage in coverages]
 
 
 def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> float:
-    """The T within TEMPERATURES under which softmax(scores / T) gives the labels the greatest likelihood."""
+    """Returns the T within `TEMPERATURE_BOUNDS` at which softmax(scores / T) makes the labels most likely."""
     margins = scores - scores[np.arange(len(labels)), labels, None]
 
-    def slope(inverse: float) -> float:
-        """Of the mean negative log-likelihood, which is convex in 1 / T."""
-        return float((special.softmax(inverse * margins, axis=1) * margins).sum(1).mean())
+    def slope(inverse_temperature: float) -> float:
+        """Returns the derivative of the mean negative log-likelihood, which is convex in 1 / T."""
+        return float((special.softmax(inverse_temperature * margins, axis=1) * margins).sum(1).mean())
 
-    least, greatest = TEMPERATURES
-    if slope(1 / greatest) >= 0:
-        return greatest
-    return least if slope(1 / least) <= 0 else 1 / optimize.brentq(slope, 1 / greatest, 1 / least, xtol=1e-12)
+    lowest, highest = TEMPERATURE_BOUNDS
+    if slope(1 / highest) >= 0:
+        return highest
+    if slope(1 / lowest) <= 0:
+        return lowest
+    return 1 / optimize.brentq(slope, 1 / highest, 1 / lowest, xtol=1e-12)
 
 
-def path_of(model_file: Path) -> Path:
+def default_calibration_path(model_file: Path) -> Path:
+    """Returns the path of the calibration beside a model."""
     return model_file.with_suffix(CALIBRATION_SUFFIX)
 
 
-def save(calibration: Calibration, model_file: Path, path: Path | None = None) -> None:
-    versions.CALIBRATION.write_json(path or path_of(model_file), msgspec.to_builtins(calibration))
+def write_calibration(calibration: Calibration, path: Path) -> None:
+    """Writes a calibration as JSON."""
+    versions.CALIBRATION.write_json(path, msgspec.to_builtins(calibration))
 
 
-def load(model_file: Path, path: Path | None = None) -> Calibration | None:
-    """From `path`, or else from beside the model, where there may be none."""
-    if path and not path.is_file():
+def read_calibration(model_file: Path, path: Path | None = None) -> Calibration | None:
+    """Returns the calibration at `path`. Without a path it returns the one beside the model, or None."""
+    if path is None:
+        path = default_calibration_path(model_file)
+        if not path.exists():
+            return None
+    elif not path.is_file():
         raise UserError(f"There is no calibration at {path}. calibrate --output writes one.")
-    path, remedy = path or path_of(model_file), "Run calibrate again, or delete it."
-    if not path.exists():
-        return None
+    remedy = "Run calibrate again, or delete it."
     try:
-        calibration = msgspec.convert(versions.CALIBRATION.read_json(path), Calibration)
+        calibration = msgspec.convert(_migrate(versions.CALIBRATION.read_json(path)), Calibration)
     except (Damaged, msgspec.ValidationError):
         raise Damaged(f"{path} is cut off or damaged, or is no calibration. {remedy}") from None
     if calibration.model_sha256 != digest(model_file):
         raise UserError(f"{path} was fitted to another model than {model_file.name} is now. {remedy}")
     return calibration
+
+
+def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored calibration in the current format. Format 1 has nothing about new sites."""
+    return {"reference": None, "thresholds_from": None} | stored

@@ -1,7 +1,7 @@
-"""A saved run as an `nn.Module`."""
+"""A saved run as an `nn.Module`, and the step from class scores to probabilities and uncertainty."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,21 +10,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from domainbed_ext.algorithms.derived import ensemble_scores
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets.images import decoding
 from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
-from domainbed_ext.inference import calibration as calibrations
-from domainbed_ext.inference.calibration import Calibration
-from domainbed_ext.runs import versions
+from domainbed_ext.inference.calibration import Calibration, read_calibration
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.model_file import model_path
 from domainbed_ext.training.checkpoint import torch_files
-from domainbed_ext.training.speed import configs, devices, optimize
 
 
 class Prediction(NamedTuple):
-    """In float64, so that small uncertainties keep their digits."""
+    """Each image's probabilities and uncertainty. They are in float64, so that small values keep their digits."""
 
     probabilities: Tensor
     uncertainty: Tensor
@@ -53,22 +51,21 @@ class TrainedModel(nn.Module):
     def __init__(self, saved: dict[str, Any], calibration: Calibration | None = None) -> None:
         super().__init__()
         self.calibration = calibration
-        self.header = RunHeader.from_fields(saved | {"hparams": saved["model_hparams"]}, "The model")
-        self.args = self.header.args
-        self.hparams: dict[str, Any] = saved["model_hparams"]
-        self.info: dict[str, Any] = saved["run"]
+        self.header = RunHeader.of_model(saved)
+        self.args, self.info = self.header.args, self.header.info
+        self.hparams: dict[str, Any] = self.header.hparams
         self.class_names: list[str] = saved["class_names"]
         self.input_shape = tuple(saved["model_input_shape"])
         self.step: int = saved["step"]
-        # As `overlap.seen_images` gives them. Earlier releases did not store them.
-        self.seen_images = {use: digests.numpy() for use, digests in saved.get("seen_images", {}).items()}
+        # The digests of the files that it "trained" and "validated" on, or nothing if the file does not list them.
+        self.seen_images = {use: digests.numpy().view(np.uint64) for use, digests in saved["seen_images"].items()}
         self.algorithm = torch_files.algorithm_of(saved)
         self.precision = "fp32"
+        # A model that was trained on tensors, and not on image files, has no preprocessing.
         self.preprocessor = None
         if "pixel_mean" in self.hparams:
-            self.preprocessor = Preprocessor(
-                self.input_shape[-1], self.hparams["pixel_mean"], self.hparams["pixel_std"]
-            )
+            mean, std = self.hparams["pixel_mean"], self.hparams["pixel_std"]
+            self.preprocessor = Preprocessor(self.input_shape[-1], mean, std)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -115,22 +112,21 @@ class TrainedModel(nn.Module):
             Floats in [0, 1], of shape (len(paths), *input_shape), on the model's device.
         """
         self.check_reads_files()
+        resized = []
         with decoding.truncated_files(allowed=True):
-            resized = [
-                decoding.open_rgb(Path(p), self.hparams.get("pixel_range")).resize(
-                    self.input_shape[1:], Image.Resampling.BILINEAR
-                )
-                for p in paths
-            ]
+            for path in paths:
+                image = decoding.open_rgb(Path(path), self.hparams["pixel_range"])
+                resized.append(image.resize(self.input_shape[1:], Image.Resampling.BILINEAR))
         return to_unit_range(torch.from_numpy(np.array(resized)).to(self.device))
 
     def check_reads_files(self) -> None:
         """Raises UserError if the model was trained on tensors, and so has no way to read image files."""
         if self.preprocessor is None:
             raise UserError(
-                f"This model was trained on {self.args.dataset}, which has no image files to take as a pattern."
+                f"This model was trained on {self.args.dataset}, which has no image files, so it cannot read any."
             )
 
+    @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
         """Classifies images, with the calibration if there is one.
 
@@ -144,13 +140,16 @@ class TrainedModel(nn.Module):
         Raises:
             UserError: If the images are far outside [0, 1], or the scores are not finite.
         """
-        # The slack is for a resizing filter's overshoot.
-        if self.preprocessor is not None and images.dtype != torch.uint8 and (images.sub(0.5).abs() > 1).any():
+        expects_unit_range = self.preprocessor is not None and images.dtype != torch.uint8
+        # The margin allows for a resizing filter's overshoot.
+        if expects_unit_range and ((images < -0.5) | (images > 1.5)).any():
             raise UserError(
                 f"The images' values run from {images.min():g} to {images.max():g}. The model takes uint8, or "
                 "floats in [0, 1], and normalises them itself."
             )
-        return predict_together([self], [images])
+        scores = self(images)
+        check_finite(scores)
+        return predict_from_scores([self], [precise(scores)])
 
     def features(self, images: Tensor) -> Tensor:
         """Computes the features that the classifier reads. They are the averaged model's, where there is one.
@@ -164,48 +163,39 @@ class TrainedModel(nn.Module):
         return self.algorithm.extract_features(self.normalize(images))
 
 
-@torch.no_grad()
-def predict_together(models: Sequence[TrainedModel], inputs: Sequence[Tensor]) -> Prediction:
-    """An ensemble: the mean of the probabilities, and of the uncertainty masses if every model has one."""
-    return combine(models, [precise(finite(model(images))) for model, images in zip(models, inputs, strict=True)])
-
-
-def finite(scores: Tensor) -> Tensor:
-    """Or every image would pass for one of the first class."""
+def check_finite(scores: Tensor) -> None:
+    """Raises if a score is NaN or infinite. Otherwise every image would be assigned to the first class."""
     if not scores.isfinite().all():
         raise UserError(
             "The model's scores are not all finite numbers. Its file is damaged, or its run diverged. Copy it again, "
             "or train it again into a new folder."
         )
-    return scores
 
 
-def combine(
+def predict_from_scores(
     models: Sequence[TrainedModel], scores: Sequence[Tensor], temperatures: Sequence[float] | None = None
 ) -> Prediction:
-    """From each model's class scores, in float64. The temperatures are by default the models' own."""
-    temperatures = temperatures or [model.temperature for model in models]
-    probabilities = torch.stack([(s / t).softmax(1) for s, t in zip(scores, temperatures, strict=True)]).mean(0)
-    masses = [
-        mass
-        for m, score in zip(models, scores, strict=True)
-        if (mass := m.algorithm.uncertainty_mass(score)) is not None
-    ]
+    """Returns the prediction of one model, or of an ensemble, from each model's class scores.
+
+    The uncertainty is the mean uncertainty mass if every model has one, and otherwise one minus the top probability.
+    The temperatures are by default those of the models' calibrations.
+    """
+    if temperatures is None:
+        temperatures = [model.temperature for model in models]
+    scaled = [model_scores / temperature for model_scores, temperature in zip(scores, temperatures, strict=True)]
+    combined = scaled[0] if len(models) == 1 else ensemble_scores(scaled)
+    probabilities = combined.softmax(1)
+
+    masses = []
+    for model, model_scores in zip(models, scores, strict=True):
+        mass = model.algorithm.uncertainty_mass(model_scores)
+        if mass is not None:
+            masses.append(mass)
     if len(masses) == len(models):
         return Prediction(probabilities, torch.stack(masses).mean(0))
-    # The sum of the others, since 1 - p rounds to 0 for a confident model.
-    return Prediction(probabilities, probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0).sum(1))
-
-
-def thresholds(models: Sequence[TrainedModel], coverages: Sequence[float]) -> dict[float, float]:
-    """For each coverage, the greatest uncertainty that still gets an answer."""
-    if not coverages:
-        return {}
-    if len(models) > 1:
-        raise UserError("--coverage takes one model: an ensemble's uncertainty is not that of any of its members.")
-    if models[0].calibration is None:
-        raise UserError("--coverage needs a calibrated model. First run: domainbed-ext calibrate --model RUN")
-    return {coverage: models[0].calibration.threshold(coverage) for coverage in coverages}
+    # The other classes are summed, because 1 - p rounds to 0 for a confident model.
+    other_classes = probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0)
+    return Prediction(probabilities, other_classes.sum(1))
 
 
 def load(
@@ -219,44 +209,15 @@ def load(
     Args:
         run: A run's folder, or a model file.
         device: Where to put the model, such as "cuda".
-        calibrated: Whether to use the calibration that lies beside the model, if there is one.
-        calibration: A file from `calibrate --output`, to use in place of that.
+        calibrated: Whether to load a calibration.
+        calibration: A file from `calibrate --output`, in place of the one beside the model.
 
     Returns:
         The model, in evaluation mode.
     """
-    path = model_path(Path(run))
-    saved = torch_files.load(path, versions.MODEL)
-    fitted = calibrations.load(path, Path(calibration) if calibration else None) if calibrated or calibration else None
+    model_file = model_path(Path(run))
+    saved = torch_files.load_model(model_file)
+    fitted = None
+    if calibrated:
+        fitted = read_calibration(model_file, Path(calibration) if calibration else None)
     return TrainedModel(saved, fitted).to(device)
-
-
-def load_tuned(
-    runs: Sequence[Path],
-    device_name: str | None,
-    as_trained: bool = False,
-    calibrated: bool = True,
-    calibration: Path | None = None,
-) -> list[TrainedModel]:
-    """Models with the same classes, set up to be fast. With `as_trained`, in the precision that scored their run."""
-    device = devices.choose(device_name)
-    if calibration and len(runs) > 1:
-        raise UserError("--calibration takes one model. An ensemble's members use the calibrations beside them.")
-    models = [load(run, str(device), calibrated, calibration) for run in runs]
-    for run, model in zip(runs, models, strict=True):
-        if model.class_names != models[0].class_names:
-            raise UserError(f"{runs[0]} and {run} have different classes, so they cannot be used together.")
-        trained_in = (model.info.get("speed") or model.info)["precision"]
-        repeats = as_trained and trained_in in (*devices.native_precisions(device), model.hparams["precision"])
-        path = configs.SpeedPath(trained_in if repeats else "fp32", fold_bn=device.type == "cpu")
-        optimize.apply(model.algorithm, path, device)
-        model.precision = path.precision
-    return models
-
-
-def files_of(runs: Sequence[Path], models: Sequence[TrainedModel], calibration: Path | None = None) -> Iterator[Path]:
-    """What no output may replace: the runs, their calibrations, and the sheets and weights that trained them."""
-    for run, model in zip(runs, models, strict=True):
-        yield from (run, model_path(run).parent, calibrations.path_of(model_path(run)))
-        yield from (Path(path).expanduser() for path in (model.args.data_dir, model.hparams.get("weights")) if path)
-    yield from filter(None, [calibration])

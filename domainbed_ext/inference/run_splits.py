@@ -1,13 +1,12 @@
 """The images that a run was validated and tested on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.loader.augment import to_unit_range
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, list_domains
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
@@ -19,77 +18,97 @@ from domainbed_ext.utils.log import warn
 from domainbed_ext.utils.text import visible
 
 
-def dataset_of(model: TrainedModel, args: TrainArgs) -> tuple[MultipleDomainDataset, list[Split]]:
-    """What training accepted is not judged again."""
+def load_run_data(model: TrainedModel, args: TrainArgs) -> tuple[MultipleDomainDataset, list[Split]]:
+    """Returns a run's dataset and splits. Checks that the data has passed in training are not made again."""
     return setup.load_dataset(args, model.hparams | {"allow_constant_images": True, "labels_are_classes": True})
 
 
-def of_ensemble(models: Sequence[TrainedModel], data_dir: str | None) -> list["RunSplits"]:
-    """Each member's splits, which must hold the same images."""
-    found = [RunSplits(model, data_dir, takes_prefixes=True) for model in models]
-    first = models[0]
-    for model, splits in zip(models[1:], found[1:], strict=True):
-        same_images = model.header.identity.data.same(first.header.identity.data) and (
-            splits.index is not None or model.args.seed == first.args.seed  # which may have made them
-        )
-        if not same_images or splits.names != found[0].names:
-            reason = "they were trained on different data"
-        elif set(splits.targets) != set(found[0].targets):
-            reason = "they have different targets, so one trained on the other's"
-        elif not all(np.array_equal(splits.positions(e), found[0].positions(e)) for e in range(len(splits.names))):
-            reason = "their splits differ, as those of two trials do, so each trained on the other's validation images"
-        else:
-            continue
-        raise UserError(f"This ensemble needs --images: {reason}.")
-    return found
-
-
 class RunSplits:
-    """Each source domain's validation images, and each target's test images.
+    """Each source domain's validation images, and each target's test images, in the batches that training scores.
 
-    With `takes_prefixes`, batches hold the frozen blocks' output if the feature cache has it all.
-    `network` takes either.
+    Attributes:
+        model: The run's model.
+        names: The name of each domain.
+        targets: The numbers of the target domains.
+        data_has_changed: Whether the images differ from the run's, so that the splits differ too.
     """
 
-    def __init__(self, model: TrainedModel, data_dir: str | None, takes_prefixes: bool = False) -> None:
+    def __init__(self, model: TrainedModel, data_dir: str | None = None) -> None:
         args = replace(model.args, data_dir=data_dir or model.args.data_dir)
-        dataset, splits = dataset_of(model, args)
-        self.index = dataset.index if isinstance(dataset, ImageDataset) else None
-        self._data = RunData(dataset, splits, model.hparams, model.device)
-        self._batch_size = optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device)
-        if model.preprocessor is not None:  # the model normalises for itself
-            self._data.prepare = lambda pixels, draws: to_unit_range(pixels)
-        self.names = dataset.configured(model.hparams).domain_names(args.data_dir)
+        dataset, splits = load_run_data(model, args)
+        self.model = model
+        self.names = list(list_domains(args.dataset, args.data_dir, model.hparams).names)
         self.targets = args.test_envs
-        same_domains = list(map(visible, self.names)) == list(map(visible, model.info["domains"]))
+        same_domains = list(map(visible, self.names)) == list(map(visible, model.info.domains))
         if dataset.class_names != model.class_names or not same_domains:
             raise UserError(f"The data in {args.data_dir} has other domains or classes than the run was trained with.")
-        self.changed = not fingerprints.data_of(args, dataset).same(model.header.identity.data)
-        if self.changed:
-            warn("The images differ from those of the run, so the splits differ too, and may hold training images.")
-        self.network: Callable[[Tensor], Tensor] = model
-        cached = takes_prefixes and model.info.get("cached_prefix")
-        if cached and feature_cache.serve_if_kept(model.algorithm, self._data, model.info["backbone"], model.precision):
-            self.network = model.algorithm.predict
 
-    def files(self) -> Iterator[str]:
-        return self.index.files() if self.index else iter(())
+        self._index = dataset.index if isinstance(dataset, ImageDataset) else None
+        self._data = RunData(dataset, splits, model.hparams, model.device)
+        self._batch_size = optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device)
+        self.data_has_changed = not fingerprints.data_of(args, dataset).same(model.header.identity.data)
+        if self.data_has_changed:
+            warn("The images differ from those of the run, so the splits differ too, and may hold training images.")
+        if model.info.cached_prefix:
+            feature_cache.serve_if_kept(model.algorithm, self._data, model.info.backbone, model.precision)
+
+    def envs(self) -> list[int]:
+        """Returns the numbers of the domains that have images to score."""
+        return [env for env in range(len(self.names)) if len(self.positions(env))]
+
+    def title(self, env: int) -> str:
+        """Returns a domain's name with its role in the run."""
+        role = "target" if env in self.targets else "source validation"
+        return f"{self.names[env]} ({role})"
 
     def positions(self, env: int) -> np.ndarray:
+        """Returns the positions in a domain of the images to score."""
         split = self._data.splits[env]
         return split.inner if env in self.targets else split.out
 
     def paths(self, env: int) -> list[str]:
-        """Of the split's images. Data without files has their numbers."""
+        """Returns the files of the images to score. Data without files has the images' numbers instead."""
         positions = self.positions(env).tolist()
-        return [str(self.index.domains[env].file(at)) if self.index else f"{self.names[env]} #{at}" for at in positions]
+        if self._index is None:
+            return [f"{self.names[env]} #{position}" for position in positions]
+        return [str(self._index.domains[env].file(position)) for position in positions]
 
-    def label(self, env: int) -> str:
-        return f"{self.names[env]} ({'target' if env in self.targets else 'source validation'})"
-
-    def domains(self) -> list[int]:
-        return [env for env in range(len(self.names)) if len(self.positions(env))]
+    def groups(self, env: int) -> np.ndarray | None:
+        """Returns the group of each image to score, if the data has groups."""
+        groups = self._index.domains[env].groups if self._index else None
+        return None if groups is None else groups[self.positions(env)]
 
     def batches(self, env: int, limit: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """The splits are shuffled, so the first `limit` images are a random sample."""
+        """Yields the algorithm's inputs and the labels. A split is shuffled, so its first `limit` images are a sample.
+
+        The inputs are normalised images, or the frozen blocks' features if the cache has them all.
+        """
         return self._data.evaluation_batches(env, self.positions(env)[:limit], self._batch_size)
+
+    def input_files(self) -> Iterator[str]:
+        """Yields the images and sheets of the run's data."""
+        if self._index is not None:
+            yield from self._index.files()
+
+    def check_same_images(self, other: "RunSplits") -> None:
+        """Raises unless another member of an ensemble is scored on the same images."""
+        same_data = self.model.header.identity.data.same(other.model.header.identity.data)
+        if self._index is None and self.model.args.seed != other.model.args.seed:
+            same_data = False  # data without files may be drawn from the seed
+        if not same_data or self.names != other.names:
+            reason = "they were trained on different data"
+        elif set(self.targets) != set(other.targets):
+            reason = "they have different targets, so one trained on the other's"
+        elif not all(np.array_equal(self.positions(env), other.positions(env)) for env in range(len(self.names))):
+            reason = "their splits differ, as those of two trials do, so each trained on the other's validation images"
+        else:
+            return
+        raise UserError(f"This ensemble needs --images: {reason}.")
+
+
+def splits_of_ensemble(models: Sequence[TrainedModel], data_dir: str | None) -> list[RunSplits]:
+    """Returns each model's splits, and raises unless they hold the same images."""
+    first, *others = [RunSplits(model, data_dir) for model in models]
+    for other in others:
+        first.check_same_images(other)
+    return [first, *others]

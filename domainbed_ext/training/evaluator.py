@@ -1,20 +1,18 @@
-"""The one evaluator: from batches to predictions, which the metrics then read."""
+"""Scores a run's splits at a checkpoint, and turns the scores into the metrics of its record."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from tqdm import tqdm
 
 from domainbed_ext.algorithms import BatchedAlgorithm
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.metrics import Predictions
 from domainbed_ext.runs.records import IN, OUT, UNLABELED, Record, answers_key, pack_answers, score_key
-from domainbed_ext.training.checkpoint.snapshot import Snapshot
+from domainbed_ext.training.scorer import Output, Scored, Scorer
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.utils.progress import progress
@@ -23,7 +21,7 @@ _CACHED_BATCH_SIZE = 32
 
 
 class Pass(NamedTuple):
-    """One split through one of the algorithm's two models."""
+    """One split of one domain, scored by the weights that predict or, if `online`, by those that are being trained."""
 
     env: int
     positions: np.ndarray
@@ -33,81 +31,95 @@ class Pass(NamedTuple):
     online: bool = False
 
 
-@torch.no_grad()
-def gather(
-    predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]], bar: tqdm
-) -> tuple[Tensor, Tensor]:
-    """All class scores, in float64, and labels, on the host. The device is waited for once, at the end."""
-    scores, labels = [], []
-    for x, y in batches:
-        scores.append(predict(x))
-        labels.append(y)
-        bar.update(len(y))
-    if not scores:
-        return torch.empty(0, 0), torch.empty(0)
-    return torch.cat(scores).cpu().double(), torch.cat(labels).cpu()
-
-
-def passes(parts: RunContext) -> list[Pass]:
-    """What a checkpoint scores."""
-    algorithm, splits = parts.algorithm, parts.data.splits
-    found = []
+def passes(run: RunContext) -> list[Pass]:
+    """Returns the passes that a checkpoint scores."""
+    splits = run.data.splits
+    result = []
     for env, split in enumerate(splits):
-        if parts.header.hparams["score_train_splits"] or env not in parts.sources:
-            found.append(Pass(env, split.inner, IN, env))
-        found.append(Pass(env, split.out, OUT, env))
-        if algorithm.averages_weights and env in parts.sources:
-            found.append(Pass(env, split.out, OUT, env, online=True))
-    # DomainBed numbers these by their place among the targets.
-    with_unlabeled = [env for env, split in enumerate(splits) if len(split.unlabeled)]
-    return found + [Pass(env, splits[env].unlabeled, UNLABELED, place) for place, env in enumerate(with_unlabeled)]
+        is_source = env in run.sources
+        if run.header.hparams["score_train_splits"] or not is_source:
+            result.append(Pass(env, split.inner, IN, env))
+        result.append(Pass(env, split.out, OUT, env))
+        if run.algorithm.averages_weights and is_source:
+            result.append(Pass(env, split.out, OUT, env, online=True))
+    # DomainBed numbers the unlabeled splits by their place among the targets.
+    envs_with_unlabeled = [env for env, split in enumerate(splits) if len(split.unlabeled)]
+    for number, env in enumerate(envs_with_unlabeled):
+        result.append(Pass(env, splits[env].unlabeled, UNLABELED, number))
+    return result
 
 
-def batch_size(parts: RunContext) -> int:
-    size = optimize.evaluation_batch_size(parts.algorithm, parts.dataset.input_shape, parts.data.device)
-    if parts.info.cached_prefix:  # no image is held, and what is left of the network is small
+def is_source_validation(run: RunContext, one_pass: Pass) -> bool:
+    """Says whether a pass scores the validation images of a source domain."""
+    return one_pass.split == OUT and one_pass.env in run.sources
+
+
+def is_target_test(run: RunContext, one_pass: Pass) -> bool:
+    """Says whether a pass scores the test images of a target domain."""
+    return one_pass.split == IN and one_pass.env not in run.sources
+
+
+def batch_size(run: RunContext) -> int:
+    """Returns the number of images that are scored at once."""
+    size = optimize.evaluation_batch_size(run.algorithm, run.dataset.input_shape, run.data.device)
+    if run.info.cached_prefix:
+        # Cached features are small, and so is the rest of the network.
         size = max(size, _CACHED_BATCH_SIZE)
-    if parts.path.activation_checkpointing and isinstance(parts.algorithm, BatchedAlgorithm):  # memory is short
-        return min(size, parts.header.hparams["batch_size"] * parts.domains_per_step)
+    if run.path.activation_checkpointing and isinstance(run.algorithm, BatchedAlgorithm):
+        # Memory is short, so a batch is no larger than in training.
+        size = min(size, run.header.hparams["batch_size"] * run.domains_per_step)
     return size
 
 
-def validation_loss(parts: RunContext) -> float:
-    """The mean over the source domains of the online model's cross-entropy."""
-    work = [Pass(env, out, OUT, env, online=True) for env in parts.sources if len(out := parts.data.splits[env].out)]
-    return statistics.fmean(float(cross_entropy(*found)) for _, found in _scores(parts, work, "Validating"))
+def validation_loss(run: RunContext) -> float:
+    """Returns the online weights' cross-entropy on the validation images, averaged over the source domains."""
+    validation_passes = []
+    for env in run.sources:
+        positions = run.data.splits[env].out
+        if len(positions):
+            validation_passes.append(Pass(env, positions, OUT, env, online=True))
+    results = _score_passes(run, validation_passes, "Validating")
+    return statistics.fmean(float(cross_entropy(scored.scores, scored.labels)) for _, scored in results)
 
 
-def score(parts: RunContext, work: list[Pass], step: int) -> Record:
-    """Every metric of every pass, under the record's keys."""
+def score(run: RunContext, chosen_passes: list[Pass], step: int) -> Record:
+    """Returns every metric of every pass, under the record's keys."""
+    augment_seed = (run.header.args.seed, step) if run.header.hparams.get("augment_validation") else None
     record: Record = {}
-    seed = (parts.header.args.seed, step) if parts.header.hparams.get("augment_validation") else None
-    for item, (scores, labels) in _scores(parts, work, "Evaluating", seed):
-        record |= as_record(parts, item, scores, labels)
+    for one_pass, scored in _score_passes(run, chosen_passes, "Evaluating", augment_seed):
+        record |= as_record(run, one_pass, scored.scores, scored.labels)
     return record
 
 
-def as_record(parts: RunContext, item: Pass, scores: Tensor, labels: Tensor) -> Record:
+def as_record(run: RunContext, one_pass: Pass, scores: Tensor, labels: Tensor) -> Record:
     """Returns every metric of one pass's class scores, under the record's keys."""
     predictions = Predictions(labels.numpy(), scores.softmax(1).numpy())
-    values = metrics.score(predictions)
-    record: Record = {score_key(item.number, item.split, name, item.online): value for name, value in values.items()}
-    if item.split == IN and item.env not in parts.sources and len(labels):
-        record[answers_key(item.env)] = pack_answers(predictions.correct)
+    record: Record = {}
+    for name, value in metrics.score(predictions).items():
+        record[score_key(one_pass.number, one_pass.split, name, one_pass.online)] = value
+    if is_target_test(run, one_pass) and len(labels):
+        record[answers_key(one_pass.env)] = pack_answers(predictions.correct)
     return record
 
 
-def _scores(
-    parts: RunContext, work: list[Pass], description: str, augment_seed: tuple[int, int] | None = None
-) -> Iterator[tuple[Pass, tuple[Tensor, Tensor]]]:
-    """Each pass starts from the trained state, so that the target's images reach neither training nor selection."""
-    algorithm, size = parts.algorithm.eval(), batch_size(parts)
-    snapshot = Snapshot(algorithm, parts.data.device)
-    with progress(description, " images", total=sum(len(item.positions) for item in work)) as bar:
-        for item in work:
-            seed = augment_seed if item.env in parts.sources else None
-            batches = parts.data.evaluation_batches(item.env, item.positions, size, seed)
-            found = gather(algorithm.predict_online if item.online else algorithm.predict, batches, bar)
-            snapshot.restore()
-            yield item, found
+def _score_passes(
+    run: RunContext, chosen_passes: list[Pass], description: str, augment_seed: tuple[int, int] | None = None
+) -> Iterator[tuple[Pass, Scored]]:
+    """Yields each pass with its scores. With `augment_seed`, the sources' images are augmented."""
+    algorithm = run.algorithm.eval()
+    size = batch_size(run)
+    scorer = Scorer([algorithm], run.data.device)
+
+    def predict(x: Tensor) -> Output:
+        return Output(algorithm.predict(x))
+
+    def predict_online(x: Tensor) -> Output:
+        return Output(algorithm.predict_online(x))
+
+    total = sum(len(one_pass.positions) for one_pass in chosen_passes)
+    with progress(description, " images", total=total) as bar:
+        for one_pass in chosen_passes:
+            seed = augment_seed if one_pass.env in run.sources else None
+            batches = run.data.evaluation_batches(one_pass.env, one_pass.positions, size, seed)
+            yield one_pass, scorer.score(predict_online if one_pass.online else predict, batches, bar)
     algorithm.train()

@@ -1,6 +1,5 @@
 """The temperature, the thresholds for abstaining, and the commands that use them."""
 
-import json
 import math
 import shutil
 
@@ -11,12 +10,14 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 import domainbed_ext
+from domainbed_ext.api.models import calibrate, evaluate
 from domainbed_ext.inference import calibration
 from domainbed_ext.inference.run_splits import RunSplits
-from tests.support.helpers import ROOT, command, make_folder, train
+from tests.inference.helpers import contents, evaluated
+from tests.support.helpers import ROOT, command, make_folder, train, write_picture
 
 
-def plain_loss(scores, labels, temperature):
+def log_loss(scores, labels, temperature):
     return -sum(
         row[label] / temperature - math.log(sum(math.exp(score / temperature) for score in row))
         for row, label in zip(scores.tolist(), labels, strict=True)
@@ -28,21 +29,21 @@ def test_the_temperature_is_the_one_of_the_greatest_likelihood(true):
     random = np.random.default_rng(0)
     logits = 2 * random.normal(size=(2000, 4))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
-    found = calibration.fit_temperature(true * logits, labels)
-    below, at, above = (plain_loss(true * logits, labels, found * factor) for factor in (0.9999, 1, 1.0001))
-    assert at < min(below, above) and found == pytest.approx(true, rel=0.1)
+    fitted = calibration.fit_temperature(true * logits, labels)
+    below, at, above = (log_loss(true * logits, labels, fitted * factor) for factor in (0.9999, 1, 1.0001))
+    assert at < min(below, above) and fitted == pytest.approx(true, rel=0.1)
 
 
 def test_scores_that_say_nothing_or_everything_end_at_a_bound():
     scores = 1e4 * np.eye(2)
-    assert calibration.fit_temperature(scores, np.array([1, 0])) == calibration.TEMPERATURES[1]
-    assert calibration.fit_temperature(scores / 1e4, np.array([0, 1])) == calibration.TEMPERATURES[0]
+    assert calibration.fit_temperature(scores, np.array([1, 0])) == calibration.TEMPERATURE_BOUNDS[1]
+    assert calibration.fit_temperature(scores / 1e4, np.array([0, 1])) == calibration.TEMPERATURE_BOUNDS[0]
 
 
 @pytest.mark.parametrize("images", [1, 7, 100, 2500])
 def test_a_threshold_answers_the_fewest_images_that_make_the_share(images):
     uncertainty = np.random.default_rng(images).random(images)
-    fitted = calibration.Calibration("", 1, calibration.quantiles(uncertainty), images, "")
+    fitted = calibration.Calibration("", 1, calibration.uncertainty_quantiles(uncertainty), images, "", None, None)
     for percent in range(1, 101):
         assert (uncertainty <= fitted.threshold(percent / 100)).sum() == -(-percent * images // 100)
 
@@ -60,33 +61,28 @@ def copy_of(noisy, name, tmp_path):
     return shutil.copytree(noisy.parent / name, tmp_path / name)
 
 
-def evaluated(run, **flags):
-    assert command("evaluate", model=run, output=run / "scores.json", **flags) == 0
-    return json.loads((run / "scores.json").read_text())["domains"]
-
-
 def test_calibrate_reads_the_source_validation_images_alone(noisy, tmp_path):
     run = copy_of(noisy, "ERM", tmp_path)
     model = domainbed_ext.load_model(run)
-    batches = [batch for env in (1, 2) for batch in RunSplits(model, None).batches(env)]
-    images, labels = map(torch.cat, zip(*batches, strict=True))
+    paths = [path for env in (1, 2) for path in RunSplits(model).paths(env)]
+    images = model.read_images(paths)
+    labels = np.array([model.class_names.index(path.split("/")[-2]) for path in paths])
     with torch.no_grad():
-        expected = calibration.fit_temperature(model(images).double().numpy(), labels.numpy())
+        expected = calibration.fit_temperature(model(images).double().numpy(), labels)
     assert command("calibrate", model=run) == 0
     calibrated = domainbed_ext.load_model(run)
     assert calibrated.calibration.images == 24 and calibrated.temperature == pytest.approx(expected, rel=0.05)
     plain = (model(images).detach().double() / calibrated.temperature).softmax(1)
     torch.testing.assert_close(calibrated.predict(images).probabilities, plain)
-    assert command("calibrate", model=run) == 0  # from the raw scores again
-    assert domainbed_ext.load_model(run).calibration == calibrated.calibration
+    assert calibrate(run) == calibrated.calibration  # it is fitted to the raw scores again
 
 
 @pytest.mark.parametrize("name", ["ERM", "VAUE"])
 def test_predict_abstains_at_the_coverage_and_evaluate_reports_what_was_reached(name, noisy, tmp_path, said):
     run = copy_of(noisy, name, tmp_path)
-    before = evaluated(run, images=noisy)
+    before = evaluated(tmp_path, run, images=noisy)
     assert command("calibrate", model=run, images=noisy / "art") == 0
-    scores = evaluated(run, images=noisy, coverage=[1, 0.8])
+    scores = evaluated(tmp_path, run, images=noisy, coverage=[1, 0.8])
     assert "Confusion matrix of photo" in said()
     for domain in ("art", "photo"):
         assert command("predict", model=run, images=noisy / domain, coverage=0.8, output=tmp_path / "out.csv") == 0
@@ -133,6 +129,19 @@ def test_changed_data_has_no_validation_images_to_trust(noisy, tmp_path, said):
     (moved / "photo/a/0.png").unlink()
     assert command("calibrate", model=copy_of(noisy, "ERM", tmp_path), data_dir=moved) == 2
     assert "Give --images" in said()
+
+
+def test_a_few_images_replace_no_fit_and_each_site_may_have_its_own(project, said):
+    before = contents(project / "run")
+    for number in range(5):
+        write_picture(project / f"few/cat/{number}.png")
+    assert command("calibrate", model="run", images="few") == 2 and "has 5 images" in said()
+    assert contents(project / "run") == before
+    assert evaluate("run", "few")["few"]["calibrated_on"] == "source validation"
+    assert evaluate("run", "few", calibration="art.json")["few"]["calibrated_on"] == "art"
+    assert command("predict", model="run", images="data/art", calibration="art.json", coverage=0.5, output="o") == 0
+    assert pd.read_csv("o").abstain.sum() == 15
+    assert command("export", model="trial", calibration="art.json", output="m.pt2") == 2 and "another model" in said()
 
 
 def test_a_stored_calibration_and_a_stored_hub_model_predict_the_same(tmp_path):

@@ -11,7 +11,13 @@ import torch
 import domainbed_ext
 from domainbed_ext import algorithms
 from domainbed_ext.inference.exports import onnx_export
-from tests.support.helpers import METHODS, ROOT, SMALL_RESNET, command, exported_scores, train
+from tests.support.helpers import (
+    ROOT,
+    SMALL_RESNET,
+    command,
+    exported_scores,
+    train,
+)
 
 BACKBONES = {
     "convnet": lambda hub_model: {},
@@ -19,11 +25,12 @@ BACKBONES = {
     "dinov2": lambda hub_model: {"backbone": hub_model("dinov2"), "train_last_blocks": 1},
     "lora": lambda hub_model: {"backbone": hub_model("dinov2"), "lora_rank": 2},
 }
+# An export is a backbone and then a method's head, and each conversion takes seconds. So these pairs have every method
+# and every backbone. VAUE is on the ResNet because it puts its visual alignment inside that network.
+PAIRS = [("ERM", "convnet"), ("CORAL", "convnet"), ("CMCL", "dinov2"), ("VAUE", "resnet"), ("VAUE", "lora")]
 
 
-@pytest.mark.parametrize(
-    ("name", "backbone"), [(n, b) for n in METHODS for b in list(BACKBONES)[:3]] + [("VAUE", "lora")]
-)
+@pytest.mark.parametrize(("name", "backbone"), PAIRS)
 def test_onnxruntime_gives_what_predict_gives(name, backbone, data, hub_model, tmp_path):
     assert train(data, tmp_path, algorithm=name, steps=3, hparams=BACKBONES[backbone](hub_model)) == 0
     assert command("calibrate", model=tmp_path) == 0
@@ -65,13 +72,12 @@ def test_an_own_predict_is_exported_with_its_averaged_adapters(suffix, data, hub
     torch.testing.assert_close(exported_scores(file, images), model(images), atol=1e-4, rtol=1e-4)
 
 
-def test_evidence_beyond_the_range_of_exp_stays_finite(data, tmp_path):
-    assert train(data, tmp_path, algorithm="VAUE", steps=1) == 0
-    model = domainbed_ext.load_model(tmp_path).requires_grad_(False)
+def test_evidence_beyond_the_range_of_exp_stays_finite(runs):
+    model = domainbed_ext.load_model(runs / "VAUE").requires_grad_(False)
     for name, parameter in model.algorithm.average.model[1].named_parameters():
         if name.endswith("bias"):
             parameter.copy_(torch.tensor([900.0, -900.0, 899.0]).expand_as(parameter))
-    assert onnx_export.check(onnx_export.convert(model, {}), onnx_export.expected_outputs(model)) < 1e-3
+    assert onnx_export.check(onnx_export.convert(model, {}), onnx_export.make_examples(model)) < 1e-3
 
 
 def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path, monkeypatch, said):

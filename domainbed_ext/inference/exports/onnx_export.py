@@ -1,9 +1,9 @@
-"""A model as ONNX, checked with onnxruntime."""
+"""Exports a model as ONNX, and checks it with onnxruntime."""
 
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,29 +11,33 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from domainbed_ext.inference.exports import check as export_check
-from domainbed_ext.inference.exports.check import Expected
-from domainbed_ext.inference.model import TrainedModel, combine
+from domainbed_ext.inference.exports.check import Example, check_difference, random_batches
+from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.utils import limits
 
-INPUT, OUTPUTS = "images", ("scores", "probabilities", "uncertainty")
+_INPUT = "images"
+_OUTPUTS = ("scores", "probabilities", "uncertainty")
 _OPSET = 18
+_ADVICE = "Export it as .pt2."
 
 
 class _StableLogAddExp(TorchFunctionMode):
-    """The exporter writes log(exp(a) + exp(b)), which overflows on the combined evidence of many heads.
+    """Replaces `torch.logaddexp` by a form that cannot overflow.
 
-    Its `custom_translation_table` has no effect on this operation in torch 2.7.
+    The exporter writes log(exp(a) + exp(b)), which overflows on the combined evidence of many heads. Its
+    `custom_translation_table` has no effect on this operation in torch 2.7.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.logaddexp and not kwargs:
             a, b = args
             return torch.maximum(a, b) + (-(a - b).abs()).exp().log1p()
-        return function(*args, **kwargs or {})
+        return function(*args, **(kwargs or {}))
 
 
 class _WithUncertainty(nn.Module):
+    """A model that returns its scores, probabilities and uncertainty."""
+
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
         self.model = model
@@ -41,20 +45,20 @@ class _WithUncertainty(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with _StableLogAddExp():
             scores = self.model(images)
-            probabilities, uncertainty = combine([self.model], [scores])
+            probabilities, uncertainty = predict_from_scores([self.model], [scores])
         return scores, probabilities, uncertainty.to(scores.dtype)
 
 
 def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
-    """Each value of `metadata` is stored as JSON."""
+    """Returns the content of the file. Each value of the metadata is stored in it as JSON."""
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    limits.check("The model's size in bytes", weight_bytes, limits.ONNX_BYTES, "Export it as .pt2.")
-    with _quiet():
+    limits.check("The model's size in bytes", weight_bytes, limits.ONNX_BYTES, _ADVICE)
+    with _quiet_exporter():
         program = torch.onnx.export(
             _WithUncertainty(model).eval(),
             (torch.zeros(2, *model.input_shape),),
-            input_names=[INPUT],
-            output_names=list(OUTPUTS),
+            input_names=[_INPUT],
+            output_names=list(_OUTPUTS),
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
             dynamo=True,
@@ -62,8 +66,9 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
         )
     assert program is not None
     proto = program.model_proto
-    # Stack traces would put this machine's paths into the file.
-    for part in (proto.graph, *proto.graph.node, *(node for function in proto.functions for node in function.node)):
+    # Stack traces would put the user's paths into the file.
+    function_nodes = [node for function in proto.functions for node in function.node]
+    for part in (proto.graph, *proto.graph.node, *function_nodes):
         del part.metadata_props[:]
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
@@ -71,32 +76,35 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
 
 
 @torch.no_grad()
-def expected_outputs(model: TrainedModel) -> Expected:
-    """Batches of random images, and what `predict` gives for them."""
-    return [
-        (images, [model(images), *model.predict(images)]) for images in export_check.random_batches(model.input_shape)
-    ]
+def make_examples(model: TrainedModel) -> list[Example]:
+    """Returns batches of random images with the model's scores, probabilities and uncertainty."""
+    return [Example(images, [model(images), *model.predict(images)]) for images in random_batches(model.input_shape)]
 
 
-def check(content: bytes, expected: Expected) -> float:
-    """The greatest difference of a probability."""
-    import onnxruntime
+def check(content: bytes, examples: Sequence[Example]) -> float:
+    """Returns the greatest difference in a probability, and raises if any output is too far from the model's."""
+    import onnxruntime  # an extra
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    session, greatest = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"]), 0.0
-    for images, outputs in expected:
-        for name, ours, theirs in zip(OUTPUTS, outputs, session.run(None, {INPUT: images.numpy()}), strict=True):
-            what = f"In onnxruntime the export's {name}"
-            gap = export_check.checked_gap(ours, torch.from_numpy(theirs), what, "Export it as .pt2.")
-            greatest = max(greatest, gap) if name == "probabilities" else greatest
+    options.log_severity_level = 3  # errors only
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    greatest = 0.0
+    for example in examples:
+        exported_outputs = session.run(None, {_INPUT: example.images.numpy()})
+        for name, expected, actual in zip(_OUTPUTS, example.outputs, exported_outputs, strict=True):
+            subject = f"In onnxruntime the export's {name}"
+            difference = check_difference(expected, torch.from_numpy(actual), subject, _ADVICE)
+            if name == "probabilities":
+                greatest = max(greatest, difference)
     return greatest
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter reports on its own internals. What matters of that, the check finds."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+def _quiet_exporter() -> Iterator[None]:
+    """Silences the exporter's reports about its own internals. `check` finds whatever matters among them."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -104,5 +112,5 @@ def _quiet() -> Iterator[None]:
                 logger.setLevel(logging.ERROR)
             yield
         finally:
-            for logger, level in loggers.items():
+            for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)

@@ -1,1 +1,1 @@
-"""Pages and figures about a trained model."""
+"""Texts, pages and figures about a trained model."""

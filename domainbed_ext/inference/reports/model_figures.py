@@ -1,105 +1,123 @@
-"""Figures that need a run's weights."""
+"""The figures of `plot` that need a run's weights."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from domainbed_ext.inference.evaluate import draw_coverage, error_auroc
-from domainbed_ext.inference.labelled import score_split
-from domainbed_ext.inference.model import TrainedModel, files_of, finite, load_tuned
+from domainbed_ext.inference.evaluate import error_auroc
+from domainbed_ext.inference.loading import load_models, protected_files
+from domainbed_ext.inference.model import TrainedModel, check_finite
+from domainbed_ext.inference.reports.curves import draw_coverage
 from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.inference.scoring import ScoredDomain, score_split
 from domainbed_ext.reporting.render.figures import literal, new_figure
 from domainbed_ext.runs import outputs
+from domainbed_ext.training.scorer import Output, Scored, Scorer
+from domainbed_ext.utils.progress import progress
 
 _TSNE_IMAGES_PER_DOMAIN = 400
 _MAX_LEGEND_ENTRIES = 20
+_HISTOGRAM_BINS = 40
 
 
-@torch.no_grad()
 def tsne(runs: Sequence[Path], data_dir: str | None, written: Sequence[Path] = ()) -> Figure:
-    """CMCL's Figure 7: a column per run, coloured by domain above and by class below."""
+    """Returns CMCL's Figure 7: a column for each run, with its features coloured by domain above and by class below."""
     figure, axes = new_figure(2, len(runs), width=4.2 + 2 / len(runs), height=4)
     for column, run in enumerate(runs):
-        model, splits = _open(run, data_dir, written, takes_prefixes=False)
-        batches = [
-            (env, model.features(x), y)
-            for env in splits.domains()
-            for x, y in splits.batches(env, _TSNE_IMAGES_PER_DOMAIN)
-        ]
-        features = finite(torch.cat([z for _, z, _ in batches])).cpu().numpy()
-        points = TSNE(perplexity=min(30, (len(features) - 1) / 3), random_state=0).fit_transform(features)
-        envs = np.concatenate([np.full(len(y), env) for env, _, y in batches])
-        labels = torch.cat([y for _, _, y in batches]).cpu().numpy()
-        _scatter(axes[0, column], points, envs, [splits.label(env) for env in range(len(splits.names))])
-        _scatter(axes[1, column], points, labels, model.class_names)
-        axes[0, column].set_title(_title(model), fontsize=10)
-        # Runs may have different targets, so each has its own key to the domains.
-        axes[0, column].legend(
-            frameon=False, fontsize=8, markerscale=2, ncols=2, loc="upper center", bbox_to_anchor=(0.5, 0)
-        )
-        if column == len(runs) - 1 and len(model.class_names) <= _MAX_LEGEND_ENTRIES:
-            axes[1, column].legend(frameon=False, fontsize=8, markerscale=2, loc="center left", bbox_to_anchor=(1, 0.5))
+        splits = _open_splits(run, data_dir, written)
+        class_names = splits.model.class_names
+        scored, envs = _sample_features(splits)
+        embedding = TSNE(perplexity=min(30, (len(envs) - 1) / 3), random_state=0)
+        points = embedding.fit_transform(scored.features.float().numpy())
+
+        by_domain, by_class = axes[:, column]
+        _scatter(by_domain, points, envs, [splits.title(env) for env in range(len(splits.names))])
+        _scatter(by_class, points, scored.labels.numpy(), class_names)
+        by_domain.set_title(_title(splits.model), fontsize=10)
+        # Runs may have different targets, so each has its own legend of the domains.
+        by_domain.legend(frameon=False, fontsize=8, markerscale=2, ncols=2, loc="upper center", bbox_to_anchor=(0.5, 0))
+        if column == len(runs) - 1 and len(class_names) <= _MAX_LEGEND_ENTRIES:
+            by_class.legend(frameon=False, fontsize=8, markerscale=2, loc="center left", bbox_to_anchor=(1, 0.5))
     axes[0, 0].set_ylabel("By domain")
     axes[1, 0].set_ylabel("By class")
     return figure
 
 
 def uncertainty(runs: Sequence[Path], data_dir: str | None, written: Sequence[Path] = ()) -> Figure:
-    """A row per run: the uncertainty's distribution, and the accuracy of the least uncertain images."""
+    """Returns a row for each run: the distribution of its uncertainty, and the accuracy of its surest answers."""
     figure, axes = new_figure(len(runs), 2, width=5, height=3.6)
-    for (histogram, coverage), run in zip(axes, runs, strict=True):
-        model, splits = _open(run, data_dir, written, takes_prefixes=True)
-        scored = {env: score_split(model, splits, env) for env in splits.domains()}
-        groups = {"source validation": [scored[env] for env in scored if env not in splits.targets]}
-        groups |= {f"unseen: {splits.names[env]}": [scored[env]] for env in splits.targets}
-        values = {
-            name: np.log10(np.concatenate([s.prediction.uncertainty.numpy() for s in group]).clip(1e-300))
-            for name, group in groups.items()
-        }
-        bins = np.histogram_bin_edges(np.concatenate(list(values.values())), 40)
-        for name, group in groups.items():
-            histogram.hist(values[name], bins, density=True, alpha=0.55, label=literal(name))
-            correct = np.concatenate([s.correct for s in group])
-            auroc = error_auroc(values[name], correct)
-            label = literal(name) + ("" if auroc is None else f" (error AUROC {auroc:.2f})")
-            draw_coverage(coverage, values[name], correct, label)
-        has_mass = model.algorithm.uncertainty_mass(torch.zeros(1, 2)) is not None
-        histogram.set(
-            xlabel=f"log10 of {'the uncertainty mass' if has_mass else '1 - top probability'}", ylabel="Density"
-        )
-        histogram.set_title(_title(model), fontsize=10)
-        for panel in (histogram, coverage):
-            panel.legend(frameon=False, fontsize=8)
+    for (histogram_axes, coverage_axes), run in zip(axes, runs, strict=True):
+        splits = _open_splits(run, data_dir, written)
+        curves = _score_sources_and_targets(splits)
+        log_uncertainties = {}
+        for name, domains in curves.items():
+            values = np.concatenate([domain.uncertainty for domain in domains])
+            log_uncertainties[name] = np.log10(values.clip(1e-300))
+        bins = np.histogram_bin_edges(np.concatenate(list(log_uncertainties.values())), _HISTOGRAM_BINS)
+
+        for name, values in log_uncertainties.items():
+            histogram_axes.hist(values, bins, density=True, alpha=0.55, label=literal(name))
+            correct = np.concatenate([domain.predictions.correct for domain in curves[name]])
+            auroc = error_auroc(values, correct)
+            label = name if auroc is None else f"{name} (error AUROC {auroc:.2f})"
+            draw_coverage(coverage_axes, values, correct, literal(label))
+
+        has_mass = splits.model.algorithm.uncertainty_mass(torch.zeros(1, 2)) is not None
+        measure = "the uncertainty mass" if has_mass else "1 - top probability"
+        histogram_axes.set(xlabel=f"log10 of {measure}", ylabel="Density")
+        histogram_axes.set_title(_title(splits.model), fontsize=10)
+        histogram_axes.legend(frameon=False, fontsize=8)
+        coverage_axes.legend(frameon=False, fontsize=8)
     return figure
 
 
-def _open(
-    run: Path, data_dir: str | None, written: Sequence[Path], takes_prefixes: bool
-) -> tuple[TrainedModel, RunSplits]:
-    """The files that will be `written` must be none of the run's images."""
-    (model,) = load_tuned([run], None, as_trained=True)
-    splits = RunSplits(model, data_dir, takes_prefixes)
-    outputs.check(written, itertools.chain(files_of([run], [model]), splits.files()))
-    return model, splits
+def _open_splits(run: Path, data_dir: str | None, written: Sequence[Path]) -> RunSplits:
+    """Loads a run's model and splits, and raises if a file that will be `written` is one of its inputs."""
+    (model,) = load_models([run], in_run_precision=True)
+    splits = RunSplits(model, data_dir)
+    outputs.check(written, [*protected_files([run], [model]), *splits.input_files()])
+    return splits
+
+
+def _sample_features(splits: RunSplits) -> tuple[Scored, np.ndarray]:
+    """Returns the features and labels of a sample of each domain's images, and the number of each image's domain."""
+    algorithm = splits.model.algorithm
+    scorer = Scorer([algorithm], splits.model.device)
+    domains = []
+    with progress("Computing features", " images") as bar:
+        for env in splits.envs():
+            batches = splits.batches(env, _TSNE_IMAGES_PER_DOMAIN)
+            domains.append(scorer.score(lambda x: Output(features=algorithm.extract_features(x)), batches, bar))
+    scored = Scored.concatenate(domains)
+    check_finite(scored.features)
+    return scored, np.repeat(splits.envs(), [len(domain.labels) for domain in domains])
+
+
+def _score_sources_and_targets(splits: RunSplits) -> dict[str, list[ScoredDomain]]:
+    """Returns the domains of each curve by its label: all sources together, and then each target."""
+    domains = {env: score_split(splits, env, as_recorded=True) for env in splits.envs()}
+    curves = {"source validation": [domain for env, domain in domains.items() if env not in splits.targets]}
+    for env in splits.targets:
+        curves[f"unseen: {splits.names[env]}"] = [domains[env]]
+    return curves
 
 
 def _title(model: TrainedModel) -> str:
-    return literal(f"{model.args.algorithm} on {model.info['title']}\n{model.info['backbone']}, step {model.step:,}")
+    return literal(f"{model.args.algorithm} on {model.info.title}", f"{model.info.backbone}, step {model.step:,}")
 
 
-def _scatter(panel: Any, points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> None:
+def _scatter(axes: Axes, points: np.ndarray, categories: np.ndarray, names: Sequence[str]) -> None:
+    """Draws the points with a colour for each category."""
     palette = matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"]
-    for group in np.unique(groups):
-        colour = palette(group % palette.N)
-        panel.scatter(
-            *points[groups == group].T, s=7, color=colour, alpha=0.7, linewidths=0, label=literal(names[group])
-        )
-    panel.set(xticks=[], yticks=[])
-    panel.spines[:].set_visible(False)
+    for category in np.unique(categories):
+        x, y = points[categories == category].T
+        colour = palette(category % palette.N)
+        axes.scatter(x, y, s=7, color=colour, alpha=0.7, linewidths=0, label=literal(names[category]))
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set_visible(False)

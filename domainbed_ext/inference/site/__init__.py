@@ -1,1 +1,1 @@
-"""Checks a model at a new site."""
+"""The statistics that compare the images of a new site with those of the sources."""

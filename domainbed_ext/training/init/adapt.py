@@ -1,80 +1,70 @@
-"""Adapts a model to a stream of unlabelled images by T3A, and scores it as it goes."""
+"""Adapts a model to a stream of unlabelled images by T3A, and scores it while it adapts."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.algorithms.addons import catalog
-from domainbed_ext.algorithms.derived import T3A, Soup, Supports
-from domainbed_ext.errors import UserError, counted
+from domainbed_ext.algorithms.derived import T3A
+from domainbed_ext.errors import counted
 from domainbed_ext.runs import selection
-from domainbed_ext.runs.records import IN, OUT, Record
+from domainbed_ext.runs.records import Record
 from domainbed_ext.training import evaluator
 from domainbed_ext.training.evaluator import Pass
+from domainbed_ext.training.scorer import Output, Scored, Scorer
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.utils.progress import progress
 
-# The paper's choices for the number of supports of each class. None keeps all.
-_LIMITS = (1, 5, 20, 50, 100, None)
-
-
-class _Stream(NamedTuple):
-    """One split's images, in its own shuffled order, as the model sees them before it adapts."""
-
-    item: Pass
-    features: Tensor
-    scores: Tensor
-    labels: Tensor
+# The paper's choices for the number of supports of each class, by the words that a run's lineage records.
+SUPPORT_LIMITS: dict[str, int | None] = {counted(limit, "support"): limit for limit in (1, 5, 20, 50, 100)}
+SUPPORT_LIMITS["all supports"] = None
 
 
 @torch.no_grad()
-def adapt(parts: RunContext, adapted: T3A) -> Record:
-    """Sets the model's prototypes, and returns the scores of each split when it is adapted to from the start.
+def adapt(run: RunContext, t3a: T3A) -> tuple[Record, str]:
+    """Sets the model's prototypes from the targets' test images.
 
-    The number of supports is that which does best when each source's validation images stand for a target.
+    Returns:
+        The metrics of each split when the model adapts to it from the start, and the chosen key of `SUPPORT_LIMITS`.
+        The choice is the one that does best when each source's validation images stand in for a target.
     """
-    member = adapted.members[0].eval()
-    weight, bias = _head(member)
-    streams = [_stream(parts, member, item) for item in evaluator.passes(parts) if len(item.positions)]
+    t3a.eval().head()  # raises before the long work if there is no linear head
+    passes = [one_pass for one_pass in evaluator.passes(run) if len(one_pass.positions)]
+    streams: list[tuple[Pass, Scored]] = []
+    with progress("Adapting", " images", total=sum(len(one_pass.positions) for one_pass in passes)) as bar:
+        for one_pass in passes:
+            batches = run.data.evaluation_batches(one_pass.env, one_pass.positions, evaluator.batch_size(run))
+            streams.append((one_pass, score_unadapted(t3a, batches, run.data.device, bar)))
 
-    def scored(some: list[_Stream], limit: int | None) -> Record:
-        record: Record = {}
-        for item, features, scores, labels in some:
-            batch_size = adapted.hparams["t3a_batch_size"] or len(labels)
-            adapted_scores = Supports(weight, bias, limit).classify(features, scores, batch_size)
-            record |= evaluator.as_record(parts, item, adapted_scores, labels)
-        return record
+    validation = [stream for stream in streams if evaluator.is_source_validation(run, stream[0])]
+    merits = {}
+    for choice, limit in SUPPORT_LIMITS.items():
+        merits[choice] = selection.source_merit(run.header, _metrics_while_adapting(run, t3a, validation, limit))
+    best_choice = max(merits, key=merits.__getitem__)
+    limit = SUPPORT_LIMITS[best_choice]
 
-    validation = [stream for stream in streams if stream.item.split == OUT and stream.item.env in parts.sources]
-    limit = max(_LIMITS, key=lambda limit: selection.source_merit(parts.header, scored(validation, limit)))
-    assert parts.info.lineage is not None
-    parts.info.lineage.choice = counted(limit, "support") if limit else "all supports"
-
-    supports = Supports(weight, bias, limit)
-    for stream in streams:
-        if stream.item.split == IN and stream.item.env not in parts.sources:
-            supports.add(stream.features, stream.scores)
-    adapted.prototypes = supports.prototypes.to(next(member.parameters()))
-    return scored(streams, limit)
+    supports = t3a.new_supports(limit)
+    for one_pass, scored in streams:
+        if evaluator.is_target_test(run, one_pass):
+            supports.add(scored.features, scored.scores)
+    t3a.prototypes = supports.prototypes.to(next(t3a.parameters()))
+    return _metrics_while_adapting(run, t3a, streams, limit), best_choice
 
 
-def _head(member: Algorithm) -> tuple[Tensor, Tensor]:
-    """Returns the weight and bias of the mean of the heads, of which VAUE and CMCL have several."""
-    trained = member.members[0] if isinstance(member, Soup) else member
-    if not (heads := catalog.linear_heads(trained)):
-        raise UserError(f"T3A needs a linear head, and {type(trained).__name__} has none here.")
-    weight = torch.stack([head.weight for head in heads]).mean(0)
-    bias = torch.stack([h.weight.new_zeros(len(weight)) if h.bias is None else h.bias for h in heads]).mean(0)
-    return weight.cpu().double(), bias.cpu().double()
+def score_unadapted(t3a: T3A, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device, bar: tqdm) -> Scored:
+    """Returns the scores and features that the trained model inside a T3A gives to normalised images."""
+    member = t3a.members[0]
+
+    def forward(x: Tensor) -> Output:
+        return Output(features=member.extract_features(x), scores=member.predict(x))
+
+    return Scorer([member], device).score(forward, batches, bar)
 
 
-def _stream(parts: RunContext, member: Algorithm, item: Pass) -> _Stream:
-    batches = parts.data.evaluation_batches(item.env, item.positions, evaluator.batch_size(parts))
-    with progress("Adapting", " images", total=len(item.positions)) as bar:
-        both, labels = evaluator.gather(
-            lambda x: torch.cat([member.extract_features(x), member.predict(x)], 1), batches, bar
-        )
-    classes = parts.dataset.num_classes
-    return _Stream(item, both[:, :-classes], both[:, -classes:], labels)
+def _metrics_while_adapting(run: RunContext, t3a: T3A, streams: list[tuple[Pass, Scored]], limit: int | None) -> Record:
+    record: Record = {}
+    for one_pass, scored in streams:
+        scores = t3a.classify_while_adapting(scored.features, scored.scores, limit)
+        record |= evaluator.as_record(run, one_pass, scores, scored.labels)
+    return record

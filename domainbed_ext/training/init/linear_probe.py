@@ -1,42 +1,50 @@
-"""`"head_init": "linear_probe"`: heads start from a fit to the frozen features (LP-FT, Kumar et al. 2022)."""
+"""Starts the heads from a fit to the frozen features: `"head_init": "linear_probe"` (LP-FT, Kumar et al. 2022)."""
 
 import hashlib
+import itertools
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_ext.algorithms.addons import catalog
+from domainbed_ext.algorithms.addons import layers
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import versions
-from domainbed_ext.training import evaluator, saved_files
-from domainbed_ext.training.checkpoint.snapshot import Snapshot
+from domainbed_ext.training import evaluator
+from domainbed_ext.training.checkpoint import torch_files
+from domainbed_ext.training.scorer import Output, Scored, Scorer
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.trainer import Hook, Trainer
 from domainbed_ext.utils.cache_dir import verdicts_dir
 from domainbed_ext.utils.progress import progress
 
-_MOST_IMAGES = 50_000
-# On the squared weights, for features of unit variance.
+_MAX_IMAGES = 50_000
+# The weight of the L2 penalty, for features of unit variance.
 _PENALTY = 1e-2
 
 
 def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of a penalised logistic regression."""
-    mean, scale = features.mean(0), features.var(0).mean().sqrt().clamp_min(1e-12)
-    standard = (features - mean) / scale
-    weight, bias = (features.new_zeros(classes, *shape).requires_grad_() for shape in ([len(mean)], []))
+    """Returns the weight and the bias of a penalised logistic regression.
+
+    Stored runs depend on its exact output, so no library replaces it.
+    """
+    mean = features.mean(0)
+    scale = features.var(0).mean().sqrt().clamp_min(1e-12)
+    standardized = (features - mean) / scale
+    weight = features.new_zeros(classes, len(mean)).requires_grad_()
+    bias = features.new_zeros(classes).requires_grad_()
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        # The bias is penalised too, or that of a class without images would fall without end.
-        value = F.cross_entropy(F.linear(standard, weight, bias), labels)
+        value = F.cross_entropy(F.linear(standardized, weight, bias), labels)
+        # The bias is penalised too. Otherwise that of a class without images would fall without end.
         value = value + _PENALTY / 2 * (weight.square().sum() + bias.square().sum())
         value.backward()
         return value
@@ -46,41 +54,58 @@ def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]
 
 
 class LinearProbe(Hook):
+    """Copies the probe into every linear head before a run's first step."""
+
     def on_start(self, trainer: Trainer) -> None:
-        if trainer.records:
+        is_resumed = bool(trainer.records)
+        if is_resumed:
             return
-        weight, bias = _shared_fit(trainer.parts)
+        weight, bias = _cached_fit(trainer.parts)
         with torch.no_grad():
-            for head in catalog.linear_heads(trainer.algorithm):
+            for head in layers.linear_heads(trainer.algorithm):
                 head.weight.copy_(weight)
                 if head.bias is not None:
                     head.bias.copy_(bias)
 
 
-def _shared_fit(parts: RunContext) -> tuple[Tensor, Tensor]:
-    """The first run of a target and trial fits it, and the others read it from the cache."""
-    (featurizer,) = catalog.trained_featurizers(parts.algorithm)
-    share = max(1, _MOST_IMAGES // len(parts.sources))
-    positions = {env: _spread(parts.data.splits[env].inner, share) for env in parts.sources}
-    preprocessing = [
-        parts.header.hparams.get(name) for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")
-    ]
-    images = parts.header.args.dataset, parts.info.fingerprint, {env: own.tolist() for env, own in positions.items()}
-    described = frozen.digest(featurizer.state_dict().values()), preprocessing, images
-    file = verdicts_dir() / f"probe_{hashlib.sha256(json.dumps(described).encode()).hexdigest()[:24]}.pt"
+def _cached_fit(run: RunContext) -> tuple[Tensor, Tensor]:
+    """Returns the probe's weight and bias. The first run of a target and trial fits them, and the others read them."""
+    (featurizer,) = layers.trained_featurizers(run.algorithm)
+    images_per_source = max(1, _MAX_IMAGES // len(run.sources))
+    positions = {env: _evenly_spaced(run.data.splits[env].inner, images_per_source) for env in run.sources}
+    file = _cache_file(run, featurizer, positions)
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")):
-        with suppress(Damaged):
-            return saved_files.load(file, versions.MODEL)["head"]
-        snapshot, size = Snapshot(parts.algorithm, parts.data.device), evaluator.batch_size(parts)
-        batches = (batch for env, own in positions.items() for batch in parts.data.evaluation_batches(env, own, size))
-        with progress("Fitting a linear probe", " images", total=sum(map(len, positions.values()))) as bar:
-            head = fit(*evaluator.gather(featurizer.eval(), batches, bar), parts.dataset.num_classes)
-        snapshot.restore()
-        featurizer.train()
-        saved_files.save(file, {"head": head}, versions.MODEL)
+        with suppress(Damaged):  # a missing file counts as damaged
+            return torch_files.load(file, versions.MODEL)["head"]
+        scored = _extract_features(run, featurizer, positions)
+        head = fit(scored.features, scored.labels, run.dataset.num_classes)
+        torch_files.save(file, {"head": head}, versions.MODEL)
         return head
 
 
-def _spread(positions: np.ndarray, most: int) -> np.ndarray:
-    return positions[np.linspace(0, len(positions) - 1, min(most, len(positions))).round().astype(int)]
+def _cache_file(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray]) -> Path:
+    """Returns a path that depends on the featurizer's weights, the preprocessing and the images."""
+    weights = frozen.digest(featurizer.state_dict().values())
+    preprocessing = [run.header.hparams.get(name) for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
+    listed_positions = {env: env_positions.tolist() for env, env_positions in positions.items()}
+    images = run.header.args.dataset, run.info.fingerprint, listed_positions
+    key = hashlib.sha256(json.dumps([weights, preprocessing, images]).encode()).hexdigest()
+    return verdicts_dir() / f"probe_{key[:24]}.pt"
+
+
+def _extract_features(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray]) -> Scored:
+    size = evaluator.batch_size(run)
+    batches = itertools.chain.from_iterable(run.data.evaluation_batches(env, positions[env], size) for env in positions)
+    scorer = Scorer([run.algorithm], run.data.device)
+    featurizer.eval()
+    with progress("Fitting a linear probe", " images", total=sum(map(len, positions.values()))) as bar:
+        scored = scorer.score(lambda x: Output(features=featurizer(x)), batches, bar)
+    featurizer.train()
+    return scored
+
+
+def _evenly_spaced(positions: np.ndarray, limit: int) -> np.ndarray:
+    """Returns up to `limit` of the positions, spread over all of them."""
+    count = min(limit, len(positions))
+    return positions[np.linspace(0, len(positions) - 1, count).round().astype(int)]

@@ -6,13 +6,18 @@ import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
 import domainbed_ext
 from domainbed_ext.algorithms import derived
+from domainbed_ext.api.models import predict
 from domainbed_ext.datasets.loader.batches import RunData
+from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.inference.scoring import score_split
+from domainbed_ext.runs import metrics
 from domainbed_ext.training.init import linear_probe
 from tests.support.helpers import (
     SMALL_RESNET,
@@ -101,8 +106,8 @@ def test_every_method_and_sample_starts_from_one_probe_which_is_fitted_once(data
     monkeypatch.setattr(linear_probe, "fit", lambda *arguments: fits.append(1) or real(*arguments))
     hparams = {"head_init": "linear_probe", "lr": 0.0}
     for seed, name in enumerate(["ERM", "CMCL", "VAUE", "FACT"]):
-        own = hparams | ({"head_lr": 0.0} if name == "CMCL" else {})
-        assert train(data, tmp_path / name, algorithm=name, seed=seed, trial_seed=7, steps=1, hparams=own) == 0
+        overrides = hparams | ({"head_lr": 0.0} if name == "CMCL" else {})
+        assert train(data, tmp_path / name, algorithm=name, seed=seed, trial_seed=7, steps=1, hparams=overrides) == 0
         assert records(tmp_path / name)[0]["env1_in_acc"] == 1
         heads = [value for value in weights(tmp_path / name).values() if value.shape == (3, 64)]
         assert all(torch.equal(head, weights(tmp_path / "ERM")["classifier.weight"]) for head in heads)
@@ -137,10 +142,16 @@ def test_an_ensemble_averages_the_probabilities_and_the_table_counts_its_models(
     rows = rows_of(home)
     each = [model(rows[label], number)(IMAGES).softmax(1) for label in ("ERM", "VAUE") for number in range(3)]
     torch.testing.assert_close(model(rows["both"])(IMAGES).exp(), torch.stack(each).mean(0))
-    assert "both takes 6 models" in " ".join(main_tables(home / "sweep")[0].notes)
+    assert "both takes 6 models" in main_tables(home / "sweep")[0].notes_text
     cells = domainbed_ext.collect(home / "sweep", columns=["steps"]).set_index("row")
     assert cells["Steps per cell"][["ERM", "soup", "both", "T3A on greedy"]].tolist() == [12, 12, 24, 12]
     assert cells.folders["both"] == str(rows["both"].runs[0].folder)
+
+
+def test_a_recipes_ensemble_answers_as_its_members_do_together(home, data):
+    rows = rows_of(home)
+    members = [run.folder for label in ("ERM", "VAUE") for run in rows[label].runs]
+    pd.testing.assert_frame_equal(predict(rows["both"].runs[0].folder, data / "art"), predict(members, data / "art"))
 
 
 @pytest.mark.parametrize("supports", [1, 3, None])
@@ -158,28 +169,29 @@ def test_t3a_classifies_each_batch_with_the_images_that_have_come_so_far(support
         for z in batch:
             label = (weight @ z + bias).argmax()
             kept[label] = sorted([*kept[label], z], key=entropy)[:supports]
-        centres = torch.stack([sum(z / z.norm() for z in own) / len(own) for own in kept])
+        centres = torch.stack([sum(z / z.norm() for z in vectors) / len(vectors) for vectors in kept])
         expected += [centres / centres.norm(dim=1, keepdim=True) @ z for z in batch]
-    found = derived.Supports(weight, bias, supports).classify(features, features @ weight.T + bias, batch_size)
-    torch.testing.assert_close(found, torch.stack(expected))
+    actual = derived.Supports(weight, bias, supports).classify(features, features @ weight.T + bias, batch_size)
+    torch.testing.assert_close(actual, torch.stack(expected))
 
 
-def test_a_t3a_run_records_its_scores_while_adapting_and_a_stored_one_is_offline(home, copied, tmp_path, said):
+@pytest.mark.parametrize("batch_size", [0, 2])
+def test_evaluate_gives_the_figures_that_t3a_recorded_while_it_adapted(batch_size, copied):
     (run,) = rows_of(copied)["T3A"].runs
-    args = records(run.folder)[0]["args"]
+    args, folder = records(run.folder)[0]["args"], run.folder.parent / "again"
+    flags = {"algorithm": args["algorithm"], "parents": args["parents"], "seed": args["seed"], "steps": 1}
+    hparams = json.loads(args["hparams"]) | {"t3a_batch_size": batch_size}
+    assert train(args["data_dir"], folder, hparams=hparams, **flags) == 0
+    recorded = records(folder)[0]["env0_in_calibration_error"]
+    assert domainbed_ext.evaluate(folder)["art (target)"]["calibration_error"] == pytest.approx(recorded, abs=1e-5)
 
-    def target_score(batch_size):
-        hparams = json.loads(args["hparams"]) | {"t3a_batch_size": batch_size}
-        folder = run.folder.parent / f"batches_of_{batch_size}"
-        assert train(args["data_dir"], folder, algorithm=args["algorithm"], parents=args["parents"], steps=1,
-                     seed=args["seed"], hparams=hparams) == 0  # fmt: skip
-        assert command("evaluate", model=folder, output=tmp_path / f"{batch_size}.json") == 0
-        finished = json.loads((tmp_path / f"{batch_size}.json").read_text())["domains"]["art (target)"]
-        recorded = records(folder)[0]["env0_in_calibration_error"]
-        shutil.rmtree(folder)
-        return recorded == pytest.approx(finished["calibration_error"], abs=1e-5)
+    # The final prototypes give that figure only if the whole target arrived at once.
+    final = score_split(RunSplits(domainbed_ext.load_model(folder)), 0).predictions
+    assert (metrics.calibration_error(final) == pytest.approx(recorded, abs=1e-5)) == (batch_size == 0)
 
-    assert target_score(0) and not target_score(2) and "scored offline" in said()
+
+def test_t3a_adapts_batch_by_batch_and_a_stored_run_is_marked_as_offline(copied, said):
+    (run,) = rows_of(copied)["T3A"].runs
     assert run.header.hparams["t3a_batch_size"] == 32 and not rows_of(copied)["T3A"].is_offline
     (record,) = records(run.folder)
     del record["hparams"]["t3a_batch_size"]
@@ -208,8 +220,8 @@ def test_t3a_sees_the_targets_images_and_never_their_labels_and_is_marked(home, 
 def test_a_derived_run_is_scored_and_exported_as_any_other(label, home, tmp_path):
     (run,) = rows_of(home)[label].runs
     assert command("evaluate", model=run.folder, output=tmp_path / "scores.json") == 0
-    found = json.loads((tmp_path / "scores.json").read_text())["domains"]["art (target)"]
-    assert found["calibration_error"] == pytest.approx(records(run.folder)[0]["env0_in_calibration_error"], abs=1e-5)
+    actual = json.loads((tmp_path / "scores.json").read_text())["domains"]["art (target)"]
+    assert actual["calibration_error"] == pytest.approx(records(run.folder)[0]["env0_in_calibration_error"], abs=1e-5)
     expected = model(rows_of(home)[label])(IMAGES)
     for file in (tmp_path / "m.pt2", tmp_path / "m.onnx"):
         assert command("export", model=run.folder, output=file) == 0
@@ -279,5 +291,5 @@ def test_the_recipe_pacs_soups_fills_its_table(hub_model, tmp_path):
     )
     rows = rows_of(tmp_path)
     assert len(rows) == 10 and all(row.cells[0] for row in rows.values())
-    accuracy = domainbed_ext.evaluate(rows["VAUE, ensemble"].shown[0].folder)["art_painting (target)"]["accuracy"]
-    assert accuracy == records(rows["VAUE, ensemble"].shown[0].folder)[0]["env0_in_acc"]
+    accuracy = domainbed_ext.evaluate(rows["VAUE, ensemble"].folders(0)[0])["art_painting (target)"]["accuracy"]
+    assert accuracy == records(rows["VAUE, ensemble"].folders(0)[0])[0]["env0_in_acc"]

@@ -1,12 +1,13 @@
-"""A sweep's selected models on a further labelled folder."""
+"""Scoring a sweep's selected models on further labelled images."""
 
 import shutil
 
 import pytest
 
 import domainbed_ext
+from domainbed_ext.api.models import evaluate
 from domainbed_ext.errors import UserError
-from domainbed_ext.inference import labelled
+from domainbed_ext.inference import scoring
 from tests.support.helpers import command, launch, make_folder
 
 
@@ -22,9 +23,9 @@ def test_each_cell_is_its_selected_models_score_on_its_targets_copies(sweep, tmp
     cells = domainbed_ext.collect(sweep, images=copies).dropna(subset="folders").query("column != 'Avg'")
     assert len(cells) == 3
     for cell in cells.itertuples():
-        expected = domainbed_ext.evaluate(cell.folders, images=copies)[cell.column]["accuracy"]
+        expected = evaluate(cell.folders, images=copies)[cell.column]["accuracy"]
         assert cell.accuracy == pytest.approx(100 * expected)
-    monkeypatch.delattr(labelled, "score_index")  # the scores are kept
+    monkeypatch.delattr(scoring, "score_index")  # the scores are kept
     assert command("collect_results", input_dir=sweep, images=copies) == 0 and "tested on noisy" in said()
     shutil.rmtree(copies / "art")
     with pytest.raises(UserError, match="lacks the target art"):

@@ -1,0 +1,153 @@
+"""The figures of `evaluate` as text for a terminal. This module does not import torch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from domainbed_ext.errors import counted, examples
+from domainbed_ext.runs import metrics
+from domainbed_ext.utils.text import visible
+
+# By the name of each domain, what `evaluate` returns for it.
+Figures = dict[str, dict[str, Any]]
+Confusion = dict[str, dict[str, int]]
+
+# A wider matrix does not fit a terminal, so more classes get a list of the commonest confusions.
+_MAX_MATRIX_CLASSES = 20
+_CONFUSIONS_LISTED = 10
+_ERRORS_LISTED = 10
+
+
+def describe_evaluation(figures: Figures) -> str:
+    """Returns the tables that the command prints."""
+    blocks = [
+        _summary(figures),
+        "\n".join(map(visible, cautions(figures))),
+        _coverages(figures),
+        _class_accuracies(figures),
+        *(_confusions(visible(name), domain["confusion"]) for name, domain in figures.items() if domain["images"]),
+        _most_confident_errors(figures),
+    ]
+    return "\n\n".join(block for block in blocks if block)
+
+
+def cautions(figures: Figures) -> list[str]:
+    """Returns a sentence for each reason why a domain's figures may mislead."""
+    sentences = []
+    for name, domain in figures.items():
+        total = counted(domain["images"], "image")
+        if domain.get("trained_on"):
+            sentences.append(
+                f"{name}: {domain['trained_on']:,} of its {total} trained the model, so its figures are too good."
+            )
+        if domain.get("group_trained_on"):
+            sentences.append(
+                f"{name}: {domain['group_trained_on']:,} of its {total} are of groups whose other images trained the "
+                "model, so its figures are too good."
+            )
+        if domain.get("validated_on"):
+            sentences.append(
+                f"{name}: {domain['validated_on']:,} of its {total} selected the model, as validation images."
+            )
+        if domain.get("unknown_classes"):
+            classes = examples([f"{label} ({count:,})" for label, count in domain["unknown_classes"].items()])
+            skipped = counted(sum(domain["unknown_classes"].values()), "further image")
+            sentences.append(f"{name}: {skipped} could not be scored, because the model lacks their class: {classes}.")
+    return sentences
+
+
+def metric_headings() -> list[str]:
+    """Returns a column heading for each registered metric."""
+    return [metric.heading[0].upper() + metric.heading[1:] for metric in metrics.METRICS.values()]
+
+
+def confusion_table(confusion: Confusion) -> tuple[list[str], list[list[Any]]]:
+    """Returns the headings and rows of the confusion matrix or, for many classes, of the commonest confusions."""
+    classes = _classes_in(confusion)
+    if len(classes) <= _MAX_MATRIX_CLASSES:
+        rows = [[label, *(row.get(name, 0) for name in classes)] for label, row in confusion.items()]
+        return ["True / predicted", *classes], rows
+    errors: Counter[tuple[str, str]] = Counter()
+    for label, row in confusion.items():
+        errors.update({(label, predicted): count for predicted, count in row.items() if predicted != label})
+    return ["True", "Predicted", "Images"], [[*pair, count] for pair, count in errors.most_common(_CONFUSIONS_LISTED)]
+
+
+def _classes_in(confusion: Confusion) -> list[str]:
+    return sorted(set(confusion).union(*confusion.values()))
+
+
+def _summary(figures: Figures) -> str:
+    headings = ["Domain", "Images", *metric_headings(), "Error AUROC"]
+    formats = ["", "", *(".1f" if metric.percent else ".3f" for metric in metrics.METRICS.values()), ".3f", ".1f"]
+    calibrated_on = next((domain["calibrated_on"] for domain in figures.values() if "calibrated_on" in domain), None)
+    rows = []
+    for name, domain in figures.items():
+        row = [name, domain["images"]]
+        for metric in metrics.METRICS.values():
+            value = domain[metric.name]
+            row.append(None if value is None else metric.in_tables(value))
+        row.append(domain["error_auroc"])
+        if calibrated_on:
+            row.append(_percent(domain.get("uncalibrated_error")))
+        rows.append(row)
+    if not calibrated_on:
+        return _table(headings, rows, formats=formats)
+    table = _table([*headings, "Calibration error before (%)"], rows, formats=formats)
+    return f"{table}\nThe model was calibrated on {calibrated_on}, so its figures on those images are optimistic."
+
+
+def _coverages(figures: Figures) -> str:
+    keys = ("asked", "reached", "accuracy", "accuracy_of_surest")
+    rows = []
+    for name, domain in figures.items():
+        for coverage in domain["coverage"]:
+            rows.append([name, *(_percent(coverage[key]) for key in keys)])
+    if not rows:
+        return ""
+    headings = ["Domain", "Coverage asked (%)", "Reached (%)", "Accuracy of the answers (%)", "Of the surest (%)"]
+    note = "The last column is the accuracy of the domain's own least uncertain images, at exactly the share asked."
+    return f"{_table(headings, rows)}\n{note}"
+
+
+def _class_accuracies(figures: Figures) -> str:
+    accuracies = [domain["class_accuracy"] for domain in figures.values()]
+    classes = sorted(set().union(*accuracies))
+    rows = [[name, *(_percent(by_class.get(name)) for by_class in accuracies)] for name in classes]
+    return _table(["Class accuracy (%)", *figures], rows)
+
+
+def _confusions(domain_name: str, confusion: Confusion) -> str:
+    headings, rows = confusion_table(confusion)
+    if len(_classes_in(confusion)) <= _MAX_MATRIX_CLASSES:
+        return f"Confusion matrix of {domain_name}\n{_table(headings, rows)}"
+    table = _table(headings, rows, text_columns=2) if rows else "There are none."
+    return f"Commonest confusions of {domain_name} (--output has all)\n{table}"
+
+
+def _most_confident_errors(figures: Figures) -> str:
+    errors = [error for domain in figures.values() for error in domain["errors"]]
+    if not errors:
+        return ""
+    errors.sort(key=lambda error: -error["probability"])
+    rows = []
+    for error in errors[:_ERRORS_LISTED]:
+        rows.append([error["path"], error["label"], error["class"], _percent(error["probability"])])
+    table = _table(["Image", "Label", "Predicted", "Probability (%)"], rows, text_columns=3)
+    return f"The most confident errors, whose labels are worth checking (--output has all)\n{table}"
+
+
+def _table(
+    headings: Sequence[str], rows: Sequence[Sequence[Any]], formats: str | list[str] = ".1f", text_columns: int = 1
+) -> str:
+    """Returns a table whose first `text_columns` columns hold names, which stay text even if they look like numbers."""
+    safe_rows = [[*map(visible, row[:text_columns]), *row[text_columns:]] for row in rows]
+    safe_headings = [visible(heading) for heading in headings]
+    text_numbers = list(range(text_columns))
+    return tabulate(safe_rows, safe_headings, floatfmt=formats, missingval="n/a", disable_numparse=text_numbers)
+
+
+def _percent(share: float | None) -> float | None:
+    return None if share is None else 100 * share

@@ -1,0 +1,165 @@
+"""The command evaluate, and its function."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import domainbed_ext
+from domainbed_ext.algorithms import ERM
+from domainbed_ext.api.models import calibrate, evaluate
+from domainbed_ext.errors import UserError
+from domainbed_ext.inference.evaluate import error_auroc
+from domainbed_ext.inference.reports import intervals
+from domainbed_ext.inference.run_splits import RunSplits
+from domainbed_ext.runs.metrics import Predictions
+from tests.inference.helpers import evaluated, predicted, write_sheet
+from tests.support.helpers import (
+    METHODS,
+    ROOT,
+    command,
+    main_tables,
+    make_folder,
+    records,
+    train,
+    write_picture,
+)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_the_saved_model_gives_the_tables_accuracy(name, runs, tmp_path):
+    choice = main_tables(runs / name)[0].rows[0].rankings[0][0][0]
+    scores = evaluated(tmp_path, runs / name)
+    assert scores["art (target)"]["accuracy"] == choice.test
+    assert (
+        np.mean([scores[f"{source} (source validation)"]["accuracy"] for source in ("photo", "sketch")])
+        == choice.validation
+    )
+    assert domainbed_ext.load_model(runs / name).step == choice.step
+
+
+def test_when_validation_peaks_mid_run_the_peak_is_what_is_kept(data, tmp_path, monkeypatch):
+    real, steps = ERM.step, itertools.count()
+    # From step 12 on it learns wrong labels.
+    monkeypatch.setattr(
+        ERM, "step", lambda self, stage, x, y, sizes: real(self, stage, x, (y + (next(steps) >= 12)) % 3, sizes)
+    )
+    assert train(data, tmp_path / "run", steps=30, checkpoint_freq=1) == 0
+    choice = main_tables(tmp_path / "run")[0].rows[0].rankings[0][0][0]
+    last = records(tmp_path / "run")[-1]
+    assert choice.step < 29 and choice.test != last["env0_in_acc"]
+    assert evaluated(tmp_path, tmp_path / "run")["art (target)"]["accuracy"] == choice.test
+    assert evaluated(tmp_path, tmp_path / "run" / "model.pkl")["art (target)"]["accuracy"] == last["env0_in_acc"]
+
+
+def test_evaluate_on_labelled_folders(runs, data, tmp_path, said):
+    table = predicted(tmp_path, runs / "CMCL", data / "art")
+    right = table["class"] == [path.split("/")[-2] for path in table["path"]]
+    everything = evaluated(tmp_path, runs / "CMCL", images=data)
+    assert list(everything) == ["art", "photo", "sketch"] and everything["art"]["accuracy"] == right.mean()
+    shutil.copytree(data / "art" / "fox", tmp_path / "few" / "Fox")
+    assert evaluated(tmp_path, runs / "CMCL", images=tmp_path / "few")["few"]["class_accuracy"] == {
+        "fox": right[10:].mean()
+    }
+    write_picture(tmp_path / "few" / "dogs" / "0.png")
+    assert command("evaluate", model=runs / "CMCL", images=tmp_path / "few") == 0 and "Did you mean 'dog'" in said()
+
+
+def test_the_error_auroc_follows_its_definition():
+    random = np.random.default_rng(0)
+    confidence = np.append(random.uniform(0.2, 1, 300), 1.0)
+    correct = random.random(301) < confidence**2
+    doubt = (1 - confidence).round(1)
+    pairs = [(wrong > right) + (wrong == right) / 2 for wrong in doubt[~correct] for right in doubt[correct]]
+    assert error_auroc(doubt, correct) == pytest.approx(np.mean(pairs))
+    assert error_auroc(doubt, np.ones(301, bool)) is None
+
+
+def test_two_samples_of_one_trial_are_an_ensemble_on_its_splits(project, said):
+    models = [domainbed_ext.load_model(run) for run in ("run", "sample")]
+    paths = RunSplits(models[0]).paths(0)
+    images, labels = models[0].read_images(paths), np.array([path.split("/")[-2] for path in paths])
+    mean = sum(model.predict(images).probabilities for model in models)
+    expected = pd.crosstab(labels, mean.argmax(1).numpy()).to_numpy().ravel()
+    confusion = evaluate(["run", "sample"])["art (target)"]["confusion"]
+    assert [count for row in confusion.values() for count in row.values()] == expected[expected > 0].tolist()
+    assert command("evaluate", model=["run", "trial"]) == 2 and "their splits differ" in said()
+
+
+def test_a_class_that_the_model_lacks_is_counted_apart(project, said):
+    before = evaluated(project, "run", images="data")
+    for path in ("data/art/owl/0.png", "data/art/owl/1.png", "data/zoo/owl/2.png"):
+        write_picture(project / path)
+    scores = evaluated(project, "run", images="data")
+    assert scores["art"] == before["art"] | {"unknown_classes": {"owl": 2}} and scores["zoo"]["images"] == 0
+    assert "art: 2 further images could not be scored" in said()
+
+
+def test_a_dataframe_scores_as_its_sheet_does(project):
+    assert evaluate("run", pd.read_csv("labels.csv")) == evaluate("run", "labels.csv")
+    with pytest.raises(UserError, match="--data_dir"):
+        evaluate("run", pd.read_csv("labels.csv"), data_dir="labels.csv")
+
+
+def test_images_that_trained_the_model_are_counted_by_content(project, said):
+    shutil.copytree("data/photo", "new")
+    scores = evaluated(project, "run", images="new")["new"]
+    assert (scores["trained_on"], scores["validated_on"]) == (24, 6) and "24 of its 30 images" in said()
+    assert evaluate("run", "data/art")["art"]["trained_on"] == 0
+    assert command("calibrate", model="run", images="data", output="all.json") == 0
+    assert "48 of the 90 images" in said() and json.loads((project / "all.json").read_text())["images"] == 42
+    shutil.rmtree("data")
+    assert evaluate("run", "new")["new"]["trained_on"] == 24
+
+
+def test_a_model_that_lists_no_images_is_checked_against_its_data(tmp_path, monkeypatch, said):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/fixtures/v1/animals", "animals")
+    shutil.copytree("animals/photo", "new")
+    stored = ROOT / "tests/fixtures/v1/model"
+    scores = evaluate(stored, "new")["new"]
+    assert scores["trained_on"] > 0 and scores["trained_on"] + scores["validated_on"] == scores["images"]
+    shutil.rmtree("animals")
+    assert evaluated(tmp_path, stored, images="new")["new"]["trained_on"] is None and "cannot be checked" in said()
+
+
+@pytest.fixture
+def patients(tmp_path, monkeypatch):
+    """Trains a run on two images of each patient, and returns the rows of the patients' third images."""
+    monkeypatch.chdir(tmp_path)
+    make_folder(tmp_path / "data", per_class=15)
+    rows = write_sheet(tmp_path)
+    rows["patient"] = rows.index // 3
+    is_new = rows.index % 3 == 2
+    rows[~is_new].to_csv("labels.csv", index=False)
+    assert train("labels.csv", "run", dataset="Manifest", steps=2, hparams={"group_column": "patient"}) == 0
+    return rows[is_new]
+
+
+def test_new_images_of_the_patients_that_trained_the_model_are_counted(patients, tmp_path, said):
+    patients.to_csv("new.csv", index=False)
+    scores = evaluated(tmp_path, "run", images="new.csv")
+    counts = {name: (s["groups"], s["trained_on"], s["group_trained_on"]) for name, s in scores.items()}
+    assert counts == {"art": (15, 0, 0), "photo": (15, 0, 12), "sketch": (15, 0, 12)}
+    assert "photo: 12 of its 15 images" in said()
+    assert calibrate("run", patients, output="new.json").images == 45 - 24
+    assert evaluate("run")["photo (source validation)"]["groups"] == 3
+
+    (tmp_path / "labels.csv").unlink()
+    evaluated(tmp_path, "run", images="new.csv")
+    assert "cannot be checked" in said()
+
+
+def test_a_pages_intervals_resample_whole_groups(patients, tmp_path):
+    evaluate("run", patients, output="page.html")
+    assert "whole groups" in (tmp_path / "page.html").read_text()
+
+    # Ten images of each of 20 patients, which are all right or all wrong, tell no more than 20 images do.
+    groups = np.arange(200) // 10
+    predictions = Predictions(groups % 2, np.tile([0.9, 0.1], (200, 1)))
+    for resampled_groups, independent_count in ((groups, 20), (None, 200)):
+        interval = intervals.metric_intervals(predictions, resampled_groups)["accuracy"]
+        assert interval.high - interval.low == pytest.approx(1.96 / independent_count**0.5, rel=0.15)
