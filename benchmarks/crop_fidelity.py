@@ -9,8 +9,8 @@ from PIL import Image
 from tabulate import tabulate
 
 from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.datasets.loader import augment
-from domainbed_ext.inference.predict import find_images
 
 _SIDE = 224
 
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--cache_sizes", type=int, nargs="+", default=[224, 320, 448])
     parser.add_argument("--crops", type=int, default=200)
     options = parser.parse_args()
-    paths, rows = find_images(options.images), []
+    paths, rows = list_images(options.images).paths, []
     for size in options.cache_sizes:
         random = np.random.default_rng(0)
         pairs = [compare(decoding.open_rgb(Path(path)), size, random) for path in random.choice(paths, options.crops)]

@@ -12,40 +12,48 @@ from typing import TYPE_CHECKING
 from domainbed_ext.version import __version__
 
 if TYPE_CHECKING:
-    from domainbed_ext.api.models import evaluate, inspect_site
+    from domainbed_ext.api.cache import cache
+    from domainbed_ext.api.data import download, inspect_data
+    from domainbed_ext.api.domainbed import register
+    from domainbed_ext.api.models import calibrate, evaluate, export, inspect_site, predict
     from domainbed_ext.api.sweeps import sweep
     from domainbed_ext.api.tables import collect, plot
     from domainbed_ext.api.training import train
     from domainbed_ext.inference.model import TrainedModel
 
-__all__ = ["__version__", "collect", "evaluate", "inspect_site", "load_model", "plot", "register", "sweep", "train"]
+__all__ = [
+    "__version__",
+    "cache",
+    "calibrate",
+    "collect",
+    "download",
+    "evaluate",
+    "export",
+    "inspect_data",
+    "inspect_site",
+    "load_model",
+    "plot",
+    "predict",
+    "register",
+    "sweep",
+    "train",
+]
 
-_API_MODULES = ("training", "sweeps", "tables", "models", "data")
+_API_MODULES = ("training", "sweeps", "tables", "models", "data", "cache", "domainbed")
 
 
 def __getattr__(name: str) -> object:
     """Imports a function of the API on first use, so that any one module can be imported without the rest."""
     if name in __all__:
         for module_name in _API_MODULES:
-            module = importlib.import_module(f"{__name__}.api.{module_name}")
-            if hasattr(module, name):
-                return getattr(module, name)
+            function = getattr(importlib.import_module(f"{__name__}.api.{module_name}"), name, None)
+            if callable(function):
+                return function
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-def register() -> None:
-    """Adds CMCL, VAUE, DigitsDG and miniDomainNet to an importable DomainBed checkout, in this process.
-
-    Raises:
-        UserError: If DomainBed is not on `PYTHONPATH`.
-    """
-    from domainbed_ext import upstream
-
-    upstream.register()
 
 
 def load_model(
