@@ -4,6 +4,7 @@ A folder's name ends in the version of its layout, so that releases with differe
 """
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from domainbed_ext.utils import files
 VARIABLE = "DOMAINBED_EXT_CACHE"
 # In each entry of the feature cache, this file says what the features are.
 DESCRIPTION_FILE = "about.txt"
+_OUR_FOLDERS = re.compile(r"(images|prefixes|digests|trials|demo_digits)_v\d+")
 _SPARE_BYTES = 256 * 2**20
 
 
@@ -61,12 +63,14 @@ def size_of(folder: Path) -> int:
 
 def clear_cache() -> None:
     """Removes every entry that no job is writing. Other files in the cache's folder are the user's, and stay."""
-    for present in (images_dir(), features_dir(), digests_dir(), verdicts_dir(), demo_dir()):
-        for folder in cache_dir().glob(f"{present.name[:-1]}[1-{present.name[-1]}]/"):
-            in_use = [entry for entry in folder.glob("*/") if any(map(files.is_locked, entry.glob("*lock")))]
-            removable = set(folder.glob("*/")).difference(in_use) if in_use else [folder]
-            for path in removable:
-                shutil.rmtree(path, ignore_errors=True)
+    for folder in cache_dir().glob("*/"):
+        if not _OUR_FOLDERS.fullmatch(folder.name):
+            continue
+        entries = set(folder.glob("*/"))
+        in_use = {entry for entry in entries if any(map(files.is_locked, entry.glob("*lock")))}
+        removable = entries - in_use if in_use else {folder}
+        for path in removable:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def check_space(needed: int, what: str) -> None:

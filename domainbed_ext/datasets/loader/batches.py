@@ -16,12 +16,7 @@ from torch import Tensor
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.loader import augment, source_sampling, stores
-from domainbed_ext.datasets.loader.cached_dataset import (  # noqa: F401
-    cached_images,
-    check_contrast,
-    open_cache,
-    problem_files,
-)
+from domainbed_ext.datasets.loader.cached_dataset import cached_images, open_cache
 from domainbed_ext.datasets.loader.feature_store import DomainViews, FrozenBlocks
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.hparam import Hparams

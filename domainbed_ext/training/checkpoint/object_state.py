@@ -231,6 +231,7 @@ class _Decoder:
 
         identity = self._identities.get(path, path)
         target = self._objects.get(identity)
+        value: Any
         if kind == "tensor":
             value = self._decode_tensor(content, target, current)
         elif kind == "array":
