@@ -1,6 +1,6 @@
-"""Rewrites the defaults, values and searches in reference.md from the registry. Names and meanings are written there.
+"""Rewrites the defaults, values and search ranges in reference.md from the registry.
 
-python docs/fill_reference.py
+The names and their meanings are written in the page itself. Run `python docs/fill_reference.py` after a change.
 """
 
 import json
@@ -17,73 +17,100 @@ from domainbed_ext.hparam import Hparam
 from domainbed_ext.utils import files
 
 PAGE = Path(__file__).with_name("reference.md")
+# A table row, with the hyperparameter's name and its meaning as groups.
 _ROW = re.compile(r"^\| `(\w+)` \|(?:[^|]*\|){3} ([^|]*) \|$", re.M)
-_BUILT_IN = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM")
+_ALGORITHMS = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM")
+# What a recipe sets for a model that is made from other runs.
+_DERIVED_HPARAMS = {"DerivedT3A": "t3a_batch_size"}
 _KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", list: "list", dict: "object"}
-_DRAWS, _LISTED_DRAWS = 2000, 4
+_DRAWS = 2000
+# A search with no more values than this has them listed.
+_MOST_LISTED = 4
 
 
 def definitions() -> dict[str, dict[str, Hparam]]:
-    """By name, and by algorithm. One that an add-on brings is under the algorithms that have it by default."""
-    found: dict[str, dict[str, Hparam]] = defaultdict(dict)
-    spaces = {algorithm: hparams_registry.space(algorithm, "Manifest") for algorithm in _BUILT_IN}
-    for algorithm, space in spaces.items():
-        for name, definition in space.items():
-            found[name][algorithm] = definition
-    for part in spaces["ERM"].values():
-        for brought in (part.brings or {}).values():
-            for name in brought.keys() - found.keys():
-                found[name]["ERM"] = brought[name]
-    return dict(found)
+    """Returns the definition of each hyperparameter, by its name and then by the algorithms that have it."""
+    by_name: dict[str, dict[str, Hparam]] = defaultdict(dict)
+    for algorithm in _ALGORITHMS:
+        for name, definition in hparams_registry.space(algorithm, "Manifest").items():
+            by_name[name][algorithm] = definition
+    # Some come with an add-on that no algorithm has by default.
+    for switch in hparams_registry.space("ERM", "Manifest").values():
+        for brought in (switch.brings or {}).values():
+            for name in brought.keys() - by_name.keys():
+                by_name[name]["ERM"] = brought[name]
+    for algorithm, name in _DERIVED_HPARAMS.items():
+        by_name[name][algorithm] = hparams_registry.space(algorithm, "Manifest")[name]
+    return dict(by_name)
 
 
 def filled(text: str) -> str:
+    """Returns the page with its middle columns rewritten. Exits if its names are not the registry's."""
     known = definitions()
-    if unlisted := known.keys() ^ {row[1] for row in _ROW.finditer(text)}:
-        raise SystemExit(f"{PAGE.name} and the registry differ in: {', '.join(sorted(unlisted))}")
+    mismatched = known.keys() ^ {row[1] for row in _ROW.finditer(text)}
+    if mismatched:
+        raise SystemExit(f"{PAGE.name} and the registry differ in: {', '.join(sorted(mismatched))}")
 
-    def rewritten(row: re.Match[str]) -> str:
-        cells = [_by_algorithm({a: cell(h) for a, h in known[row[1]].items()}) for cell in (_default, _values, _search)]
-        return f"| `{row[1]}` | {' | '.join(cells)} | {row[2]} |"
+    def rewrite(row: re.Match[str]) -> str:
+        name, meaning = row.groups()
+        cells = []
+        for describe in (_default, _values, _search):
+            cells.append(_merged({algorithm: describe(definition) for algorithm, definition in known[name].items()}))
+        return f"| `{name}` | {' | '.join(cells)} | {meaning} |"
 
-    return _ROW.sub(rewritten, text)
-
-
-def _by_algorithm(cells: dict[str, str]) -> str:
-    """The commonest, and then the exceptions."""
-    having = defaultdict(list)
-    for algorithm, cell in cells.items():
-        having[cell].append(algorithm)
-    usual, *others = sorted(having, key=lambda cell: -len(having[cell]))
-    return "; ".join(filter(None, [usual, *(f"{', '.join(having[cell])}: {cell or 'no'}" for cell in others)]))
+    return _ROW.sub(rewrite, text)
 
 
-def _shown(value: Any) -> str:
+def _merged(texts: dict[str, str]) -> str:
+    """Merges the algorithms' texts into one cell: the commonest first, and then the exceptions by algorithm."""
+    algorithms_with = defaultdict(list)
+    for algorithm, text in texts.items():
+        algorithms_with[text].append(algorithm)
+    commonest, *exceptions = sorted(algorithms_with, key=lambda text: -len(algorithms_with[text]))
+    parts = [commonest] if commonest else []
+    parts += [f"{', '.join(algorithms_with[text])}: {text or 'no'}" for text in exceptions]
+    return "; ".join(parts)
+
+
+def _format(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,g}".replace("e-0", "e-")
-    return f"`{value}`" if isinstance(value, str) else f"{value:,}" if type(value) is int else json.dumps(value)
+    if isinstance(value, str):
+        return f"`{value}`"
+    if type(value) is int:
+        return f"{value:,}"
+    return json.dumps(value)
 
 
 def _default(definition: Hparam) -> str:
-    return _shown(definition.default)
+    return _format(definition.default)
 
 
 def _values(definition: Hparam) -> str:
     if definition.choices:
-        return ", ".join(map(_shown, definition.choices))
-    ends = (("from", definition.low), ("to", definition.high))
-    bounds = [f"{word} {_shown(bound)}" for word, bound in ends if math.isfinite(bound)]
-    return " ".join([_KINDS[definition.kind or type(definition.default)], *bounds])
+        return ", ".join(map(_format, definition.choices))
+    text = _KINDS[definition.kind or type(definition.default)]
+    if math.isfinite(definition.low):
+        text += f" from {_format(definition.low)}"
+    if math.isfinite(definition.high):
+        text += f" to {_format(definition.high)}"
+    return text
 
 
 def _search(definition: Hparam) -> str:
+    """Describes a search by drawing from it, since a draw is only a function."""
     if definition.draw is None:
         return ""
     state = np.random.RandomState(0)
     drawn = sorted({float(definition.draw(state)) for _ in range(_DRAWS)})
-    if len(drawn) <= _LISTED_DRAWS:
-        return ", ".join(map(_shown, drawn))
-    return " to ".join(_shown(end if end.is_integer() else float(f"{end:.1g}")) for end in (drawn[0], drawn[-1]))
+    if len(drawn) <= _MOST_LISTED:
+        return ", ".join(map(_format, drawn))
+    return f"{_format(_rounded(drawn[0]))} to {_format(_rounded(drawn[-1]))}"
+
+
+def _rounded(value: float) -> float:
+    """Rounds a fraction to one significant digit."""
+    return value if value.is_integer() else float(f"{value:.1g}")
 
 
 if __name__ == "__main__":

@@ -1,24 +1,32 @@
-"""Users' algorithms, datasets, metrics and hooks: importing them, and getting them into another process."""
+"""Imports users' algorithms, datasets, metrics and hooks, and carries them to other processes."""
 
 import functools
 import importlib
 import importlib.metadata
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils import plugin_code
-from domainbed_ext.utils.plugin_code import is_importable
 
 ENTRY_POINT_GROUP = "domainbed_ext.plugins"
 
-# By kind and name: each registered object of a user's, and the call that registers it again.
-_registered: dict[tuple[str, str], tuple[Any, Callable[[Any], Any]]] = {}
-_FOR_EVERY_RUN = ("metric", "hook")
+
+class _Registration(NamedTuple):
+    """A class or function of the user's, and the call that registers it again in another process."""
+
+    definition: Any
+    register: Callable[[Any], Any]
+
+
+# The keys are a kind and a name, such as ("algorithm", "Smoothed").
+_registered: dict[tuple[str, str], _Registration] = {}
+_KINDS_FOR_EVERY_RUN = ("metric", "hook")
 
 
 def load(modules: Iterable[str]) -> None:
+    """Imports the modules, which register what they define."""
     for module in modules:
         try:
             importlib.import_module(module)
@@ -31,53 +39,77 @@ def load(modules: Iterable[str]) -> None:
 
 @functools.cache
 def load_installed() -> None:
+    """Imports, once, the modules that installed packages name in the entry-point group."""
     load(entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
 def admit(
-    kind: str, name: str, new: Any, holder: Any, register: Callable[[Any], Any], base: type | None = None
+    kind: str, name: str, definition: Any, existing: Any, register: Callable[[Any], Any], base: type | None = None
 ) -> None:
-    """`holder` is what has the name now, if anything. A notebook's cell that runs again may replace its own."""
-    if base is not None and not issubclass(new, base):
+    """Checks that a definition may be registered under a name, and notes it if it is the user's.
+
+    Args:
+        kind: "algorithm", "dataset", "metric" or "hook".
+        name: The name that it asks for.
+        definition: The class or function.
+        existing: What has the name now, or None. A notebook's cell that runs again may replace its own definition.
+        register: The function that registers it.
+        base: The class that it must subclass, if any.
+    """
+    if base is not None and not issubclass(definition, base):
         raise UserError(f"{name} must subclass domainbed_ext.{kind}s.{base.__name__}.")
-    if holder is not None and (holder.__module__, holder.__qualname__) != (new.__module__, new.__qualname__):
-        raise UserError(f"The {kind} {name} is already registered, by {holder.__module__}.")
-    if _is_users(new):
-        _registered[kind, name] = new, register
-        if isinstance(new, type):
-            plugin_code.read(new)  # here, where a notebook's source can still be read
+    if existing is not None and _full_name(existing) != _full_name(definition):
+        raise UserError(f"The {kind} {name} is already registered, by {existing.__module__}.")
+    if definition.__module__.partition(".")[0] == "domainbed_ext":
+        return
+    _registered[kind, name] = _Registration(definition, register)
+    if isinstance(definition, type):
+        # A notebook's source can be read only in this process, so its digest is taken now.
+        plugin_code.read(definition)
 
 
 def modules_for(algorithm: str, dataset: str) -> list[str]:
-    """What another process must import for a run of this algorithm on this dataset."""
-    return sorted({own.__module__ for own, _ in _needed(algorithm, dataset) if is_importable(own)})
+    """Returns the modules that another process must import for a run of this algorithm on this dataset."""
+    definitions = [registration.definition for registration in _needed(algorithm, dataset)]
+    return sorted({definition.__module__ for definition in definitions if plugin_code.is_importable(definition)})
 
 
 def unimportable(algorithm: str, dataset: str) -> list[str]:
-    return [own.__name__ for own, _ in _needed(algorithm, dataset) if not is_importable(own)]
+    """Returns the names of the run's definitions that no other process could import, such as a notebook's."""
+    return [registration.definition.__name__ for registration in _needed_unimportable(algorithm, dataset)]
 
 
 def pack(algorithm: str, dataset: str) -> bytes:
-    """The definitions that no other process could import: those of a notebook, a script or a function."""
+    """Pickles the run's definitions that no other process could import."""
     import cloudpickle
 
     try:
-        return cloudpickle.dumps([entry for entry in _needed(algorithm, dataset) if not is_importable(entry[0])])
+        return cloudpickle.dumps(_needed_unimportable(algorithm, dataset))
     except (TypeError, pickle.PicklingError) as error:
         names = ", ".join(unimportable(algorithm, dataset))
         raise UserError(f"{names} cannot be sent to another process ({error}). Move it into a module.") from None
 
 
 def unpack(packed: bytes) -> None:
-    """Only for what `pack` gave in the process that started this one."""
+    """Registers packed definitions. This runs their code, so they must come from the process that started this one."""
     for definition, register in pickle.loads(packed):
         register(definition)
 
 
-def _needed(algorithm: str, dataset: str) -> list[tuple[Any, Callable[[Any], Any]]]:
-    wanted = (("algorithm", algorithm), ("dataset", dataset))
-    return [entry for key, entry in _registered.items() if key in wanted or key[0] in _FOR_EVERY_RUN]
+def _needed(algorithm: str, dataset: str) -> list[_Registration]:
+    """Returns the user's definitions that a run of this algorithm on this dataset uses."""
+    chosen = {"algorithm": algorithm, "dataset": dataset}
+    return [
+        registration
+        for (kind, name), registration in _registered.items()
+        if kind in _KINDS_FOR_EVERY_RUN or chosen.get(kind) == name
+    ]
 
 
-def _is_users(definition: Any) -> bool:
-    return definition.__module__.partition(".")[0] != "domainbed_ext"
+def _needed_unimportable(algorithm: str, dataset: str) -> list[_Registration]:
+    needed = _needed(algorithm, dataset)
+    return [registration for registration in needed if not plugin_code.is_importable(registration.definition)]
+
+
+def _full_name(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"

@@ -1,9 +1,9 @@
-"""Our methods and datasets in an unchanged DomainBed checkout."""
+"""Adds this package's methods and datasets to an unchanged DomainBed checkout."""
 
 from collections.abc import Callable
 
 from domainbed_ext import algorithms, datasets, hparams_registry
-from domainbed_ext.algorithms.from_domainbed import NOT_THEIRS, module, share_backbones
+from domainbed_ext.algorithms.from_domainbed import SHARED_HPARAMS, checkout_module, share_backbones
 from domainbed_ext.hparam import Hparams
 
 _OUR_ALGORITHMS = ("CMCL", "VAUE")
@@ -12,7 +12,9 @@ _OUR_DATASETS = ("DigitsDG", "miniDomainNet")
 
 def register() -> None:
     """Adds our methods and datasets to DomainBed's registries, in this process. Calling it again does nothing."""
-    their_algorithms, their_datasets, their_hparams = map(module, ("algorithms", "datasets", "hparams_registry"))
+    their_algorithms = checkout_module("algorithms")
+    their_datasets = checkout_module("datasets")
+    their_registry = checkout_module("hparams_registry")
     if _OUR_ALGORITHMS[0] in their_algorithms.ALGORITHMS:
         return
     for name in _OUR_ALGORITHMS:
@@ -21,25 +23,24 @@ def register() -> None:
     for name in _OUR_DATASETS:
         setattr(their_datasets, name, datasets.get_dataset_class(name))
         their_datasets.DATASETS.append(name)
-    for function in ("default_hparams", "random_hparams"):
-        setattr(
-            their_hparams,
-            function,
-            _with_ours(getattr(their_hparams, function), getattr(hparams_registry, function)),
-        )
+    for name in ("default_hparams", "random_hparams"):
+        combined = _combine(getattr(their_registry, name), getattr(hparams_registry, name))
+        setattr(their_registry, name, combined)
     share_backbones()
 
 
-def _with_ours(theirs: Callable[..., Hparams], ours: Callable[..., Hparams]) -> Callable[..., Hparams]:
-    def hparams(algorithm: str, dataset: str, *seed: int) -> Hparams:
+def _combine(theirs: Callable[..., Hparams], ours: Callable[..., Hparams]) -> Callable[..., Hparams]:
+    """Returns a version of DomainBed's `default_hparams` or `random_hparams` that also knows our names."""
+
+    def combined(algorithm: str, dataset: str, *seed: int) -> Hparams:
         if algorithm in _OUR_ALGORITHMS:
             return ours(algorithm, dataset, *seed)
         if dataset not in _OUR_DATASETS:
             return theirs(algorithm, dataset, *seed)
-        # On our datasets their algorithms get the backbone and preprocessing that ours get.
-        shared = ours("ERM", dataset, *seed)
-        keep = {*NOT_THEIRS, *datasets.get_dataset_class(dataset).hparam_space()}
-        stand_in = "RotatedMNIST" if dataset == "DigitsDG" else dataset
-        return theirs(algorithm, stand_in, *seed) | {name: shared[name] for name in keep & set(shared)}
+        # DomainBed knows its defaults for small networks only by the names of its own datasets.
+        hparams = theirs(algorithm, "RotatedMNIST" if dataset == "DigitsDG" else dataset, *seed)
+        # On our datasets, its algorithms get the backbone and the preprocessing that ours get.
+        shared = {*SHARED_HPARAMS, *datasets.get_dataset_class(dataset).hparam_space()}
+        return hparams | {name: value for name, value in ours("ERM", dataset, *seed).items() if name in shared}
 
-    return hparams
+    return combined

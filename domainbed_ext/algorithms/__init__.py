@@ -35,9 +35,9 @@ __all__ = [
 ]
 
 _CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
-# A plugin or a fork may well have its own under one of these names, and keeps it.
+# A plugin's or a fork's class of the same name takes the place of one of these.
 _RIVALS: dict[str, type[Algorithm]] = {rival.__name__: rival for rival in (MixStyle, DSU, EFDMix, SWAD, FACT, SAGM)}
-# Recipes make their runs, from those of other rows.
+# These do not train. A recipe makes their runs from the runs of other rows.
 _DERIVED: dict[str, type[Algorithm]] = {f"Derived{kind.__name__}": kind for kind in (Soup, Ensemble, T3A)}
 ALGORITHMS = [*_CLASSES, *_RIVALS]
 
@@ -45,7 +45,7 @@ _Class = TypeVar("_Class", bound=type[Algorithm])
 
 
 def register_algorithm(algorithm_class: _Class) -> _Class:
-    """A class decorator that makes an algorithm available to every command, under its class name.
+    """Makes an algorithm available to every command, under its class name. Use it as a class decorator.
 
     Args:
         algorithm_class: A subclass of `Algorithm`.
@@ -69,7 +69,7 @@ def register_algorithm(algorithm_class: _Class) -> _Class:
 
 
 def get_algorithm_class(algorithm_name: str) -> type[Algorithm]:
-    """One of ours, a registered one, or else one of an importable DomainBed checkout."""
+    """Returns the built-in or registered algorithm of this name, or else that of an importable DomainBed checkout."""
     plugins.load_installed()
     if algorithm_name in _CLASSES:
         return _CLASSES[algorithm_name]
@@ -84,6 +84,6 @@ Derived.find_class = staticmethod(get_algorithm_class)
 
 
 def swept_by_default() -> list[str]:
-    """The four methods, and the registered ones."""
+    """Returns the algorithms of a sweep that names none: ERM, CORAL, CMCL, VAUE and the registered ones."""
     plugins.load_installed()
     return list(_CLASSES)

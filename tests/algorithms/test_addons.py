@@ -1,4 +1,4 @@
-"""Style, Fourier mixing, averaging and schedules: against their papers' equations, and on every method."""
+"""Styles, Fourier mixing, averaging and schedules follow their papers' equations, and work on every method."""
 
 import math
 import shutil
@@ -11,13 +11,13 @@ from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.hparam import Hparam
 from domainbed_ext.networks.averaging import sma, swad
 from domainbed_ext.networks.styles import draws, dsu, efdmix, fourier, mixstyle
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.settings import SpeedSettings
 from domainbed_ext.training.stepper import Stepper
 from tests.support.helpers import (
     BASELINES,
     METHODS,
     assert_same_weights,
-    fill_the_disk_at_write,
+    interrupted_after,
     make_algorithm,
     minibatches,
     open_run,
@@ -28,7 +28,7 @@ from tests.support.helpers import (
     weights,
 )
 
-PARTS = {
+ADDONS = {
     "vaue": {"style": "vaue", "tau": 1, "align_min_side": 4},
     "mixstyle": {"style": "mixstyle", "tau": 1, "mix_partners": "cross_domain", "mix_alpha": 1},
     "dsu": {"style": "dsu", "tau": 1},
@@ -87,10 +87,11 @@ def test_dsu(maps):
 
 def test_efdmix(maps):
     def by_channel(b, k):
-        own, other = list(maps[b, k].flatten()), sorted(maps[PARTNERS[b], k].flatten())
-        ranks = [sum(bool(value < x) for value in own) for x in own]
+        values, other = list(maps[b, k].flatten()), sorted(maps[PARTNERS[b], k].flatten())
+        ranks = [sum(bool(value < x) for value in values) for x in values]
         mixed = [
-            x + (1 - SHARES[b]) * other[rank] - (1 - SHARES[b]) * x.detach() for x, rank in zip(own, ranks, strict=True)
+            x + (1 - SHARES[b]) * other[rank] - (1 - SHARES[b]) * x.detach()
+            for x, rank in zip(values, ranks, strict=True)
         ]
         return torch.stack(mixed).view(5, 6)
 
@@ -109,9 +110,9 @@ def test_amplitude_mixing(maps):
 def test_amplitudes_are_those_of_the_pixels_whatever_their_normalisation():
     pixels, mixed = torch.rand(4, 3, 8, 8), []
     for mean, std in (([0, 0, 0], [1, 1, 1]), ([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])):
-        part = fourier.FourierMix(1, mean, std)
+        mixing = fourier.FourierMix(1, mean, std)
         torch.manual_seed(0)
-        mixed.append(part.before(part, ((pixels - part.mean) / part.std,)) * part.std + part.mean)
+        mixed.append(mixing((pixels - mixing.mean) / mixing.std) * mixing.std + mixing.mean)
     torch.testing.assert_close(*mixed)
     assert mixed[0].min() >= 0 and mixed[0].max() <= 1 and not torch.allclose(mixed[0], pixels, atol=0.01)
 
@@ -119,12 +120,12 @@ def test_amplitudes_are_those_of_the_pixels_whatever_their_normalisation():
 @pytest.mark.parametrize("domains", [2, 3, 5])
 def test_partners_are_a_permutation_across_domains_and_shares_are_beta(domains):
     torch.manual_seed(0)
-    found = torch.stack([draws.partners(4 * domains, torch.device("cpu"), domains) for _ in range(200)])
-    assert (found.sort().values == torch.arange(4 * domains)).all() and (
-        found // 4 != torch.arange(4 * domains) // 4
-    ).all()
-    assert len(set(found[:, 0].tolist())) == 4 * (domains - 1)
-    shares = mixstyle.MixStyle(1, False, alpha=0.1).draw(torch.zeros(20_000, 1, 1, 1))[1]
+    images = torch.arange(4 * domains)
+    partners = torch.stack([draws.partners(len(images), torch.device("cpu"), domains) for _ in range(200)])
+    assert (partners.sort().values == images).all()
+    assert (partners // 4 != images // 4).all()
+    assert len(set(partners[:, 0].tolist())) == 4 * (domains - 1)
+    shares = mixstyle.MixStyle(1, alpha=0.1).draw(torch.zeros(20_000, 1, 1, 1))[1]
     assert (shares.mean(), shares.var()) == pytest.approx((0.5, 1 / (4 * 1.2)), rel=0.03)
 
 
@@ -165,7 +166,13 @@ def test_swad_averages_every_step_of_the_valley(losses, window):
         if not average.ended:
             average.observe(loss)
         assert len(average.pending) <= 4
-    chosen = segments[-1:] if window[0] is None else segments[window[0] : None if window[1] is None else window[1] + 1]
+    start, end = window
+    if start is None:
+        chosen = segments[-1:]
+    elif end is None:
+        chosen = segments[start:]
+    else:
+        chosen = segments[start : end + 1]
     assert average.model.weight.item() == pytest.approx(np.concatenate(chosen).mean(), abs=1e-6)
 
 
@@ -183,7 +190,7 @@ def test_swad_never_reads_the_target(data, tmp_path):
     ("hparams", "factor"),
     [
         ({"lr_warmup": 4}, lambda t: min(1, (t + 1) / 4)),
-        (PARTS["cosine"], lambda t: (t + 1) / 2 if t < 2 else (1 + math.cos(math.pi * (t - 2) / 8)) / 2),
+        (ADDONS["cosine"], lambda t: (t + 1) / 2 if t < 2 else (1 + math.cos(math.pi * (t - 2) / 8)) / 2),
         ({"lr_schedule": "step", "lr_step_at": [0.5, 0.8]}, lambda t: 0.1 ** ((t >= 5) + (t >= 8))),
     ],
 )
@@ -197,14 +204,12 @@ def test_a_schedule_counts_gradient_steps(hparams, factor):
     assert float(model.head_optimizer.param_groups[0]["lr"]) == pytest.approx(1e-5 * factor(9), rel=1e-5)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("addon", ADDONS)
 @pytest.mark.parametrize("name", METHODS)
-def test_each_part_changes_each_methods_training_and_nothing_in_evaluation(name, part):
-    base = {key: 1 for key in short_cycle(name) if key != "tau"} | {
-        "style": "none",
-        "optimizer": PARTS[part].get("optimizer", "adam"),
-    }
-    plain, model = make_algorithm(name, **base), make_algorithm(name, **base | PARTS[part])
+def test_each_addon_changes_each_methods_training_and_nothing_in_evaluation(name, addon):
+    base = {key: 1 for key in short_cycle(name) if key != "tau"}
+    base |= {"style": "none", "optimizer": ADDONS[addon].get("optimizer", "adam")}
+    plain, model = make_algorithm(name, **base), make_algorithm(name, **base | ADDONS[addon])
     x = minibatches(9)[0][0]
     assert torch.equal(plain.eval().predict(x), model.eval().predict(x))
     assert torch.equal(plain.network(x), model.network(x))
@@ -215,62 +220,58 @@ def test_each_part_changes_each_methods_training_and_nothing_in_evaluation(name,
     assert not torch.allclose(plain.eval().predict(x), model.eval().predict(x))
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_each_part_resumes_bit_for_bit(part, data, tmp_path, monkeypatch, said):
-    flags = {"algorithm": "CMCL", "steps": 13, "checkpoint_freq": 6, "hparams": short_cycle("CMCL") | PARTS[part]}
+@pytest.mark.parametrize("addon", ADDONS)
+def test_each_addon_resumes_bit_for_bit(addon, data, tmp_path):
+    flags = {"algorithm": "CMCL", "steps": 13, "checkpoint_freq": 6, "hparams": short_cycle("CMCL") | ADDONS[addon]}
     assert train(data, tmp_path / "whole", **flags) == 0
-    real, calls = Stepper.__call__, iter(range(99))
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            Stepper,
-            "__call__",
-            lambda *a: real(*a) if next(calls) < 8 else fill_the_disk_at_write(patch, 1) or real(*a),
-        )
+    with interrupted_after(9):
         assert train(data, tmp_path / "run", **flags) == 1
-    assert train(data, tmp_path / "run", **flags) == 0 and "Resuming after step 6" in said()
+    assert records(tmp_path / "run")[-1]["step"] == 6
+    with interrupted_after(6):  # too few steps to start again from the first
+        assert train(data, tmp_path / "run", **flags) == 0
     assert untimed(tmp_path / "run") == untimed(tmp_path / "whole")
     assert_same_weights(weights(tmp_path / "run"), weights(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_each_part_is_the_same_under_graph_replay_and_never_waits(part, gpu, data):
-    found = []
-    for path in (SpeedPath(), SpeedPath(cuda_graphs=True)):
-        run = open_run(data, "ERM", "cuda", batch_size=2, **PARTS[part])
-        run.algorithm.set_length(6)
-        run.take(path, "")
-        stepper = Stepper(run.algorithm, run.data, 2, path)
+GRAPH_CASES = [pytest.param("ERM", hparams, 6, id=name) for name, hparams in ADDONS.items()]
+SEVERAL_ADDONS = ADDONS["mixstyle"] | ADDONS["sma"] | {"lr_schedule": "cosine"}
+GRAPH_CASES += [pytest.param(name, SEVERAL_ADDONS, 30, id=name) for name in ("FACT", "SAGM")]
+
+
+@pytest.mark.parametrize(("name", "hparams", "length"), GRAPH_CASES)
+def test_each_addon_is_the_same_under_graph_replay_and_never_waits(name, hparams, length, gpu, data):
+    states = []
+    for settings in (SpeedSettings(), SpeedSettings(cuda_graphs=True)):
+        run = open_run(data, name, "cuda", batch_size=2, **hparams)
+        run.algorithm.set_length(length)
+        run.take(settings, "")
+        stepper = Stepper(run.algorithm, run.data, 2, settings)
         for step, batch in enumerate(run.data.training_batches(run.sources, 0, range(6))):
             gpu.waits_raise = step > 0
             stepper(batch)
             gpu.waits_raise = False
-            if run.algorithm.wants_validation(step, 6):
+            if run.algorithm.wants_validation(step, length):
                 run.algorithm.observe_validation(1.0)
-        found.append({name: tensor.cpu() for name, tensor in run.algorithm.state_dict().items()})
+        states.append({key: tensor.cpu() for key, tensor in run.algorithm.state_dict().items()})
     assert gpu.replays == 3
-    assert_same_weights(*found)
+    assert_same_weights(*states)
 
 
 @pytest.mark.parametrize("name", BASELINES)
 @pytest.mark.parametrize(("steps", "draw"), [(1, 0), (3, 1)])
-def test_a_rival_is_erm_with_its_part_at_any_length(name, steps, draw, data, tmp_path):
-    part = algorithms.get_algorithm_class(name).ADDON
+def test_a_rival_is_erm_with_its_addon_at_any_length(name, steps, draw, data, tmp_path):
+    addon = algorithms.get_algorithm_class(name).ADDON
     assert train(data, tmp_path / "rival", algorithm=name, steps=steps, hparams_seed=draw) == 0
-    assert train(data, tmp_path / "erm", hparams=part, steps=steps, hparams_seed=draw) == 0
+    assert train(data, tmp_path / "erm", hparams=addon, steps=steps, hparams_seed=draw) == 0
     assert records(tmp_path / "rival")[0]["hparams"] == records(tmp_path / "erm")[0]["hparams"]
     assert_same_weights(weights(tmp_path / "rival"), weights(tmp_path / "erm"))
-    own = hparams_registry.searched_names(name, "PACS", {}) - hparams_registry.searched_names("ERM", "PACS", {})
-    assert own
+    assert hparams_registry.searched_names(name, "PACS", {}) > hparams_registry.searched_names("ERM", "PACS", {})
 
 
-def test_a_plugin_takes_the_parts_and_keeps_names_that_it_had_first(data, tmp_path, monkeypatch):
-    assert train(data, tmp_path / "plain", algorithm="Faulty", plugins="tests.support.faulty_plugin") == 0
-    assert (
-        train(
-            data, tmp_path / "styled", algorithm="Faulty", plugins="tests.support.faulty_plugin", hparams=PARTS["dsu"]
-        )
-        == 0
-    )
+def test_a_plugin_takes_the_addons_and_keeps_names_that_it_had_first(data, tmp_path, monkeypatch):
+    plugin = {"algorithm": "Faulty", "plugins": "tests.support.faulty_plugin"}
+    assert train(data, tmp_path / "plain", **plugin) == 0
+    assert train(data, tmp_path / "styled", **plugin, hparams=ADDONS["dsu"]) == 0
     assert records(tmp_path / "plain")[0]["loss"] != records(tmp_path / "styled")[0]["loss"]
 
     class MixStyle(algorithms.ERM):
@@ -281,5 +282,5 @@ def test_a_plugin_takes_the_parts_and_keeps_names_that_it_had_first(data, tmp_pa
     monkeypatch.setattr(algorithms, "_CLASSES", dict(algorithms._CLASSES))
     monkeypatch.setattr(algorithms.plugins, "_registered", {})
     algorithms.register_algorithm(MixStyle)
-    assert train(data, tmp_path / "own", algorithm="MixStyle") == 0
-    assert records(tmp_path / "own")[-1]["loss"] == records(tmp_path / "plain")[-1]["loss"]
+    assert train(data, tmp_path / "plugin", algorithm="MixStyle") == 0
+    assert records(tmp_path / "plugin")[-1]["loss"] == records(tmp_path / "plain")[-1]["loss"]

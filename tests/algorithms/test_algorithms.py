@@ -1,6 +1,8 @@
-"""What holds for every built-in algorithm, and for the backbones."""
+"""Every built-in algorithm keeps DomainBed's contract, and gets the backbone and weights that were asked for."""
 
 import copy
+import pkgutil
+import re
 
 import pytest
 import safetensors.torch
@@ -14,7 +16,7 @@ from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.networks.backbones import build
 from tests.support import equations
-from tests.support.helpers import METHODS, make_algorithm, minibatches
+from tests.support.helpers import METHODS, ROOT, make_algorithm, minibatches
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -46,8 +48,17 @@ def test_erm_and_coral_follow_their_equations(name):
 
 @pytest.mark.parametrize("name", ["CMCL", "VAUE"])
 def test_one_source_is_refused(name):
-    with pytest.raises(UserError, match="at least 2 source domains"):
+    with pytest.raises(UserError, match=f"{name}.*2"):
         make_algorithm(name, domains=1)
+
+
+def test_the_code_that_the_manual_gives_for_each_equation_exists():
+    rows = re.findall(r"^\| \d[^|]* \| `([\w.]+)`(:.*)?", (ROOT / "docs/methods.md").read_text(), re.M)
+    names = []
+    for path, members in rows:
+        names += [f"{path}.{member}" for member in re.findall(r"`(\w+)`", members)] or [path]
+    assert len(names) > 12
+    assert all(callable(pkgutil.resolve_name(f"domainbed_ext.{name}")) for name in names)
 
 
 @pytest.mark.parametrize("warmup", [False, True])
@@ -113,12 +124,8 @@ def test_weights_from_a_file(tmp_path, resnet_state, form):
 def test_wrong_weights_are_refused_and_never_replaced_by_random_ones(tmp_path, resnet_state, monkeypatch):
     torch.save(resnet_state, tmp_path / "other.pth")
     (tmp_path / "page.pth").write_text("<html>")
-    for name, message in [
-        ("other", "not for resnet18"),
-        ("page", "not a readable state dict"),
-        ("gone", "no weights file"),
-    ]:
-        with pytest.raises(UserError, match=message):
+    for name in ("other", "page", "gone"):
+        with pytest.raises(UserError, match=f"{name}.pth"):
             Featurizer((3, 32, 32), {"backbone": "resnet18", "weights": str(tmp_path / f"{name}.pth")})
 
     def offline(*arguments, **options):

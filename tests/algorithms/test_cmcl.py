@@ -1,9 +1,11 @@
+"""CMCL follows its paper's equations, and each stage moves only what Algorithm 1 says."""
+
 import copy
 
 import pytest
 import torch
 
-from domainbed_ext import algorithms, hparams_registry
+from domainbed_ext import hparams_registry
 from domainbed_ext.algorithms import CMCL
 from domainbed_ext.algorithms.moments import moment_gaps
 from tests.support import equations
@@ -91,17 +93,15 @@ def changed_parts(model, batch):
 
 @pytest.mark.parametrize("settings", [{"optimizer": "sgd"}, {"nonlinear_classifier": True}, RESNET])
 def test_what_a_stage_freezes_stays_bit_for_bit(settings):
-    """Twice round the cycle, so that there is momentum that could leak."""
+    """It goes twice round the cycle, so that there is momentum that could leak."""
     model = make_algorithm("CMCL", n_b=1, n_c=1, weight_decay=0.1, head_weight_decay=0.1, **settings)
-    for step in range(6):
-        assert (
-            changed_parts(model, minibatches(step))
-            == [
-                {"featurizer", "domain_heads", "classifier", "average"},
-                {"domain_heads", "classifier"},
-                {"featurizer", "classifier", "average"},
-            ][step % 3]
-        )
+    moved_by_stage = {
+        "A": {"featurizer", "domain_heads", "classifier", "average"},
+        "B": {"domain_heads", "classifier"},
+        "C": {"featurizer", "classifier", "average"},
+    }
+    for step, stage in enumerate("ABCABC"):
+        assert changed_parts(model, minibatches(step)) == moved_by_stage[stage]
 
 
 def test_stage_b_sets_the_global_head_to_the_mean_unless_switched_off():
@@ -143,5 +143,7 @@ def test_gradient_steps_count_stages_a_and_c():
 def test_a_head_lr_that_is_given_is_used_on_a_partly_frozen_backbone(given, rate):
     given = TINY | {"train_last_blocks": 1, "lr": 0.02} | given
     resolved = hparams_registry.resolve("CMCL", "ImageFolder", 0, 0, given)
-    for hparams in [resolved] if "head_lr_follows_lr" in given else [resolved, given]:
-        assert algorithms.CMCL((3, 16, 16), 3, 2, hparams).head_optimizer.param_groups[0]["lr"] == rate
+    # A constructor cannot tell two given values from a run's full set, in which both names always stand.
+    cases = [resolved] if "head_lr_follows_lr" in given else [resolved, given]
+    for hparams in cases:
+        assert CMCL((3, 16, 16), 3, 2, hparams).head_optimizer.param_groups[0]["lr"] == rate

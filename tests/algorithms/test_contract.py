@@ -1,7 +1,8 @@
-"""What every algorithm is given, whoever wrote it, and what it must declare."""
+"""Every algorithm is given the add-ons, resuming and safe scoring, whoever wrote it, and may declare more."""
 
 import copy
 import json
+import re
 import sys
 
 import pytest
@@ -58,8 +59,9 @@ def test_with_them_it_resumes_exactly_and_its_saved_model_gives_the_recorded_sco
     name = algorithms.register_algorithm(shape).__name__
     assert_resumes_exactly(data, tmp_path, algorithm=name, hparams={"averaging": averaging, "lr_schedule": "cosine"})
     assert command("evaluate", model=tmp_path / "run/model.pkl", output=tmp_path / "scores.json") == 0
-    found, last = json.loads((tmp_path / "scores.json").read_text())["domains"], records(tmp_path / "run")[-1]
-    assert found["art (target)"]["calibration_error"] == pytest.approx(last["env0_in_calibration_error"], abs=1e-5)
+    scores = json.loads((tmp_path / "scores.json").read_text())["domains"]
+    last = records(tmp_path / "run")[-1]
+    assert scores["art (target)"]["calibration_error"] == pytest.approx(last["env0_in_calibration_error"], abs=1e-5)
     assert "online_env1_out_acc" in last
 
 
@@ -173,13 +175,19 @@ def test_what_cannot_take_an_addon_is_refused_by_name():
             self.classifier.extra = torch.nn.Linear(1, 1)
             return {}
 
-    for shape, hparams, reason in [
-        (Declares, {"averaging": "swad"}, '"averaging": it is an ensemble'),
-        (NoOptimizer, {"lr_warmup": 3}, '"lr_schedule": its constructor makes no torch optimiser'),
-        (OwnRates, {"lr_schedule": "cosine"}, '"lr_schedule": it sets its own rates'),
-        (Growing, {"ema_rate": 0.1}, '"averaging": its modules gain or resize tensors'),
+    class OwnAverage(algorithms.ERM):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.average = torch.nn.Identity()
+
+    for shape, hparams, addon_and_cause in [
+        (Declares, {"averaging": "swad"}, '"averaging".*it is an ensemble'),
+        (NoOptimizer, {"lr_warmup": 3}, '"lr_schedule".*optimiser'),
+        (OwnRates, {"lr_schedule": "cosine"}, '"lr_schedule".*rates'),
+        (Growing, {"ema_rate": 0.1}, '"averaging".*tensors'),
+        (OwnAverage, {"ema_rate": 0.1}, '"averaging".*`average`'),
     ]:
-        with pytest.raises(UserError, match=f"{shape.__name__} cannot take {reason}"):
+        with pytest.raises(UserError, match=f"{shape.__name__}.*{addon_and_cause}"):
             trained(make(shape, **hparams))
 
 
@@ -196,21 +204,28 @@ def test_styles_act_on_the_declared_network_and_not_on_a_teacher():
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_a_step_is_told_the_domains_and_a_doubled_batch_gets_partners_of_other_domains(interleaved, monkeypatch):
-    doubled = (lambda t: t.repeat_interleave(2, 0)) if interleaved else (lambda t: torch.cat([t, t]))
-    domains, found, real = doubled(torch.arange(12) // 4), [], draws.partners
+    def doubled(tensor):
+        return tensor.repeat_interleave(2, 0) if interleaved else torch.cat([tensor, tensor])
+
+    domains, drawn, draw_partners = doubled(torch.arange(12) // 4), [], draws.partners
+
+    def note_partners(*arguments):
+        drawn.append(draw_partners(*arguments))
+        return drawn[-1]
 
     class Doubling(algorithms.ERM):
         def step(self, stage, x, y, sizes):
             assert self.image_domains.tolist() == [0] * 4 + [1] * 4 + [2] * 4
             if interleaved:
                 self.image_domains = doubled(self.image_domains)
-            descend(loss := F.cross_entropy(self.network(doubled(x)), doubled(y)), self.optimizer)
+            loss = F.cross_entropy(self.network(doubled(x)), doubled(y))
+            descend(loss, self.optimizer)
             return {"loss": loss.detach()}
 
-    monkeypatch.setattr(draws, "partners", lambda *arguments: found.append(real(*arguments)) or found[-1])
+    monkeypatch.setattr(draws, "partners", note_partners)
     trained(make(Doubling, style="mixstyle", tau=1, mix_partners="cross_domain"), 8)
-    assert len(found) == 8 and all((domains[partners] != domains).all() for partners in found)
-    assert all(sorted(partners.tolist()) == list(range(24)) for partners in found)
+    assert len(drawn) == 8 and all((domains[partners] != domains).all() for partners in drawn)
+    assert all(sorted(partners.tolist()) == list(range(24)) for partners in drawn)
 
 
 def test_the_constructor_knows_the_class_names(data, tmp_path):
@@ -247,13 +262,11 @@ def test_a_predict_that_adapts_changes_neither_training_nor_selection(data, tmp_
 
     hparams = {"style": "dsu", "tau": 1}
     assert train(data, tmp_path / "erm", hparams=hparams) == 0
-    assert (
-        train(data, tmp_path / "own", algorithm=algorithms.register_algorithm(Adapting).__name__, hparams=hparams) == 0
-    )
-    assert_same_weights(weights(tmp_path / "own"), weights(tmp_path / "erm"))
-    assert [r | {"run": None} for r in untimed(tmp_path / "own")] == [
-        r | {"run": None} for r in untimed(tmp_path / "erm")
-    ]
+    algorithms.register_algorithm(Adapting)
+    assert train(data, tmp_path / "adapting", algorithm="Adapting", hparams=hparams) == 0
+    assert_same_weights(weights(tmp_path / "adapting"), weights(tmp_path / "erm"))
+    for adapting, erm in zip(untimed(tmp_path / "adapting"), untimed(tmp_path / "erm"), strict=True):
+        assert adapting | {"run": None} == erm | {"run": None}
 
 
 @pytest.mark.parametrize("shape", [shapes.Bare, shapes.Plain])
@@ -292,8 +305,9 @@ def test_an_edit_to_a_module_that_a_plugin_imports_is_marked_and_one_flag_trains
 
     assert "edited" not in "".join(launched(1))
     output, notes = launched(2, n_trials=2)
-    assert "my_helpers.losses" in output and "1 of the 2 runs of Mine are of code that has been edited" in notes
+    assert "my_helpers.losses" in output and re.search(r"\b1\b.*Mine.*edited", notes)
     output, notes = launched(2, n_trials=2, retrain_edited=True)
     assert "About to launch 1 job" in output and "edited" not in notes
-    assert [r["loss"] for run in run_folders(sweep) if (r := records(run)[0])["args"]["algorithm"] == "Mine"] == [2, 2]
+    first_records = [records(run)[0] for run in run_folders(sweep)]
+    assert [record["loss"] for record in first_records if record["args"]["algorithm"] == "Mine"] == [2, 2]
     assert [records(run)[0]["loss"] for run in run_folders(sweep / "superseded")] == [1]

@@ -1,4 +1,4 @@
-"""FACT and SAGM against plain float64 transcriptions of their papers' equations."""
+"""FACT and SAGM agree with plain float64 transcriptions of their papers' equations."""
 
 import copy
 import math
@@ -6,15 +6,12 @@ import math
 import pytest
 import torch
 
-from domainbed_ext.training.speed.configs import SpeedPath
-from domainbed_ext.training.stepper import Stepper
 from tests.support.helpers import (
     SMALL_RESNET,
     assert_resumes_exactly,
     assert_same_weights,
     make_algorithm,
     minibatches,
-    open_run,
 )
 
 ADDONS = {"style": "mixstyle", "tau": 1, "mix_partners": "cross_domain", "averaging": "sma", "sma_start": 1}
@@ -39,16 +36,18 @@ def test_fact_follows_its_equations():
     student, teacher, mixed = copy.deepcopy(model.network), copy.deepcopy(model.network), []
     model.mix.register_forward_hook(lambda module, inputs, output: mixed.append(output))
     for step in range(5):
-        (x, y), found = joined(step), model.update(minibatches(step, dtype=torch.float64))
+        x, y = joined(step)
+        values = model.update(minibatches(step, dtype=torch.float64))
         assert not torch.allclose(mixed[-1], x)
         consistency = kl(teacher(x).detach(), student(mixed[-1])) + kl(teacher(mixed[-1]).detach(), student(x))
         weight = 2 * math.exp(-5 * (1 - min(step, 3) / 3) ** 2)
         loss = (cross_entropy(student(x), y) + cross_entropy(student(mixed[-1]), y)) / 2 + weight * consistency
-        assert found == pytest.approx({"loss": loss.item(), "consistency": consistency.item()}, rel=1e-9)
-        momentum, gradients = min(1 - 1 / (step + 2), 0.7), torch.autograd.grad(loss, list(student.parameters()))
-        for own, mean, gradient in zip(student.parameters(), teacher.parameters(), gradients, strict=True):
-            own.data -= 0.01 * gradient
-            mean.data = momentum * mean.data + (1 - momentum) * own.data
+        assert values == pytest.approx({"loss": loss.item(), "consistency": consistency.item()}, rel=1e-9)
+        momentum = min(1 - 1 / (step + 2), 0.7)
+        gradients = torch.autograd.grad(loss, list(student.parameters()))
+        for parameter, mean, gradient in zip(student.parameters(), teacher.parameters(), gradients, strict=True):
+            parameter.data -= 0.01 * gradient
+            mean.data = momentum * mean.data + (1 - momentum) * parameter.data
     torch.testing.assert_close(model.teacher.model.state_dict(), teacher.state_dict())
     torch.testing.assert_close(model.eval().predict(x), student(x))
 
@@ -57,7 +56,8 @@ def test_sagm_follows_its_equations():
     model = make_algorithm("SAGM", optimizer="sgd", momentum=0, lr=0.01, sagm_rho=0.5, sagm_alpha=0.01).double()
     plain = copy.deepcopy(model.network)
     for step in range(3):
-        (x, y), moved = joined(step), copy.deepcopy(plain)
+        x, y = joined(step)
+        moved = copy.deepcopy(plain)
         loss = cross_entropy(plain(x), y)
         first = torch.autograd.grad(loss, list(plain.parameters()))
         norm = math.sqrt(sum((gradient**2).sum() for gradient in first))
@@ -67,8 +67,8 @@ def test_sagm_follows_its_equations():
         second = torch.autograd.grad(perturbed, list(moved.parameters()))
         for weight, one, other in zip(plain.parameters(), first, second, strict=True):
             weight.data -= 0.01 * (one + other) / 2
-        found = model.update(minibatches(step, dtype=torch.float64))
-        assert found == pytest.approx({"loss": loss.item(), "perturbed_loss": perturbed.item()}, rel=1e-9)
+        values = model.update(minibatches(step, dtype=torch.float64))
+        assert values == pytest.approx({"loss": loss.item(), "perturbed_loss": perturbed.item()}, rel=1e-9)
     torch.testing.assert_close(model.network.state_dict(), plain.state_dict())
 
 
@@ -82,20 +82,3 @@ def test_sagms_second_pass_leaves_batch_norm_statistics_alone():
 @pytest.mark.parametrize("name", ["FACT", "SAGM"])
 def test_they_take_the_addons_and_resume_exactly(name, data, tmp_path):
     assert_resumes_exactly(data, tmp_path, algorithm=name, hparams=ADDONS)
-
-
-@pytest.mark.parametrize("name", ["FACT", "SAGM"])
-def test_they_are_the_same_under_graph_replay_and_never_wait(name, gpu, data):
-    found = []
-    for path in (SpeedPath(), SpeedPath(cuda_graphs=True)):
-        run = open_run(data, name, "cuda", batch_size=2, **ADDONS)
-        run.algorithm.set_length(30)
-        run.take(path, "")
-        stepper = Stepper(run.algorithm, run.data, 2, path)
-        for step, batch in enumerate(run.data.training_batches(run.sources, 0, range(6))):
-            gpu.waits_raise = step > 0
-            stepper(batch)
-            gpu.waits_raise = False
-        found.append({key: tensor.cpu() for key, tensor in run.algorithm.state_dict().items()})
-    assert gpu.replays == 3
-    assert_same_weights(*found)

@@ -1,61 +1,18 @@
 """Hyperparameters that are given, refused or without effect."""
 
-import os
+import math
 
 import pytest
 
 from domainbed_ext import hparams_registry
 from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparam
 from tests.support.helpers import (
     TINY,
     command,
     records,
-    spawn,
     train,
-    train_flags,
 )
-
-FORK = {
-    "__init__.py": "",
-    "networks.py": """
-def Featurizer(input_shape, hparams):
-    return hparams["arch"]
-class ResNet: pass
-""",
-    "hparams_registry.py": """
-def default_hparams(algorithm, dataset):
-    return {"lr": 0.01, "batch_size": 4, "arch": "vit", "gain": 1.0, "vit": False, "lars": False}
-def random_hparams(algorithm, dataset, seed):
-    return default_hparams(algorithm, dataset)
-""",
-    "algorithms.py": """
-import torch
-from domainbed import networks
-ALGORITHMS = []
-def get_algorithm_class(name):
-    return globals()[name]
-class Unlisted(torch.nn.Module):
-    def __init__(self, input_shape, num_classes, num_domains, hparams):
-        super().__init__()
-        self.gain, self.featurizer = hparams["gain"], networks.Featurizer(input_shape, hparams)
-        self.classifier = torch.nn.Linear(self.featurizer.n_outputs, num_classes)
-    def update(self, minibatches, unlabeled=None):
-        return {"loss": self.gain}
-    def predict(self, x):
-        return self.classifier(self.featurizer(x))
-""",
-}
-
-
-def test_a_forks_unlisted_class_runs_and_its_choice_of_backbone_is_not_dropped_unseen(data, tmp_path, monkeypatch):
-    (tmp_path / "domainbed").mkdir()
-    for name, text in FORK.items():
-        (tmp_path / "domainbed" / name).write_text(text)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
-    process = spawn("train", **train_flags(data, tmp_path / "run", algorithm="Unlisted", hparams={"gain": 3}))
-    output = process.communicate()[0]
-    assert process.returncode == 0 and records(tmp_path / "run")[0]["loss"] == 3, output
-    assert "so arch has no effect on Unlisted here. The backbone is convnet" in output
 
 
 def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):
@@ -65,9 +22,11 @@ def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):
         "data_augmentation": True,
         "dinov2": False,
         "freeze_bn": False,
-    }
-    recorded |= {"lars": False, "linear_steps": 500, "lr": 1e-3, "nonlinear_classifier": False, "resnet18": False}
-    recorded |= {
+        "lars": False,
+        "linear_steps": 500,
+        "lr": 1e-3,
+        "nonlinear_classifier": False,
+        "resnet18": False,
         "resnet50_augmix": True,
         "resnet_dropout": 0.0,
         "vit": False,
@@ -75,31 +34,54 @@ def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):
         "vit_dropout": 0.0,
     }
     flags = {"dataset": "Debug28", "steps": 1, "output_dir": tmp_path}
-    assert command("train", **flags, hparams=recorded | {"vit": True}) == 2 and 'transformer in "backbone"' in said()
+    assert command("train", **flags, hparams=recorded | {"vit": True}) == 2 and '"vit"' in said()
     assert command("train", **flags, hparams=recorded) == command("train", **flags, hparams=recorded) == 0
     assert records(tmp_path)[0]["run"]["backbone"] == "mnist_cnn"
 
 
 @pytest.mark.parametrize(
-    ("flags", "warning"),
+    ("algorithm", "hparams", "name"),
     [
-        ({"hparams": {"momentum": 0.5}}, '"momentum" has no effect without "optimizer": "sgd"'),
-        ({"hparams": {"resnet_dropout": 0.5}}, '"resnet_dropout" has no effect without a timm or hf: backbone'),
-        ({"hparams": {"cache_size": 20}}, '"cache_size" has no effect without "data_augmentation"'),
-        ({"hparams": {"split_dir": "lists"}}, '"split_dir" has no effect'),
-        ({"hparams": {"pixel_range": [0, 9]}}, '"pixel_range" has no effect'),
-        ({"hparams": {"lars": True}}, '"lars" has no effect'),
-        ({"algorithm": "CMCL", "hparams": {"n_outer": 3}}, '"n_outer" has no effect beside --steps'),
-        ({"algorithm": "VAUE", "hparams": {"visual_alignment": False, "tau": 1}}, '"tau" has no effect'),
+        ("ERM", {"momentum": 0.5}, "momentum"),
+        ("ERM", {"resnet_dropout": 0.5}, "resnet_dropout"),
+        ("ERM", {"cache_size": 20}, "cache_size"),
+        ("ERM", {"split_dir": "lists"}, "split_dir"),
+        ("ERM", {"pixel_range": [0, 9]}, "pixel_range"),
+        ("ERM", {"lars": True}, "lars"),
+        ("ERM", {"averaging": "sma", "ema_rate": 0.1}, "ema_rate"),
+        ("CMCL", {"n_outer": 3}, "n_outer"),
+        ("CMCL", {"head_lr": 0.1, "head_lr_follows_lr": True}, "head_lr_follows_lr"),
+        ("VAUE", {"visual_alignment": False, "tau": 1}, "tau"),
     ],
 )
-def test_a_setting_without_effect_gets_a_warning(flags, warning, data, tmp_path, said):
-    assert train(data, tmp_path, steps=1, **flags) == 0 and warning in said()
+def test_a_setting_without_effect_gets_a_warning(algorithm, hparams, name, data, tmp_path, said):
+    assert train(data, tmp_path, steps=1, algorithm=algorithm, hparams=hparams) == 0
+    assert any("Warning" in line and f'"{name}"' in line for line in said().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("definition", "valid", "invalid"),
+    [
+        (Hparam(0.5, low=0, high=1), [0, 1, 0.3], [-0.1, 2, math.nan, True, "0.5", None]),
+        (Hparam(0.5), [-3, 1e300], [math.inf, -math.inf, 10**400]),
+        (Hparam(None, kind=int, low=0), [None, 0], [-1, 1.0]),
+        (Hparam(1, choices=(1, 2)), [2], [3, True, 2.0]),
+        (Hparam(0.5, choices=(0.5, 1.0)), [1], [0.7, True]),
+        (Hparam("auto", choices=("auto", True)), [True], [1, "on"]),
+        (Hparam([1], low=1), [[], [2, 3]], [1, [0], [1.5]]),
+    ],
+)
+def test_a_value_is_checked_for_its_type_its_range_and_its_choices(definition, valid, invalid):
+    for value in valid:
+        definition.check("gain", value)
+    for value in invalid:
+        with pytest.raises(UserError, match="gain"):
+            definition.check("gain", value)
 
 
 def test_compile_takes_true_and_false_and_a_refusal_lists_the_choices():
     for value in (True, False, "on", "off"):
         assert hparams_registry.resolve("ERM", "PACS", 0, 0, TINY | {"compile": value})["compile"] == value
     for name, listed in (("compile", '"auto", true, false'), ("precision", '"auto", "bf16"')):
-        with pytest.raises(UserError, match=f"must be one of {listed}"):
+        with pytest.raises(UserError, match=f"{name}.*{listed}"):
             hparams_registry.resolve("ERM", "PACS", 0, 0, TINY | {name: 16})

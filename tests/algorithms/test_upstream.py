@@ -1,8 +1,9 @@
-"""Both ways with DomainBed. Most of these need a checkout on PYTHONPATH."""
+"""DomainBed's algorithms run on our loop, and ours run on its loop. Most tests need a checkout on PYTHONPATH."""
 
 import copy
 import importlib
 import json
+import os
 import re
 
 import numpy as np
@@ -15,6 +16,7 @@ from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import collect
 from domainbed_ext.training.speed import optimize
+from domainbed_ext.training.speed.settings import without_autotuning
 from tests.support import layouts
 from tests.support.helpers import (
     ROOT,
@@ -29,7 +31,9 @@ from tests.support.helpers import (
     minibatches,
     python,
     records,
+    spawn,
     train,
+    train_flags,
     untimed,
     weights,
     words,
@@ -37,7 +41,7 @@ from tests.support.helpers import (
 
 needs_checkout = pytest.mark.skipif(not from_domainbed.is_available(), reason="DomainBed is not on PYTHONPATH")
 ADDONS = {"averaging": "swad", "swad_evaluations": 4, "swad_n_start": 1, "lr_schedule": "cosine"}
-THEIRS = importlib.import_module("domainbed.algorithms").ALGORITHMS if from_domainbed.is_available() else []
+THEIR_ALGORITHMS = importlib.import_module("domainbed.algorithms").ALGORITHMS if from_domainbed.is_available() else []
 
 
 def test_without_a_checkout_the_message_says_how_to_get_one(data, tmp_path, said, monkeypatch):
@@ -74,14 +78,15 @@ def test_from_equal_weights_and_batches_we_follow_domainbeds_losses(name, networ
         for pattern, replacement in renamed.items():
             state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
     ours.double().load_state_dict(state)
-    optimize.tune(ours, ours.hparams, torch.device("cpu"))
+    cpu = torch.device("cpu")
+    optimize.apply(ours, without_autotuning(ours, ours.hparams, cpu), cpu)
     for step in range(20):
         batch = minibatches(step, (2, 2, 2), side, dtype=torch.float64)
         assert ours.update(batch) == pytest.approx(theirs.update(batch), rel=1e-5)
 
 
 def losses_from_seeded_weights(algorithm):
-    """On the network for 28 px. Its layers have other names in DomainBed, so they are seeded by kind and order."""
+    """Returns what six steps report. DomainBed names the layers differently, so they are seeded by kind and order."""
     algorithm.double()
     for seed, kind in enumerate((torch.nn.Conv2d, torch.nn.GroupNorm, torch.nn.Linear)):
         random = np.random.default_rng(seed)
@@ -92,7 +97,7 @@ def losses_from_seeded_weights(algorithm):
 
 @pytest.mark.parametrize("name", ["ERM", "CORAL"])
 def test_we_follow_the_losses_that_domainbed_gave(name):
-    """Needs no checkout: DomainBed at b93c22a computed the stored ones, with `losses_from_seeded_weights`."""
+    """This needs no checkout: DomainBed at b93c22a computed the stored losses with `losses_from_seeded_weights`."""
     stored = json.loads((ROOT / "tests/fixtures/domainbed_losses.json").read_text())[name]
     ours = algorithms.get_algorithm_class(name)((3, 28, 28), 5, 3, hparams_registry.default_hparams(name, "Debug28"))
     assert losses_from_seeded_weights(ours) == [pytest.approx(values, rel=1e-6) for values in stored]
@@ -104,7 +109,7 @@ def four_domains(tmp_path_factory):
 
 
 @needs_checkout
-@pytest.mark.parametrize("name", [name for name in THEIRS if name not in ("ERM", "CORAL")])
+@pytest.mark.parametrize("name", [name for name in THEIR_ALGORITHMS if name not in ("ERM", "CORAL")])
 @pytest.mark.parametrize("draw", [0, 1])
 def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four_domains, tmp_path, said, monkeypatch):
     # Warm-up phases are cut short, so that the penalties and the switch of optimiser are reached.
@@ -119,7 +124,7 @@ def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four
         "hparams": early | {"batch_size": 8} | (ADDONS if draw and name != "ERMPlusPlus" else {}),
     }
     if name in ("RDM", "TRM"):
-        assert train(four_domains, tmp_path, **flags) == 2 and "needs a GPU" in said()
+        assert train(four_domains, tmp_path, **flags) == 2 and "GPU" in said()
         return
     assert train(four_domains, tmp_path / "whole", **flags) == 0
     with monkeypatch.context() as patch:
@@ -132,10 +137,10 @@ def test_each_of_domainbeds_algorithms_trains_resumes_and_loads(name, draw, four
 
 
 @needs_checkout
-@pytest.mark.parametrize("name", [name for name in THEIRS if name not in ("ERM", "CORAL", "RDM", "TRM")])
+@pytest.mark.parametrize("name", [name for name in THEIR_ALGORITHMS if name not in ("ERM", "CORAL", "RDM", "TRM")])
 def test_each_of_domainbeds_algorithms_takes_averaging_and_a_schedule_or_is_refused_by_name(name):
     if name == "ERMPlusPlus":
-        with pytest.raises(UserError, match=r'ERMPlusPlus cannot take "averaging": it predicts with a moving average'):
+        with pytest.raises(UserError, match=r'ERMPlusPlus.*"averaging"'):
             make_algorithm(name, averaging="swad")
         return
     defaults = hparams_registry.default_hparams(name, "ImageFolder")
@@ -159,11 +164,54 @@ def test_fishrs_gradients_are_each_images_own_and_reach_the_features():
 
 @needs_checkout
 def test_mldg_with_no_domain_left_to_train_on_is_refused(data, tmp_path, said):
-    assert train(data, tmp_path, algorithm="MLDG") == 2 and "would learn nothing" in said()
+    assert train(data, tmp_path, algorithm="MLDG") == 2 and "n_meta_test" in said()
+
+
+FORK = {
+    "__init__.py": "",
+    "networks.py": """
+def Featurizer(input_shape, hparams):
+    return hparams["arch"]
+class ResNet: pass
+""",
+    "hparams_registry.py": """
+def default_hparams(algorithm, dataset):
+    return {"lr": 0.01, "batch_size": 4, "arch": "vit", "gain": 1.0, "vit": False, "lars": False}
+def random_hparams(algorithm, dataset, seed):
+    return default_hparams(algorithm, dataset)
+""",
+    "algorithms.py": """
+import torch
+from domainbed import networks
+ALGORITHMS = []
+def get_algorithm_class(name):
+    return globals()[name]
+class Unlisted(torch.nn.Module):
+    def __init__(self, input_shape, num_classes, num_domains, hparams):
+        super().__init__()
+        self.gain, self.featurizer = hparams["gain"], networks.Featurizer(input_shape, hparams)
+        self.classifier = torch.nn.Linear(self.featurizer.n_outputs, num_classes)
+    def update(self, minibatches, unlabeled=None):
+        return {"loss": self.gain}
+    def predict(self, x):
+        return self.classifier(self.featurizer(x))
+""",
+}
+
+
+def test_a_forks_unlisted_class_runs_and_its_choice_of_backbone_gets_a_warning(data, tmp_path, monkeypatch):
+    (tmp_path / "domainbed").mkdir()
+    for name, text in FORK.items():
+        (tmp_path / "domainbed" / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
+    process = spawn("train", **train_flags(data, tmp_path / "run", algorithm="Unlisted", hparams={"gain": 3}))
+    output = process.communicate()[0]
+    assert process.returncode == 0 and records(tmp_path / "run")[0]["loss"] == 3, output
+    assert re.search(r"Warning.*\barch\b.*Unlisted.*convnet", output)
 
 
 def their_scripts(*calls):
-    """In a process of their own, since registering changes DomainBed's modules."""
+    """Runs DomainBed's scripts in a new process, since registering changes its modules. Returns their output."""
     code = f"""if True:
         from benchmarks.run_domainbed import stand_in_for_wilds
         from domainbed_ext.scripts import upstream

@@ -1,3 +1,5 @@
+"""VAUE follows its paper's equations, also for extreme evidence, and aligns the right feature maps."""
+
 import copy
 
 import mpmath
@@ -50,7 +52,7 @@ def test_without_the_ensemble_it_is_erm():
 
 
 def exact_loss(logits, label):
-    """Eq. 8 and 9 for (heads, C) logits, in arithmetic long enough for any cancellation."""
+    """Returns Eq. 8 and 9 for (heads, C) logits, in arithmetic that is long enough for any cancellation."""
     classes = len(logits[0])
     evidences = [mpmath.exp(value) for value in logits[0]]
     for row in logits[1:]:
@@ -124,9 +126,8 @@ def test_alignment_and_its_gradient_are_eq_1_to_4():
     new_mean, new_deviation = (
         s.mean(0) + n @ (s - s.mean(0)) / 3**0.5 for s, n in zip((mean, deviation), noise, strict=True)
     )
-    plain = (maps - mean[..., None, None]) / deviation[..., None, None] * new_deviation[..., None, None] + new_mean[
-        ..., None, None
-    ]
+    normalised = (maps - mean[..., None, None]) / deviation[..., None, None]
+    plain = normalised * new_deviation[..., None, None] + new_mean[..., None, None]
     ours = alignment.align_styles(maps, noise, torch.tensor(True))
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad((out * probe).sum(), maps) for out in (ours, plain)))
@@ -169,7 +170,7 @@ def test_where_alignment_goes(side, settings, stages):
 
 
 def test_a_backbone_without_feature_maps_is_refused():
-    with pytest.raises(UserError, match="needs feature maps"):
+    with pytest.raises(UserError, match="mixer_s32_224"):
         make_algorithm("VAUE", 32, backbone="mixer_s32_224", weights="random")
-    with pytest.raises(UserError, match="stages 1 to 4"):
+    with pytest.raises(UserError, match=r"align_after.*\[5\].*4"):
         make_algorithm("VAUE", align_after=[5])

@@ -73,7 +73,7 @@ def vaue_8(first, second):
 
 
 def combined(logits, rule="dempster"):
-    """(heads, C) logits of one image to the combined alpha and uncertainty mass."""
+    """Returns the combined alpha and uncertainty mass for the (heads, C) logits of one image."""
     opinions = [vaue_6(row.exp()) for row in logits]
     belief, mass = opinions[0]
     if rule == "average":

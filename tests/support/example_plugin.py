@@ -1,4 +1,4 @@
-"""A user's module: an algorithm, a dataset and a launcher."""
+"""A user's module that registers an algorithm, a dataset and a launcher."""
 
 import os
 import signal

@@ -15,7 +15,7 @@ def joined(minibatches):
 
 
 class Plain(algorithms.Algorithm):
-    """Only `update` and `predict`, with the loss taken from `predict` and the gradient of all its parameters."""
+    """Has only `update` and `predict`. It takes its loss from `predict`, and trains all of `self.parameters()`."""
 
     def __init__(self, input_shape, num_classes, num_domains, hparams):
         super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -28,7 +28,8 @@ class Plain(algorithms.Algorithm):
 
     def update(self, minibatches, unlabeled=None):
         x, y = joined(minibatches)
-        loss, parameters = F.cross_entropy(self.predict(x), y), list(self.parameters())
+        loss = F.cross_entropy(self.predict(x), y)
+        parameters = list(self.parameters())
         for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
             parameter.grad = gradient
         self.optimizer.step()
@@ -39,7 +40,7 @@ class Plain(algorithms.Algorithm):
 
 
 class Resetting(Plain):
-    """As IRM: a new optimiser on the way. As GroupDRO: a buffer that gets its size in the first step."""
+    """Makes a new optimiser on the way, as IRM does, and sizes a buffer in its first step, as GroupDRO does."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -53,7 +54,7 @@ class Resetting(Plain):
 
 
 class Alternating(Plain):
-    """As DANN: two optimisers that take turns."""
+    """Has two optimisers that take turns, as DANN does."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -63,24 +64,27 @@ class Alternating(Plain):
 
     def update(self, minibatches, unlabeled=None):
         x, y = joined(minibatches)
-        loss, self.turn = F.cross_entropy(self.predict(x), y), 1 - self.turn
+        self.turn = 1 - self.turn
+        loss = F.cross_entropy(self.predict(x), y)
         descend(loss, self.optimizers[self.turn])
         return {"loss": loss.item()}
 
 
 class Cloning(Plain):
-    """As Fish: a copy trains with an optimiser made for the step, and the weights are moved by hand."""
+    """Trains a copy with an optimiser made for the step, and then moves its weights by hand, as Fish does."""
 
     def update(self, minibatches, unlabeled=None):
-        (x, y), own = joined(minibatches), nn.Sequential(self.featurizer, self.classifier)
-        inner = copy.deepcopy(own)
-        descend(loss := F.cross_entropy(inner(x), y), torch.optim.SGD(inner.parameters(), self.hparams["lr"]))
-        own.load_state_dict(inner.state_dict())
+        x, y = joined(minibatches)
+        network = nn.Sequential(self.featurizer, self.classifier)
+        inner = copy.deepcopy(network)
+        loss = F.cross_entropy(inner(x), y)
+        descend(loss, torch.optim.SGD(inner.parameters(), self.hparams["lr"]))
+        network.load_state_dict(inner.state_dict())
         return {"loss": loss.item()}
 
 
 class Wrapper(torch.optim.Optimizer):
-    """As SAM's: it shares its inner optimiser's groups, and its own `step` is never called."""
+    """Shares its inner optimiser's groups, as SAM's optimiser does. Its own `step` is never called."""
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
@@ -94,7 +98,8 @@ class Wrapped(algorithms.ERM):
 
     def step(self, stage, x, y, sizes):
         self.optimizer.zero_grad()
-        (loss := F.cross_entropy(self.network(x), y)).backward()
+        loss = F.cross_entropy(self.network(x), y)
+        loss.backward()
         self.optimizer.inner.step()
         return {"loss": loss.detach()}
 
@@ -117,7 +122,8 @@ class Twice(algorithms.ERM):
 class OwnUpdate(algorithms.ERM):
     def update(self, minibatches, unlabeled=None):
         x, y = joined(minibatches)
-        descend(loss := F.cross_entropy(self.predict(x), y), self.optimizer)
+        loss = F.cross_entropy(self.predict(x), y)
+        descend(loss, self.optimizer)
         return {"loss": loss.item()}
 
 
@@ -145,7 +151,8 @@ class Bare(algorithms.BatchedAlgorithm):
         self.optimizer = self.make_optimizer(self.network.parameters())
 
     def step(self, stage, x, y, sizes):
-        descend(loss := F.cross_entropy(self.network(x), y), self.optimizer)
+        loss = F.cross_entropy(self.network(x), y)
+        descend(loss, self.optimizer)
         return {"loss": loss.detach()}
 
 
