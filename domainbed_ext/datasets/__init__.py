@@ -1,6 +1,5 @@
 """The registry of datasets, under DomainBed's names. Importing it does not import torch."""
 
-from collections.abc import Sequence
 from typing import TypeVar
 
 from domainbed_ext import plugins
@@ -47,7 +46,6 @@ __all__ = [
     "miniDomainNet",
     "num_environments",
     "register_dataset",
-    "resolve_test_envs",
 ]
 
 _CLASSES: dict[str, type[MultipleDomainDataset]] = {}
@@ -110,13 +108,6 @@ def list_domains(dataset_name: str, data_dir: str | None = None, hparams: Hparam
 def num_environments(dataset_name: str, data_dir: str | None = None, hparams: Hparams | None = None) -> int:
     """Returns the number of a dataset's domains, as DomainBed's function of this name does."""
     return len(list_domains(dataset_name, data_dir, hparams).names)
-
-
-def resolve_test_envs(
-    dataset_name: str, data_dir: str | None, given: Sequence[int | str], hparams: Hparams | None = None
-) -> list[int]:
-    """Returns the numbers of the held-out domains, which are given by number or by name."""
-    return list_domains(dataset_name, data_dir, hparams).resolve_targets(given)
 
 
 def with_implied(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:

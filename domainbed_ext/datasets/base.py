@@ -70,11 +70,6 @@ class MultipleDomainDataset:
         return list(cls.ENVIRONMENTS)
 
     @classmethod
-    def domain_names(cls, root: str | None) -> list[str]:
-        """Returns the domains' full names."""
-        return cls.environments(root)
-
-    @classmethod
     def why_one_domain(cls, root: str | None) -> str:
         """Returns advice for data with one domain, in case the user meant it to have several."""
         return ""

@@ -41,6 +41,7 @@ class Benchmark(ImageDataset):
 
     @classmethod
     def domain_names(cls, root: str | None) -> list[str]:
+        """Returns the domains' full names."""
         return [spellings[0] for spellings in cls.DOMAINS]
 
     @classmethod

@@ -10,7 +10,6 @@ import numpy as np
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset
 from domainbed_ext.datasets.custom import label_kinds
-from domainbed_ext.datasets.custom.old_readers import Columns, file_marks, index_of, missing_message, read  # noqa: F401
 from domainbed_ext.datasets.index import Domain, Index, Part
 from domainbed_ext.datasets.sheets.indexing import index_sheet
 from domainbed_ext.datasets.sheets.settings import SPACE, SheetSettings
