@@ -1,63 +1,84 @@
 """The functions that turn runs into tables and figures."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from domainbed_ext.api.old_keywords import (
-    _FIGURES,
-    PathLike,
-    _normalized,
-    _plain,
-)
-from domainbed_ext.errors import UnknownName, UserError
+import msgspec
+
+from domainbed_ext.api.command import command, options_of
+from domainbed_ext.errors import UserError
+from domainbed_ext.reporting.collect import collect as build_report
+from domainbed_ext.reporting.output import OutputOptions, write_report
+from domainbed_ext.reporting.tables.build import Rescoring
+from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import outputs
-from domainbed_ext.runs.metrics import ACCURACY
+from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.utils import log
+from domainbed_ext.utils.options import values_for
 from domainbed_ext.utils.text import visible
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from domainbed_ext.reporting.tables.presentation import Rescoring
 
-
-def collect(
-    input_dir: PathLike,
+@command(Presentation, OutputOptions)
+def collect_results(
+    input_dir: Path,
     *,
     metric: str = ACCURACY,
     recipe: str | None = None,
     plain: bool = False,
-    plugins: Collection[str] = (),
-    baseline: str | None = None,
-    rows: Sequence[str] = (),
-    rename: Mapping[str, str] | None = None,
-    columns: Sequence[str] = (),
-    replay_halving: bool = False,
-    images: PathLike | None = None,
-) -> pd.DataFrame:
-    """Reads a sweep's tables.
+    images: Path | None = None,
+    auto_lr: bool = False,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Makes a sweep's tables, prints them, and writes them into its folder.
 
     Args:
-        input_dir: A sweep's folder, ours or DomainBed's, or one run's.
-        metric: What selects and is tabulated.
-        recipe: Only this recipe's tables.
-        plain: DomainBed's tables, under all three selection rules, also for a recipe's runs.
-        plugins: Modules to import first, for their metrics.
-        baseline: The label of the row that all others are compared with.
-        rows: Only the rows with these labels, in this order.
-        rename: New labels, by the old ones.
-        columns: Costs to add: `"time"`, `"memory"`, `"parameters"` and `"steps"`.
-        replay_halving: Add the rows that a launch with `halving` would have given.
-        images: A labelled folder or manifest to score the selected models on. Their scores are kept beside them.
+        input_dir: The folder of a sweep, ours or DomainBed's, or of one run.
+        metric: The metric that selects the models and fills the cells, such as macro_f1.
+        recipe: Make only this recipe's tables.
+        plain: Make DomainBed's tables, under all three selection rules, for the runs of recipes too.
+        images: Score the selected models on this labelled folder or manifest, in place of their targets.
 
     Returns:
-        A line for each cell, with its figure in the column named after the metric. Shares are in percent.
-        `folders` has those of the runs that the cell selected, one for each trial, joined by `os.pathsep`.
+        A line for each cell, with its figure in the column that is named after the metric. Shares are in percent.
+        The column `folders` has the folder of the run that the cell selected in each trial, joined by `os.pathsep`.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> cells = domainbed_ext.collect_results("runs/erm", latex=True)
+        >>> open("runs/erm/results.tex").readline().strip()
+        '\\\\documentclass{article}'
+    """
+    if auto_lr:
+        raise UserError("--auto_lr belongs to DomainBed's train_autolr, which domainbed_ext does not have.")
+    output_options = OutputOptions(**values_for(OutputOptions, options))
+    presentation = Presentation(**values_for(Presentation, options))
+    rescoring, stem = None, "results"
+    if images is not None:
+        from domainbed_ext.inference.rescore import Rescorer  # imports torch
+
+        rescoring = Rescoring(visible(images.resolve().name), Rescorer(images, metric))
+        stem = f"results_{images.resolve().stem}"
+
+    report = build_report(input_dir, recipe, plain, metric, presentation, rescoring)
+    write_report(report, output_options, stem)
+    from domainbed_ext.reporting.render import frame  # pandas is slow to import
+
+    return frame.as_frame(report)
+
+
+@command(options_of(collect_results))
+def collect(input_dir: Path, **options: Any) -> "pd.DataFrame":
+    """Returns a sweep's tables as `collect_results` does, but writes no file unless a format is asked for.
+
+    Args:
+        input_dir: The folder of a sweep, ours or DomainBed's, or of one run.
+
+    Returns:
+        The DataFrame of `collect_results`.
 
     Examples:
         >>> import domainbed_ext
@@ -65,36 +86,67 @@ def collect(
         >>> cells.dropna(subset="accuracy")[["row", "column"]].values[0].tolist()
         ['ERM', 'photo']
     """
-    from domainbed_ext.reporting import collect as collecting
-    from domainbed_ext.reporting.render import text_formats
-    from domainbed_ext.reporting.tables.presentation import Presentation
-
-    _normalized({"plugins": plugins}, ["plugins"])
-    look = Presentation(rows, rename or {}, baseline, columns, replay_halving, rescoring(images, metric))
-    report = collecting.collect(Path(input_dir), recipe, plain, metric, look)
-    for line in text_formats.left_out_lines(report):
-        log.warn(line)
-    return text_formats.as_frame(report)
+    options.setdefault("text", False)
+    return collect_results(input_dir, **options)
 
 
-def plot(
-    figure: str,
+@command()
+def list_top_hparams(
+    input_dir: Path,
     *,
-    runs: PathLike | Sequence[PathLike] = (),
-    input_dir: PathLike | None = None,
-    data_dir: PathLike | None = None,
-    output: PathLike | None = None,
-    plugins: Collection[str] = (),
-) -> Figure:
-    """Draws a figure.
+    dataset: str,
+    algorithm: str,
+    test_env: int | str,
+    top: Annotated[int, msgspec.Meta(ge=1)] = 3,
+    metric: str = ACCURACY,
+) -> "pd.DataFrame":
+    """Prints the hyperparameter samples that won for one target domain, and the commands that run them again.
 
     Args:
-        figure: `"curves"`, `"tsne"` or `"uncertainty"`, of `runs`; or `"lambdas"`, of `input_dir`.
-        runs: Run folders.
-        input_dir: A sweep's folder.
+        input_dir: The folder of a sweep, ours or DomainBed's, or of one run.
+        dataset: The name of the dataset.
+        algorithm: The name of the algorithm.
+        test_env: The target domain, by number or name.
+        top: The number of samples to list for each trial.
+        metric: The metric that selects the step and the sample.
+
+    Returns:
+        A line for each listed sample, with its `row`, `selection` rule, `trial`, `place`, `step`, `validation` and
+        `test` scores, `hparams`, `folder` and `command`. Shares are in percent.
+
+    Examples:
+        >>> import domainbed_ext
+        >>> samples = domainbed_ext.list_top_hparams("runs/erm", dataset="DemoDigits", algorithm="ERM", test_env="photo")
+        >>> "lr" in samples.hparams[0]
+        True
+    """
+    from domainbed_ext.reporting import top_hparams  # pandas is slow to import
+
+    chosen_metric = get_metric(metric)
+    rankings = top_hparams.rank_samples(input_dir, dataset, algorithm, test_env, top, chosen_metric)
+    log.info(top_hparams.format_rankings(rankings, chosen_metric))
+    return top_hparams.rankings_frame(rankings, chosen_metric)
+
+
+@command()
+def plot(
+    figure: Literal["curves", "tsne", "uncertainty", "lambdas"],
+    *,
+    runs: list[Path] | None = None,
+    input_dir: Path | None = None,
+    data_dir: str | None = None,
+    output: Path | None = None,
+) -> "Figure":
+    """Draws a figure, and saves it as PDF and PNG.
+
+    Args:
+        figure: What to draw. `curves` is the online and the averaged model's accuracy during training. `tsne` is the
+            features by domain and by class. `uncertainty` is the uncertainty on source and unseen domains. `lambdas`
+            is the accuracy against the hyperparameters that a recipe varied.
+        runs: The folders of the runs to draw, for all figures but `lambdas`.
+        input_dir: The sweep's folder, for `lambdas`.
         data_dir: The runs' data, if it has moved.
-        output: Where to save it, as PDF and as PNG.
-        plugins: Modules to import first.
+        output: The path of the two files, with or without .pdf or .png. In Python, nothing is saved without it.
 
     Returns:
         The Matplotlib figure.
@@ -104,33 +156,25 @@ def plot(
         >>> len(domainbed_ext.plot("uncertainty", runs="runs/erm").axes) > 0
         True
     """
-    from domainbed_ext.reporting.render import figures
+    from domainbed_ext.reporting.render import figures  # Matplotlib is slow to import
 
-    if figure not in _FIGURES:
-        raise UnknownName("figure", figure, _FIGURES)
-    _normalized({"plugins": plugins}, ["plugins"])
-    folders = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if not (input_dir if figure == "lambdas" else folders):
-        raise UserError(f"The figure {figure} needs `{'input_dir' if figure == 'lambdas' else 'runs'}`.")
-    written = figures.paths_of(Path(output)) if output else []
-    outputs.check(written, folders)
+    paths = figures.paths_of(output) if output else []
+    outputs.check(paths, runs or [])
     if figure == "lambdas":
-        drawn = figures.sensitivity(Path(input_dir or ""))
+        if input_dir is None:
+            raise UserError("The figure lambdas needs `input_dir` (--input_dir).")
+        drawing = figures.sensitivity(build_report(input_dir))
+    elif not runs:
+        raise UserError(f"The figure {figure} needs `runs` (--runs).")
     elif figure == "curves":
-        drawn = figures.averaging_curves(folders)
+        drawing = figures.averaging_curves(runs)
     else:
         from domainbed_ext.inference.reports import model_figures  # imports torch
 
-        drawn = getattr(model_figures, figure)(folders, _plain(data_dir), written)
-    if output:
-        log.info("Wrote " + " and ".join(map(str, figures.save(drawn, Path(output)))))
-    return drawn
+        draw = model_figures.tsne if figure == "tsne" else model_figures.uncertainty
+        drawing = draw(runs, data_dir, paths)
 
-
-def rescoring(images: PathLike | None, metric: str) -> Rescoring | None:
-    if images is None:
-        return None
-    from domainbed_ext.inference.rescore import Rescorer  # imports torch
-    from domainbed_ext.reporting.tables.presentation import Rescoring
-
-    return Rescoring(visible(Path(images).resolve().name), Rescorer(Path(images), metric))
+    if paths:
+        figures.save(drawing, paths)
+        log.info(f"Wrote {paths[0]} and {paths[1]}")
+    return drawing

@@ -1,14 +1,17 @@
-"""A sweep's folder to a report: the recipes' tables, and DomainBed's tables for all other runs."""
+"""Makes a sweep's report: its recipes' tables, and DomainBed's tables for all other runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting.load import add_launches, load_runs
-from domainbed_ext.reporting.tables import plain_tables, recipe_tables
+from domainbed_ext.reporting import domainbed_specs, recipe_specs
+from domainbed_ext.reporting.load import StoredSweep, load_sweep
+from domainbed_ext.reporting.tables.build import Rescoring, build_tables
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.reporting.tables.table import Report
 from domainbed_ext.runs.metrics import ACCURACY, get_metric
-from domainbed_ext.sweeping.planning import plans
+from domainbed_ext.runs.run import Run
+from domainbed_ext.sweeping.planning.plans import Plan
 from domainbed_ext.utils.garbage import collector_paused
 
 
@@ -18,34 +21,56 @@ def collect(
     recipe: str | None = None,
     plain: bool = False,
     metric: str = ACCURACY,
-    look: Presentation | None = None,
+    presentation: Presentation | None = None,
+    rescoring: Rescoring | None = None,
 ) -> Report:
-    """`recipe` keeps one recipe's tables; `plain` tabulates all runs as if no recipe had launched them."""
-    look = look or Presentation()
-    measure = get_metric(metric)
-    runs, left_out = load_runs(sweep_dir, metric)
-    launched = plans.load_all(sweep_dir)
-    add_launches(runs, launched)
-    by_recipe = [plan for plan in launched if plan.recipe and not plain]
-    if recipe is not None:
-        names = [str(plan.recipe) for plan in by_recipe]
-        if Path(recipe).stem not in names:
-            raise UnknownName(f"recipe in {sweep_dir}", recipe, names)
-        by_recipe = [plan for plan in by_recipe if plan.recipe == Path(recipe).stem]
-    if not (runs or left_out or by_recipe):
+    """Returns the tables of a sweep.
+
+    Args:
+        sweep_dir: The sweep's folder, or one run's.
+        recipe: Make only this recipe's tables.
+        plain: Tabulate all runs as if no recipe had launched them.
+        metric: The name of the metric that selects models and fills the cells.
+        presentation: Which rows and columns to show.
+        rescoring: Scores the selected models on other images than their targets'.
+    """
+    if recipe is not None and plain:
+        raise UserError("--recipe contradicts --plain. Give one of them.")
+    chosen_metric = get_metric(metric)
+    sweep = load_sweep(sweep_dir, metric)
+    recipe_plans = [] if plain else _recipe_plans(sweep, recipe)
+    if not (sweep.runs or sweep.left_out or recipe_plans):
         raise UserError(f"{sweep_dir} holds no runs: none of its folders has a results.jsonl.")
-    tables = recipe_tables.make_tables(by_recipe, runs, measure, sweep_dir, look)
+
+    specs = recipe_specs.describe_tables(sweep, recipe_plans)
+    left_out = set(sweep.left_out)
     if recipe is None:
-        # A run that a recipe shares with another launch, or took over from DomainBed, is in the tables of both.
-        claimed = {job.folder for plan in by_recipe for job in plan.jobs}
-        claimed -= {job.folder for plan in launched if not plan.recipe for job in plan.jobs}
-        rest = [run for run in runs if run.folder.name not in claimed or not run.header.info]
-        recency = {job.folder: plan.launched for plan in launched for job in plan.jobs}
-        tables += plain_tables.make_tables(rest, recency, measure, sweep_dir, left_out, look)
-    look.check_names()
-    if not (tables or left_out):
+        other_specs, repeats = domainbed_specs.describe_tables(sweep, _runs_outside(recipe_plans, sweep))
+        specs += other_specs
+        left_out.update(repeats)
+    if not (specs or left_out):
         raise UserError(f"The runs in {sweep_dir} hold out no domain, so there is no test accuracy to tabulate.")
-    left_out = sorted(set(left_out))
-    names_left_out = {run.folder for run in left_out}
-    finished = [run for run in runs if run.folder.name not in names_left_out]
-    return Report(sum(len(run.records) for run in finished), len(finished), tables, left_out)
+
+    tables = build_tables(specs, chosen_metric, presentation or Presentation(), rescoring, sweep_dir)
+    return Report(sweep, tables, sorted(left_out))
+
+
+def _recipe_plans(sweep: StoredSweep, recipe: str | None) -> list[Plan]:
+    """Returns the plans of all recipes that were launched, or those of one, given by its name or its file."""
+    plans = [plan for plan in sweep.plans if plan.recipe]
+    if recipe is None:
+        return plans
+    chosen = [plan for plan in plans if plan.recipe == Path(recipe).stem]
+    if not chosen:
+        raise UnknownName(f"recipe in {sweep.folder}", recipe, [plan.recipe for plan in plans])
+    return chosen
+
+
+def _runs_outside(recipe_plans: Sequence[Plan], sweep: StoredSweep) -> list[Run]:
+    """Returns the runs that belong in DomainBed's tables.
+
+    A run that a recipe shares with a launch of no recipe, or took over from DomainBed, is in both kinds of table.
+    """
+    recipes_only = {job.folder for plan in recipe_plans for job in plan.jobs}
+    recipes_only -= {job.folder for plan in sweep.plans if not plan.recipe for job in plan.jobs}
+    return [run for name, run in sweep.runs.items() if name not in recipes_only or run.header.is_foreign]

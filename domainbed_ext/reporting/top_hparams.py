@@ -1,58 +1,118 @@
-"""Which hyperparameter samples won, and how to run them again."""
+"""Lists the hyperparameter samples that won for one target, and the commands that run them again."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
 
 from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting import load
-from domainbed_ext.reporting.tables import labels, rows
+from domainbed_ext.reporting import grouping, labels
+from domainbed_ext.reporting.load import column_names, load_sweep
 from domainbed_ext.runs import selection
-from domainbed_ext.runs.metrics import ACCURACY, Metric, get_metric
-from domainbed_ext.sweeping.planning import plans
+from domainbed_ext.runs.metrics import ACCURACY, Metric
+from domainbed_ext.runs.run import Run
 
 
-def describe(
-    sweep_dir: Path, dataset: str, algorithm: str, test_env: str, top: int, metric_name: str = ACCURACY
-) -> str:
-    metric = get_metric(metric_name)
-    runs = [run for run in load.load_runs(sweep_dir, metric_name)[0] if run.counts]
-    load.add_launches(runs, plans.load_all(sweep_dir))
-    if not runs:
-        raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
-    for field, wanted in (("dataset", dataset), ("algorithm", algorithm)):
-        present = sorted({getattr(run.header.args, field) for run in runs})
-        if wanted not in present:
-            raise UnknownName(f"{field} among the finished runs", wanted, present)
-        runs = [run for run in runs if getattr(run.header.args, field) == wanted]
-    groups = [group for same_data in rows.group_by_data(runs) for group in rows.group_into_rows(same_data)]
-    several_data = len({group[0].header.identity.data for group in groups}) > 1
-    lines, by = [], "" if metric.name == ACCURACY else f", by {metric.title}"
-    for label, group in zip(labels.distinguishing_labels(groups)[0], groups, strict=True):
-        header, names = group[0].header, load.environments(group[0])
-        target = resolve_domain(test_env, header.info.domains if header.info else names, names, dataset)
+class Ranking(NamedTuple):
+    """The best samples of one row in one trial under one selection rule, with the winner first."""
+
+    row: str
+    dataset: str
+    target: str
+    trial: int
+    rule: str
+    choices: list[selection.Choice]
+
+
+def rank_samples(
+    sweep_dir: Path, dataset: str, algorithm: str, test_env: int | str, top: int, metric: Metric
+) -> list[Ranking]:
+    """Returns the `top` samples of each row of an algorithm, for each selection rule and trial."""
+    runs = _finished_runs(sweep_dir, dataset, algorithm, metric)
+    rows = [row for same_data in grouping.group_by_data(runs) for row in grouping.group_into_rows(same_data)]
+    row_labels, _ = labels.label_rows(rows)
+    data_differs = len({row[0].header.identity.data for row in rows}) > 1
+
+    rankings = []
+    for label, row in zip(row_labels, rows, strict=True):
+        header, short_names = row[0].header, column_names(row[0])
+        full_names = short_names if header.is_foreign else header.info.domains
+        target = resolve_domain(test_env, full_names, short_names, dataset)
+        title = f"{header.title} [data {header.identity.data}]" if data_differs else header.title
+        distinct_runs, _ = grouping.separate_repeats(row)
         for rule in selection.RULES:
+            # Under the official split, the oracle would select on the test images.
             if rule is selection.ORACLE and header.protocol == "official":
                 continue
-            for trial, choices in selection.rank(rows.without_repeats(group, []), rule, target, metric).items():
-                where = f"{header.title}{f' [data {header.identity.data}]' * several_data}, target {names[target]}"
-                lines.append(f"{label} on {where}, trial {trial}, {rule.name}{by}:")
-                lines += [
-                    line for place, choice in enumerate(choices[:top], 1) for line in _choice(place, choice, metric)
-                ]
-                lines.append("")
-    if not lines:
+            for trial, choices in selection.rank(distinct_runs, rule, target, metric).items():
+                rankings.append(Ranking(label, title, short_names[target], trial, rule.name, choices[:top]))
+    if not rankings:
         raise UserError(f"No finished run of {algorithm} on {dataset} holds out domain {test_env} alone.")
+    return rankings
+
+
+def format_rankings(rankings: Sequence[Ranking], metric: Metric) -> str:
+    """Returns the rankings as the command prints them."""
+    by_metric = "" if metric.name == ACCURACY else f", by {metric.title}"
+    lines = []
+    for row, dataset, target, trial, rule, choices in rankings:
+        lines.append(f"{row} on {dataset}, target {target}, trial {trial}, {rule}{by_metric}:")
+        for place, choice in enumerate(choices, 1):
+            header = choice.run.header
+            scores = f"validation {metric.text(choice.validation)}, test {metric.text(choice.test)}"
+            settings = ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items()))
+            lines += [
+                f"  {place}. sample {header.args.hparams_seed}, step {choice.step:,}: {scores}",
+                f"     settings: {settings}",
+                f"     folder: {choice.run.folder}",
+                f"     run again: {_rerun_command(choice.run)}",
+            ]
+        lines.append("")
     return "\n".join(lines)
 
 
-def _choice(place: int, choice: selection.Choice, metric: Metric) -> list[str]:
-    header = choice.run.header
-    again = replace(header.args, output_dir=f"rerun_{choice.run.folder.name[:8]}").command()
-    return [
-        f"  {place}. sample {header.args.hparams_seed}, step {choice.step:,}: "
-        f"validation {metric.text(choice.validation)}, test {metric.text(choice.test)}",
-        "     settings: " + ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items())),
-        f"     folder: {choice.run.folder}",
-        f"     run again: {again if header.info else again.replace('domainbed_ext.', 'domainbed.', 1)}",
-    ]
+def rankings_frame(rankings: Sequence[Ranking], metric: Metric) -> pd.DataFrame:
+    """Returns a line for each sample of each ranking. Shares are in percent, as in the tables."""
+    lines = []
+    for ranking in rankings:
+        for place, choice in enumerate(ranking.choices, 1):
+            lines.append(
+                {
+                    "row": ranking.row,
+                    "dataset": ranking.dataset,
+                    "target": ranking.target,
+                    "selection": ranking.rule,
+                    "trial": ranking.trial,
+                    "place": place,
+                    "sample": choice.run.header.args.hparams_seed,
+                    "step": choice.step,
+                    "validation": metric.in_tables(choice.validation),
+                    "test": metric.in_tables(choice.test),
+                    "hparams": choice.run.header.hparams,
+                    "folder": str(choice.run.folder),
+                    "command": _rerun_command(choice.run),
+                }
+            )
+    return pd.DataFrame(lines)
+
+
+def _finished_runs(sweep_dir: Path, dataset: str, algorithm: str, metric: Metric) -> list[Run]:
+    """Returns the finished runs of an algorithm on a dataset, or raises an error that says what the sweep has."""
+    runs = [run for run in load_sweep(sweep_dir, metric.name).runs.values() if run.counts]
+    if not runs:
+        raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
+    for argument, wanted in (("dataset", dataset), ("algorithm", algorithm)):
+        present = {getattr(run.header.args, argument) for run in runs}
+        if wanted not in present:
+            raise UnknownName(f"{argument} among the finished runs", wanted, sorted(present))
+        runs = [run for run in runs if getattr(run.header.args, argument) == wanted]
+    return runs
+
+
+def _rerun_command(run: Run) -> str:
+    """Returns the command that trains a run again in a new folder, with the program that trained it."""
+    command = replace(run.header.args, output_dir=f"rerun_{run.folder.name[:8]}").command()
+    return command.replace("domainbed_ext.", "domainbed.", 1) if run.header.is_foreign else command

@@ -1,1 +1,1 @@
-"""Writes tables as text, LaTeX, HTML and figures."""
+"""Writes a report as text, Markdown, LaTeX, HTML or a DataFrame, and draws figures."""

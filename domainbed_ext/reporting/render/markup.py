@@ -49,7 +49,7 @@ def _html_environment(package: str) -> jinja2.Environment:
 @functools.cache
 def _latex_environment() -> jinja2.Environment:
     # Jinja's usual delimiters are made of braces, which LaTeX needs.
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         finalize=_as_latex_text,
         block_start_string="<%",
@@ -60,6 +60,8 @@ def _latex_environment() -> jinja2.Environment:
         comment_end_string="#>",
         **_SHARED_SETTINGS,
     )
+    environment.filters.update(plus_minus=_with_plus_minus, signs=_with_signs)
+    return environment
 
 
 def _as_html_text(value: object) -> object:
@@ -70,6 +72,16 @@ def _as_html_text(value: object) -> object:
 def _as_latex_text(value: object) -> Markup:
     """Escapes a value for LaTeX, and marks it so that Jinja does not escape it for HTML as well."""
     return value if isinstance(value, Markup) else Markup(escape.latex(str(value)))
+
+
+def _with_plus_minus(text: str) -> Markup:
+    """Escapes text for LaTeX, and sets its "+/-" as one sign."""
+    return Markup(escape.latex(text).replace("+/-", r"$\pm$"))
+
+
+def _with_signs(figure: str) -> Markup:
+    """Escapes a figure for LaTeX, and sets its "+/-" and its "-" as signs."""
+    return _with_plus_minus(figure).replace("-", "$-$")
 
 
 def _as_base64(content: bytes) -> str:

@@ -1,1 +1,1 @@
-"""Builds tables from runs."""
+"""Builds a table, with its notes, from its description."""

@@ -1,157 +1,285 @@
-"""The warnings under a table: whatever in its runs could make its figures mislead."""
+"""Writes the warnings and caveats under a table: whatever in its runs could make its figures mislead."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from domainbed_ext import datasets
 from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.errors import counted, examples
-from domainbed_ext.reporting.tables import labels, rows
-from domainbed_ext.reporting.tables.table import Row, Table, with_items
-from domainbed_ext.runs import selection
+from domainbed_ext.reporting.grouping import group_by_data
+from domainbed_ext.reporting.labels import backbone_of, join_labels
+from domainbed_ext.reporting.tables import controls
+from domainbed_ext.reporting.tables.note import Note, caveat, warning
+from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
+from domainbed_ext.reporting.tables.table import Row, Table
+from domainbed_ext.runs import lineage, selection
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.states import State
 
-WARNING = "Warning:"
-# Of the best source validation accuracy on the same domains. Above a half, to catch chance on two classes.
-_FAILED_TO_TRAIN = 0.6
-_ITEMS_SHOWN = 12
+# A run may have failed to train if its source validation accuracy is below this share of the best on the same domains.
+# It is above a half, so that it catches chance on two classes.
+_FAILED_BELOW = 0.6
+_MAX_FAILURES_LISTED = 12
 
 
-def about(table: Table, shown_rows: Sequence[Row]) -> list[str]:
-    runs = [run for row in shown_rows for run in row.shown]
-    found = []
-    if len({labels.backbone_of(run) for run in runs}) > 1:
-        found.append("the rows have different backbones, so they do not compare the methods alone.")
-    mixed, edited = [], []
-    for row in shown_rows:
-        infos = [run.header.info for run in row.shown if run.header.info]
-        if len({info.precision for info in infos}) > 1:
-            mixed.append(row.label)
-        codes = [run.header.plugin_code for run in row.shown]
-        if any(code.edits_since(other) for code, other in itertools.pairwise(codes)):
-            edited.append(row.label)
-        if edits := sorted({name for run in row.shown for name in run.edits}):
-            found.append(
-                f"{sum(bool(run.edits) for run in row.shown):,} of the {len(row.shown):,} runs of {row.label} are of "
-                f"code that has been edited since ({examples(edits)}). sweep launch --retrain_edited trains them anew."
-            )
+def caution_notes(table: Table) -> list[Note]:
+    """Returns the warnings and the caveats of a table."""
+    rows = [row for row in table.rows if row.ranked_runs]
+    runs = [run for row in rows for run in row.ranked_runs]
+    notes: list[Note] = []
+    if rows:
+        notes += _on_backbones_and_precision(rows)
+        notes += _on_edited_code(rows)
+        notes += _on_the_data(runs)
+        notes += _on_the_splits(runs)
+        notes += _on_the_targets(runs)
+        notes += _on_starting_models(rows)
+        notes += _on_small_domains(runs)
+        notes += _on_failed_training(table, rows)
+        notes += _on_halving(table, rows)
+        notes += _on_the_methods(rows)
+        notes += _on_foreign_runs(runs)
+        notes += _on_other_test_images(rows)
+    notes += _on_what_is_missing(table)
+    return notes
 
-    def named(rows: list[str]) -> str:
-        return "each row" if len(rows) == len(shown_rows) > 1 else labels.listed(rows)
 
+def _on_backbones_and_precision(rows: Sequence[Row]) -> Iterator[Note]:
+    if len({backbone_of(run) for row in rows for run in row.ranked_runs}) > 1:
+        yield warning("the rows have different backbones, so they do not compare the methods alone.")
+
+    precisions = {row: {run.header.info.precision for run in row.ranked_runs} for row in rows}
+    mixed = [row for row in rows if len(precisions[row]) > 1]
     if mixed:
-        found.append(f"the runs of {named(mixed)} were not all in the same precision.")
-    if edited:
-        found.append(f"the source of a plugin was edited between the runs of {named(edited)}.")
-    found += _of_the_data(runs) + _of_the_splits(runs) + _of_the_targets(runs) + _of_the_starts(shown_rows)
-    found += _of_small_domains(runs) + _of_the_training(table, shown_rows)
-    return [f"{WARNING} {text}" for text in found]
+        yield warning(f"the runs of {_name_rows(mixed, rows)} were not all in the same precision.")
+    elif len(set().union(*precisions.values())) > 1:
+        by_row = describe_by_row(rows, lambda run: run.header.info.precision)
+        yield warning(f"the rows were not all in the same precision: {by_row}.")
 
 
-def take_notes_away(table: Table) -> list[str]:
-    """Leaves the table alone, and returns what its reader must still be told."""
-    told = [note.removeprefix(WARNING).strip() for note in table.notes if note.startswith(WARNING)]
-    told += [" ".join([text, *commands]) for text, commands in table.closings]
-    table.notes, table.bare = [], True
-    return [f"{table.title}: {text}" for text in told]
+def _on_edited_code(rows: Sequence[Row]) -> Iterator[Note]:
+    edited_between_runs = []
+    for row in rows:
+        codes = [run.header.plugin_code for run in row.ranked_runs]
+        if any(code.edits_since(other) for code, other in itertools.pairwise(codes)):
+            edited_between_runs.append(row)
+        outdated = [run for run in row.ranked_runs if run.edits]
+        if outdated:
+            edits = sorted({name for run in outdated for name in run.edits})
+            yield warning(
+                f"{len(outdated):,} of the {len(row.ranked_runs):,} runs of {row.label} are of code that has been "
+                f"edited since ({examples(edits)}). sweep launch --retrain_edited trains them anew."
+            )
+    if edited_between_runs:
+        yield warning(f"the source of a plugin was edited between the runs of {_name_rows(edited_between_runs, rows)}.")
 
 
-def has_warning(table: Table) -> bool:
-    return any(note.startswith(WARNING) for note in table.notes)
-
-
-def _of_the_data(runs: Sequence[Run]) -> list[str]:
-    found = []
-    if len(copies := rows.group_by_data(run for run in runs if run.header.info)) > 1:
-        seen = [
-            f"{copy[0].header.identity.data} in {examples([run.folder.name for run in copy], 2)}" for copy in copies
-        ]
-        found.append(with_items("the runs saw different data, with these fingerprints:", seen))
+def _on_the_data(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns if the runs saw different data, or if a benchmark's images or split are not the published ones."""
     dataset_class = datasets.find_dataset_class(runs[0].header.args.dataset)
-    if dataset_class and issubclass(dataset_class, datasets.Benchmark):
-        for counts in sorted({tuple(run.header.info.counts) for run in runs if run.header.info}):
-            if differences := dataset_class.count_notes(list(counts)):
-                found.append(f"this is not the published data. {' '.join(differences)}")
-        infos = [run.header.info for run in runs if run.header.info and run.header.protocol == "official"]
-        splits = {text for info in infos for text in dataset_class.split_notes(info.counts, info.validation_counts)}
-        found += [f"this is not the official split. {text}" for text in sorted(splits)]
-    return found
+    # DomainBed's runs record nothing about their data.
+    runs = [run for run in runs if not run.header.is_foreign]
+    versions = group_by_data(runs)
+    if len(versions) > 1:
+        items = []
+        for same_data in versions:
+            folders = examples([run.folder.name for run in same_data], 2)
+            items.append(f"{same_data[0].header.identity.data} in {folders}")
+        yield warning("the runs saw different data, with these fingerprints:", items)
+
+    if dataset_class is None or not issubclass(dataset_class, datasets.Benchmark):
+        return
+    for counts in sorted({tuple(run.header.info.counts) for run in runs}):
+        differences = dataset_class.count_notes(list(counts))
+        if differences:
+            yield warning(f"this is not the published data. {' '.join(differences)}")
+    official = [run.header.info for run in runs if run.header.protocol == "official"]
+    split_differences = {
+        text for info in official for text in dataset_class.split_notes(info.counts, info.validation_counts)
+    }
+    for text in sorted(split_differences):
+        yield warning(f"this is not the official split. {text}")
 
 
-def _of_the_splits(runs: Sequence[Run]) -> list[str]:
-    infos, found = [run.header.info for run in runs if run.header.info], []
+def _on_the_splits(runs: Sequence[Run]) -> Iterator[Note]:
+    infos = [run.header.info for run in runs]
     if any(info.split_passed_over for info in infos):
-        found.append(
+        yield warning(
             "the folders' own split was pooled and split anew, so copies of one photo may lie on both sides. "
             "--split official keeps it."
         )
-    for side, by_run in (
-        ("validation", [i.not_validated for i in infos]),
-        ("training", [i.not_trained for i in infos]),
-    ):
-        lacking = {f"{label} in {name}" for own in by_run for name, labels in (own or {}).items() for label in labels}
-        if lacking:
-            found.append(f"some classes lie in too few groups to have {side} images: {examples(sorted(lacking))}.")
-    return found
+    lacking: dict[str, set[str]] = {"validation": set(), "training": set()}
+    for info in infos:
+        for side, classes_by_domain in (("validation", info.not_validated), ("training", info.not_trained)):
+            for domain, classes in classes_by_domain.items():
+                lacking[side].update(f"{name} in {domain}" for name in classes)
+    for side, classes_in_domains in lacking.items():
+        if classes_in_domains:
+            listed = examples(sorted(classes_in_domains))
+            yield warning(f"some classes lie in too few groups to have {side} images: {listed}.")
 
 
-def _of_the_starts(shown_rows: Sequence[Row]) -> list[str]:
-    found = []
-    for row in shown_rows:
-        parents = [info.init_from for run in row.shown if (info := run.header.info) and info.init_from]
-        if seen := sorted({name for parent in parents for name in parent.seen_targets}):
-            found.append(
-                f"{row.label} started from a model that had trained on {examples(seen)}, so there its figure is not "
-                "that of an unseen domain."
-            )
-    return found
-
-
-def _of_the_targets(runs: Sequence[Run]) -> list[str]:
-    """Trials have other splits, so for each target its worst case."""
-    copies: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
-    unseen = defaultdict(set)
+def _on_the_targets(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns of test images that a source has too, in each target's worst trial, and of classes that no source has."""
+    copied_and_tested: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
+    unseen_classes = defaultdict(set)
     for run in runs:
         info = run.header.info
-        if info and info.inner_counts and info.copied_counts and info.unseen_classes:
-            for env in run.header.args.test_envs:
-                name = info.domains[env]
-                copies[name] = max(copies[name], (info.copied_counts[env], info.inner_counts[env]))
-                unseen[name].update(info.unseen_classes[env])
-    found = [overlap.describe(name, tested, copied, sorted(unseen[name])) for name, (copied, tested) in copies.items()]
-    return [text[0].lower() + text[1:] for texts in found for text in texts]
+        if not (info.copied_counts and info.unseen_classes):
+            continue
+        for target in run.header.args.test_envs:
+            name = info.domains[target]
+            counts = info.copied_counts[target], info.inner_counts[target] or 0
+            copied_and_tested[name] = max(copied_and_tested[name], counts)
+            unseen_classes[name].update(info.unseen_classes[target])
+    for name, (copied, tested) in copied_and_tested.items():
+        for sentence in overlap.describe(name, tested, copied, sorted(unseen_classes[name])):
+            yield warning(_uncapitalized(sentence))
 
 
-def _of_small_domains(runs: Sequence[Run]) -> list[str]:
-    tested: dict[str, int] = {}
+def _on_starting_models(rows: Sequence[Row]) -> Iterator[Note]:
+    for row in rows:
+        starting_models = [run.header.info.init_from for run in row.ranked_runs]
+        seen_targets = sorted({name for model in starting_models if model for name in model.seen_targets})
+        if seen_targets:
+            yield warning(
+                f"{row.label} started from a model that had trained on {examples(seen_targets)}, so there its figure "
+                "is not that of an unseen domain."
+            )
+
+
+def _on_small_domains(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns where a handful of images weighs as much as a whole domain, in the average or in model selection."""
+    test_sizes = {}
     for run in runs:
-        if (info := run.header.info) and info.inner_counts:
-            tested |= {info.domains[env]: info.inner_counts[env] for env in run.header.args.test_envs}
-    small = selection.outweighed(tested)
-    found = [f"in the average the few test images of {examples(small)} count as a whole domain."] * bool(small)
-    selecting = max(filter(None, (selection.few_validation_images(run.header) for run in runs)), key=len, default="")
-    return found + [selecting[:1].lower() + selecting[1:]] * bool(selecting)
+        info = run.header.info
+        for target in run.header.args.test_envs:
+            size = info.inner_counts[target]
+            if size is not None:
+                test_sizes[info.domains[target]] = size
+    small_targets = selection.outweighed(test_sizes)
+    if small_targets:
+        yield warning(f"in the average the few test images of {examples(small_targets)} count as a whole domain.")
+
+    # Runs with different targets have different sources. The longest text names the most of them.
+    texts = [selection.few_validation_images(run.header) or "" for run in runs]
+    if any(texts):
+        yield warning(_uncapitalized(max(texts, key=len)))
 
 
-def _of_the_training(table: Table, shown_rows: Sequence[Row]) -> list[str]:
-    """A network can collapse with a finite loss. Its run counts, and would make the other rows look good."""
-    best: dict[tuple[int, ...], float] = defaultdict(float)
-    winners = []
-    for row in shown_rows:
-        for run in dict.fromkeys(choices[0].run for ranking in row.rankings for choices in ranking.values()):
-            accuracy, held_out = selection.select_record(run.header, run.records)[1], run.header.identity.test_envs
-            best[held_out] = max(best[held_out], accuracy)
-            winners.append((row, run, held_out, accuracy))
-    failed = [
-        f"{row.label} (target {' and '.join(table.columns[env] for env in held_out)}, "
-        f"trial {run.header.args.trial_seed}: {accuracy:.1%} against {best[held_out]:.1%})"
-        for row, run, held_out, accuracy in winners
-        if accuracy < _FAILED_TO_TRAIN * best[held_out]
-    ]
-    text = (
-        f"the cells include {counted(len(failed), 'run')} that may have failed to train, with a source validation "
-        "accuracy far below the best on the same domains:"
+def _on_failed_training(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
+    """Names selected runs that learnt little. A collapsed run with a finite loss counts, and flatters the other rows."""
+    accuracies: dict[tuple[Row, Run], float] = {}
+    best_by_targets: dict[tuple[int, ...], float] = defaultdict(float)
+    for row in rows:
+        for run in dict.fromkeys(choice.run for target in row.held_out for choice in row.winners(target)):
+            _, accuracies[row, run] = selection.select_record(run.header, run.records)
+            targets = run.header.identity.test_envs
+            best_by_targets[targets] = max(best_by_targets[targets], accuracies[row, run])
+
+    failures = []
+    for (row, run), accuracy in accuracies.items():
+        targets, trial = run.header.identity.test_envs, run.header.args.trial_seed
+        best = best_by_targets[targets]
+        if accuracy < _FAILED_BELOW * best:
+            names = " and ".join(table.columns[target] for target in targets)
+            failures.append(f"{row.label} (target {names}, trial {trial}: {accuracy:.1%} against {best:.1%})")
+    if not failures:
+        return
+    items = failures[:_MAX_FAILURES_LISTED]
+    if len(failures) > len(items):
+        items.append(f"{len(failures) - len(items):,} more")
+    yield warning(
+        f"the cells include {counted(len(failures), 'run')} that may have failed to train, with a source validation "
+        "accuracy far below the best on the same domains:",
+        items,
     )
-    more = [f"{len(failed) - _ITEMS_SHOWN:,} more"] if len(failed) > _ITEMS_SHOWN else []
-    return [with_items(text, failed[:_ITEMS_SHOWN] + more)] if failed else []
+
+
+def _on_halving(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
+    halved = [row for row in rows if row.stopped]
+    launched = [row for row in halved if any(run.state is State.STOPPED for run in row.stopped)]
+    replayed = [row for row in halved if row not in launched]
+    if launched:
+        yield caveat(f"The search was halved: source validation stopped {_count_stopped(launched)} early.")
+    if replayed:
+        yield caveat(
+            "Halving is replayed from the records of the whole search: source validation would have stopped "
+            f"{_count_stopped(replayed)} early."
+        )
+    halving_metrics = {run.header.args.metric for row in launched for run in row.stopped}
+    if halved and (table.rule != selection.TRAINING_DOMAIN.name or halving_metrics - {table.metric.name}):
+        yield warning(
+            "this table selects otherwise than halving did, but only among the runs that it kept, so its figures are "
+            "not those of the whole search."
+        )
+
+
+def _count_stopped(rows: Sequence[Row]) -> str:
+    return "; ".join(f"{len(row.stopped):,} of {len(row.runs):,} runs of {join_labels([row.label])}" for row in rows)
+
+
+def _on_the_methods(rows: Sequence[Row]) -> Iterator[Note]:
+    """Says where a row is not what its label leads one to expect."""
+    without_style, swad_with_selection, uses_swad = [], [], False
+    for row in rows:
+        headers = [run.header for run in row.ranked_runs]
+        if any(header.own_hparams.get("style", "none") != "none" and not header.info.restyled for header in headers):
+            without_style.append(row.label)
+        if any(header.own_hparams.get("swad_final") is False for header in headers):
+            swad_with_selection.append(row.label)
+        uses_swad |= any(header.own_hparams.get("averaging") == "swad" for header in headers)
+        if row.algorithm == lineage.ENSEMBLE:
+            models = describe_range(header.lineage.models for header in headers if header.lineage)
+            yield caveat(f"{row.label} takes {models} models for each prediction, and averages their probabilities.")
+
+    if without_style:
+        yield caveat(f"The alignment or mixing of styles is off for {join_labels(without_style)}.")
+    if uses_swad:
+        yield caveat(
+            "SWAD averages the window of the paper's Algorithm 1. Its authors' code also takes in up to three earlier "
+            "evaluations, counts one twice and can end sooner, so their figures may differ."
+        )
+    if swad_with_selection:
+        labels = join_labels(swad_with_selection)
+        yield caveat(f"For {labels} a checkpoint was selected, where SWAD's authors take the last.")
+
+
+def _on_foreign_runs(runs: Sequence[Run]) -> Iterator[Note]:
+    foreign_count = sum(run.header.is_foreign for run in runs)
+    if foreign_count:
+        yield caveat(f"DomainBed's own train, or a fork's, made {foreign_count:,} of the {len(runs):,} runs.")
+    ignored = sorted({name for run in runs for name in run.header.ignored_args})
+    if ignored:
+        yield caveat(f"Arguments taken for the names of a run or a machine, and not compared: {', '.join(ignored)}.")
+
+
+def _on_other_test_images(rows: Sequence[Row]) -> Iterator[Note]:
+    winners = [choice for row in rows for target in row.held_out for choice in row.winners(target)]
+    images = join_distinct(choice.tested.description for choice in winners if choice.tested)
+    if images:
+        yield caveat(f"Each cell's selected model is scored on {images}, in place of its target's test images.")
+
+
+def _on_what_is_missing(table: Table) -> Iterator[Note]:
+    """Says which rows were not run here, have no control, cannot be filled, or are hidden."""
+    if any(row.quoted for row in table.rows):
+        yield caveat("Rows marked (quoted) are the paper's figures. They were not run here, and are not ranked.")
+    unmatched = [row.label for row in table.rows if controls.needs_control(row) and not row.against_control]
+    if unmatched:
+        yield caveat(f"No finished ERM row has the gradient steps and shared settings of {join_labels(unmatched)}.")
+    for row in table.rows:
+        if row.spec.cannot_fill_because:
+            yield caveat(f"{row.label} cannot fill this table: {row.spec.cannot_fill_because}.")
+    hidden_count = len(table.row_names) - len(table.rows)
+    if hidden_count:
+        yield caveat(f"Not shown: {counted(hidden_count, 'further row')}.")
+
+
+def _name_rows(some: Sequence[Row], all_rows: Sequence[Row]) -> str:
+    return "each row" if len(some) == len(all_rows) > 1 else join_labels([row.label for row in some])
+
+
+def _uncapitalized(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]

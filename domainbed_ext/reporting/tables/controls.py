@@ -1,79 +1,86 @@
-"""The matched ERM control: what must be equal, and the difference from it."""
+"""Finds each method's matched ERM control, and works out the difference between two rows."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 
-from domainbed_ext.runs.identity import Setting
+from domainbed_ext.reporting.tables.table import Difference, Row
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.states import State
 
 
-def matches(method: Sequence[Run], control: Sequence[Run]) -> bool:
-    """In every trial that both rows have, they had the same search, and each draw is matched."""
-    ours, theirs = _by_trial_and_draw(method), _by_trial_and_draw(control)
-    trials = ours.keys() & theirs.keys()
-    return bool(trials) and all(
-        ours[trial].keys() == theirs[trial].keys()
-        and all(_is_matched(run, theirs[trial][draw]) for draw, run in ours[trial].items())
-        for trial in trials
-    )
+def needs_control(row: Row) -> bool:
+    """Says whether a row is that of a trained method other than ERM, and has figures to compare."""
+    return bool(row.trial_averages) and row.algorithm != "ERM" and not row.is_derived
 
 
-def _is_matched(run: Run, control: Run) -> bool:
-    moved = [r.header.info.gradient_steps if r.header.info else r.steps for r in (run, control)]
-    return moved[0] == moved[1] and run.setting.is_matched_by(control.setting)
+def find_control(method: Row, rows: Sequence[Row]) -> Row | None:
+    """Returns the ERM row with a method's targets, search, gradient steps and shared settings, if there is one."""
+    candidates = [row for row in rows if row.algorithm == "ERM" and row.trial_averages]
+    # An ERM row that has the method's style too is the closer control.
+    candidates.sort(key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
+    for candidate in candidates:
+        is_comparable = candidate.blank == method.blank and bool(candidate.stopped) == bool(method.stopped)
+        if is_comparable and _searches_match(method.runs, candidate.runs):
+            return candidate
+    return None
 
 
-def _by_trial_and_draw(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
-    found: dict[int, dict[int, Run]] = defaultdict(dict)
-    for run in runs:
-        if run.counts or run.state is State.STOPPED:
-            found[run.header.args.trial_seed].setdefault(run.header.args.hparams_seed, run)
-    return found
-
-
-def shared(control: Setting) -> str:
-    """The main settings that a method has in common with this control, for the notes."""
-    values = {name: value for name, value in control.values.items() if name not in (control.drawn or ())}
-    rate = values.get("ema_rate")
-    values = {"averaging": "ema" if rate else "none", "lr_schedule": "constant"} | values
+def describe_shared_settings(control: Row) -> str:
+    """Lists the main settings that a control has in common with its method."""
+    setting = control.runs[-1].setting
+    values = {name: value for name, value in setting.values.items() if name not in (setting.drawn or ())}
+    # Not every run records these two.
+    values.setdefault("averaging", "ema" if values.get("ema_rate") else "none")
+    values.setdefault("lr_schedule", "constant")
     names = ["optimizer", "lr", "batch_size", "averaging", "lr_schedule"]
     names += [name for name in ("lr_warmup", "fourier_mix", "style") if values.get(name) not in (None, 0, "none")]
     return ", ".join(f"{name} {values[name]}" for name in names if name in values)
 
 
-@dataclass(frozen=True)
-class Difference:
-    """In the table's units. `margin` is half the 95% interval over trials, and None for a single trial."""
-
-    mean: float
-    margin: float | None
-    control: str
-
-
-def with_interval(mean: float, margin: float, digits: int = 1) -> str:
-    return f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f})"
-
-
-def renamed(difference: Difference, control: str) -> Difference:
-    return replace(difference, control=control)
+def difference(row: Row, other: Row) -> Difference | None:
+    """Returns a row's mean difference from another over the trials that both have, or None if they share none."""
+    return paired_difference(row.trial_averages, other.trial_averages, other.label)
 
 
 def paired_difference(
-    method: Mapping[int, float], control: Mapping[int, float], label: str, level: float = 0.95
+    scores: Mapping[int, float], other_scores: Mapping[int, float], other_label: str, level: float = 0.95
 ) -> Difference | None:
-    """Student's t interval over the trials that both have. A trial's runs share their split, so they pair."""
-    differences = [method[trial] - control[trial] for trial in method if trial in control]
+    """Returns the mean difference between two rows' scores by trial, with Student's t interval if there are several.
+
+    The runs of one trial share their split, which is why the trials pair.
+    """
+    differences = [scores[trial] - other_scores[trial] for trial in scores if trial in other_scores]
     if not differences:
         return None
     if len(differences) == 1:
-        return Difference(differences[0], None, label)
-    from scipy.special import stdtrit
+        return Difference(differences[0], None, other_label)
+    from scipy.special import stdtrit  # SciPy is slow to import
 
-    error = statistics.stdev(differences) / math.sqrt(len(differences))
-    return Difference(
-        statistics.fmean(differences), float(stdtrit(len(differences) - 1, (1 + level) / 2)) * error, label
-    )
+    standard_error = statistics.stdev(differences) / math.sqrt(len(differences))
+    quantile = float(stdtrit(len(differences) - 1, (1 + level) / 2))
+    return Difference(statistics.fmean(differences), quantile * standard_error, other_label)
+
+
+def _searches_match(method_runs: Sequence[Run], control_runs: Sequence[Run]) -> bool:
+    """Says whether two rows have the same samples, each of them matched, in every trial that both have."""
+    method, control = _by_trial_and_sample(method_runs), _by_trial_and_sample(control_runs)
+    shared_trials = method.keys() & control.keys()
+    for trial in shared_trials:
+        if method[trial].keys() != control[trial].keys():
+            return False
+        for sample, run in method[trial].items():
+            control_run = control[trial][sample]
+            if run.gradient_steps != control_run.gradient_steps or not run.setting.is_matched_by(control_run.setting):
+                return False
+    return bool(shared_trials)
+
+
+def _by_trial_and_sample(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
+    """Returns one run for each trial and sample. Its settings are those of the runs for the other targets."""
+    by_trial: dict[int, dict[int, Run]] = defaultdict(dict)
+    for run in runs:
+        if run.counts or run.state is State.STOPPED:
+            by_trial[run.header.args.trial_seed].setdefault(run.header.args.hparams_seed, run)
+    return by_trial

@@ -1,125 +1,172 @@
-"""A table's content, apart from any format. Shares are in percent."""
+"""The content of a table, in no particular format. Shares are in percent."""
 
 import math
 import statistics
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from domainbed_ext.reporting.load import LeftOut
-from domainbed_ext.reporting.tables.controls import Difference
+from domainbed_ext.reporting.load import LeftOut, StoredSweep
+from domainbed_ext.reporting.tables.note import Note, NoteKind
+from domainbed_ext.reporting.tables.spec import RowSpec
 from domainbed_ext.runs.lineage import ADAPTED
-from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric
+from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Choice
 
-# With folds and more sites than this, a table shows their mean and the worst alone.
-SITES_SHOWN = 12
+AVERAGE = "Avg"
+# A table of folds with more sites than this shows only their mean and the worst.
+MAX_SITE_COLUMNS = 12
 
-
-def with_items(note: str, items: Iterable[str]) -> str:
-    """A note that ends in a list. Each format lays out the lines after its first as items."""
-    return "\n".join(" ".join(line.splitlines()) for line in (note, *items))
+# For each trial, the hyperparameter samples that compete for a cell, from the best to the worst.
+CellRanking = dict[int, list[Choice]]
 
 
 @dataclass(frozen=True)
 class Cell:
+    """A figure, with its error and its number of trials where it has them."""
+
     mean: float
     error: float | None = None
     trials: int | None = None
 
     @classmethod
-    def of(cls, accuracies: Collection[float]) -> "Cell | None":
-        """DomainBed's formula. One trial has no spread to show, and "+/- 0.0" would claim one."""
-        if not accuracies:
+    def over_trials(cls, scores: Collection[float]) -> "Cell | None":
+        """Returns the mean of the trials' scores with DomainBed's error, or None if there is no trial."""
+        if not scores:
             return None
-        error = statistics.pstdev(accuracies) / math.sqrt(len(accuracies)) if len(accuracies) > 1 else None
-        return cls(statistics.fmean(accuracies), error, len(accuracies))
+        # One trial has no spread, and "+/- 0.0" would claim that it was measured.
+        error = statistics.pstdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None
+        return cls(statistics.fmean(scores), error, len(scores))
 
 
-@dataclass
+@dataclass(frozen=True)
+class Difference:
+    """The mean difference between two rows, in the table's units."""
+
+    mean: float
+    # Half of the interval over trials. One trial has none.
+    margin: float | None
+    # The label of the row that was subtracted.
+    control: str
+
+
+@dataclass(eq=False)
 class Row:
-    """`cells` ends with the average. None is a missing figure; columns in `blank` have none to miss."""
+    """A row's figures, and the runs that they come from."""
 
+    spec: RowSpec
     label: str
-    cells: list[Cell | None]
-    quoted: bool = False
+    metric: Metric
+    # A figure for each target, and then their average. None is a missing figure, unless the column is `blank`.
+    cells: list[Cell | None] = field(default_factory=list)
+    # The columns that are not meant to have a figure in this row.
     blank: frozenset[int] = frozenset()
-    against_control: Difference | None = None
-    shared_with_control: str = ""
-    against_baseline: Difference | None = None
-    # By heading.
-    costs: dict[str, str] = field(default_factory=dict)
-    against_paper: float | None = None
-    varied: tuple[str, float] | None = None
-    # All of the row's runs, and for each column each trial's draws from best to worst.
-    runs: list[Run] = field(default_factory=list)
-    rankings: list[dict[int, list[Choice]]] = field(default_factory=list)
-    metric: Metric = METRICS[ACCURACY]
-    # Whether the table's own figures chose it.
-    optimistic: bool = False
-    # The runs that halving stopped, each with the steps that it trained.
-    stopped: dict[Run, int] = field(default_factory=dict)
-    # By target: the domains that its runs hold out.
+    # For each column but the average.
+    rankings: list[CellRanking] = field(default_factory=list)
+    # For each target, the domains that its runs hold out.
     held_out: dict[int, frozenset[int]] = field(default_factory=dict)
+    # The runs that halving stopped, each with the number of steps that it trained.
+    stopped: dict[Run, int] = field(default_factory=dict)
+    # Whether the figures are a paper's.
+    quoted: bool = False
+    # Whether the table recommends this row for its own figures, which makes them optimistic.
+    optimistic: bool = False
+    control: "Row | None" = None
+    against_control: Difference | None = None
+    against_baseline: Difference | None = None
+    against_paper: float | None = None
+    # By the column's heading. None is a cost that the records do not give.
+    costs: dict[str, float | None] = field(default_factory=dict)
 
     @property
-    def worst(self) -> int | None:
-        """The target with the worst figure, once all have one."""
-        means = {env: cell.mean for env, cell in enumerate(self.cells[:-1]) if cell}
-        return min(means, key=lambda env: self.metric.merit(means[env])) if self.cells[-1] and self.runs else None
+    def runs(self) -> list[Run]:
+        return self.spec.runs
+
+    @property
+    def name(self) -> str:
+        """What options such as `rows` call this row. A measured and a quoted row can have the same label."""
+        return f"{self.label} (quoted)" if self.quoted else self.label
+
+    @property
+    def algorithm(self) -> str | None:
+        return self.runs[0].header.args.algorithm if self.runs else None
 
     @property
     def is_derived(self) -> bool:
+        """Whether its models are made from other runs, as a soup or an ensemble is."""
         return bool(self.runs and self.runs[0].header.args.parents)
 
     @property
     def saw_target(self) -> bool:
-        return bool(self.runs) and self.algorithm == ADAPTED
+        """Whether its models adapted to the target's unlabelled test images."""
+        return self.algorithm == ADAPTED
 
     @property
     def is_offline(self) -> bool:
-        """Whether it saw all of the target's test images before it classified the first."""
+        """Whether its models saw all of the target's test images before they classified the first."""
         return self.saw_target and not self.runs[0].header.hparams["t3a_batch_size"]
 
-    def folders(self, column: int) -> list[Path]:
-        """Of the run that a target's cell selected in each trial."""
-        return (
-            [choices[0].run.folder for choices in self.rankings[column].values()] if column < len(self.rankings) else []
-        )
-
-    def stopped_in(self, target: int, trial: int) -> list[Run]:
-        """Those that would have competed for this cell."""
-        held_out = {tuple(sorted(self.held_out[target]))}
-        return [
-            r for r in self.stopped if r.header.args.trial_seed == trial and r.header.identity.test_envs in held_out
-        ]
-
     @property
-    def algorithm(self) -> str:
-        return self.runs[0].header.args.algorithm
+    def worst(self) -> int | None:
+        """The target with the worst figure, or None while a target has none."""
+        if not (self.runs and self.cells[-1]):
+            return None
+        means = {target: cell.mean for target, cell in enumerate(self.cells[:-1]) if cell}
+        return min(means, key=lambda target: self.metric.merit(means[target]))
 
     @cached_property
-    def draws(self) -> int:
+    def sample_count(self) -> int:
+        """The number of hyperparameter samples in its search."""
         return len({run.header.args.hparams_seed for run in self.runs})
 
     @cached_property
-    def shown(self) -> list[Run]:
-        """The runs that its cells were chosen from."""
-        trials = [choices for ranking in self.rankings for choices in ranking.values()]
-        return list(dict.fromkeys(choice.run for choices in trials for choice in choices))
+    def ranked_runs(self) -> list[Run]:
+        """The runs that competed for its cells."""
+        choices = (choice for ranking in self.rankings for trial in ranking.values() for choice in trial)
+        return list(dict.fromkeys(choice.run for choice in choices))
 
-    @property
+    @cached_property
     def trial_averages(self) -> dict[int, float]:
-        """The mean over the row's targets, for the trials that have them all."""
-        scored = [ranking for column, ranking in enumerate(self.rankings) if column not in self.blank]
-        whole = sorted(set.intersection(*map(set, scored))) if scored else []
+        """For each trial that has all of the row's targets, the mean over them."""
+        rankings = [self.rankings[target] for target in self.held_out]
+        if not rankings:
+            return {}
+        complete_trials = sorted(set.intersection(*map(set, rankings)))
         return {
-            trial: statistics.fmean(self.metric.in_tables(ranking[trial][0].test) for ranking in scored)
-            for trial in whole
+            trial: statistics.fmean(self.metric.in_tables(ranking[trial][0].test) for ranking in rankings)
+            for trial in complete_trials
         }
+
+    def winners(self, column: int) -> list[Choice]:
+        """Returns what a cell selected in each trial. The column of the average selects nothing."""
+        if column >= len(self.rankings):
+            return []
+        return [choices[0] for choices in self.rankings[column].values()]
+
+    def folders(self, column: int) -> list[Path]:
+        """Returns the folder of the run that a cell selected in each trial."""
+        return [choice.run.folder for choice in self.winners(column)]
+
+    def samples_tried(self, target: int, trial: int) -> int:
+        """Returns the number of samples behind one trial of a cell, including those that halving stopped."""
+        stopped = [
+            run
+            for run in self.stopped
+            if run.header.args.trial_seed == trial and self.held_out[target] == set(run.header.args.test_envs)
+        ]
+        return len(self.rankings[target][trial]) + len(stopped)
+
+    def is_complete(self, trials: int) -> bool:
+        """Says whether each cell has this many trials, and each trial all of the row's samples."""
+        for target in self.held_out:
+            if len(self.rankings[target]) < trials:
+                return False
+            if any(self.samples_tried(target, trial) < self.sample_count for trial in self.rankings[target]):
+                return False
+        return True
 
 
 class Closing(NamedTuple):
@@ -131,46 +178,77 @@ class Closing(NamedTuple):
 
 @dataclass
 class Table:
-    """A table with no rows is shown as its notes alone."""
+    """A table with its notes. One without rows is shown as its title and its notes."""
 
     title: str
+    # The headings of the figures' columns, of which the last is the average's.
     columns: list[str]
     rows: list[Row]
     protocol: str
+    # The name of the selection rule.
     rule: str
     metric: Metric
-    notes: list[str] = field(default_factory=list)
-    # Commands that fill the empty cells.
+    notes: list[Note] = field(default_factory=list)
+    # The commands that fill the empty cells.
     commands: list[str] = field(default_factory=list)
-    # Whether the rows are alternatives, so that marking the best means something.
-    ranked: bool = True
-    # How many rows --rows passed over.
-    left_out_rows: int = 0
     verdict: Closing | None = None
-    # Whether it is to be written without its notes.
-    bare: bool = False
-    # If its runs hold out groups of domains, how many.
+    # Whether the best two figures of each column are marked.
+    ranked: bool = False
     folds: int | None = None
+    # The names of all rows before any was hidden or renamed.
+    row_names: list[str] = field(default_factory=list)
 
     @property
     def notes_text(self) -> str:
-        return "\n".join(self.notes)
+        """All notes as plain text."""
+        return "\n".join(str(note) for note in self.notes if note.kind is not NoteKind.LEGEND)
+
+    @property
+    def has_many_sites(self) -> bool:
+        return len(self.columns) - 1 > MAX_SITE_COLUMNS
 
     @property
     def baseline_is_control(self) -> bool:
-        """Then one column serves for both."""
+        """Whether the differences from the baseline are those from the control, so that one column gives both."""
         compared = [row for row in self.rows if row.against_control]
         return bool(compared) and all(row.against_control == row.against_baseline for row in compared)
 
     @property
     def closings(self) -> list[Closing]:
-        filling = Closing("To fill the missing cells, trials or samples:", self.commands)
-        return [] if self.bare else [filling] * bool(self.commands) + ([self.verdict] if self.verdict else [])
+        """The paragraphs below the notes."""
+        closings = []
+        if self.commands:
+            closings.append(Closing("To fill the missing cells, trials or samples:", self.commands))
+        if self.verdict:
+            closings.append(self.verdict)
+        return closings
 
 
 @dataclass
 class Report:
-    total_records: int
-    finished_runs: int
+    """All tables of a sweep, and the runs that are in none of them."""
+
+    sweep: StoredSweep
     tables: list[Table]
     left_out: list[LeftOut]
+
+    @property
+    def finished_runs(self) -> int:
+        return len(self._counted_runs())
+
+    @property
+    def total_records(self) -> int:
+        return sum(len(run.records) for run in self._counted_runs())
+
+    def _counted_runs(self) -> list[Run]:
+        left_out = {run.folder for run in self.left_out}
+        return [run for name, run in self.sweep.runs.items() if name not in left_out]
+
+    def keeping_notes(self, kinds: Collection[NoteKind]) -> "Report":
+        """Returns the report with only the notes of some kinds."""
+        tables = [replace(table, notes=[note for note in table.notes if note.kind in kinds]) for table in self.tables]
+        return replace(self, tables=tables)
+
+    def without_notes(self) -> "Report":
+        """Returns the report with nothing under its tables."""
+        return replace(self, tables=[replace(table, notes=[], commands=[], verdict=None) for table in self.tables])

@@ -1,4 +1,4 @@
-"""The end of a table that is to choose a method: whether it can tell its rows apart, and how to train the choice."""
+"""Ends a table that is to choose a method: says whether it can tell its rows apart, and how to train the choice."""
 
 import itertools
 import statistics
@@ -7,39 +7,42 @@ from dataclasses import replace
 from pathlib import Path
 
 from domainbed_ext.errors import counted, examples
-from domainbed_ext.reporting.load import environments
+from domainbed_ext.reporting.load import column_names
 from domainbed_ext.reporting.tables import controls
 from domainbed_ext.reporting.tables.table import Closing, Row
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import FEW_IMAGES
 
-# Below this, over all held-out domains, nothing is recommended.
-_LEAST_IMAGES = 20
+# With fewer test images than this in all held-out domains together, nothing is recommended.
+_MIN_TEST_IMAGES = 20
 
 
-def recommend(rows: Sequence[Row], complete: bool, sweep_dir: Path) -> Closing:
-    """Marks the row with the best average as optimistic. Small domains are pooled, or else left out of the choice."""
-    scored = [row for row in rows if row.cells[-1] and row.trial_averages]
-    if not scored:
+def recommend(rows: Sequence[Row], is_complete: bool, sweep_dir: Path) -> Closing:
+    """Returns the recommendation of the row with the best average, and marks that row's figure as optimistic."""
+    candidates = [row for row in rows if row.cells[-1] and row.trial_averages]
+    if not candidates:
         return Closing("No row has a figure for each held-out domain, so none is recommended.", [])
-    if len(scored) > 1 and len(set.intersection(*(set(row.trial_averages) for row in scored))) < 2:
+    shared_trials = set.intersection(*(set(row.trial_averages) for row in candidates))
+    if len(candidates) > 1 and len(shared_trials) < 2:
         return Closing("One trial cannot tell the rows apart, so none is recommended. Finish two trials or more.", [])
-    images = _test_images(scored[0])
-    if sum(images.values()) < _LEAST_IMAGES:
-        total = counted(sum(images.values()), "test image")
+    test_sizes = _test_sizes(candidates[0])
+    if sum(test_sizes.values()) < _MIN_TEST_IMAGES:
+        total = counted(sum(test_sizes.values()), "test image")
         return Closing(f"The held-out domains have {total} in all, which is too few to recommend a row.", [])
-    pools, remark = _pools(images, scored[0].shown[0])
-    averages = {row.label: _trial_averages(row, pools, images) for row in scored}
-    ranked = sorted(scored, key=lambda row: -row.metric.merit(statistics.fmean(averages[row.label].values())))
+
+    sentences = [] if is_complete else ["Runs are missing, so this is provisional."]
+    pools, remark = _pool_small_targets(test_sizes, column_names(candidates[0].ranked_runs[0]))
+    if remark:
+        sentences.append(remark)
+    scores = {row: _pooled_trial_averages(row, pools, test_sizes) for row in candidates}
+    ranked = sorted(candidates, key=lambda row: -row.metric.merit(statistics.fmean(scores[row].values())))
     best = ranked[0]
-    best.optimistic = len(ranked) > 1
-    sentences = ["Runs are missing, so this is provisional."] * (not complete) + remark
-    if best.optimistic:
-        # On few images, trials that happen to agree would show no noise.
-        one_image = statistics.fmean(100 * len(pool) / sum(images[env] for env in pool) for pool in pools)
+    if len(ranked) > 1:
+        best.optimistic = True
+        # On few images, trials that happen to agree show no noise. So a gap must also exceed one image per target.
+        one_image = statistics.fmean(100 * len(pool) / sum(test_sizes[target] for target in pool) for pool in pools)
         sentences += [
-            _noise(ranked, averages, one_image + 1e-9 if best.metric.percent else 0),
+            _describe_clear_gaps(ranked, scores, min_gap=one_image + 1e-9 if best.metric.percent else 0),
             f"{best.label} has the best average. That figure is optimistic, since these same domains chose the row.",
         ]
     else:
@@ -48,56 +51,71 @@ def recommend(rows: Sequence[Row], complete: bool, sweep_dir: Path) -> Closing:
     return Closing(" ".join(sentences), [_final_arguments(best, sweep_dir).command()])
 
 
-def _test_images(row: Row) -> dict[int, int]:
-    """By target."""
-    infos = {
-        env: next(iter(ranking.values()))[0].run.header.info for env, ranking in enumerate(row.rankings) if ranking
-    }
-    return {env: (info.inner_counts or info.counts)[env] if info else FEW_IMAGES for env, info in infos.items()}
+def _test_sizes(row: Row) -> dict[int, int]:
+    """Returns the number of test images of each of a row's targets. A target of unknown size counts as large enough."""
+    sizes = {}
+    for target in row.held_out:
+        size = row.winners(target)[0].run.header.info.inner_counts[target]
+        sizes[target] = FEW_IMAGES if size is None else size
+    return sizes
 
 
-def _pools(images: Mapping[int, int], run: Run) -> tuple[list[list[int]], list[str]]:
-    """The sets of targets that each count once in the choice, and a sentence on the small ones."""
-    large, small = [[env] for env in images if images[env] >= FEW_IMAGES], [e for e in images if images[e] < FEW_IMAGES]
+def _pool_small_targets(test_sizes: Mapping[int, int], names: Sequence[str]) -> tuple[list[list[int]], str | None]:
+    """Returns the sets of targets that each count once in the choice, and a sentence about the small targets.
+
+    Small targets form one set if together they are large enough, and are otherwise left out.
+    """
+    pools = [[target] for target, size in test_sizes.items() if size >= FEW_IMAGES]
+    small = [target for target, size in test_sizes.items() if size < FEW_IMAGES]
     if not small:
-        return large, []
-    named = examples([f"{environments(run)[env]} ({images[env]:,})" for env in small], 12)
-    is_pooled = not large or sum(images[env] for env in small) >= FEW_IMAGES
-    fate = "count together as one domain in" if is_pooled else "are left out of"
-    return large + [small] * is_pooled, [f"The few test images of {named} {fate} this choice."]
+        return pools, None
+    listed = examples([f"{names[target]} ({test_sizes[target]:,})" for target in small], 12)
+    if pools and sum(test_sizes[target] for target in small) < FEW_IMAGES:
+        return pools, f"The few test images of {listed} are left out of this choice."
+    return [*pools, small], f"The few test images of {listed} count together as one domain in this choice."
 
 
-def _trial_averages(row: Row, pools: list[list[int]], images: Mapping[int, int]) -> dict[int, float]:
-    def pooled(pool: list[int], trial: int) -> float:
-        scores = [row.metric.in_tables(row.rankings[env][trial][0].test) for env in pool]
-        return statistics.fmean(scores, [images[env] for env in pool])
+def _pooled_trial_averages(row: Row, pools: list[list[int]], test_sizes: Mapping[int, int]) -> dict[int, float]:
+    """Returns each trial's mean over the pools. Within a pool, each image counts once."""
 
-    return {trial: statistics.fmean(pooled(pool, trial) for pool in pools) for trial in row.trial_averages}
+    def pool_score(pool: list[int], trial: int) -> float:
+        scores = [row.metric.in_tables(row.rankings[target][trial][0].test) for target in pool]
+        return statistics.fmean(scores, [test_sizes[target] for target in pool])
+
+    return {trial: statistics.fmean(pool_score(pool, trial) for pool in pools) for trial in row.trial_averages}
 
 
-def _noise(ranked: Sequence[Row], averages: Mapping[str, dict[int, float]], least_gap: float) -> str:
-    pairs, clear = list(itertools.combinations(ranked, 2)), []
+def _describe_clear_gaps(ranked: Sequence[Row], scores: Mapping[Row, dict[int, float]], min_gap: float) -> str:
+    """Says which rows beat which others by more than the noise."""
+    pairs = list(itertools.combinations(ranked, 2))
+    # Any pair could be the one that stands out by chance, so the level has Bonferroni's correction.
+    level = 1 - 0.05 / len(pairs)
+    clear_gaps = []
     for better, worse in pairs:
-        # Bonferroni: any pair may be the one that stands out by chance.
-        gap = controls.paired_difference(averages[better.label], averages[worse.label], "", 1 - 0.05 / len(pairs))
+        gap = controls.paired_difference(scores[better], scores[worse], worse.label, level)
         assert gap is not None and gap.margin is not None
-        if better.metric.merit(gap.mean) > max(gap.margin, least_gap):
-            clear.append(f"{better.label} beats {worse.label}")
+        if better.metric.merit(gap.mean) > max(gap.margin, min_gap):
+            clear_gaps.append(f"{better.label} beats {worse.label}")
+
     method = f"paired over trials, at 95% for the {counted(len(pairs), 'pair')} of rows together"
-    if not clear:
+    if not clear_gaps:
         return f"No difference between rows is beyond the noise ({method})."
-    others = " No other difference is." * (len(clear) < len(pairs))
-    return f"Beyond the noise ({method}): {'; '.join(clear)}.{others} A new domain may still rank them otherwise."
+    text = f"Beyond the noise ({method}): {'; '.join(clear_gaps)}."
+    if len(clear_gaps) < len(pairs):
+        text += " No other difference is."
+    return f"{text} A new domain may still rank them otherwise."
 
 
 def _final_arguments(row: Row, sweep_dir: Path) -> TrainArgs:
-    named = sweep_dir if sweep_dir.name not in ("", "..") else sweep_dir.resolve()
+    """Returns the arguments that train a row on all domains, in a folder beside the sweep's."""
+    if sweep_dir.name in ("", ".."):
+        sweep_dir = sweep_dir.resolve()
     return replace(
-        row.shown[0].header.args,
+        row.ranked_runs[0].header.args,
         test_envs=[],
         trial_seed=0,
         seed=0,
-        output_dir=f"{named}_final",
+        output_dir=f"{sweep_dir}_final",
         metric=row.metric.name,
         keep_models="best",
         skip_model_save=False,

@@ -1,0 +1,57 @@
+"""Writes the commands that fill a table's empty cells."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from domainbed_ext import datasets, hparam
+from domainbed_ext.runs.identity import ARGUMENTS
+from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.states import State
+from domainbed_ext.utils.options import as_flags
+
+_PASSED_ON_FROM_A_RUN = ("data_dir", "hparams", *ARGUMENTS, "plugins")
+
+
+def launch_command(options: Mapping[str, Any], sweep_dir: Path, package: str = "domainbed_ext") -> str:
+    """Returns the shell command that launches a sweep with these options."""
+    flags = as_flags({**options, "output_dir": sweep_dir})
+    return shlex.join(["python", "-m", f"{package}.scripts.sweep", "launch", *flags])
+
+
+def command_for_row(
+    runs: Sequence[Run], trials: int, sweep_dir: Path, hold_out_pairs: bool = False, folds: int | None = None
+) -> str:
+    """Returns the launch of a whole row, worked out from the runs that it has. A launch skips the finished jobs."""
+    # Sampled runs come last. The run of the defaults may have come from the command of another search.
+    model_run = runs[-1]
+    header, args = model_run.header, model_run.header.args
+    samples = [run.header.args.hparams_seed for run in runs]
+    options: dict[str, Any] = {
+        "datasets": args.dataset,
+        "algorithms": args.algorithm,
+        "n_trials": trials,
+        "n_hparams": max(samples) + 1,
+        "n_hparams_from": min(samples) or None,
+    }
+    if folds:
+        options["folds"] = folds
+    elif not hold_out_pairs:
+        options["single_test_envs"] = True
+
+    # Without --halving the stopped runs would go on. Halving cannot hold out pairs of domains.
+    stopped = [run for run in runs if run.state is State.STOPPED]
+    if stopped and not hold_out_pairs:
+        options |= {"halving": True, "metric": stopped[-1].header.args.given.get("metric")}
+
+    options |= {name: value for name, value in args.given.items() if name in _PASSED_ON_FROM_A_RUN}
+    # DomainBed's sweep knows its jobs by the text of --hparams as it was typed, so that text is kept for its runs.
+    if args.hparams and not header.is_foreign:
+        options["hparams"] = hparam.format_overrides(args.overrides)
+
+    needs_their_code = header.is_foreign and (header.extra_args or not datasets.find_dataset_class(args.dataset))
+    if not needs_their_code:
+        return launch_command(options, sweep_dir)
+    options |= {name: value for name, value in header.extra_args.items() if value and name in model_run.setting.values}
+    return launch_command(options | {"command_launcher": "local"}, sweep_dir, "domainbed")

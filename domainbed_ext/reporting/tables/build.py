@@ -1,0 +1,105 @@
+"""Builds a table from its description. Every table of runs is made here, whether or not a recipe launched them."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from domainbed_ext.errors import counted
+from domainbed_ext.reporting.tables import cautions, controls, protocol, rows, summary, verdict
+from domainbed_ext.reporting.tables.costs import COSTS
+from domainbed_ext.reporting.tables.presentation import Presentation
+from domainbed_ext.reporting.tables.spec import TableSpec
+from domainbed_ext.reporting.tables.table import AVERAGE, Row, Table
+from domainbed_ext.runs.metrics import ACCURACY, Metric
+from domainbed_ext.runs.selection import TRAINING_DOMAIN, Choice
+
+
+class Rescoring(NamedTuple):
+    """Scores the selected models on other images than their targets'."""
+
+    # What the tables' titles call the images.
+    name: str
+    # Returns a choice with its model's score on those images, given the choice and its target.
+    score: Callable[[Choice, int], Choice]
+
+
+def build_tables(
+    specs: Sequence[TableSpec], metric: Metric, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
+) -> list[Table]:
+    """Returns the table of each description, with the summaries that the descriptions ask for."""
+    if rescoring:
+        # A run keeps only the model that training-domain validation selects.
+        specs = [spec for spec in specs if spec.rule is TRAINING_DOMAIN]
+    tables = [_build_table(spec, metric, presentation, rescoring, sweep_dir) for spec in specs]
+    presentation.check_names(tables)
+    return summary.insert_summaries(specs, tables)
+
+
+def _build_table(
+    spec: TableSpec, metric: Metric, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
+) -> Table:
+    table = Table(spec.title, [*spec.domains, AVERAGE], [], spec.protocol, spec.rule.name, metric, folds=spec.folds)
+    if not spec.rows:
+        table.notes = spec.notes
+        return table
+
+    measured = _measured_rows(spec, metric, presentation.replay_halving)
+    if rescoring:
+        table.title += f"; tested on {rescoring.name}"
+        measured = [rows.rescore(row, rescoring.score) for row in measured]
+    quoted = []
+    # The papers give accuracies on each domain's own images, with that domain alone held out.
+    if metric.name == ACCURACY and not rescoring and not spec.folds:
+        quoted = [rows.quoted_row(label, figures, metric) for label, figures in spec.quoted.items()]
+
+    table.row_names = [row.name for row in measured + quoted]
+    table.rows, baseline = presentation.arrange(measured + quoted)
+    shown = [row for row in table.rows if not row.quoted]
+    table.ranked = spec.ranked and len(shown) > 1
+    for row in shown:
+        _add_comparisons(row, measured, quoted, baseline)
+        if row.ranked_runs:
+            row.costs = {COSTS[name].heading: COSTS[name].of_row(row) for name in presentation.columns}
+
+    notes = cautions.caution_notes(table) + spec.notes + protocol.protocol_notes(table, spec.shared_settings)
+    table.notes = sorted(notes, key=lambda note: note.kind)
+    incomplete = [row for row in measured if not row.is_complete(spec.trials)]
+    commands = (command for row in incomplete if row in shown for command in row.spec.fill_commands)
+    table.commands = list(dict.fromkeys(commands))
+    if spec.recommend and not rescoring:
+        # Hidden rows take part, or hiding one would narrow the choice without a word.
+        table.verdict = verdict.recommend(measured, not incomplete, sweep_dir)
+    return table
+
+
+def _measured_rows(spec: TableSpec, metric: Metric, replay_halving: bool) -> list[Row]:
+    """Returns the rows that have runs behind them, each followed by its halved search if that is to be replayed."""
+    described = [rows.measured_row(row_spec, spec, metric) for row_spec in spec.rows]
+    # The best of more samples tends to be better, whatever the method, so unequal searches are labelled.
+    trained = [row for row in described if row.runs and not row.is_derived]
+    if len({row.sample_count for row in trained}) > 1:
+        for row in trained:
+            row.label += f" [{counted(row.sample_count, 'sample')}]"
+    if not replay_halving or spec.rule is not TRAINING_DOMAIN:
+        return described
+
+    measured = []
+    for row in described:
+        halved = rows.replay_halving(row, spec)
+        measured += [row, halved] if halved else [row]
+    return measured
+
+
+def _add_comparisons(row: Row, measured: Sequence[Row], quoted: Sequence[Row], baseline: Row | None) -> None:
+    """Gives a row its differences from its control, from the baseline and from the paper, where it has them."""
+    if controls.needs_control(row):
+        row.control = controls.find_control(row, measured)
+    if row.control:
+        row.against_control = controls.difference(row, row.control)
+    if baseline and row is not baseline and row.blank == baseline.blank:
+        row.against_baseline = controls.difference(row, baseline)
+
+    average = row.cells[-1]
+    paper_average = next((other.cells[-1] for other in quoted if other.spec.label == row.spec.quoted_as), None)
+    if average and paper_average and not row.blank:
+        row.against_paper = average.mean - paper_average.mean
