@@ -116,8 +116,8 @@ def list_top_hparams(
 
     Examples:
         >>> import domainbed_ext
-        >>> samples = domainbed_ext.list_top_hparams("runs/erm", dataset="DemoDigits", algorithm="ERM", test_env="photo")
-        >>> "lr" in samples.hparams[0]
+        >>> best = domainbed_ext.list_top_hparams("runs/erm", dataset="DemoDigits", algorithm="ERM", test_env="photo")
+        >>> "lr" in best.hparams[0]
         True
     """
     from domainbed_ext.reporting import top_hparams  # pandas is slow to import

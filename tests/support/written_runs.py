@@ -1,41 +1,31 @@
-"""Runs whose records are written by hand, for tests of tables."""
+"""Writes the records of runs that were never trained, for the tests of tables."""
 
 import json
 
+DOMAIN_COUNT = 4
+
 
 def write_run(sweep, test_envs, accuracies, info=None, hparams=None, done=True, **args):
-    """A run of DomainBed's on PACS, or with `info` one of ours. A checkpoint is (out accuracies, in accuracies)."""
-    args = {
-        "dataset": "PACS",
-        "algorithm": "ERM",
-        "test_envs": test_envs,
-        "steps": len(accuracies),
-        "data_dir": "data",
-    } | args
+    """Writes a run on PACS, and returns its folder. It is DomainBed's, unless `info` gives fields of our own header.
+
+    `accuracies` has a pair for each checkpoint: the domains' validation accuracies, and their test accuracies.
+    """
+    steps = len(accuracies)
+    default_args = {"dataset": "PACS", "algorithm": "ERM", "test_envs": test_envs, "steps": steps, "data_dir": "data"}
+    default_hparams = {"lr": 1.0, "split": "domainbed", "resnet18": False}
+    header = {"args": default_args | args, "hparams": default_hparams | (hparams or {})}
+    if info is not None:
+        header["run"] = _default_info(steps) | info
+
+    lines = []
+    for step, (validation, test) in enumerate(accuracies):
+        record = {"step": step, "loss": 1.0, **header}
+        for env in range(DOMAIN_COUNT):
+            record |= {f"env{env}_out_acc": validation[env], f"env{env}_in_acc": test[env]}
+        lines.append(json.dumps(record, sort_keys=True) + "\n")
+
     folder = sweep / f"run{len(list(sweep.iterdir())):03d}"
     folder.mkdir()
-    header = {"args": args, "hparams": {"lr": 1.0, "split": "domainbed", "resnet18": False} | (hparams or {})}
-    if info is not None:
-        header["run"] = {
-            "format_version": 1,
-            "environments": list("ACPS"),
-            "backbone": "b",
-            "fingerprint": "f",
-            "counts": [9] * 4,
-            "validation_counts": [2] * 4,
-            "domains": list("ACPS"),
-            "package_version": "0.1.0",
-            "title": "PACS",
-            "device": "CPU",
-            "min_sources": 1,
-            **dict.fromkeys(["steps", "default_steps", "gradient_steps"], len(accuracies)),
-        } | info
-    lines = []
-    for step, (outs, ins) in enumerate(accuracies):
-        scores = {
-            f"env{env}_{part}_acc": values[env] for part, values in (("out", outs), ("in", ins)) for env in range(4)
-        }
-        lines.append(json.dumps({"step": step, "loss": 1.0, **scores, **header}, sort_keys=True) + "\n")
     (folder / "results.jsonl").write_text("".join(lines))
     if done:
         (folder / "done").write_text("done")
@@ -43,8 +33,29 @@ def write_run(sweep, test_envs, accuracies, info=None, hparams=None, done=True, 
 
 
 def flat(accuracy, steps=1):
-    return [([0.5] * 4, [accuracy] * 4)] * steps
+    """Returns checkpoints that all have this test accuracy, and a validation accuracy of a half."""
+    return [([0.5] * DOMAIN_COUNT, [accuracy] * DOMAIN_COUNT)] * steps
 
 
 def write_row(sweep, accuracy, steps=1, **options):
-    return [write_run(sweep, [env], flat(accuracy, steps), **options) for env in range(4)]
+    """Writes a run for each target, all with this test accuracy, and returns their folders."""
+    return [write_run(sweep, [env], flat(accuracy, steps), **options) for env in range(DOMAIN_COUNT)]
+
+
+def _default_info(steps):
+    return {
+        "format_version": 1,
+        "package_version": "0.1.0",
+        "title": "PACS",
+        "environments": list("ACPS"),
+        "domains": list("ACPS"),
+        "counts": [9] * DOMAIN_COUNT,
+        "validation_counts": [2] * DOMAIN_COUNT,
+        "fingerprint": "f",
+        "backbone": "b",
+        "device": "CPU",
+        "min_sources": 1,
+        "steps": steps,
+        "default_steps": steps,
+        "gradient_steps": steps,
+    }

@@ -169,7 +169,7 @@ def _on_small_domains(runs: Sequence[Run]) -> Iterator[Note]:
 
 
 def _on_failed_training(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
-    """Names selected runs that learnt little. A collapsed run with a finite loss counts, and flatters the other rows."""
+    """Names selected runs that learnt little. A collapsed run with a finite loss counts, and flatters the others."""
     accuracies: dict[tuple[Row, Run], float] = {}
     best_by_targets: dict[tuple[int, ...], float] = defaultdict(float)
     for row in rows:

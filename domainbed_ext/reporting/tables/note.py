@@ -46,6 +46,9 @@ class Note:
         return "\n  - ".join([self.first_line, *self.items])
 
 
+RANK_LEGEND = Note(NoteKind.LEGEND, "Of the measured rows the best is bold, and the second underlined.")
+
+
 def warning(text: str, items: Iterable[str] = ()) -> Note:
     """Returns a warning. Its text follows "Warning:", so it starts in lower case."""
     return _on_single_lines(NoteKind.WARNING, text, items)

@@ -12,7 +12,7 @@ from domainbed_ext.reporting.grouping import group_by_data
 from domainbed_ext.reporting.labels import backbone_of, join_labels
 from domainbed_ext.reporting.tables.controls import describe_shared_settings
 from domainbed_ext.reporting.tables.costs import cost_columns
-from domainbed_ext.reporting.tables.note import Note, NoteKind, detail, protocol_line
+from domainbed_ext.reporting.tables.note import RANK_LEGEND, Note, detail, protocol_line
 from domainbed_ext.reporting.tables.table import MAX_SITE_COLUMNS, Row, Table
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.foreign import UNKNOWN
@@ -41,7 +41,7 @@ def protocol_notes(table: Table, shared_settings: Sequence[str]) -> list[Note]:
     notes = [protocol_line(sentences) for sentences in lines if sentences]
     notes += [detail(text) for text in _details(table, rows)]
     if table.ranked:
-        notes.append(Note(NoteKind.LEGEND, "Of the measured rows the best is bold, and the second underlined."))
+        notes.append(RANK_LEGEND)
     return notes
 
 
@@ -222,7 +222,10 @@ def _further_columns(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     from_baseline = [row.against_baseline for row in rows if row.against_baseline]
     if from_control and not table.baseline_is_control:
         control_labels = join_distinct(f'"{difference.control}"' for difference in from_control)
-        yield f"vs. control: the mean difference from ERM with the same gradient steps and shared settings ({control_labels})."
+        yield (
+            "vs. control: the mean difference from ERM with the same gradient steps and shared settings "
+            f"({control_labels})."
+        )
     if from_baseline:
         relation = "which is a matched control" if table.baseline_is_control else "whatever its settings"
         if table.baseline_is_control and len(from_control) < len(from_baseline):
@@ -261,7 +264,8 @@ def _details(table: Table, rows: Sequence[Row]) -> Iterator[str]:
         yield f"Source domains in each step: {counts}."
     unused_counts = [run.header.info.left_out_of_sources for run in runs]
     if any(unused_counts):
-        yield f"Source images left out of a run, since their group is in its target too: {describe_range(unused_counts)}."
+        counts = describe_range(unused_counts)
+        yield f"Source images left out of a run, since their group is in its target too: {counts}."
     searched = sorted({name for run in runs for name in run.drawn_with_effect})
     if searched:
         yield f"The samples differ in {', '.join(searched)}."

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from domainbed_ext.reporting.tables.note import NoteKind, protocol_line, warning
+from domainbed_ext.reporting.tables.note import RANK_LEGEND, NoteKind, protocol_line, warning
 from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
 from domainbed_ext.reporting.tables.table import AVERAGE, Cell, Row, Table
 
@@ -53,6 +53,8 @@ def _summarize(title: str, parts: Mapping[str, Table]) -> Table:
     summary.notes.append(
         protocol_line([meaning, "Splits, backbones, steps and trials are as under each dataset's table."])
     )
+    if summary.ranked:
+        summary.notes.append(RANK_LEGEND)
     return summary
 
 

@@ -6,10 +6,13 @@ import shlex
 import pytest
 
 from domainbed_ext import algorithms
+from domainbed_ext.runs import selection
+from domainbed_ext.runs.folder import read_records
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.training.config import RunConfig
-from tests.support.helpers import TINY, command, compile_latex, main_tables, make_folder, records, run_folders
+from tests.reporting.helpers import launch_two_rows
+from tests.support.helpers import TINY, command, compile_latex, main_tables, make_folder, records, run_folders, train
 
 TWO_ROWS = """format_version = 2
 recommend = true
@@ -22,7 +25,7 @@ algorithm = "CORAL"
 """
 
 
-def launch_recipe(recipe, data, output, **flags):
+def launch_on_folders(recipe, data, output, **flags):
     flags |= {"datasets": "ImageFolder", "hparams": TINY, "skip_confirmation": True, "command_launcher": "in_process"}
     return command("sweep", "launch", recipe=recipe, data_dir=data, output_dir=output, **flags)
 
@@ -45,10 +48,10 @@ def test_the_length_fits_the_data_and_is_the_same_for_every_row(per_class, batch
 
 def test_the_table_ends_with_the_command_that_trains_its_choice_on_all_domains(data, tmp_path, said):
     sweep = tmp_path / "my compare"
-    assert launch_recipe("compare", data, sweep, steps=2, n_trials=1) == 0
+    assert launch_on_folders("compare", data, sweep, steps=2, n_trials=1) == 0
     (table,) = main_tables(sweep)
     assert not table.verdict.commands and not any(row.optimistic for row in table.rows)
-    assert launch_recipe("compare", data, sweep, steps=2, n_trials=2) == 0
+    assert launch_on_folders("compare", data, sweep, steps=2, n_trials=2) == 0
     said()
     assert command("collect_results", input_dir=sweep, latex=True, markdown=True, html=True, csv=True) == 0
     (table,) = main_tables(sweep)
@@ -58,7 +61,7 @@ def test_the_table_ends_with_the_command_that_trains_its_choice_on_all_domains(d
         text = (sweep / f"results.{suffix}").read_text()
         assert "optimistic" in text and "on all domains" in text
     assert command("train", *shlex.split(table.verdict.commands[0])[3:]) == 0
-    final, compared = records(tmp_path / "my compare_final")[-1], records(chosen.shown[0].folder)[-1]
+    final, compared = records(tmp_path / "my compare_final")[-1], records(chosen.ranked_runs[0].folder)[-1]
     assert final["args"]["test_envs"] == [] and (final["hparams"], final["step"]) == (
         compared["hparams"],
         compared["step"],
@@ -70,7 +73,7 @@ def test_the_table_ends_with_the_command_that_trains_its_choice_on_all_domains(d
 def two_rows(data, tmp_path_factory):
     home = tmp_path_factory.mktemp("two_rows")
     (home / "two.toml").write_text(TWO_ROWS)
-    assert launch_recipe(home / "two.toml", data, home / "sweep", keep_models="none") == 0
+    assert launch_on_folders(home / "two.toml", data, home / "sweep", keep_models="none") == 0
     return home / "sweep"
 
 
@@ -95,7 +98,32 @@ def test_a_difference_counts_only_beyond_the_noise(gains, message, two_rows):
 
 def test_with_two_domains_the_methods_that_need_two_sources_are_left_out(tmp_path):
     data = make_folder(tmp_path / "data", ("a", "b"))
-    assert launch_recipe("compare", data, tmp_path / "sweep", steps=1, n_trials=2) == 0
+    assert launch_on_folders("compare", data, tmp_path / "sweep", steps=1, n_trials=2) == 0
     (table,) = main_tables(tmp_path / "sweep")
     assert [row.label for row in table.rows if row.runs] == ["ERM with averaging", "CORAL"]
     assert "provisional" not in table.verdict.text and "on all domains" in table.verdict.text
+
+
+def test_a_tiny_site_is_named_and_does_not_decide_the_recommendation(tmp_path, said):
+    data = make_folder(tmp_path / "data", ("a", "b"), per_class=20)
+    make_folder(data, ["tiny"], per_class=2)
+    sweep = launch_two_rows(tmp_path, data, "recommend = true", 'algorithm = "CORAL"')
+    assert "few validation images of tiny (1) count as a whole domain" in said()
+    for run in run_folders(sweep):
+        (record,) = records(run)
+        (target,), coral = record["args"]["test_envs"], record["args"]["algorithm"] == "CORAL"
+        record[f"env{target}_in_acc"] = float(coral) if target == 2 else 0.9 - 0.1 * coral
+        (run / "results.jsonl").write_text(json.dumps(record, sort_keys=True) + "\n")
+    (table,) = main_tables(sweep)
+    assert table.rows[1].cells[-1].mean > table.rows[0].cells[-1].mean
+    assert "tiny (5) are left out of this choice" in table.verdict.text and "To train ERM" in table.verdict.text
+    assert "few test images of tiny (5)" in table.notes_text
+
+    assert train(data, tmp_path / "pooled", hparams={"validation": "pooled"}) == 0
+    assert selection.few_validation_images(read_records(tmp_path / "pooled")[0]) is None
+
+
+def test_with_a_handful_of_images_in_all_nothing_is_recommended(tmp_path):
+    data = make_folder(tmp_path / "data", ("a", "b"), per_class=2)
+    (table,) = main_tables(launch_two_rows(tmp_path, data, "recommend = true", 'algorithm = "CORAL"'))
+    assert "too few to recommend" in table.verdict.text and not table.verdict.commands
