@@ -1,4 +1,7 @@
-"""How indexing and caching grow with the images, and planning and collecting with the runs. Makes its own data."""
+"""Measures how indexing and caching grow with the images, and how planning and collecting grow with the runs.
+
+Each measurement makes its own data, and runs in a process of its own.
+"""
 
 import argparse
 import io
@@ -8,8 +11,11 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from PIL import Image
 from tabulate import tabulate
@@ -19,33 +25,52 @@ from domainbed_ext import hparam
 from domainbed_ext.datasets import ImageFolder, Manifest
 from domainbed_ext.datasets.images import digests
 from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.records import Record
-from domainbed_ext.sweeping.planning import plans
 from domainbed_ext.utils.cache_dir import VARIABLE
+from domainbed_ext.utils.options import as_flags
 
-_MODULE = [sys.executable, "-m"]
+_DISTINCT_IMAGES = 50
+_EVERY_JOB = {"datasets": ["DemoDigits"], "steps": 18, "checkpoint_freq": 1, "skip_model_save": True}
+_ONE_JOB = _EVERY_JOB | {"algorithms": ["ERM"], "n_trials": 1, "n_hparams": 1, "test_envs": [0]}
+_TEN_THOUSAND_JOBS = _EVERY_JOB | {"n_trials": 5, "n_hparams": 50}
+
+
+class ProcessCost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    host_gb: float
+
+
+def run_module(module: str, words: Sequence[object], log: Path) -> ProcessCost:
+    """Runs a module in a new process, with its output going to `log`, and returns what the process cost."""
+    cpu_before = _cpu_seconds_of_children()
+    usage = measure([sys.executable, "-m", module, *map(str, words)], os.environ, log)
+    return ProcessCost(usage.seconds, _cpu_seconds_of_children() - cpu_before, usage.host_gb)
+
+
+def _cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def make_images(root: Path, count: int, side: int = 256) -> None:
-    """Four domains and ten classes of JPEGs."""
-    random, files = np.random.default_rng(0), []
-    for _ in range(50):
+    """Writes JPEGs in four domains of ten classes."""
+    random = np.random.default_rng(0)
+    contents = []
+    for _ in range(_DISTINCT_IMAGES):
+        noise = Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8))
         content = io.BytesIO()
-        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((side, side)).save(
-            content, "JPEG"
-        )
-        files.append(content.getvalue())
+        noise.resize((side, side)).save(content, "JPEG")
+        contents.append(content.getvalue())
     for number in range(count):
         path = root / f"domain{number % 4}" / f"class{number // 4 % 10}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(files[number % len(files)])
+        path.write_bytes(contents[number % len(contents)])
 
 
 def open_images(root: str, side: int) -> None:
-    """What a run does with its data before the first step, in a process of its own."""
-    from domainbed_ext.datasets.loader import image_cache
+    """Does what a run does with its data before the first step, and prints the seconds of indexing and of caching."""
+    from domainbed_ext.datasets.loader import image_cache  # imports torch
 
     started = time.perf_counter()
     index = ImageFolder.build_index(root, {})
@@ -55,93 +80,88 @@ def open_images(root: str, side: int) -> None:
     print("\n" + json.dumps([indexed - started, time.perf_counter() - indexed]))
 
 
-def images(scratch: Path, counts: list[int], side: int) -> None:
+def measure_images(scratch: Path, counts: list[int], side: int) -> None:
+    """Prints what it costs to open a folder of images, with an empty cache and then with a full one."""
+    images, log = scratch / "images", scratch / "log"
     rows = []
     for count in counts:
-        make_images(fresh(scratch / "images"), count, side)
-        environment = os.environ | {VARIABLE: str(fresh(scratch / "cache"))}
+        make_images(fresh(images), count, side)
+        fresh(Path(os.environ[VARIABLE]))
         for start in ("first", "second"):
-            command = [*_MODULE, __spec__.name, "open", str(scratch / "images"), "--side", str(side)]
-            usage = measure(command, environment, scratch / "log")
-            indexing, caching = json.loads((scratch / "log").read_text().splitlines()[-1])
-            rows.append([count, start, indexing, caching, usage.seconds, usage.host_gb])
+            cost = run_module(__spec__.name, ["open", images, "--side", side], log)
+            indexing, caching = json.loads(log.read_text().splitlines()[-1])
+            rows.append([count, start, indexing, caching, cost.seconds, cost.host_gb])
     headers = ["Images", "Start", "Indexing (s)", "Caching (s)", "Whole process (s)", "Peak memory (GB)"]
     print(tabulate(rows, headers, "github", floatfmt=".2f", intfmt=","))
 
 
-def manifest(scratch: Path, count: int) -> None:
-    """With groups of ten. Indexing opens no image, so the files are empty."""
-    rows = ["path,label,domain,group"]
+def measure_manifest(scratch: Path, count: int) -> None:
+    """Prints what it costs to index a manifest with groups of ten. Indexing opens no image, so the files are empty."""
+    lines = ["path,label,domain,group"]
     for number in range(count):
         path = Path(f"images/{number // 1000}/{number}.jpg")
         (scratch / path.parent).mkdir(parents=True, exist_ok=True)
         (scratch / path).touch()
-        rows.append(f"{path},class{number % 100},site{number // 10 % 4},patient{number // 10}")
-    (scratch / "labels.csv").write_text("\n".join(rows))
-    before = _cpu_seconds_of_children()
-    usage = measure([*_MODULE, __spec__.name, "index", str(scratch / "labels.csv")], os.environ, scratch / "log")
-    cpu = _cpu_seconds_of_children() - before
-    print(f"{count:,} rows: {usage.seconds:.1f} s ({cpu:.1f} s of CPU) and {usage.host_gb:.2f} GB, whole process")
+        lines.append(f"{path},class{number % 100},site{number // 10 % 4},patient{number // 10}")
+    (scratch / "labels.csv").write_text("\n".join(lines))
+    seconds, cpu_seconds, host_gb = run_module(__spec__.name, ["index", scratch / "labels.csv"], scratch / "log")
+    print(f"{count:,} rows: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU) and {host_gb:.2f} GB, whole process")
 
 
-def _cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def measure_runs(scratch: Path) -> None:
+    """Prints what the commands cost on a sweep of 10,000 jobs. Only one job is really trained."""
+    sweep_dir = scratch / "sweep"
+
+    def run_script(name: str, *words: object) -> list[float]:
+        cost = run_module(f"domainbed_ext.scripts.{name}", words, scratch / "log")
+        return [cost.seconds, cost.cpu_seconds]
+
+    run_script("sweep", "launch", *as_flags(_ONE_JOB), "--skip_confirmation", "--output_dir", scratch / "one")
+    (records_file,) = (scratch / "one").glob(f"*/{run_folder.RECORDS}")
+
+    plan = ["launch", *as_flags(_TEN_THOUSAND_JOBS), "--skip_confirmation", "--command_launcher", "dummy"]
+    seconds = {"Plan, nothing done": run_script("sweep", *plan, "--output_dir", sweep_dir)}
+    job_count = fill_sweep(sweep_dir, records_file.parent)
+    seconds["Plan, all done"] = run_script("sweep", *plan, "--output_dir", sweep_dir)
+    seconds["Status"] = run_script("sweep", "status", "--output_dir", sweep_dir)
+    seconds["Collect"] = run_script("collect_results", "--input_dir", sweep_dir)
+    rows = [[name, *values] for name, values in seconds.items()]
+    print(tabulate(rows, [f"{job_count:,} jobs", "Whole process (s)", "CPU (s)"], "github", floatfmt=".1f"))
 
 
-def runs(scratch: Path) -> None:
-    """10,000 jobs. One is trained, and its 18 checkpoints are copied with other accuracies to all the rest."""
-    os.environ[VARIABLE] = str(scratch / "cache")
-    environment, log, sweep = os.environ, scratch / "log", scratch / "sweep"
-    launch = [*_MODULE, "domainbed_ext.scripts.sweep", "launch", "--datasets", "DemoDigits", "--steps", "18"]
-    launch += ["--checkpoint_freq", "1", "--skip_confirmation", "--skip_model_save"]
-    one = ["--algorithms", "ERM", "--n_trials", "1", "--n_hparams", "1", "--test_envs", "0"]
-    measure([*launch, *one, "--output_dir", str(scratch / "one")], environment, log)
-    (job,) = plans.load_all(scratch / "one")[0].jobs
-    records = [
-        json.loads(line) for line in (scratch / "one" / job.folder / run_folder.RECORDS).read_text().splitlines()
-    ]
-
-    launch += ["--n_trials", "5", "--n_hparams", "50", "--command_launcher", "dummy", "--output_dir", str(sweep)]
-    rows = [["Plan, nothing done", measure(launch, environment, log).seconds]]
-    _fill(sweep, records)
-    rows.append(["Plan, all done", measure(launch, environment, log).seconds])
-    for name, words in (
-        ("Status", ["sweep", "status", "--output_dir"]),
-        ("Collect", ["collect_results", "--input_dir"]),
-    ):
-        command = [*_MODULE, f"domainbed_ext.scripts.{words[0]}", *words[1:], str(sweep)]
-        rows.append([name, measure(command, environment, log).seconds])
-    print(tabulate(rows, [f"{len(list(sweep.glob('*/done'))):,} jobs", "Whole process (s)"], "github", floatfmt=".1f"))
-
-
-def _fill(sweep: Path, records: list[Record]) -> None:
-    """With the plan, and the header that each job would write."""
-    from domainbed_ext.api import sweeps as api
-    from domainbed_ext.sweeping.launching import Survey
+def fill_sweep(sweep_dir: Path, trained_run: Path) -> int:
+    """Writes the large sweep's plan, and gives each job a trained run's records with random scores. Counts the jobs."""
+    from domainbed_ext.sweeping.planning import plans
+    from domainbed_ext.sweeping.planning.request import Request
+    from domainbed_ext.sweeping.survey import Survey
     from domainbed_ext.training.config import RunConfig
 
-    flags = {"datasets": "DemoDigits", "steps": 18, "checkpoint_freq": 1, "n_trials": 5, "n_hparams": 50}
-    survey = Survey(api.sweep_request(flags | {"skip_model_save": True})[0], sweep, needs_data=True)
-    plans.save(survey.plans[0], sweep)
-    random, info = np.random.default_rng(0), RunHeader.from_fields(records[0], sweep).info
-    assert info is not None
+    survey = Survey(Request.of(_TEN_THOUSAND_JOBS), sweep_dir, needs_data=True)
+    plans.save(survey.plans[0], sweep_dir)
+    trained_header, records = run_folder.read_records(trained_run)
+    score_keys = [key for key in records[0] if key.startswith("env")]
+    random = np.random.default_rng(0)
     for job in survey.missing:
-        args: TrainArgs = job.args
-        config = RunConfig.of(args)
-        info.drawn = sorted(config.setting.drawn or ())
-        fields = RunHeader(args, config.hparams, info).as_fields()
-        varied = [r | {key: random.random() for key in r if key.startswith("env")} | fields for r in records]
-        folder = fresh(sweep / job.folder)
-        (folder / run_folder.RECORDS).write_text("".join(json.dumps(r, sort_keys=True) + "\n" for r in varied))
+        config = RunConfig.of(job.args)
+        info = msgspec.structs.replace(trained_header.info, drawn=sorted(config.setting.drawn or ()))
+        header_fields = RunHeader(job.args, config.hparams, info).as_fields()
+        lines = []
+        for record in records:
+            scores = {key: random.random() for key in score_keys}
+            lines.append(json.dumps(record | scores | header_fields, sort_keys=True) + "\n")
+        # The package's own writers wait for the disk, which would take most of the time here.
+        folder = fresh(sweep_dir / job.folder)
+        (folder / run_folder.RECORDS).write_text("".join(lines))
         (folder / run_folder.DONE).write_text("done")
+    return len(survey.missing)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    # `open` and `index` are what the measured processes run, and their one value is a path.
     parser.add_argument("what", choices=("images", "manifest", "runs", "open", "index"))
-    parser.add_argument("values", nargs="*", default=["10000", "100000"], help="the counts of images or rows")
-    parser.add_argument("--side", type=int, default=256, help="of the images; they are cached at up to 224 px")
+    parser.add_argument("values", nargs="*", default=["10000", "100000"], help="The numbers of images or of rows.")
+    parser.add_argument("--side", type=int, default=256, help="The images' side. They are cached at up to 224 px.")
     options = parser.parse_args()
     if options.what == "open":
         open_images(options.values[0], options.side)
@@ -149,14 +169,18 @@ def main() -> None:
     if options.what == "index":
         Manifest.build_index(options.values[0], hparam.defaults(Manifest.hparam_space()))
         return
-    with tempfile.TemporaryDirectory() as scratch:
+
+    counts = [int(count) for count in options.values]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        os.environ[VARIABLE] = str(scratch / "cache")
         if options.what == "images":
-            images(Path(scratch), [int(count) for count in options.values], options.side)
+            measure_images(scratch, counts, options.side)
         elif options.what == "manifest":
-            for count in options.values:
-                manifest(fresh(Path(scratch) / "listed"), int(count))
+            for count in counts:
+                measure_manifest(fresh(scratch / "listed"), count)
         else:
-            runs(Path(scratch))
+            measure_runs(scratch)
 
 
 if __name__ == "__main__":

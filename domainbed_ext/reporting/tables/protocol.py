@@ -111,7 +111,7 @@ def _split(run: Run) -> str:
         return f"{SPLIT_NAMES['official']} (a source without one validates on a seeded {holdout:.0%})"
     if holdout:
         return f"a seeded split with {holdout:.0%} for validation, in place of the official one"
-    if holdout is None and getattr(datasets.find_dataset_class(dataset), "OFFICIAL_FALLBACK_HOLDOUT", True):
+    if holdout is None:
         return f"the official split or a seeded stand-in ({UNKNOWN} which)"
     return SPLIT_NAMES["official"]
 
