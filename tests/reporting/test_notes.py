@@ -49,6 +49,12 @@ def test_a_label_that_reads_like_a_warning_makes_none(tmp_path):
     assert not notes_of_kind(averages, NoteKind.WARNING) + notes_of_kind(table, NoteKind.WARNING)
 
 
+def test_an_unknown_precision_is_not_taken_for_another_one(tmp_path):
+    write_row(tmp_path, 0.5, dataset="Mine")
+    write_row(tmp_path, 0.6, algorithm="CORAL", info={"environments": list("0123")}, dataset="Mine")
+    assert len(first_table(tmp_path).rows) == 2 and "same precision" not in notes(tmp_path)
+
+
 def test_rows_that_differ_in_precision_get_a_warning(tmp_path):
     write_row(tmp_path, 0.5, info={"precision": "bf16"}, dataset="Mine")
     write_row(tmp_path, 0.6, algorithm="CORAL", info={"precision": "fp32"}, dataset="Mine")

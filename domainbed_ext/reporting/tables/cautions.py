@@ -14,6 +14,7 @@ from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, selection
+from domainbed_ext.runs.foreign import UNKNOWN
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.states import State
 
@@ -49,7 +50,7 @@ def _on_backbones_and_precision(rows: Sequence[Row]) -> Iterator[Note]:
     if len({backbone_of(run) for row in rows for run in row.ranked_runs}) > 1:
         yield warning("the rows have different backbones, so they do not compare the methods alone.")
 
-    precisions = {row: {run.header.info.precision for run in row.ranked_runs} for row in rows}
+    precisions = {row: {run.header.info.precision for run in row.ranked_runs} - {UNKNOWN} for row in rows}
     mixed = [row for row in rows if len(precisions[row]) > 1]
     if mixed:
         yield warning(f"the runs of {_name_rows(mixed, rows)} were not all in the same precision.")
