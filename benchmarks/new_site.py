@@ -44,6 +44,7 @@ def false_alarm_rate(features: np.ndarray, domain_of: np.ndarray, from_one_domai
 def measure(run: Path, data_dir: str | None) -> list[object]:
     """Calibrates a run, and returns its row of the table."""
     reference = calibrate(run, data_dir=data_dir).reference
+    assert reference is not None
     (model,) = load_models([run])
     splits = RunSplits(model, data_dir)
     sources = {env: score_split(splits, env, with_features=True) for env in splits.envs()}

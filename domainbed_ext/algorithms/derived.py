@@ -158,10 +158,10 @@ class T3A(Derived):
         heads = layers.linear_heads(trained)
         if not heads:
             raise UserError(f"T3A needs a linear head, and {type(trained).__name__} has none here.")
-        weight = torch.stack([head.weight for head in heads]).mean(0)
-        biases = [weight.new_zeros(len(weight)) if head.bias is None else head.bias for head in heads]
+        weight = torch.stack([head.weight.detach() for head in heads]).mean(0)
+        biases = [weight.new_zeros(len(weight)) if head.bias is None else head.bias.detach() for head in heads]
         bias = torch.stack(biases).mean(0)
-        return weight.detach().cpu().double(), bias.detach().cpu().double()
+        return weight.cpu().double(), bias.cpu().double()
 
     def new_supports(self, limit: int | None) -> "Supports":
         """Returns the supports as they are before the first image."""

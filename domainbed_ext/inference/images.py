@@ -130,7 +130,7 @@ def shuffled_batches(
             inputs = [_as_input([decoded[input_format][row] for row in rows], device) for input_format in formats]
             yield inputs, torch.tensor([positions[row] for row in rows])
 
-    allow_constant = options.allow_constant_images or models[0].hparams.get("allow_constant_images")
+    allow_constant = options.allow_constant_images or models[0].hparams.get("allow_constant_images", False)
     checker.finish(formats[0].pixel_range, allow_constant)
 
 

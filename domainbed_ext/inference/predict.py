@@ -9,7 +9,6 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.images import ImageSet, list_unlabelled
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
@@ -86,8 +85,3 @@ def _format_users_cell(cell: object) -> object:
 
 def _format_answer(answer: object) -> object:
     return f"{answer:.9g}" if isinstance(answer, float) else spreadsheet(answer)
-
-
-def find_images(places: Sequence[Path]) -> list[str]:
-    """Returns the image files at these places."""
-    return list_images(places).paths

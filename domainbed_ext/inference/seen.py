@@ -76,7 +76,7 @@ def _in_trained_groups(
         searched_domains += _grouped_domains_of_run(model)
 
     within_domains = all(model.hparams.get("groups_within_domains") for model in models)
-    trained_groups = set()
+    trained_groups: set[tuple[str, str]] = set()
     for domain in searched_domains:
         keys = _group_keys(domain, within_domains)
         trained_positions = np.flatnonzero(np.isin(file_digests(domain), trained_digests))
