@@ -11,13 +11,12 @@ import pytest
 import torch
 from tqdm import tqdm
 
+import domainbed_ext
 from domainbed_ext import algorithms
-from domainbed_ext.api import sweeps as api
 from domainbed_ext.api.cache import cache
 from domainbed_ext.datasets.loader import feature_store
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.networks.backbones import build
-from domainbed_ext.sweeping import estimate
 from domainbed_ext.training.speed import feature_cache
 from domainbed_ext.utils.cache_dir import features_dir
 from tests.support import hub_models, layouts
@@ -261,11 +260,9 @@ def test_sweep_check_tells_the_cost_of_the_features_without_computing_them(
     monkeypatch.setattr(feature_cache, "_batch_size", lambda *_: 4)
     flags = sweep_flags(data, tmp_path / "sweep", hparams=TINY | last_block | {"cached_views": 1})
     assert command("sweep", "check", **flags) == 0 and "images to compute once" in said()
-    sweep_dir = flags.pop("output_dir")
-    request, launcher = api.sweep_request(flags)
-    (missing,) = estimate.check(request, sweep_dir, launcher).prefixes.values()
+    (missing,) = domainbed_ext.sweep(command="check", **flags).cost.prefixes.values()
     ((_, before),) = cache().features
-    assert len(missing.keys) > 80 and command("sweep", "launch", output_dir=sweep_dir, **flags) == 0
+    assert len(missing.keys) > 80 and command("sweep", "launch", **flags) == 0
     assert cache().features[0][1] - before == len(missing.keys) * (missing.bytes_each + 16)
     assert_serves_the_frozen_blocks_output(data, **last_block)
 

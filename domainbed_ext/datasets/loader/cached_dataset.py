@@ -22,7 +22,7 @@ def cached_images(dataset: ImageDataset, side: int) -> list[CachedDomain]:
         warn(f"Read {counted(len(truncated), 'truncated file')} as far as possible: {examples(truncated)}.")
     known_bad = [file for file in unreadable if dataset.is_known_bad(file)]
     if known_bad:
-        warn(f"This is broken in many copies of the dataset, and is left out as Dassl does: {examples(known_bad)}.")
+        warn(f"Left out, as Dassl does, a file that is broken in many copies of the dataset: {examples(known_bad)}.")
     unreadable = [file for file in unreadable if file not in known_bad]
     if unreadable:
         message = f"{counted(len(unreadable), 'file')} cannot be decoded: {examples(unreadable)}."
