@@ -55,10 +55,10 @@ def _domains(header: RunHeader, envs: Sequence[int]) -> str:
 def _split(header: RunHeader) -> str:
     info = header.info
     if info.stand_in_holdout and not info.stand_in_domains:
-        return f"a seeded split with {info.stand_in_holdout:.0%} for validation, in place of the official one"
-    split = "the official split" if header.protocol == "official" else "DomainBed's split"
+        return f"seeded, with {info.stand_in_holdout:.0%} for validation, in place of the official one"
+    split = "official" if header.protocol == "official" else "DomainBed's"
     if info.grouped:
-        split += " by group"
+        split += ", by group"
     if info.stand_in_domains:
         split += f" (seeded for {examples(info.stand_in_domains)})"
     return split
