@@ -19,8 +19,8 @@ from domainbed_ext.utils.options import as_flags, option
 Task = Literal["domain_generalization", "domain_adaptation"]
 KeptModels = Literal["all", "best", "none"]
 # Each logger needs the extra of the same name.
-Logger = Literal["tensorboard", "wandb"]
-TASKS, KEEP_MODELS, LOGGERS = get_args(Task), get_args(KeptModels), get_args(Logger)
+LoggerName = Literal["tensorboard", "wandb"]
+KEEP_MODELS, LOGGERS = get_args(KeptModels), get_args(LoggerName)
 TRAIN_MODULE = "domainbed_ext.scripts.train"
 
 
@@ -58,7 +58,7 @@ class TrainArgs:
         None, "Where to compute: cpu, cuda or cuda:N. By default a GPU is used if there is one."
     )
     metric: str = option(metrics.ACCURACY, "The metric that selects the best step, on the source domains.")
-    log_to: list[Logger] = option([], "Also send each checkpoint's record to TensorBoard or to Weights & Biases.")
+    log_to: list[LoggerName] = option([], "Also send each checkpoint's record to TensorBoard or to Weights & Biases.")
     parents: list[str] = option(
         [], "The runs that a soup, an ensemble or T3A is made from, as folders beside this one. A recipe sets this."
     )
@@ -130,12 +130,3 @@ _DEFAULTS = vars(TrainArgs())
 @functools.lru_cache(maxsize=256)
 def _parsed(text: str | None) -> hparam.Hparams:
     return hparam.parse_overrides(text)
-
-
-def flag(name: str, value: Any) -> list[str]:
-    if value is True:
-        return [f"--{name}"]
-    if isinstance(value, list):
-        return [f"--{name}", *map(str, value)]
-    # A value that starts with a dash would be read as a flag.
-    return [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]

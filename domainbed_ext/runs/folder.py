@@ -33,8 +33,6 @@ FAILED = "failed"
 DIVERGED = "diverged"
 PAUSED = "paused"
 STOPPED = "stopped"
-# Left by a launcher that has handed the job on, until it starts.
-QUEUED = "queued"
 
 _HEADER_KEYS = ("args", "hparams", "run")
 

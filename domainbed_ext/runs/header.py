@@ -11,9 +11,6 @@ from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import foreign, migrate, versions
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.foreign import DOMAINBED_STEPS as DOMAINBED_STEPS
-from domainbed_ext.runs.foreign import NAMES_A_NETWORK as NAMES_A_NETWORK
-from domainbed_ext.runs.foreign import UNKNOWN as UNKNOWN
 from domainbed_ext.runs.identity import Data, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.utils.plugin_code import PluginCode
@@ -35,7 +32,7 @@ class StartingModel(msgspec.Struct, frozen=True):
     seen_targets: dict[str, int]
 
 
-class RunInfo(msgspec.Struct):
+class RunInfo(msgspec.Struct, frozen=True):
     """The facts about a run that are neither arguments nor hyperparameters. Records hold them under the key `run`.
 
     An older run, or one of DomainBed's, did not record them all. What is not known is None, an empty list, or the
@@ -111,9 +108,6 @@ class RunInfo(msgspec.Struct):
             lists += [self.copied_counts, self.unseen_classes]
         if any(len(items) != len(self.domains) for items in lists):
             raise ValueError("its lists differ in their number of domains")
-
-    def __bool__(self) -> bool:
-        return self.format_version != foreign.FORMAT_VERSION
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from domainbed_ext.runs.records import OUT, score_key
 SOUP, ENSEMBLE, ADAPTED = "DerivedSoup", "DerivedEnsemble", "DerivedT3A"
 
 
-class Lineage(msgspec.Struct):
+class Lineage(msgspec.Struct, frozen=True):
     # The `digest` of each finished parent, by the name of its folder.
     parents: dict[str, str]
     # The training steps of all parents together.

@@ -32,13 +32,6 @@ INCIDENTAL = frozenset({
     "path_column", "label_column", "domain_column", "split_column", "group_column", "groups_within_domains",
     "encoding", "image_root", "split_values", "skip_unlabeled", "labels_are_classes", "class_order",
 })  # fmt: skip
-ADDED_HPARAMS = ("divide_moment_loss", "swad_final", "mild_search")
-
-
-def as_started(hparams: dict, recorded: dict) -> dict:
-    return {name: value for name, value in hparams.items() if name in recorded or name != "stratify_groups"}
-
-
 # DomainBed's records hold these for every algorithm. With these values they have no effect, there or here.
 DOMAINBED_UNUSED = {
     "vit": False, "dinov2": False, "vit_attn_tune": False, "vit_dropout": 0.0, "lars": False, "linear_steps": 500,

@@ -15,6 +15,7 @@ from domainbed_ext.utils import files
 class State(StrEnum):
     DONE = "done"
     RUNNING = "running"
+    # A run's folder does not show this. A sweep knows it from the claims of its launches.
     QUEUED = "queued"
     STOPPED = "stopped early"
     FAILED = "failed"
@@ -30,7 +31,7 @@ class State(StrEnum):
 SETTLED = (State.DONE, State.DIVERGED, State.STOPPED)
 
 
-def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
+def state_of(folder: Path) -> State:
     """Returns the state that a run's folder shows."""
     try:
         present = set(os.listdir(folder))
@@ -42,11 +43,9 @@ def state_of(folder: Path, claimed: bool = False, died: bool = False) -> State:
         return State.RUNNING
     if run_folder.DIVERGED in present:
         return State.DIVERGED
-    if claimed or run_folder.QUEUED in present:
-        return State.QUEUED
     if run_folder.STOPPED in present:
         return State.STOPPED
-    if run_folder.FAILED in present or died:
+    if run_folder.FAILED in present:
         return State.FAILED
     if run_folder.OUTPUT in present and has_domainbeds_log(folder):
         return State.RUNNING if foreign.is_still_written(folder / run_folder.OUTPUT) else State.ABANDONED

@@ -96,7 +96,6 @@ def _train_in_this_process(config: RunConfig) -> TrainResult:
     config.dataset_class.check_output_dir(args.data_dir, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        (folder / run_folder.QUEUED).unlink(missing_ok=True)
         earlier, loaded = resume.earlier_header(folder), None
         if earlier:
             # Nothing is written into the folder until it is known to hold this run.

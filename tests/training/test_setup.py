@@ -76,6 +76,8 @@ def test_the_header_is_frozen(data):
     header = open_run(data, "ERM").header
     with pytest.raises(dataclasses.FrozenInstanceError):
         header.hparams = {}
+    with pytest.raises(AttributeError):
+        header.info.precision = "bf16"
 
 
 def opening_lines(folder):
