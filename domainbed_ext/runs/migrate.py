@@ -165,7 +165,7 @@ def model(stored: dict[str, Any]) -> dict[str, Any]:
 def resume_state(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns a run's resume state with all of today's keys."""
     # Up to format 2 the state held all records, so none lie in a file beside it.
-    state = {"earlier_records": 0, "hooks": {}, "frozen": None, "loss_scale": None} | stored
+    state: dict[str, Any] = {"earlier_records": 0, "hooks": {}, "frozen": None, "loss_scale": None} | stored
     for attributes in (state["algorithm"], *state["hooks"].values()):
         attributes.setdefault("submodules", {})
         attributes.setdefault("identities", {})

@@ -67,14 +67,18 @@ def seconds_per_step(records: Sequence[Record]) -> float | None:
     Intervals that include start-up work count only if there are no others, and step 0 never counts.
     """
     start = {"step": -1, "elapsed": 0.0}
-    recent = [start, *records[-_INTERVALS_TIMED - 1 :]][-_INTERVALS_TIMED - 1 :]
-    steady, starting = [], []
+    recent = records[-_INTERVALS_TIMED - 1 :] if len(records) > _INTERVALS_TIMED else [start, *records]
+    # The seconds and the steps of each interval.
+    steady: list[tuple[float, int]] = []
+    starting: list[tuple[float, int]] = []
     for before, record in itertools.pairwise(recent):
         steps = record["step"] - before["step"]
         seconds = _seconds_between(before, record)
         if record["step"] > 0 and steps > 0 and math.isfinite(seconds):
-            includes_startup = before is start or record.get("includes_startup")
-            (starting if includes_startup else steady).append((seconds, steps))
+            if before is start or record.get("includes_startup"):
+                starting.append((seconds, steps))
+            else:
+                steady.append((seconds, steps))
     intervals = steady or starting
     if not intervals:
         return None

@@ -67,10 +67,10 @@ def load_resume_state(path: Path) -> dict[str, Any]:
 
 
 def algorithm_of(saved: dict[str, Any]) -> Algorithm:
-    """Builds the algorithm of a model file's content. The file has all weights, so no pretrained ones are fetched."""
+    """Builds the algorithm of what `load_model` returned. That has all weights, so none are fetched."""
     hparams, name = saved["model_hparams"], saved["args"]["algorithm"]
     arguments = tuple(saved["model_input_shape"]), saved["class_names"], saved["model_num_domains"]
-    described = hub_files.described_by(hparams.get("backbone", ""), saved.get("backbone_config"))
+    described = hub_files.described_by(hparams.get("backbone", ""), saved["backbone_config"])
     with torch.random.fork_rng(devices=[]), described:
         algorithm = _algorithm_class(saved["args"]).for_classes(*arguments, hparams | {"weights": RANDOM_WEIGHTS})
         try:
