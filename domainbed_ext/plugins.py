@@ -76,15 +76,19 @@ def modules_for(algorithm: str, dataset: str) -> list[str]:
 
 def unimportable(algorithm: str, dataset: str) -> list[str]:
     """Returns the names of the run's definitions that no other process could import, such as a notebook's."""
-    return [registration.definition.__name__ for registration in _needed_unimportable(algorithm, dataset)]
+    definitions = [registration.definition for registration in _needed(algorithm, dataset)]
+    return [definition.__name__ for definition in definitions if not plugin_code.is_importable(definition)]
 
 
 def pack(algorithm: str, dataset: str) -> bytes:
-    """Pickles the run's definitions that no other process could import."""
+    """Pickles the user's definitions that a run needs, for `unpack` in another process.
+
+    An importable one is stored by name. It is included because importing its module need not register it.
+    """
     import cloudpickle
 
     try:
-        return cloudpickle.dumps(_needed_unimportable(algorithm, dataset))
+        return cloudpickle.dumps(_needed(algorithm, dataset))
     except (TypeError, pickle.PicklingError) as error:
         names = ", ".join(unimportable(algorithm, dataset))
         raise UserError(f"{names} cannot be sent to another process ({error}). Move it into a module.") from None
@@ -104,11 +108,6 @@ def _needed(algorithm: str, dataset: str) -> list[_Registration]:
         for (kind, name), registration in _registered.items()
         if kind in _KINDS_FOR_EVERY_RUN or chosen.get(kind) == name
     ]
-
-
-def _needed_unimportable(algorithm: str, dataset: str) -> list[_Registration]:
-    needed = _needed(algorithm, dataset)
-    return [registration for registration in needed if not plugin_code.is_importable(registration.definition)]
 
 
 def _full_name(definition: Any) -> str:

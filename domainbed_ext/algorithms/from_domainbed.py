@@ -110,7 +110,7 @@ def _adapt(name: str) -> type[Algorithm]:
             _check_can_train(name, num_domains, hparams)
             _warn_of_unused_networks(name, hparams)
             self._init_traits(num_classes, num_domains)
-            vars(self)["hparams"] = hparams  # a fork's class need not keep them
+            self.__dict__.update(hparams=hparams)  # a fork's class need not keep them
             # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
             with (
                 _replaced(checkout_module("networks"), ResNet=networks.Featurizer),

@@ -3,7 +3,6 @@
 from functools import cache
 
 from domainbed_ext import hparam
-from domainbed_ext.algorithms.addons.layers import linear_heads, trained_featurizers  # noqa: F401
 from domainbed_ext.algorithms.addons.styling import STYLES
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, one_of
 from domainbed_ext.utils import limits
