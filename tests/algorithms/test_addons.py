@@ -125,7 +125,7 @@ def test_partners_are_a_permutation_across_domains_and_shares_are_beta(domains):
     assert (partners.sort().values == images).all()
     assert (partners // 4 != images // 4).all()
     assert len(set(partners[:, 0].tolist())) == 4 * (domains - 1)
-    shares = mixstyle.MixStyle(1, alpha=0.1).draw(torch.zeros(20_000, 1, 1, 1))[1]
+    shares = mixstyle.StyleMixing(1, alpha=0.1).draw(torch.zeros(20_000, 1, 1, 1))[1]
     assert (shares.mean(), shares.var()) == pytest.approx((0.5, 1 / (4 * 1.2)), rel=0.03)
 
 

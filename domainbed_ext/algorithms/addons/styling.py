@@ -8,14 +8,19 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.styles.alignment import VisualAlignment
 from domainbed_ext.networks.styles.draws import ImageDomains
-from domainbed_ext.networks.styles.dsu import DSU
-from domainbed_ext.networks.styles.efdmix import EFDMix
+from domainbed_ext.networks.styles.dsu import StyleNoise
+from domainbed_ext.networks.styles.efdmix import DistributionMixing
 from domainbed_ext.networks.styles.fourier import FourierMix
-from domainbed_ext.networks.styles.mixstyle import MixStyle
+from domainbed_ext.networks.styles.mixstyle import StyleMixing
 from domainbed_ext.networks.styles.restyling import Restyling, add_restyling
 from domainbed_ext.utils.log import warn
 
-STYLES: dict[str, type[Restyling]] = {"vaue": VisualAlignment, "mixstyle": MixStyle, "dsu": DSU, "efdmix": EFDMix}
+STYLES: dict[str, type[Restyling]] = {
+    "vaue": VisualAlignment,
+    "mixstyle": StyleMixing,
+    "dsu": StyleNoise,
+    "efdmix": DistributionMixing,
+}
 
 
 def chosen_style(hparams: Hparams, num_domains: int, image_domains: ImageDomains) -> Restyling | None:
@@ -23,7 +28,7 @@ def chosen_style(hparams: Hparams, num_domains: int, image_domains: ImageDomains
     if hparams["style"] == "none":
         return None
     style_class = STYLES[hparams["style"]]
-    if not issubclass(style_class, MixStyle):
+    if not issubclass(style_class, StyleMixing):
         return style_class(hparams["tau"])
     if hparams["mix_partners"] == "random":
         return style_class(hparams["tau"], alpha=hparams["mix_alpha"])

@@ -18,7 +18,7 @@ def _perturb(statistics: Tensor, noise: Tensor) -> Tensor:
     return statistics + noise * spread
 
 
-class DSU(restyling.Restyling):
+class StyleNoise(restyling.Restyling):
     """Applies `perturb_styles` with fresh noise."""
 
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from domainbed_ext.networks.styles.mixstyle import MixStyle
+from domainbed_ext.networks.styles.mixstyle import StyleMixing
 
 
 def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | bool = True) -> Tensor:
@@ -14,7 +14,7 @@ def mix_distributions(maps: Tensor, partners: Tensor, shares: Tensor, fires: Ten
     return values.scatter_add(2, order, moves).view(maps.shape).to(maps.dtype)
 
 
-class EFDMix(MixStyle):
+class DistributionMixing(StyleMixing):
     """Applies `mix_distributions` with MixStyle's partners and shares."""
 
     def restyle(self, maps: Tensor, fires: Tensor | bool) -> Tensor:

@@ -20,7 +20,7 @@ def mix_styles(maps: Tensor, partners: Tensor, shares: Tensor, fires: Tensor | b
 
 
 @dataclass
-class MixStyle(restyling.Restyling):
+class StyleMixing(restyling.Restyling):
     """Applies `mix_styles` with random partners and shares."""
 
     alpha: float = 0.1
