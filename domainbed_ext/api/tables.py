@@ -14,6 +14,7 @@ from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import outputs
 from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.utils import log
+from domainbed_ext.utils.garbage import collector_paused
 from domainbed_ext.utils.options import values_for
 from domainbed_ext.utils.text import visible
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 
 @command(Presentation, OutputOptions)
+@collector_paused()
 def collect_results(
     input_dir: Path,
     *,

@@ -12,10 +12,8 @@ from domainbed_ext.reporting.tables.table import Report
 from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.sweeping.planning.plans import Plan
-from domainbed_ext.utils.garbage import collector_paused
 
 
-@collector_paused()
 def collect(
     sweep_dir: Path,
     recipe: str | None = None,

@@ -56,7 +56,11 @@ def load_sweep(sweep_dir: Path, metric: str = ACCURACY) -> StoredSweep:
     if not sweep_dir.is_dir():
         raise UserError(f"{sweep_dir} is not a folder.")
     is_single_run = (sweep_dir / run_folder.RECORDS).exists()
-    folders = [sweep_dir] if is_single_run else sorted(Path(entry) for entry in os.scandir(sweep_dir) if entry.is_dir())
+    if is_single_run:
+        folders = [sweep_dir]
+    else:
+        names = sorted(entry.name for entry in os.scandir(sweep_dir) if entry.is_dir())
+        folders = [sweep_dir / name for name in names]
 
     sweep = StoredSweep(sweep_dir, {}, plans.load_all(sweep_dir), [])
     for folder in folders:

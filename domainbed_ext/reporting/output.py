@@ -21,7 +21,7 @@ class OutputOptions:
     csv: bool = option(False, "Write results.csv, with a line for each cell.")
     html: bool = option(False, "Write results.html, a page with training curves and the state of the jobs.")
     fragment: bool = option(False, "With `latex`, write only the table environments, to results_fragment.tex.")
-    notes: bool = option(True, "Put notes under the tables. Without them, the warnings are printed apart.")
+    notes: bool = option(True, "The notes under the tables. Without them, warnings are printed apart.")
     all_notes: bool = option(False, "Also give the details, such as the data's fingerprint and the test sizes.")
 
     def __post_init__(self) -> None:

@@ -55,6 +55,14 @@ def test_an_unknown_precision_is_not_taken_for_another_one(tmp_path):
     assert len(first_table(tmp_path).rows) == 2 and "same precision" not in notes(tmp_path)
 
 
+def test_hiding_the_rows_that_trained_well_does_not_hide_a_run_that_failed(tmp_path):
+    write_row(tmp_path, 0.5, algorithm="VAUE")
+    write_run(tmp_path, [0], [([0.1] * 4, [0.1] * 4)])
+    for shown, warning_count in (("ERM", 1), ("VAUE", 0)):
+        (table,) = main_tables(tmp_path, presentation=Presentation(rows=[shown]))
+        assert len(notes_of_kind(table, NoteKind.WARNING)) == warning_count
+
+
 def test_rows_that_differ_in_precision_get_a_warning(tmp_path):
     write_row(tmp_path, 0.5, info={"precision": "bf16"}, dataset="Mine")
     write_row(tmp_path, 0.6, algorithm="CORAL", info={"precision": "fp32"}, dataset="Mine")

@@ -38,6 +38,7 @@ def build_tables(
 def _build_table(
     spec: TableSpec, metric: Metric, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
 ) -> Table:
+    """Works out a table's rows, arranges and compares them, and then writes what stands under them."""
     table = Table(spec.title, [*spec.domains, AVERAGE], [], spec.protocol, spec.rule.name, metric, folds=spec.folds)
     if not spec.rows:
         table.notes = spec.notes
@@ -61,7 +62,7 @@ def _build_table(
         if row.ranked_runs:
             row.costs = {COSTS[name].heading: COSTS[name].of_row(row) for name in presentation.columns}
 
-    notes = cautions.caution_notes(table) + spec.notes + protocol.protocol_notes(table, spec.shared_settings)
+    notes = cautions.caution_notes(table, measured) + spec.notes + protocol.protocol_notes(table, spec.shared_settings)
     table.notes = sorted(notes, key=lambda note: note.kind)
     incomplete = [row for row in measured if not row.is_complete(spec.trials)]
     commands = (command for row in incomplete if row in shown for command in row.spec.fill_commands)

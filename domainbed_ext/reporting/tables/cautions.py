@@ -24,8 +24,8 @@ _FAILED_BELOW = 0.6
 _MAX_FAILURES_LISTED = 12
 
 
-def caution_notes(table: Table) -> list[Note]:
-    """Returns the warnings and the caveats of a table."""
+def caution_notes(table: Table, measured: Sequence[Row]) -> list[Note]:
+    """Returns the warnings and the caveats of a table. `measured` has all its rows of runs, hidden ones included."""
     rows = [row for row in table.rows if row.ranked_runs]
     runs = [run for row in rows for run in row.ranked_runs]
     notes: list[Note] = []
@@ -37,7 +37,7 @@ def caution_notes(table: Table) -> list[Note]:
         notes += _on_the_targets(runs)
         notes += _on_starting_models(rows)
         notes += _on_small_domains(runs)
-        notes += _on_failed_training(table, rows)
+        notes += _on_failed_training(table, measured)
         notes += _on_halving(table, rows)
         notes += _on_the_methods(rows)
         notes += _on_foreign_runs(runs)
@@ -47,6 +47,7 @@ def caution_notes(table: Table) -> list[Note]:
 
 
 def _on_backbones_and_precision(rows: Sequence[Row]) -> Iterator[Note]:
+    """Warns if the runs differ in their backbone or in their precision."""
     if len({backbone_of(run) for row in rows for run in row.ranked_runs}) > 1:
         yield warning("the rows have different backbones, so they do not compare the methods alone.")
 
@@ -60,6 +61,7 @@ def _on_backbones_and_precision(rows: Sequence[Row]) -> Iterator[Note]:
 
 
 def _on_edited_code(rows: Sequence[Row]) -> Iterator[Note]:
+    """Warns if a plugin was edited between a row's runs, or has been since."""
     edited_between_runs = []
     for row in rows:
         codes = [run.header.plugin_code for run in row.ranked_runs]
@@ -104,6 +106,7 @@ def _on_the_data(runs: Sequence[Run]) -> Iterator[Note]:
 
 
 def _on_the_splits(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns if the user's own split was not kept, or if a split by group left a class on one side."""
     infos = [run.header.info for run in runs]
     if any(info.split_passed_over for info in infos):
         yield warning(
@@ -140,6 +143,7 @@ def _on_the_targets(runs: Sequence[Run]) -> Iterator[Note]:
 
 
 def _on_starting_models(rows: Sequence[Row]) -> Iterator[Note]:
+    """Warns if a row started from a model that had trained on its target."""
     for row in rows:
         starting_models = [run.header.info.init_from for run in row.ranked_runs]
         seen_targets = sorted({name for model in starting_models if model for name in model.seen_targets})
@@ -169,11 +173,12 @@ def _on_small_domains(runs: Sequence[Run]) -> Iterator[Note]:
         yield warning(_uncapitalized(max(texts, key=len)))
 
 
-def _on_failed_training(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
+def _on_failed_training(table: Table, measured: Sequence[Row]) -> Iterator[Note]:
     """Names selected runs that learnt little. A collapsed run with a finite loss counts, and flatters the others."""
     accuracies: dict[tuple[Row, Run], float] = {}
     best_by_targets: dict[tuple[int, ...], float] = defaultdict(float)
-    for row in rows:
+    # Hidden rows count towards the best, or hiding the rows that trained well would silence the warning.
+    for row in measured:
         for run in dict.fromkeys(choice.run for target in row.held_out for choice in row.winners(target)):
             _, accuracies[row, run] = selection.select_record(run.header, run.records)
             targets = run.header.identity.test_envs
@@ -183,7 +188,7 @@ def _on_failed_training(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
     for (row, run), accuracy in accuracies.items():
         targets, trial = run.header.identity.test_envs, run.header.args.trial_seed
         best = best_by_targets[targets]
-        if accuracy < _FAILED_BELOW * best:
+        if accuracy < _FAILED_BELOW * best and row in table.rows:
             names = " and ".join(table.columns[target] for target in targets)
             failures.append(f"{row.label} (target {names}, trial {trial}: {accuracy:.1%} against {best:.1%})")
     if not failures:
@@ -199,6 +204,7 @@ def _on_failed_training(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
 
 
 def _on_halving(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
+    """Says which searches were halved, and warns if the table selects by another rule or metric than halving did."""
     halved = [row for row in rows if row.stopped]
     launched = [row for row in halved if any(run.state is State.STOPPED for run in row.stopped)]
     replayed = [row for row in halved if row not in launched]
@@ -248,6 +254,7 @@ def _on_the_methods(rows: Sequence[Row]) -> Iterator[Note]:
 
 
 def _on_foreign_runs(runs: Sequence[Run]) -> Iterator[Note]:
+    """Says how many runs another program trained, and which of a fork's arguments were ignored."""
     foreign_count = sum(run.header.is_foreign for run in runs)
     if foreign_count:
         yield caveat(f"DomainBed's own train, or a fork's, made {foreign_count:,} of the {len(runs):,} runs.")
@@ -257,6 +264,7 @@ def _on_foreign_runs(runs: Sequence[Run]) -> Iterator[Note]:
 
 
 def _on_other_test_images(rows: Sequence[Row]) -> Iterator[Note]:
+    """Says which images the models were scored on, if those are not their targets' test images."""
     winners = [choice for row in rows for target in row.held_out for choice in row.winners(target)]
     images = join_distinct(choice.tested.description for choice in winners if choice.tested)
     if images:
