@@ -11,7 +11,7 @@ from domainbed_ext.reporting.tables.table import Difference, Row, Table
 from domainbed_ext.runs.foreign import UNKNOWN
 
 
-class Entry(NamedTuple):
+class GridEntry(NamedTuple):
     """What stands in one cell."""
 
     # It holds no text of the user's, so a format may set its "+/-" and "-" as signs.
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 class GridRow(NamedTuple):
     label: str
-    entries: list[Entry]
+    entries: list[GridEntry]
     quoted: bool
 
 
@@ -71,7 +71,7 @@ def _label(row: Row) -> str:
     return name
 
 
-def _figure_column(table: Table, column: int, digits: int) -> list[Entry]:
+def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
     """Returns the entries of a target's column, or of the average's."""
     # Quoted rows had other weights and code, so they do not compete.
     measured = [row for row in table.rows if not row.quoted]
@@ -84,9 +84,9 @@ def _figure_column(table: Table, column: int, digits: int) -> list[Entry]:
     for row in table.rows:
         cell = row.cells[column]
         if cell is None:
-            entries.append(Entry("n/a" if column in row.blank else "X"))
+            entries.append(GridEntry("n/a" if column in row.blank else "X"))
         elif row.quoted:
-            entries.append(Entry(f"{cell.mean:.2f}"))
+            entries.append(GridEntry(f"{cell.mean:.2f}"))
         else:
             figure, remark = f"{cell.mean:.{digits}f}", ""
             if cell.error is not None:
@@ -95,33 +95,33 @@ def _figure_column(table: Table, column: int, digits: int) -> list[Entry]:
                 remark += " (optimistic)"
             if cell.trials and cell.trials < most_trials:
                 remark += f" ({counted(cell.trials, 'trial')})"
-            entries.append(Entry(figure, remark, ranks.get(round(cell.mean, digits)), row.folders(column)))
+            entries.append(GridEntry(figure, remark, ranks.get(round(cell.mean, digits)), row.folders(column)))
     return entries
 
 
-def _worst_site(table: Table, row: Row, digits: int) -> Entry:
+def _worst_site(table: Table, row: Row, digits: int) -> GridEntry:
     site = row.worst
     cell = None if site is None else row.cells[site]
     if site is None or cell is None:
-        return Entry()
-    return Entry(f"{cell.mean:.{digits}f}", f" ({readable(table.columns[site])})")
+        return GridEntry()
+    return GridEntry(f"{cell.mean:.{digits}f}", f" ({readable(table.columns[site])})")
 
 
-def _difference(difference: Difference | None, digits: int) -> Entry:
+def _difference(difference: Difference | None, digits: int) -> GridEntry:
     if difference is None:
-        return Entry()
+        return GridEntry()
     mean, margin = difference.mean, difference.margin
     if margin is None:
-        return Entry(f"{mean:+.{digits}f}", " (one trial)")
-    return Entry(f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f})")
+        return GridEntry(f"{mean:+.{digits}f}", " (one trial)")
+    return GridEntry(f"{mean:+.{digits}f} ({mean - margin:+.{digits}f} to {mean + margin:+.{digits}f})")
 
 
-def _against_paper(row: Row) -> Entry:
-    return Entry() if row.against_paper is None else Entry(f"{row.against_paper:+.1f}")
+def _against_paper(row: Row) -> GridEntry:
+    return GridEntry() if row.against_paper is None else GridEntry(f"{row.against_paper:+.1f}")
 
 
-def _cost(row: Row, cost: CostColumn) -> Entry:
+def _cost(row: Row, cost: CostColumn) -> GridEntry:
     if cost.heading not in row.costs:
-        return Entry()
+        return GridEntry()
     value = row.costs[cost.heading]
-    return Entry(UNKNOWN if value is None else f"{value:,.{cost.decimals}f}")
+    return GridEntry(UNKNOWN if value is None else f"{value:,.{cost.decimals}f}")

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting.load import Problem
 from domainbed_ext.reporting.render import escape
-from domainbed_ext.reporting.render.grid import Entry, lay_out
+from domainbed_ext.reporting.render.grid import GridEntry, lay_out
 from domainbed_ext.reporting.tables.table import Report, Table
 
 _MAX_RUNS_NAMED = 50
@@ -69,11 +69,13 @@ def left_out_lines(report: Report) -> list[str]:
     return lines
 
 
-def _tabulate(table: Table, layout: str, write_name: Callable[[str], str], write_entry: Callable[[Entry], str]) -> str:
+def _tabulate(
+    table: Table, layout: str, write_name: Callable[[str], str], write_entry: Callable[[GridEntry], str]
+) -> str:
     grid = lay_out(table)
     lines = [[write_name(row.label), *map(write_entry, row.entries)] for row in grid.rows]
     return tabulate(lines, [write_name(heading) for heading in grid.headings], layout, disable_numparse=True)
 
 
-def _markdown_entry(entry: Entry) -> str:
+def _markdown_entry(entry: GridEntry) -> str:
     return _MARKDOWN_RANKS[entry.rank].format(entry.figure.replace("+/-", "±")) + escape.markdown(entry.remark)
