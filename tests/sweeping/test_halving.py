@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -38,6 +39,12 @@ def finished(sweep):
     return sorted(path.parent.name for path in sweep.glob("*/done"))
 
 
+def rank_at(step, run):
+    """Returns the run's best source validation score up to the step, and its sample, which breaks ties."""
+    scores = [record["env1_out_acc"] + record["env2_out_acc"] for record in records(run) if record["step"] <= step]
+    return max(scores), records(run)[0]["args"]["hparams_seed"]
+
+
 @pytest.fixture(scope="module")
 def sweeps(data, tmp_path_factory):
     home = tmp_path_factory.mktemp("halving")
@@ -59,14 +66,7 @@ def test_sixteen_samples_or_more_train_at_most_two_fifths_of_the_steps(steps, fr
 def test_the_survivors_are_the_best_on_the_sources_and_bit_for_bit_the_runs_they_would_have_been(sweeps):
     alive = run_folders(sweeps / "whole")
     for step, kept in [(2, 8), (4, 4), (8, 2)]:
-        ranked = {
-            run: (
-                max(r["env1_out_acc"] + r["env2_out_acc"] for r in records(run) if r["step"] <= step),
-                records(run)[0]["args"]["hparams_seed"],
-            )
-            for run in alive
-        }
-        alive = sorted(alive, key=ranked.get)[-kept:]
+        alive = sorted(alive, key=partial(rank_at, step))[-kept:]
     assert finished(sweeps / "halved") == sorted(run.name for run in alive)
     for run in alive:
         assert untimed(run) == untimed(sweeps / "halved" / run.name)

@@ -67,26 +67,25 @@ def test_all_is_the_papers_recipes():
 def test_a_recipe_has_the_papers_settings(name):
     plan, method = plan_of(name), name[:4].upper()
     assert len(plan.jobs) == sum(len(table.rows) for table in plan.tables) * 4 * 3
-    for table, (dataset, backbone, split, own, steps, control_steps) in zip(plan.tables, PAPERS[name], strict=True):
+    for table, (dataset, backbone, split, settings, steps, control_steps) in zip(
+        plan.tables, PAPERS[name], strict=True
+    ):
         rows = resolved_rows(plan, table)
         shared = {"backbone": backbone, "split": split, "validation": "pooled", "freeze_bn": True}
         shared |= {"image_size": 32 if dataset == "DigitsDG" else 224, "data_augmentation": dataset != "DigitsDG"}
         training = {"batch_size": 64, "weight_decay": 5e-4, "ema_rate": 0.001, "ema_warmup": False}
-        fixed = (
-            {"n_a": 1, "head_lr": 1e-5, "head_weight_decay": 5e-4}
-            if method == "CMCL"
-            else {"kl_weight": 0.01, "align_after": [1, 2, 3]}
-        )
+        if method == "CMCL":
+            fixed = {"n_a": 1, "head_lr": 1e-5, "head_weight_decay": 5e-4}
+        else:
+            fixed = {"kl_weight": 0.01, "align_after": [1, 2, 3]}
         assert table.dataset == dataset and all(shared.items() <= hparams.items() for hparams, _ in rows.values())
-        assert (training | own | fixed).items() <= rows[method][0].items() and rows[method][1] == steps
+        assert (training | settings | fixed).items() <= rows[method][0].items() and rows[method][1] == steps
         control, length = rows[f"ERM matched to {method}"]
-        assert (
-            training | {key: own[key] for key in ("optimizer", "lr")}
-        ).items() <= control.items() and length == control_steps
-        assert all(
-            (rows[plain][0]["optimizer"], rows[plain][0]["ema_rate"], rows[plain][1]) == ("adam", 0, 5001)
-            for plain in ("ERM", "CORAL")
-        )
+        matched = training | {key: settings[key] for key in ("optimizer", "lr")}
+        assert matched.items() <= control.items() and length == control_steps
+        for plain in ("ERM", "CORAL"):
+            hparams, length = rows[plain]
+            assert (hparams["optimizer"], hparams["ema_rate"], length) == ("adam", 0, 5001)
 
         for row in table.rows[4:]:
             hparams, length = rows[row.label]
@@ -138,7 +137,8 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
         methods = [row for row in table.rows if row.label in ("CMCL", "VAUE") and not row.quoted]
         # One control cannot serve two methods whose lengths --steps has set apart, or whose optimisers differ.
         shares_a_control = table.title.startswith(("Demo", "PACS, ", "PACS with ResNet-18, 1,000", "Rivals"))
-        assert methods and (any if shares_a_control else all)(row.against_control for row in methods)
+        has_control = [row.against_control is not None for row in methods]
+        assert any(has_control) and (shares_a_control or all(has_control))
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")
 

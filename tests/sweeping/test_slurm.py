@@ -1,4 +1,4 @@
-"""Against the one-node Slurm that .ci/slurm starts, and never against a real cluster."""
+"""The Slurm launcher. These tests use the one-node Slurm that .ci/slurm starts, and never a real cluster."""
 
 import os
 import shutil
@@ -28,7 +28,7 @@ CLUSTER = {"command_launcher": "slurm", "slurm_partition": "test", "slurm_gpus":
 
 
 def in_queue(sweep, *filters):
-    """The sweep's own jobs: another test may be using the cluster."""
+    """Returns the sweep's jobs in the queue, which may also hold those of another test."""
     listed = slurm("squeue", "--noheader", "--array", "--format=%i", *filters).split()
     return set(listed) & set(claims.slurm_ids(sweep).values())
 
@@ -120,9 +120,7 @@ def test_a_derived_job_waits_in_the_queue_for_its_parents(data, tmp_path, said):
         '[[rows]]\nalgorithm = "ERM"\n[[rows]]\nensemble_of = "ERM"\n'
     )
     sweep, unset = tmp_path / "sweep", dict.fromkeys(["algorithms", "n_hparams", "single_test_envs"])
-    assert (
-        launch(data, sweep, recipe=tmp_path / "mine.toml", test_envs=0, **unset, **CLUSTER | {"parallel_jobs": None})
-        == 0
-    )
+    flags = CLUSTER | unset | {"parallel_jobs": None}
+    assert launch(data, sweep, recipe=tmp_path / "mine.toml", test_envs=0, **flags) == 0
     wait_for(lambda: not in_queue(sweep), seconds=400)
     assert command("sweep", "status", output_dir=sweep) == 0 and "3 jobs: 3 done." in said()

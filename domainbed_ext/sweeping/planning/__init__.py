@@ -1,1 +1,1 @@
-"""Turns flags and recipes into jobs."""
+"""Turns a sweep's options and recipes into plans of jobs."""

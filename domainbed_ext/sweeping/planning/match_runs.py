@@ -173,7 +173,7 @@ class _NewFolders:
     """Names the folders of jobs that have no records yet. A job that an earlier launch planned keeps its folder."""
 
     def __init__(self, sweep_dir: Path, headers: dict[str, RunHeader]) -> None:
-        digests = {}
+        digests: dict[str, str] = {}
         for plan in load_all(sweep_dir):
             digests |= {job.folder: job.digest for job in plan.jobs if job.digest and job.folder not in headers}
         self._by_digest = {digest: folder for folder, digest in digests.items()}

@@ -17,7 +17,6 @@ from domainbed_ext.sweeping.jobs import Job, seed_of
 from domainbed_ext.sweeping.planning import older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.utils import log
-from domainbed_ext.utils.options import as_flags
 from domainbed_ext.utils.plugin_code import PluginCode
 
 PLANS = "plans"
@@ -60,10 +59,6 @@ class Plan(Struct):
     launched: float = 0.0
     # The user's code at the time of the launch, by `kind_of` the jobs that use it.
     code: dict[str, PluginCode] = {}
-
-    @property
-    def flags(self) -> list[str]:
-        return as_flags(self.options)
 
     @property
     def folds(self) -> int | None:
