@@ -70,7 +70,7 @@ def sweep(
     needs_data = launcher.TRAINS or command == "check"
     surveyed = survey.Survey(request, output_dir, needs_data, launcher, retrain_edited, resubmit)
     if command == "check":
-        return estimate.check_survey(surveyed, launcher, request.template.device)
+        return estimate.check(surveyed, launcher, request.template.device)
 
     result = launching.launch(surveyed, launcher, confirm)
     if result.failed:
@@ -89,10 +89,3 @@ def _ask_on_the_terminal() -> bool:
     if not has_agreed:
         log.info("Nothing was done.")
     return has_agreed
-
-
-def sweep_request(flags: dict[str, Any]) -> tuple[Request, launchers.Launcher]:
-    from domainbed_ext.api.old_keywords import _normalized
-
-    values = _normalized(flags, flags)
-    return Request.of(values), launchers.make(values.get("command_launcher", "local"), values)

@@ -18,7 +18,6 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.sweeping import time_left
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
-from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.sweeping.result import Cost, SweepResult
 from domainbed_ext.sweeping.survey import Survey
 from domainbed_ext.sweeping.timing import Measurement, Stopwatch
@@ -35,11 +34,7 @@ _OTHER_BYTES = 2000
 _MODELS_KEPT = {"all": 2, "best": 1, "none": 0}
 
 
-def check(request: Request, sweep_dir: Path, launcher: Launcher) -> Cost | None:
-    return check_survey(Survey(request, sweep_dir, True, launcher), launcher, request.template.device).cost
-
-
-def check_survey(survey: Survey, launcher: Launcher, device_name: str | None) -> SweepResult:
+def check(survey: Survey, launcher: Launcher, device_name: str | None) -> SweepResult:
     """Logs and returns the cost of the missing jobs. Raises UserError for whatever would stop them."""
     device = devices.check(device_name)
     survey.report()

@@ -38,7 +38,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     steps: int
     # The digest of its identity, by which it is known until it has written a record.
     digest: str | None = None
-    # The classes that the running script defines, from `plugins.pack`.
+    # The user's definitions that it needs, from `plugins.pack`.
     definitions: bytes = b""
     # The digest of the ranges that its hyperparameters were sampled from, if they were.
     search: str | None = None

@@ -199,6 +199,7 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ("n_trials = 1", 'format_version = "1"', "take no quotes"),
         ("n_trials = 1", "shares_seeds = false", "Unknown key in the recipe 'shares_seeds'"),
         ("n_trials = 1", "checkpoints = 2", "`checkpoints` needs"),
+        ("n_trials = 1", 'hparams = { split = "Official." }', "Official."),
         ("[[tables]]", "[tables]", "[[tables]] sections"),
         ("Debug28", "Debug29", "Unknown dataset"),
         ('algorithm = "CMCL"', 'algorithm = "CMCL"\nlr = 0.1', "Hyperparameters go under `hparams`"),
