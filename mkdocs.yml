@@ -19,16 +19,6 @@ markdown_extensions:
   - toc: {permalink: true}
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 3
-            members_order: source
-            separate_signature: true
-            filters: ["!^_"]
 nav:
   - index.md
   - Tutorials: [reproducing.md, deploying.md]

@@ -15,9 +15,9 @@ from tabulate import tabulate
 from benchmarks import steps
 from benchmarks.measuring import Usage, measure
 from domainbed_ext import hparam
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training.speed.settings import SWITCHES
 from domainbed_ext.utils.cache_dir import VARIABLE
 
@@ -93,11 +93,9 @@ def main() -> None:
                 [sys.executable, *command, "--output_dir", str(scratch / name)], environment, scratch / "log"
             )
             info = run_folder.read_records(scratch / next(iter(commands)))[0].info
-            assert info is not None
             images = sum(info.counts)
             evaluation = sum(json.loads((scratch / "times").read_text())) if name == "DomainBed" else None
             columns[name] = figures(scratch / name, usage, images_per_step, images, evaluation)
-        assert info is not None and info.speed is not None
         on_its_path = json.loads(ours) | {name: value for name, value in info.speed.items() if name != "reason"}
         args = TrainArgs(options.data_dir, "PACS", hparams=json.dumps(on_its_path))
         functions = {"bare": steps.step_function(args, bare=True), "whole": steps.step_function(args, bare=False)}

@@ -16,8 +16,8 @@ from domainbed_ext.inference.loading import load_models
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import score_split
 from domainbed_ext.inference.site import shift
-from domainbed_ext.runs.folder import SELECTED_MODEL
 from domainbed_ext.runs.metrics import Predictions
+from domainbed_ext.runs.storage.run_folder import SELECTED_MODEL
 
 _SAMPLES = 100
 _SAMPLE_SIZE = 50

@@ -24,8 +24,8 @@ from benchmarks.measuring import fresh, measure
 from domainbed_ext import hparam
 from domainbed_ext.datasets import ImageFolder, Manifest
 from domainbed_ext.datasets.images import digests
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils.cache_dir import VARIABLE
 from domainbed_ext.utils.options import as_flags
 

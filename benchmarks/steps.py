@@ -26,7 +26,7 @@ _MATCHED = {"optimizer": "adamw", "ema_rate": 0.001, "ema_warmup": False}
 def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Callable[[int], float]:
     """A function that takes some steps, and returns the seconds per step."""
     run = setup.prepare(RunConfig.checked(args), devices.choose()).open()
-    run.take(without_autotuning(run.algorithm, run.header.hparams, run.data.device), "")
+    run.apply_speed(without_autotuning(run.algorithm, run.header.hparams, run.data.device), "")
     if isinstance(run.algorithm, CMCL) and stage:
         run.algorithm.cycle = stage
     batches = run.data.training_batches(run.sources, 0, range(2**31))
@@ -34,7 +34,7 @@ def step_function(args: TrainArgs, bare: bool, stage: str | None = None) -> Call
     prepared = Batch(run.data.prepare(first.inputs, first.draws), first.labels)
     if bare:
         run.data.prepare, run.data.augments = lambda inputs, draws: inputs, False
-    stepper = Stepper(run.algorithm, run.data, run.domains_per_step, run.path)
+    stepper = Stepper(run.algorithm, run.data, run.domains_per_step, run.speed)
 
     def take(count: int) -> float:
         started = time.perf_counter()

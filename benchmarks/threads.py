@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.storage import run_folder
 
 _ROUNDS = 3
 _TRAIN = ["-m", "domainbed_ext.scripts.train", "--dataset", "DemoDigits", "--steps", "21", "--skip_model_save"]

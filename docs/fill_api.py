@@ -11,18 +11,25 @@ import docstring_parser
 PAGE = Path(__file__).with_name("api.md")
 MARK = "<!-- docs/fill_api.py writes the rest of this page from the docstrings. -->"
 SECTIONS = {
-    "Training and sweeps": ["train", "training.session.TrainResult", "sweep", "sweeping.launching.SweepResult"],
+    "Training and sweeps": [
+        "train",
+        "training.session.TrainResult",
+        "sweep",
+        "sweeping.launching.SweepResult",
+        "sweeping.result.Cost",
+    ],
     "Tables and figures": ["collect_results", "collect", "list_top_hparams", "plot"],
     "Trained models": [
         "predict",
         "evaluate",
         "calibrate",
+        "inference.calibration.Calibration",
         "inspect_site",
         "export",
         "load_model",
         "inference.model.TrainedModel",
     ],
-    "Data": ["download", "inspect_data", "cache"],
+    "Data": ["download", "inspect_data", "inspection.DataInspection", "cache", "api.cache.CacheContents"],
     "DomainBed": ["register", "upstream"],
     "Algorithms": [
         "algorithms.Algorithm",

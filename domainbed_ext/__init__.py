@@ -14,10 +14,10 @@ from domainbed_ext.version import __version__
 if TYPE_CHECKING:
     from domainbed_ext.api.cache import cache
     from domainbed_ext.api.data import download, inspect_data
-    from domainbed_ext.api.domainbed import register
+    from domainbed_ext.api.domainbed import register, upstream
     from domainbed_ext.api.models import calibrate, evaluate, export, inspect_site, predict
     from domainbed_ext.api.sweeps import sweep
-    from domainbed_ext.api.tables import collect, plot
+    from domainbed_ext.api.tables import collect, collect_results, list_top_hparams, plot
     from domainbed_ext.api.training import train
     from domainbed_ext.inference.model import TrainedModel
 
@@ -26,17 +26,20 @@ __all__ = [
     "cache",
     "calibrate",
     "collect",
+    "collect_results",
     "download",
     "evaluate",
     "export",
     "inspect_data",
     "inspect_site",
+    "list_top_hparams",
     "load_model",
     "plot",
     "predict",
     "register",
     "sweep",
     "train",
+    "upstream",
 ]
 
 _API_MODULES = ("training", "sweeps", "tables", "models", "data", "cache", "domainbed")

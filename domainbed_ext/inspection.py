@@ -22,8 +22,8 @@ from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
-from domainbed_ext.runs import outputs
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import files, log
 from domainbed_ext.utils.progress import progress
 from domainbed_ext.utils.text import visible
@@ -123,7 +123,7 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     if not issubclass(dataset_class, ImageDataset):
         raise UserError(f"{name} is made in memory, and has no image files to inspect.")
     dataset_class.check_output_dir(data_dir, output_dir)
-    hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied(name, data_dir, overrides))
+    hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied_hparams(name, data_dir, overrides))
     # Missing files are reported with the other problems, and do not stop the report.
     dataset = dataset_class(data_dir, [], hparams | {"allow_missing_files": True})
     index = dataset.index
@@ -224,7 +224,7 @@ def _overlap_warnings(dataset: ImageDataset) -> list[str]:
     whole_domains = [_split_of_first(len(domain)) for domain in index.domains]
     warnings = []
     for env, domain in enumerate(index.domains):
-        copied, unseen = overlap.of_targets(index, whole_domains, [env])
+        copied, unseen = overlap.target_overlap(index, whole_domains, [env])
         warnings += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
     return warnings
 

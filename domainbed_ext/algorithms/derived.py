@@ -92,10 +92,10 @@ class Derived(Algorithm):
     def extract_features(self, x: Tensor) -> Tensor:
         return torch.cat([member.extract_features(x) for member in self.members], dim=1)
 
-    def takes_cached_prefix(self) -> bool:
+    def takes_cached_features(self) -> bool:
         """Says whether all members take cached features, and share the frozen blocks that compute them."""
         frozen_parts = {tuple(map(id, frozen.tensors(member))) for member in self.members}
-        return len(frozen_parts) == 1 and all(member.takes_cached_prefix() for member in self.members)
+        return len(frozen_parts) == 1 and all(member.takes_cached_features() for member in self.members)
 
     def predict_is_pure(self) -> bool:
         return all(member.predict_is_pure() for member in self.members)

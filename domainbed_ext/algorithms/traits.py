@@ -114,7 +114,7 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
     def _addon_hparams(self) -> Hparams:
         space = self.whole_space(Context())
         hparams = catalog.addon_hparams(self.hparams, space)
-        if not catalog.has(space, "averaging") and not self.declares_network():
+        if not catalog.is_addon_switch(space, "averaging") and not self.declares_network():
             hparams["averaging"] = "none"  # its `ema_rate` is the algorithm's own
         return hparams | catalog.settled_averaging(hparams)
 
@@ -169,7 +169,7 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
     @classmethod
     def settled(cls, hparams: Hparams, space: Space) -> Hparams:
         """Returns the values that follow from others, so that two ways to say the same thing give the same run."""
-        if "ema_rate" in hparams and catalog.has(space, "averaging"):
+        if "ema_rate" in hparams and catalog.is_addon_switch(space, "averaging"):
             return catalog.settled_averaging(hparams)
         return {}
 
@@ -244,7 +244,7 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
         """Says whether `SCALES_LOSS` holds."""
         return self._declaration_holds("SCALES_LOSS", about=["step", "update"])
 
-    def takes_cached_prefix(self) -> bool:
+    def takes_cached_features(self) -> bool:
         """Says whether `TAKES_CACHED_FEATURES` holds."""
         return self._declaration_holds("TAKES_CACHED_FEATURES", about=["__init__", "step", "update", "predict"])
 

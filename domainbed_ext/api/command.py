@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import reprlib
 import textwrap
 import typing
 from collections.abc import Callable, Sequence
@@ -132,7 +133,7 @@ def _converted(option: Option, value: Any) -> Any:
     try:
         converted = msgspec.convert(value, option.type, dec_hook=_as_path)
     except msgspec.ValidationError as error:
-        raise UserError(f"`{option.name}` (--{option.name}) cannot be {value!r}. {error}.") from None
+        raise UserError(f"`{option.name}` (--{option.name}) cannot be {reprlib.repr(value)}. {error}.") from None
     # DomainBed's job folders hash the text of a number, so 0 must not become 0.0.
     return value if isinstance(value, int) else converted
 

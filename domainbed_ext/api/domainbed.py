@@ -14,7 +14,7 @@ def register() -> None:
     Raises:
         UserError: If DomainBed is not on `PYTHONPATH`.
     """
-    from domainbed_ext import upstream as registration  # imports torch
+    from domainbed_ext import registration  # imports torch
 
     registration.register()
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from domainbed_ext.api.command import SPLIT, command, merge_split
 from domainbed_ext.errors import JobsFailed, UserError, counted
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping import launchers, status
 from domainbed_ext.sweeping.planning.request import OPTIONS, Request
 from domainbed_ext.sweeping.result import SweepResult

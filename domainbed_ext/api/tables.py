@@ -7,12 +7,12 @@ import msgspec
 
 from domainbed_ext.api.command import command, options_of
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting.collect import collect as build_report
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.output import OutputOptions, write_report
 from domainbed_ext.reporting.tables.build import Rescoring
 from domainbed_ext.reporting.tables.presentation import Presentation
-from domainbed_ext.runs import outputs
 from domainbed_ext.runs.metrics import ACCURACY, get_metric
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import log
 from domainbed_ext.utils.garbage import collector_paused
 from domainbed_ext.utils.options import values_for

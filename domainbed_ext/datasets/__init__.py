@@ -110,7 +110,7 @@ def num_environments(dataset_name: str, data_dir: str | None = None, hparams: Hp
     return len(list_domains(dataset_name, data_dir, hparams).names)
 
 
-def with_implied(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:
+def with_implied_hparams(dataset_name: str, data_dir: str | None, overrides: Hparams) -> Hparams:
     """Returns the overrides, together with the defaults that follow from the data itself."""
     return get_dataset_class(dataset_name).configured(overrides).implied_hparams(data_dir) | overrides
 

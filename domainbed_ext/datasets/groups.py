@@ -13,7 +13,7 @@ from domainbed_ext.utils.log import warn_once
 _ADVICE = 'If each site numbers its own groups, set "groups_within_domains": true.'
 
 
-def kept_whole(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> list[Split]:
+def keep_groups_whole(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> list[Split]:
     """Returns the splits with each shared group on one side.
 
     A group that a target has leaves the sources. A group that only sources share takes its side in the first of them.

@@ -17,7 +17,8 @@ from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
 from domainbed_ext.inference.site import shift
-from domainbed_ext.runs import metrics, model_file, outputs
+from domainbed_ext.runs import metrics
+from domainbed_ext.runs.storage import model_file, outputs
 from domainbed_ext.utils import log
 
 # With fewer errors than this, single images move the temperature.

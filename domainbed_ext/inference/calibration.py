@@ -11,8 +11,8 @@ from scipy import optimize, special
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs import versions
-from domainbed_ext.runs.model_file import digest
-from domainbed_ext.runs.outputs import CALIBRATION_SUFFIX
+from domainbed_ext.runs.storage.model_file import digest
+from domainbed_ext.runs.storage.outputs import CALIBRATION_SUFFIX
 
 TEMPERATURE_BOUNDS = (0.01, 100.0)
 # The coverages that are reported unless the user asks for others.

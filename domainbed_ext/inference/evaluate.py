@@ -16,7 +16,8 @@ from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits, splits_of_ensemble
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
-from domainbed_ext.runs import metrics, outputs
+from domainbed_ext.runs import metrics
+from domainbed_ext.runs.storage import outputs
 
 
 class Evaluation(NamedTuple):

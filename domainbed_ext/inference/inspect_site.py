@@ -16,7 +16,7 @@ from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.inference.site import shift
 from domainbed_ext.inference.site.shift import Reference
-from domainbed_ext.runs import outputs
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import log
 
 _ESTIMATE_CAVEAT = (
@@ -140,7 +140,7 @@ def _count_trained_on(model: TrainedModel, images: ImageSet, positions: np.ndarr
     """Returns how many of the images trained the model, or None if it lists none or the images have no files."""
     if not model.seen_images or images.in_memory is not None:
         return None
-    file_digests = digests.of_files([images.paths[position] for position in positions])
+    file_digests = digests.digests_of_files([images.paths[position] for position in positions])
     return int(np.isin(file_digests, model.seen_images["trained"]).sum())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.calibration import default_calibration_path
 from domainbed_ext.inference.model import TrainedModel, load
-from domainbed_ext.runs.model_file import model_path
+from domainbed_ext.runs.storage.model_file import model_path
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.speed.settings import SpeedSettings
 

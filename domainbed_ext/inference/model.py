@@ -17,7 +17,7 @@ from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.calibration import Calibration, read_calibration
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.model_file import model_path
+from domainbed_ext.runs.storage.model_file import model_path
 from domainbed_ext.training.checkpoint import torch_files
 
 

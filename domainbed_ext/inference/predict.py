@@ -15,7 +15,7 @@ from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
-from domainbed_ext.runs import outputs
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import files, log
 
 _SIGNED_NUMBER = re.compile(r"[-+]\d*[.,]?\d+([eE][-+]?\d+)?")

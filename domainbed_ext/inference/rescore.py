@@ -16,8 +16,8 @@ from domainbed_ext.inference import scoring
 from domainbed_ext.inference.loading import load_models
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.runs import metrics, selection, versions
-from domainbed_ext.runs.model_file import model_path
-from domainbed_ext.runs.selection import Choice, Tested
+from domainbed_ext.runs.selection import Selection, Tested
+from domainbed_ext.runs.storage.model_file import model_path
 from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.text import visible
 
@@ -36,7 +36,7 @@ class Rescorer:
         self._metric = metric
         self._index: Index | None = None
 
-    def __call__(self, choice: Choice, target: int) -> Choice:
+    def __call__(self, choice: Selection, target: int) -> Selection:
         model_file = model_path(choice.run.folder)
         _check_step_was_kept(choice)
         index, description = self._images_for_target(choice.run.header.info.domains, target, model_file)
@@ -89,7 +89,7 @@ class Rescorer:
         return figures | {"images": len(labels), "trained_on": trained_on}
 
 
-def _check_step_was_kept(choice: Choice) -> None:
+def _check_step_was_kept(choice: Selection) -> None:
     """Raises if the table selects another step than the one whose model the run kept."""
     run = choice.run
     launch_metric = run.header.args.metric

@@ -50,7 +50,7 @@ class RunSplits:
         if self.data_has_changed:
             warn("The images differ from those of the run, so the splits differ too, and may hold training images.")
         if model.info.cached_prefix:
-            feature_cache.serve_if_kept(model.algorithm, self._data, model.info.backbone, model.precision)
+            feature_cache.serve_if_cached(model.algorithm, self._data, model.info.backbone, model.precision)
 
     def envs(self) -> list[int]:
         """Returns the numbers of the domains that have images to score."""

@@ -36,7 +36,7 @@ class Cut:
             return network(x)
         return _run_rest(network, self.rest, x) if self.rest else x
 
-    def prefix(self, network: nn.Module, x: Tensor) -> Tensor:
+    def frozen_output(self, network: nn.Module, x: Tensor) -> Tensor:
         """Returns the frozen blocks' output for images."""
         return _input_of(network, self.rest[0], x) if self.rest else network(x)
 

@@ -168,7 +168,7 @@ def _hash(content: Iterable[Tensor]) -> str:
 
 
 @contextmanager
-def statistics_kept(model: nn.Module) -> Iterator[None]:
+def preserving_statistics(model: nn.Module) -> Iterator[None]:
     """Restores the buffers of training modules after the block, so that batch norm does not count a batch twice."""
     live = [buffer for module in model.modules() if module.training for buffer in module.buffers(recurse=False)]
     before = [buffer.clone() for buffer in live]

@@ -14,7 +14,7 @@ from domainbed_ext.runs.run import Run
 from domainbed_ext.sweeping.planning.plans import Plan
 
 
-def collect(
+def build_report(
     sweep_dir: Path,
     recipe: str | None = None,
     plain: bool = False,

@@ -8,7 +8,7 @@ from typing import Any
 from domainbed_ext import datasets, hparam
 from domainbed_ext.runs.identity import ARGUMENTS
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 from domainbed_ext.utils.options import as_flags
 
 _PASSED_ON_FROM_A_RUN = ("data_dir", "hparams", *ARGUMENTS, "plugins")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from domainbed_ext.reporting import searches
 from domainbed_ext.reporting.load import LeftOut, Problem
-from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.runs.run import Run
 
 # A table starts with the baselines and ends with this package's two methods. All others stand between them.
@@ -20,7 +20,7 @@ def group_by_data(runs: Iterable[Run]) -> list[list[Run]]:
         by_fingerprint[run.header.identity.data].append(run)
     fullest_first = sorted(by_fingerprint, key=lambda data: (not data.content, not data.sizes, str(data)))
 
-    groups: dict[Data, list[Run]] = {}
+    groups: dict[DataFingerprints, list[Run]] = {}
     for data in fullest_first:
         matches = [other for other in groups if other.same(data)]
         key = matches[0] if len(matches) == 1 else data

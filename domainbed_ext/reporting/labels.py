@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import searches
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.identity import ARGUMENTS, shown
+from domainbed_ext.runs.identity import ARGUMENTS, as_text
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
 
@@ -59,7 +59,7 @@ def notable_settings(runs: Sequence[Run], all_rows: Sequence[Sequence[Run]]) -> 
 
     texts = []
     for name in sorted(names & setting.values.keys()):
-        texts.append(f"{name} searched" if name in searched else f"{name}={shown(setting.values[name])}")
+        texts.append(f"{name} searched" if name in searched else f"{name}={as_text(setting.values[name])}")
     search = searches.search_name(runs, all_rows)
     if search:
         texts.append(search)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from domainbed_ext import datasets
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import states
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run, infer_drawn, load
-from domainbed_ext.runs.states import SETTLED, State
+from domainbed_ext.runs.storage import run_folder, states
+from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.planning import plans
 from domainbed_ext.sweeping.planning.plans import Plan
 

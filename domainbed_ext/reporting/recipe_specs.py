@@ -11,7 +11,7 @@ from domainbed_ext.reporting.tables.note import Note, caveat
 from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning import recipes
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedTable
@@ -48,7 +48,7 @@ class _TableLaunch:
         for label, jobs in self.jobs_by_label.items():
             setting, later_setting = self.settings_by_label.get(label), later.settings_by_label.get(label)
             if setting and later_setting and not setting.same_row(later_setting):
-                changes = setting.described(later_setting, setting.differences(later_setting))
+                changes = setting.describe_differences(later_setting, setting.differences(later_setting))
                 differences += changes or [f"the row {label} is another method"]
             elif jobs and label not in later.jobs_by_label and later.plan.launched:
                 differences.append(f"it has the row {label}")

@@ -24,7 +24,7 @@ class Ranking(NamedTuple):
     target: str
     trial: int
     rule: str
-    choices: list[selection.Choice]
+    choices: list[selection.Selection]
 
 
 def rank_samples(

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,7 +20,6 @@ Task = Literal["domain_generalization", "domain_adaptation"]
 KeptModels = Literal["all", "best", "none"]
 # Each logger needs the extra of the same name.
 LoggerName = Literal["tensorboard", "wandb"]
-KEEP_MODELS, LOGGERS = get_args(KeptModels), get_args(LoggerName)
 TRAIN_MODULE = "domainbed_ext.scripts.train"
 
 

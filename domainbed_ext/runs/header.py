@@ -11,7 +11,7 @@ from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import foreign, migrate, versions
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.identity import Data, Identity, Setting
+from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.utils.plugin_code import PluginCode
 
@@ -53,7 +53,7 @@ class RunInfo(msgspec.Struct, frozen=True):
     # For a target: the number of its test images that a source has too, and its classes that no source trains on.
     copied_counts: list[int]
     unseen_classes: list[list[str]]
-    # The fields of the data's `Data`.
+    # The fields of the data's `DataFingerprints`.
     fingerprint: str | None
     size_fingerprint: str | None
 
@@ -235,7 +235,7 @@ class RunHeader:
         hparams = foreign.all_settings(self.hparams, self.extra_args) if self.is_foreign else self.hparams
         drawn = info.drawn if args.hparams_seed else []
         setting = Setting.of(args, hparams, resolved, info.chosen, drawn)
-        return Identity.of(args, setting, Data(info.fingerprint, info.size_fingerprint), self.is_foreign)
+        return Identity.of(args, setting, DataFingerprints(info.fingerprint, info.size_fingerprint), self.is_foreign)
 
 
 def backbone_identity(description: str) -> str:

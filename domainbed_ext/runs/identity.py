@@ -22,7 +22,7 @@ _BACKBONE_SPELLINGS = ("resnet18", "resnet50_augmix", "weights")
 _LEFT_OUT = INCIDENTAL.union(_BACKBONE_SPELLINGS)
 
 
-class Data(msgspec.Struct, frozen=True):
+class DataFingerprints(msgspec.Struct, frozen=True):
     """The fingerprints of a run's data. Either is None if the run did not record it.
 
     `content` covers the files' bytes, classes and splits. `sizes` covers only their classes and sizes.
@@ -31,7 +31,7 @@ class Data(msgspec.Struct, frozen=True):
     content: str | None = None
     sizes: str | None = None
 
-    def same(self, other: "Data") -> bool:
+    def same(self, other: "DataFingerprints") -> bool:
         """Returns whether the best fingerprint that both have is equal. Without one, the data counts as the same."""
         if self.content and other.content:
             return self.content == other.content
@@ -74,7 +74,7 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
         return cls(args.algorithm, args.dataset, values, frozenset(names), None if drawn is None else frozenset(drawn))
 
     @cached_property
-    def spelled(self) -> str:
+    def canonical_text(self) -> str:
         """The values as a text that is the same for equal values, such as 1 and 1.0."""
         values = {name: float(value) if type(value) is int else value for name, value in self.values.items()}
         return json.dumps(values, sort_keys=True)
@@ -111,16 +111,16 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
             may_differ.add("style")
         return may_differ.issuperset(self.differences(control))
 
-    def described(self, other: "Setting", names: Collection[str]) -> list[str]:
+    def describe_differences(self, other: "Setting", names: Collection[str]) -> list[str]:
         """Returns a phrase such as "lr is 0.01, not 0.02" for each of these names."""
-        return [f"{name} is {shown(self.values.get(name))}, not {shown(other.values.get(name))}" for name in names]
+        return [f"{name} is {as_text(self.values.get(name))}, not {as_text(other.values.get(name))}" for name in names]
 
 
 class Identity(msgspec.Struct, frozen=True):
     """Everything that makes a run the run that it is."""
 
     setting: Setting
-    data: Data
+    data: DataFingerprints
     test_envs: tuple[int, ...]
     trial_seed: int
     hparams_seed: int
@@ -129,7 +129,7 @@ class Identity(msgspec.Struct, frozen=True):
     foreign: bool = False
 
     @classmethod
-    def of(cls, args: TrainArgs, setting: Setting, data: Data, foreign: bool = False) -> "Identity":
+    def of(cls, args: TrainArgs, setting: Setting, data: DataFingerprints, foreign: bool = False) -> "Identity":
         return cls(setting, data, tuple(sorted(args.test_envs)), args.trial_seed, args.hparams_seed, args.seed, foreign)
 
     @property
@@ -141,7 +141,7 @@ class Identity(msgspec.Struct, frozen=True):
     @property
     def digest(self) -> str:
         """A short text that stands for the identity of a job which has written no header yet."""
-        described = f"{self.place}{self.data.content}{self.setting.spelled}"
+        described = f"{self.place}{self.data.content}{self.setting.canonical_text}"
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def differences(self, earlier: "Identity") -> list[str]:
@@ -150,16 +150,16 @@ class Identity(msgspec.Struct, frozen=True):
             return []
         names = ("algorithm", "dataset", "test_envs", "trial_seed", "hparams_seed", "seed")
         places = zip(names, self.place, earlier.place, strict=True)
-        phrases = [f"{name} is {shown(now)}, not {shown(before)}" for name, now, before in places if now != before]
+        phrases = [f"{name} is {as_text(now)}, not {as_text(before)}" for name, now, before in places if now != before]
         if not self.data.same(earlier.data):
             phrases.append(f"the data has changed (fingerprint {self.data}, not {earlier.data})")
         differing = self.setting.differences(earlier.setting)
         if self.foreign or earlier.foreign:
             asked = self.setting.chosen.union(earlier.setting.chosen, ARGUMENTS)
             differing = [name for name in differing if name in asked]
-        return phrases + self.setting.described(earlier.setting, differing)
+        return phrases + self.setting.describe_differences(earlier.setting, differing)
 
 
-def shown(value: object) -> str:
+def as_text(value: object) -> str:
     """Returns a value as messages and labels show it: text as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value)

@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import foreign, lineage, migrate, states
+from domainbed_ext.runs import foreign, lineage, migrate
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.records import IN, OUT, Record, score_key
 from domainbed_ext.runs.settings import SMALL_NETWORK_SIDES
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage import run_folder, states
+from domainbed_ext.runs.storage.states import State
 
 
 @dataclass(eq=False)

@@ -82,7 +82,7 @@ class Tested(NamedTuple):
     images: int
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """The checkpoint that a rule selected, with its validation score and its score on the target."""
 
     validation: float
@@ -96,19 +96,19 @@ class Rule(NamedTuple):
     """A model-selection rule. `choose` returns None if a run that the rule needs is missing."""
 
     name: str
-    choose: Callable[[Siblings, frozenset[int], int, Metric], Choice | None]
+    choose: Callable[[Siblings, frozenset[int], int, Metric], Selection | None]
 
 
-def _training_domain(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+def _training_domain(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Selection | None:
     """Chooses the step with the best validation score on the sources."""
     run = runs.get(held_out)
     if run is None:
         return None
     record, score = select_record(run.header, run.records, metric)
-    return Choice(score, record[score_key(target, IN, metric.name)], record["step"], run)
+    return Selection(score, record[score_key(target, IN, metric.name)], record["step"], run)
 
 
-def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Selection | None:
     """Chooses the step at which the runs that also hold out one source do best on that source."""
     run = runs.get(held_out)
     if run is None:
@@ -125,11 +125,11 @@ def _leave_one_out(runs: Siblings, held_out: frozenset[int], target: int, metric
         step = record["step"]
         scores = [curve[step] for curve in curves if step in curve]
         if len(scores) == len(curves):
-            choices.append(Choice(sum(scores) / len(scores), record[test_key], step, run))
+            choices.append(Selection(sum(scores) / len(scores), record[test_key], step, run))
     return max(choices, key=lambda choice: metric.merit(choice.validation), default=None)
 
 
-def _oracle(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Choice | None:
+def _oracle(runs: Siblings, held_out: frozenset[int], target: int, metric: Metric) -> Selection | None:
     """Takes the last step, and judges it by the target's own validation split."""
     run = runs.get(held_out)
     if run is None:
@@ -138,7 +138,7 @@ def _oracle(runs: Siblings, held_out: frozenset[int], target: int, metric: Metri
     score = last.get(score_key(target, OUT, metric.name))
     if score is None:
         return None
-    return Choice(score, last[score_key(target, IN, metric.name)], last["step"], run)
+    return Selection(score, last[score_key(target, IN, metric.name)], last["step"], run)
 
 
 TRAINING_DOMAIN = Rule("training-domain validation set", _training_domain)
@@ -149,7 +149,7 @@ RULES = (TRAINING_DOMAIN, LEAVE_ONE_OUT, ORACLE)
 
 def rank(
     runs: Iterable[Run], rule: Rule, target: int, metric: Metric, held_out: frozenset[int] | None = None
-) -> dict[int, list[Choice]]:
+) -> dict[int, list[Selection]]:
     """Returns each trial's samples from best to worst, for the finished runs of one row. The later wins a tie."""
     siblings: dict[tuple[int, int], dict[frozenset[int], Run]] = defaultdict(dict)
     for run in runs:

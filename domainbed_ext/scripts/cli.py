@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from domainbed_ext import scripts
 from domainbed_ext.version import __version__
 
-COMMANDS = sorted(
-    {module.name for module in pkgutil.iter_modules(scripts.__path__)} - {"cli", "command_line", "common"}
-)
+COMMANDS = sorted({module.name for module in pkgutil.iter_modules(scripts.__path__)} - {"cli", "command_line"})
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -117,7 +117,7 @@ class _Estimate:
             for config in {tuple(config.args.test_envs): config for config in configs}.values():
                 self._stopwatch.add_features_of(config)
         log.info(
-            f"{jobs[0].args.algorithm} on {jobs[0].title} ({run.path}): {1000 * measured.step_seconds:,.1f} ms a step "
+            f"{jobs[0].args.algorithm} on {jobs[0].title} ({run.speed}): {1000 * measured.step_seconds:,.1f} ms a step "
             f"of {run.domains_per_step} x {measured.batch_size}; {counted(len(jobs), 'job')} in "
             f"{duration(sum(self._job_seconds[first:]))}"
         )

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.states import State, reason, state_of
+from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.runs.storage.states import State, reason, state_of
 from domainbed_ext.sweeping import claims, slurm_queue
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.plans import Plan, load_all

@@ -15,8 +15,8 @@ import msgspec
 
 from domainbed_ext import plugins
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files, limits, log
 from domainbed_ext.utils.seeding import seed_hash
 

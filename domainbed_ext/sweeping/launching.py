@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from domainbed_ext.errors import EXIT_FAILED, UserError, counted
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs.states import SETTLED, State
+from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping import claims, job_states, rounds, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher

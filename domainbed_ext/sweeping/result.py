@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from domainbed_ext.errors import EXIT_FAILED
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 
 if TYPE_CHECKING:
-    from domainbed_ext.training.speed.feature_cache import Missing
+    from domainbed_ext.training.speed.feature_cache import MissingFeatures
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Cost:
         running_disk_bytes: The further disk space of one job while it runs, for its resume state.
         host_bytes: The peak memory of one job.
         gpu_bytes: The peak GPU memory of one job.
-        prefixes: The features that the cache still lacks, by the description of their frozen backbone.
+        missing_features: The features that the cache still lacks, by the description of their frozen backbone.
     """
 
     seconds: float
@@ -29,7 +29,7 @@ class Cost:
     running_disk_bytes: int
     host_bytes: int
     gpu_bytes: int
-    prefixes: dict[str, "Missing"]
+    missing_features: dict[str, "MissingFeatures"]
 
 
 @dataclass(frozen=True)

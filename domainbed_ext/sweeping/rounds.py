@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from domainbed_ext.errors import UserError, counted
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import halving, metrics, run
-from domainbed_ext.runs.states import SETTLED, State
+from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.plans import Plan
 from domainbed_ext.training.config import RunConfig

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, UserError, counted, examples
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.states import SETTLED, State
+from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping import job_states, time_left
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.plans import Plan

@@ -10,7 +10,7 @@ import msgspec
 from domainbed_ext import datasets, plugins
 from domainbed_ext.datasets.loader.cached_dataset import cached_images
 from domainbed_ext.errors import NeedsGpu, counted, examples
-from domainbed_ext.runs.states import State, state_of
+from domainbed_ext.runs.storage.states import State, state_of
 from domainbed_ext.sweeping import claims, job_states, rounds, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged, counted
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.records import Record, seconds_per_step
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.utils.progress import duration
 

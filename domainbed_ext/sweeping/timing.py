@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.records import Record
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import evaluator, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.measure import Probe
@@ -52,7 +52,7 @@ class Stopwatch:
         self._device = device
         self._has_started_up = False
         self.startup_seconds = 0.0
-        self.missing_features: dict[str, feature_cache.Missing] = {}
+        self.missing_features: dict[str, feature_cache.MissingFeatures] = {}
 
     def measure(self, config: RunConfig) -> tuple[setup.RunContext, Measurement]:
         """Returns a run that has taken a few steps, and what it cost."""
@@ -91,7 +91,7 @@ class Stopwatch:
 
     def _note_missing_features(self, run: setup.RunContext) -> float:
         """Adds the run's missing features to the others, and returns the seconds that it took to time them."""
-        missing = run.missing_prefix
+        missing = run.missing_features
         if not missing:
             return 0.0
         earlier = self.missing_features.get(missing.description, missing)
@@ -108,12 +108,12 @@ def _time_steps(run: setup.RunContext) -> float:
         try:
             return _probe(run)
         except Exception as error:
-            run.path = fallback_after(error, run.path, data_on_device=False) or run.give_up(error)
+            run.speed = fallback_after(error, run.speed, data_on_device=False) or run.give_up(error)
         gc.collect()
 
 
 def _probe(run: setup.RunContext) -> float:
-    probe = Probe(run, run.path)
+    probe = Probe(run, run.speed)
     probe.warm_up()
     seconds = probe.seconds_per_step()
     run.algorithm = probe.algorithm

@@ -15,10 +15,10 @@ from domainbed_ext.datasets.loader import source_sampling
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.networks.backbones import build, hub_files
-from domainbed_ext.runs import model_file
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import backbone_identity
 from domainbed_ext.runs.identity import Setting
+from domainbed_ext.runs.storage import model_file
 from domainbed_ext.utils import limits
 from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.seeding import seed_hash
@@ -49,7 +49,7 @@ class RunConfig:
     def of(cls, args: TrainArgs, hparams: Hparams | None = None, steps: int | None = None) -> "RunConfig":
         """Resolves the arguments. Give `hparams` and `steps` if they were resolved before, as in another process."""
         overrides, dataset_class = args.overrides, datasets.get_dataset_class(args.dataset)
-        implied = datasets.with_implied(args.dataset, args.data_dir, overrides)
+        implied = datasets.with_implied_hparams(args.dataset, args.data_dir, overrides)
         if implied.get("split") != overrides.get("split") and args.holdout_fraction != TrainArgs.holdout_fraction:
             raise UserError("--holdout_fraction has no meaning beside the data's own split. Add --split domainbed.")
         names = args.algorithm, args.dataset
@@ -95,7 +95,7 @@ class RunConfig:
 
     @property
     def starts_from_a_probe(self) -> bool:
-        return catalog.has(self.space, "head_init") and self.hparams["head_init"] == "linear_probe"
+        return catalog.is_addon_switch(self.space, "head_init") and self.hparams["head_init"] == "linear_probe"
 
     @cached_property
     def backbone(self) -> str:

@@ -65,7 +65,7 @@ def batch_size(run: RunContext) -> int:
     if run.info.cached_prefix:
         # Cached features are small, and so is the rest of the network.
         size = max(size, _CACHED_BATCH_SIZE)
-    if run.path.activation_checkpointing and isinstance(run.algorithm, BatchedAlgorithm):
+    if run.speed.activation_checkpointing and isinstance(run.algorithm, BatchedAlgorithm):
         # Memory is short, so a batch is no larger than in training.
         size = min(size, run.header.hparams["batch_size"] * run.domains_per_step)
     return size

@@ -13,7 +13,7 @@ from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images import digests
 from domainbed_ext.datasets.loader.cached_dataset import open_cache
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.training.checkpoint import random_state
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import plugin_code
@@ -30,17 +30,17 @@ def imported_code(config: RunConfig) -> PluginCode:
 _first_reading = functools.cache(plugin_code.read)
 
 
-def data_of(args: TrainArgs, dataset: MultipleDomainDataset) -> Data:
+def data_of(args: TrainArgs, dataset: MultipleDomainDataset) -> DataFingerprints:
     """Returns the fingerprints of a run's data."""
     if not isinstance(dataset, ImageDataset):
-        return Data(dataset.fingerprint(args.data_dir) or _sampled_fingerprint(args))
+        return DataFingerprints(dataset.fingerprint(args.data_dir) or _sampled_fingerprint(args))
     hparams = dataset.hparams
     left_out: Sequence[Sequence[int]] = [[]] * len(dataset)
     # The fingerprint of the sizes covers only the files that can be read.
     if hparams["skip_bad_files"]:
         left_out = [list(cached.unreadable) for cached in open_cache(dataset, hparams["image_size"])]
     content = digests.content_fingerprint(dataset.index, with_parts=hparams.get("split") == "official")
-    return Data(content, dataset.index.fingerprint(left_out))
+    return DataFingerprints(content, dataset.index.fingerprint(left_out))
 
 
 def _sampled_fingerprint(args: TrainArgs) -> str:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, migrate, selection, states
+from domainbed_ext.runs import metrics, migrate, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import Data, Identity
+from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.settings import INCIDENTAL
+from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import fingerprints, saved_files
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
@@ -53,7 +53,7 @@ def _command_of(args: TrainArgs) -> tuple[object, ...]:
     return args.algorithm, args.dataset, overrides
 
 
-def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, data: Data) -> None:
+def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, data: DataFingerprints) -> None:
     """Raises UserError if the folder holds another run, or one that cannot resume. Warns if a plugin was edited."""
     differences = Identity.of(config.args, config.setting, data).differences(earlier.identity)
     if differences:
@@ -83,7 +83,7 @@ def restore(trainer: Trainer) -> None:
     if not (trainer.folder / run_folder.RESUME_STATE).exists():
         return
     try:
-        state = _checked_state(trainer.folder, trainer.header, trainer.parts.frozen_digest)
+        state = _checked_state(trainer.folder, trainer.header, trainer.context.frozen_digest)
     except Damaged as error:
         warn(f"{error} The run starts again from its first step.")
         saved_files.remove_resume_state(trainer.folder)

@@ -8,7 +8,7 @@ from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.header import RunInfo
-from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.training import fingerprints
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache
@@ -20,7 +20,7 @@ def describe(
     config: RunConfig,
     domains: DomainList,
     dataset: MultipleDomainDataset,
-    data_fingerprints: Data,
+    data_fingerprints: DataFingerprints,
     data: RunData,
     algorithm: Algorithm,
     parent: Parent | None,
@@ -30,7 +30,7 @@ def describe(
     source_splits = {domains.names[env]: split for env, split in enumerate(splits) if env not in args.test_envs}
     seeded_sources = [name for name, split in source_splits.items() if split.stand_in_holdout]
     index = dataset.index if isinstance(dataset, ImageDataset) else None
-    copied_counts, unseen_classes = ([], []) if index is None else overlap.of_targets(index, splits, args.test_envs)
+    copied_counts, unseen_classes = ([], []) if index is None else overlap.target_overlap(index, splits, args.test_envs)
     plugin_code = fingerprints.imported_code(config)
     return RunInfo(
         format_version=versions.RECORDS.version,

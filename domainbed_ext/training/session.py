@@ -15,24 +15,24 @@ from domainbed_ext import plugins
 from domainbed_ext.algorithms.derived import Derived
 from domainbed_ext.datasets.loader import stores
 from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProcess, UserError
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, run, selection, states
+from domainbed_ext.runs import metrics, run, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.records import IN, Record, score_key
+from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import introduction, resume, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
-from domainbed_ext.training.autotuning.chooser import Choice
+from domainbed_ext.training.autotuning.chooser import SpeedChoice
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.hooks.builtin import Checkpoints, Progress, Records
 from domainbed_ext.training.hooks.loggers import LOGGERS
 from domainbed_ext.training.init import derive
 from domainbed_ext.training.init.linear_probe import LinearProbe
 from domainbed_ext.training.setup import LoadedDataset, RunContext
-from domainbed_ext.training.speed import configs, cuda_graphs, devices, new_process
-from domainbed_ext.training.speed.configs import PathFailed
+from domainbed_ext.training.speed import cuda_graphs, devices
+from domainbed_ext.training.speed.settings import SpeedSettingFailed, fallback_after
 from domainbed_ext.training.trainer import HOOKS, Hook, Trainer
-from domainbed_ext.utils import files, log
+from domainbed_ext.utils import files, log, processes
 
 # `sweep status` takes a run's lock for an instant to see whether it is held, so a run waits this long for it.
 _LOCK_SECONDS = 3
@@ -85,7 +85,7 @@ def train_checked(config: RunConfig) -> TrainResult:
     try:
         return _train_in_this_process(config)
     except NeedsNewProcess:
-        if new_process.is_replaceable:
+        if processes.is_worker:
             raise
     return _train_in_a_new_process(config.args)
 
@@ -142,7 +142,7 @@ def _train_with_fallbacks(
             raise NeedsNewProcess
         log.info(str(choice))
         context.open()
-        (folder / run_folder.NEXT_PATH).unlink(missing_ok=True)
+        (folder / run_folder.NEXT_SPEED_SETTINGS).unlink(missing_ok=True)
         try:
             return _run_trainer(context, choice, folder, starting_hooks)
         except Exception as error:
@@ -161,9 +161,9 @@ def _starting_hooks(context: RunContext) -> list[Hook]:
     return []
 
 
-def _run_trainer(context: RunContext, choice: Choice, folder: Path, starting_hooks: list[Hook]) -> Trainer:
+def _run_trainer(context: RunContext, choice: SpeedChoice, folder: Path, starting_hooks: list[Hook]) -> Trainer:
     devices.reset_peak_memory(context.data.device)
-    context.take(choice.path, choice.reason)
+    context.apply_speed(choice.settings, choice.reason)
     # Users' hooks and the loggers come before `Checkpoints`, so that it saves what they have just done.
     user_hooks = [hook_class() for hook_class in HOOKS.values()]
     loggers = [LOGGERS[name]() for name in dict.fromkeys(context.header.args.log_to)]
@@ -173,25 +173,29 @@ def _run_trainer(context: RunContext, choice: Choice, folder: Path, starting_hoo
     return trainer
 
 
-def _fallback(context: RunContext, failed: Choice, error: Exception) -> Choice:
+def _fallback(context: RunContext, failed: SpeedChoice, error: Exception) -> SpeedChoice:
     """Returns the speed settings to go on with. Raises if there are none, or if the error is not theirs."""
-    speed = configs.after(error, failed.path, context.data.uses_device_memory)
+    speed = fallback_after(error, failed.settings, context.data.uses_device_memory)
     if speed is None:
         context.give_up(error)
-    if isinstance(error, PathFailed):
-        return Choice(speed, str(error))
-    return Choice(speed, f"memory ran out with the speed settings before ({failed.path})")
+    if isinstance(error, SpeedSettingFailed):
+        return SpeedChoice(speed, str(error))
+    return SpeedChoice(speed, f"memory ran out with the speed settings before ({failed.settings})")
 
 
-def _hand_over(folder: Path, device: torch.device, choice: Choice) -> None:
+def _hand_over(folder: Path, device: torch.device, choice: SpeedChoice) -> None:
     """Stores the speed settings for the process that will go on with the run."""
-    files.write_text(folder / run_folder.NEXT_PATH, msgspec.json.encode([devices.describe(device), choice]).decode())
+    files.write_text(
+        folder / run_folder.NEXT_SPEED_SETTINGS, msgspec.json.encode([devices.describe(device), choice]).decode()
+    )
 
 
-def _read_handed_over(folder: Path, device: torch.device) -> Choice | None:
+def _read_handed_over(folder: Path, device: torch.device) -> SpeedChoice | None:
     """Returns the speed settings that an earlier process stored, if it ran on the same kind of device."""
     try:
-        name, choice = msgspec.json.decode((folder / run_folder.NEXT_PATH).read_bytes(), type=tuple[str, Choice])
+        name, choice = msgspec.json.decode(
+            (folder / run_folder.NEXT_SPEED_SETTINGS).read_bytes(), type=tuple[str, SpeedChoice]
+        )
     except (FileNotFoundError, msgspec.DecodeError):
         return None
     return choice if name == devices.describe(device) else None
@@ -201,7 +205,9 @@ def _train_in_a_new_process(args: TrainArgs) -> TrainResult:
     folder, names = Path(args.output_dir), (args.algorithm, args.dataset)
     log.info("A CUDA graph's capture has failed in this process, so the run goes on in another.")
     devices.release_cached_memory()
-    code = new_process.call(partial(_train_with_plugins, args, plugins.modules_for(*names), plugins.pack(*names)))
+    code = processes.exit_code_in_new_process(
+        partial(_train_with_plugins, args, plugins.modules_for(*names), plugins.pack(*names))
+    )
     if code == EXIT_DIVERGED:
         raise Diverged(states.reason(folder))
     if code:

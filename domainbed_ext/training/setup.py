@@ -21,13 +21,13 @@ from domainbed_ext.networks import frozen
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.training import fingerprints, run_info, warm_start
 from domainbed_ext.training.checkpoint import random_state
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache, optimize
-from domainbed_ext.training.speed.configs import SpeedPath
+from domainbed_ext.training.speed.settings import SpeedSettings
 from domainbed_ext.utils.log import warn
 
 # A run is warned if the initial weights will make up more than this share of its final average.
@@ -50,9 +50,9 @@ class RunContext:
     sources: list[int]
     # The digests of the images that trained or validated the model, with those of the model that it started from.
     seen_images: dict[str, np.ndarray]
-    path: SpeedPath = field(default_factory=SpeedPath)
+    speed: SpeedSettings = field(default_factory=SpeedSettings)
     # After `open(for_timing=True)`, the frozen blocks' features that the cache still lacks.
-    missing_prefix: feature_cache.Missing | None = None
+    missing_features: feature_cache.MissingFeatures | None = None
     # The resume state holds this digest in place of the frozen weights.
     frozen_digest: str | None = None
 
@@ -73,20 +73,20 @@ class RunContext:
         devices.open_device(self.data.device)
         self.data.open()
         if self.info.cached_prefix:
-            self.missing_prefix = feature_cache.serve(self.algorithm, self.data, self.sources, for_timing)
+            self.missing_features = feature_cache.serve(self.algorithm, self.data, self.sources, for_timing)
         self.data.release_others()
         return self
 
-    def take(self, speed: SpeedPath, reason: str) -> None:
+    def apply_speed(self, speed: SpeedSettings, reason: str) -> None:
         """Moves the algorithm and the data to the device, and applies the speed settings to them."""
         self.frozen_digest = frozen.digest_of(self.algorithm)
         optimize.apply(self.algorithm, speed, self.data.device)
         self.data.place(speed.data_placement)
         self.record_speed(speed, reason)
 
-    def record_speed(self, speed: SpeedPath, reason: str) -> None:
+    def record_speed(self, speed: SpeedSettings, reason: str) -> None:
         """Makes these the run's speed settings, without applying them."""
-        self.path = speed
+        self.speed = speed
         self._replace_info(precision=speed.precision, speed=speed.as_hparams() | {"reason": reason})
 
     def derive_from(self, lineage: Lineage, precision: str) -> None:
@@ -138,7 +138,7 @@ class LoadedDataset:
         self.dataset, self.splits = load_dataset(config.args, config.hparams)
 
     @cached_property
-    def fingerprints(self) -> Data:
+    def fingerprints(self) -> DataFingerprints:
         return fingerprints.data_of(self._args, self.dataset)
 
 
@@ -158,7 +158,7 @@ def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainData
         for env in range(len(dataset))
     ]
     if isinstance(dataset, ImageDataset):
-        return groups.kept_whole(dataset.index, splits, args.test_envs)
+        return groups.keep_groups_whole(dataset.index, splits, args.test_envs)
     return splits
 
 

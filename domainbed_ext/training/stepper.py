@@ -11,14 +11,14 @@ from domainbed_ext.datasets.loader.batches import Batch, RunData
 from domainbed_ext.errors import is_out_of_memory
 from domainbed_ext.networks.styles import draws
 from domainbed_ext.training.speed import optimize
-from domainbed_ext.training.speed.configs import PathFailed, SpeedPath, steps_in_batches
 from domainbed_ext.training.speed.cuda_graphs import GraphedStep, Step
+from domainbed_ext.training.speed.settings import SpeedSettingFailed, SpeedSettings, steps_in_batches
 
 
 class Stepper:
     """Steps an algorithm under given speed settings, through `step` if it has one and otherwise through `update`."""
 
-    def __init__(self, algorithm: Algorithm, data: RunData, num_sources: int, speed: SpeedPath) -> None:
+    def __init__(self, algorithm: Algorithm, data: RunData, num_sources: int, speed: SpeedSettings) -> None:
         self._algorithm: Any = algorithm
         self._batched = steps_in_batches(algorithm)
         self._speed = speed
@@ -55,10 +55,10 @@ class Stepper:
                 return self._step(stage, batch)
         except Exception as error:
             # A missing compiler, a missing Triton and an unsupported GPU raise many unrelated types.
-            if not self._speed.compile or isinstance(error, PathFailed) or is_out_of_memory(error):
+            if not self._speed.compile or isinstance(error, SpeedSettingFailed) or is_out_of_memory(error):
                 raise
             # If the fault is the algorithm's own, it is raised again when the run goes on without the compiler.
-            raise PathFailed("compile", error) from error
+            raise SpeedSettingFailed("compile", error) from error
 
     def take_means(self) -> dict[str, float]:
         """Returns the values' means since the last call. This is where the host waits for the device."""

@@ -18,7 +18,7 @@ from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.records import OUT, Record, is_checkpoint, score_key
 from domainbed_ext.training import batch_norm, evaluator
 from domainbed_ext.training.checkpoint import random_state
-from domainbed_ext.training.checkpoint.object_state import Attributes
+from domainbed_ext.training.checkpoint.object_state import ObjectState
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.stepper import Stepper
@@ -100,7 +100,7 @@ class Trainer:
     """
 
     def __init__(self, context: RunContext, folder: Path, hooks: Sequence[Hook]) -> None:
-        self.parts = context
+        self.context = context
         self.folder = folder
         self.hooks = list(hooks)
         self.algorithm = context.algorithm
@@ -110,12 +110,12 @@ class Trainer:
         # The best of the first `_compared` records, so that a checkpoint need not look at them all again.
         self._best: list[Record] = []
         self._compared = 0
-        self._attributes = Attributes(self.algorithm)
-        self._hook_attributes = {type(hook).__name__: Attributes(hook) for hook in hooks}
+        self._attributes = ObjectState(self.algorithm)
+        self._hook_attributes = {type(hook).__name__: ObjectState(hook) for hook in hooks}
 
     @property
     def header(self) -> RunHeader:
-        return self.parts.header
+        return self.context.header
 
     def train(self) -> None:
         """Trains from the first step, or from the state that was loaded."""
@@ -125,9 +125,9 @@ class Trainer:
             self._call("on_exit")
 
     def _train(self) -> None:
-        context, args, hparams, steps = self.parts, self.header.args, self.header.hparams, self.header.steps
+        context, args, hparams, steps = self.context, self.header.args, self.header.hparams, self.header.steps
         remaining = range(self.step + 1, steps)
-        stepper = Stepper(self.algorithm, context.data, context.domains_per_step, context.path)
+        stepper = Stepper(self.algorithm, context.data, context.domains_per_step, context.speed)
         batches = context.data.training_batches(context.sources, args.seed, remaining)
         self.algorithm.train()
         self._call("on_start")
@@ -158,7 +158,7 @@ class Trainer:
         _check_finite(means, self.step)
         scoring_started = time.perf_counter()
         scores = self._score()
-        smallest_domain = min(len(split.inner) for split in self.parts.data.splits)
+        smallest_domain = min(len(split.inner) for split in self.context.data.splits)
         record = {
             **means,
             **scores,
@@ -171,7 +171,7 @@ class Trainer:
         }
         if self.device.type == "cuda":
             record["mem_gb"] = torch.cuda.max_memory_allocated(self.device) / 2**30
-            record["train_mem_gb"] = self.parts.data.peak_memory_without_data() / 2**30
+            record["train_mem_gb"] = self.context.data.peak_memory_without_data() / 2**30
             record["includes_startup"] = clock.includes_startup
         record["elapsed"] = clock.elapsed
         self._call("on_record", record)
@@ -181,7 +181,7 @@ class Trainer:
 
     def _score(self) -> Record:
         """Returns the scores of all splits. Raises if the sources' scores cannot select a model."""
-        context, metric = self.parts, self.header.args.metric
+        context, metric = self.context, self.header.args.metric
         scores = evaluator.score(context, evaluator.passes(context), self.step)
         # Only the sources are checked, because the target must not decide even whether the run goes on.
         for env in context.sources:
@@ -205,7 +205,7 @@ class Trainer:
             "header": self.header.as_fields(),
             "records": self.records,
             "algorithm": {"model": frozen.changing_state(self.algorithm), **self._attributes.capture()},
-            "frozen": self.parts.frozen_digest,
+            "frozen": self.context.frozen_digest,
             "hooks": {name: attributes.capture() for name, attributes in self._hook_attributes.items()},
             "random": random_state.capture_random_state(self.device),
             "loss_scale": scaler.state_dict() if scaler else None,
@@ -224,7 +224,7 @@ class Trainer:
         scaler = optimize.loss_scaler(self.algorithm)
         if scaler and state["loss_scale"]:
             scaler.load_state_dict(state["loss_scale"])
-        self.parts.continue_from(RunHeader.from_fields(state["header"], "The resume state"))
+        self.context.continue_from(RunHeader.from_fields(state["header"], "The resume state"))
 
     def _call(self, event: str, *arguments: Any) -> None:
         for hook in self.hooks:

@@ -21,8 +21,8 @@ from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import float_tensors
-from domainbed_ext.runs import model_file
 from domainbed_ext.runs.header import RunHeader, StartingModel
+from domainbed_ext.runs.storage import model_file
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import log

@@ -42,7 +42,7 @@ def digests_dir() -> Path:
     return cache_dir() / "digests_v3"
 
 
-def verdicts_dir() -> Path:
+def autotuning_dir() -> Path:
     """Returns the folder of autotuning's results."""
     return cache_dir() / "trials_v1"
 

@@ -244,7 +244,7 @@ def test_each_addon_is_the_same_under_graph_replay_and_never_waits(name, hparams
     for settings in (SpeedSettings(), SpeedSettings(cuda_graphs=True)):
         run = open_run(data, name, "cuda", batch_size=2, **hparams)
         run.algorithm.set_length(length)
-        run.take(settings, "")
+        run.apply_speed(settings, "")
         stepper = Stepper(run.algorithm, run.data, 2, settings)
         for step, batch in enumerate(run.data.training_batches(run.sources, 0, range(6))):
             gpu.waits_raise = step > 0

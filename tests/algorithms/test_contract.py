@@ -242,7 +242,7 @@ def test_the_constructor_knows_the_class_names(data, tmp_path):
 def test_a_declaration_holds_for_the_code_that_makes_it_wherever_that_lives(module):
     def declared(**members):
         algorithm = type("Mine", (algorithms.ERM,), {"__module__": module} | members)((3, 32, 32), 2, 2, {})
-        return algorithm.takes_cached_prefix(), algorithm.scales_loss(), algorithm.predict_is_pure()
+        return algorithm.takes_cached_features(), algorithm.scales_loss(), algorithm.predict_is_pure()
 
     assert declared() == (True, True, True)
     assert declared(step=lambda *_: {}) == (False, False, True)

@@ -14,7 +14,7 @@ from benchmarks.run_domainbed import stand_in_for_wilds
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.training.speed.settings import without_autotuning
 from tests.support import layouts
@@ -240,7 +240,7 @@ def test_domainbeds_train_runs_our_methods_and_datasets(tmp_path):
         hparams = TINY if dataset == "miniDomainNet" else {"batch_size": 4}
         calls.append(["train", *words(flags | {"steps": 3, "hparams_seed": number % 2, "hparams": hparams})])
     output = their_scripts(*calls, ["collect_results", "--input_dir", str(tmp_path / "runs")])
-    assert "Dataset: miniDomainNet" in output and collect(tmp_path / "runs").finished_runs == 4
+    assert "Dataset: miniDomainNet" in output and build_report(tmp_path / "runs").finished_runs == 4
     assert (
         "cov_gap" in records(tmp_path / "runs" / "0")[0]
         and records(tmp_path / "runs" / "0")[0]["hparams"]["lr"] == 0.05
@@ -272,5 +272,5 @@ def test_launching_into_domainbeds_sweep_trains_only_what_is_new(tmp_path, said)
     their_scripts(*(["train", *words(their_sweep.Job(args, str(tmp_path)).train_args)] for args in planned))
     flags = {"datasets": "Debug28", "algorithms": ["ERM", "CORAL", "CMCL"], "steps": 1, "hparams": {"batch_size": 2}}
     assert launch("data", tmp_path, **flags) == 0 and "9 jobs: 6 done, 3 not started." in said()
-    table = collect(tmp_path).tables[0]
+    table = build_report(tmp_path).tables[0]
     assert [row.label for row in table.rows] == ["ERM", "CORAL", "CMCL"] and all(all(row.cells) for row in table.rows)

@@ -2,7 +2,6 @@
 
 import doctest
 import importlib.util
-import inspect
 import io
 import json
 import pydoc
@@ -18,7 +17,6 @@ import pytest
 
 import domainbed_ext
 from domainbed_ext import algorithms
-from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.scripts import cli
 from tests.support.helpers import ROOT, main_tables, make_folder, records, run_folders, train
 from tests.support.shapes_plugin import Plain
@@ -91,7 +89,8 @@ def test_the_plugin_page_and_the_readmes_method_run_as_written(tmp_path, monkeyp
         assert last["lowest_loss"] <= first["loss"] and last["env0_in_top2_accuracy"] >= last["env0_in_acc"]
 
 
-DOCUMENTED = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.M)
+API_PAGE = runpy.run_path(str(ROOT / "docs/fill_api.py"))
+DOCUMENTED = API_PAGE["NAMES"]
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +115,40 @@ def test_the_reference_has_the_registrys_hyperparameters_and_the_whole_api():
     assert all(f"domainbed_ext.{name}" in DOCUMENTED for name in domainbed_ext.__all__ if not name.startswith("_"))
 
 
-def test_the_api_names_each_of_the_commands_flags_as_a_keyword():
-    assert TrainArgs.__dataclass_fields__.keys() <= inspect.signature(domainbed_ext.train).parameters.keys()
+def test_the_api_page_has_the_docstrings():
+    text = (ROOT / "docs/api.md").read_text()
+    assert API_PAGE["filled"](text) == text, "Run python docs/fill_api.py."
+
+
+def test_the_api_pages_first_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    exec(example.replace("steps=100", "steps=1"), {})
+    assert Path("model.pt2").exists()
+
+
+# The import paths that the manual of release 0.3.0 shows, beside those of the API's page.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "algorithms.cmcl.CMCL.step",
+        "algorithms.cmcl_losses",
+        "algorithms.evidence.combine_dempster",
+        "algorithms.evidence.decorrelation_loss",
+        "algorithms.evidence.evidential_loss",
+        "algorithms.evidence.uncertainty_mass",
+        "algorithms.moments.moment_gaps",
+        "algorithms.vaue.BeliefEnsemble.loss",
+        "command_launchers.REGISTRY",
+        "errors.UserError",
+        "hparam.log_uniform",
+        "networks.averaging.WeightAverage",
+        "networks.styles.alignment",
+    ],
+)
+def test_a_name_that_an_earlier_manual_shows_still_imports(name):
+    assert pydoc.locate(f"domainbed_ext.{name}") is not None
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -127,5 +158,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
             target = page.parent / file if file else page
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
             anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-            broken += [(page.name, file, anchor)] * (not target.exists() or anchor not in {"", *anchors})
+            if not target.exists() or anchor not in {"", *anchors}:
+                broken.append((page.name, file, anchor))
     assert broken == []

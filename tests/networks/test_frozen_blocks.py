@@ -171,7 +171,7 @@ def served(parts, env=1):
 def assert_serves_the_frozen_blocks_output(data, **hparams):
     parts, plain = (open_run(data, "ERM", **hparams, cache_prefix=cached) for cached in (True, False))
     featurizer = plain.algorithm.featurizer.eval()
-    torch.testing.assert_close(served(parts), featurizer.cut.prefix(featurizer.network, served(plain)))
+    torch.testing.assert_close(served(parts), featurizer.cut.frozen_output(featurizer.network, served(plain)))
 
 
 def test_nothing_that_changed_is_served_from_the_cache(data, last_block, computed, tmp_path):
@@ -202,7 +202,7 @@ def test_a_view_has_the_features_of_an_augmented_image_and_keeps_its_label(data,
     wanted, every = parts.data.needed_views([1])[3 + 1], np.arange(15)
     images = torch.from_numpy(wanted.pixels.read(every))
     x = torch.cat([pixels.prepare(images, torch.from_numpy(wanted.draws(view, every))) for view in (1, 2)])
-    views = parts.algorithm.featurizer.cut.prefix(parts.algorithm.featurizer.network, x).flatten(1)
+    views = parts.algorithm.featurizer.cut.frozen_output(parts.algorithm.featurizer.network, x).flatten(1)
     batches = list(parts.data.training_batches([1], 0, range(60)))
     drawn = torch.cat([parts.data.prepare(batch.inputs, batch.draws) for batch in batches]).flatten(1)
     distance, place = (drawn[:, None] - views).abs().amax(2).min(1)
@@ -260,7 +260,7 @@ def test_sweep_check_tells_the_cost_of_the_features_without_computing_them(
     monkeypatch.setattr(feature_cache, "_batch_size", lambda *_: 4)
     flags = sweep_flags(data, tmp_path / "sweep", hparams=TINY | last_block | {"cached_views": 1})
     assert command("sweep", "check", **flags) == 0 and "images to compute once" in said()
-    (missing,) = domainbed_ext.sweep(command="check", **flags).cost.prefixes.values()
+    (missing,) = domainbed_ext.sweep(command="check", **flags).cost.missing_features.values()
     ((_, before),) = cache().features
     assert len(missing.keys) > 80 and command("sweep", "launch", **flags) == 0
     assert cache().features[0][1] - before == len(missing.keys) * (missing.bytes_each + 16)

@@ -2,14 +2,14 @@
 
 import shutil
 
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from tests.support.helpers import ROOT, TINY, command, main_tables
 
 QUICK = {"command_launcher": "in_process", "skip_confirmation": True, "skip_model_save": True}
 
 
 def first_table(sweep):
-    return collect(sweep).tables[0]
+    return build_report(sweep).tables[0]
 
 
 def means(row):

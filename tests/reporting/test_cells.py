@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs import selection
-from domainbed_ext.runs.folder import read_records
+from domainbed_ext.runs.storage.run_folder import read_records
 from tests.reporting.helpers import first_table, means
 from tests.support.helpers import (
     ROOT,
@@ -37,7 +37,7 @@ def test_each_rule_chooses_as_domainbeds_does(tmp_path):
         write_run(tmp_path, [0, other], [([0] * 4, [score] * 4) for score in (0.9, 0.2, 0.2)])
     chosen = {
         table.rule: table.rows[0].cells[0].mean
-        for table in collect(tmp_path).tables
+        for table in build_report(tmp_path).tables
         if table.title.startswith("Dataset")
     }
     assert [chosen[rule.name] for rule in selection.RULES] == pytest.approx([20, 10, 50])
@@ -61,7 +61,7 @@ def test_runs_that_cannot_count_are_named_and_no_partial_average_is_shown(tmp_pa
     twice, short = (write_run(tmp_path, [env], flat(0.9, 2), trial_seed=1) for env in (0, 1))
     (twice / "results.jsonl").write_text((twice / "results.jsonl").read_text() * 2)
     (short / "results.jsonl").write_text((short / "results.jsonl").read_text().splitlines()[0])
-    report = collect(tmp_path)
+    report = build_report(tmp_path)
     assert {run.folder: run.problem for run in report.left_out} == {
         cut.name: "unreadable",
         unfinished.name: "unfinished",

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import domainbed_ext
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.render import figures, latex
 from domainbed_ext.reporting.render.text import as_markdown, as_text
-from domainbed_ext.runs.folder import read_records
+from domainbed_ext.runs.storage.run_folder import read_records
 from tests.reporting.helpers import launch_two_rows, notes
 from tests.support.helpers import (
     ROOT,
@@ -76,7 +76,7 @@ def test_runs_that_may_have_failed_to_train_are_a_list(tmp_path):
     write_row(tmp_path, 0.5, algorithm="VAUE")
     for env in (0, 1):
         write_run(tmp_path, [env], [([0.1] * 4, [0.1] * 4)])
-    report = collect(tmp_path)
+    report = build_report(tmp_path)
     assert as_text(report).count("\n  - ERM (target") == as_markdown(report).count("\n  - ERM (target") == 4
     (tmp_path / "results.tex").write_text(latex.as_document(report))
     assert latex.as_document(report).count(r"\item ERM (target") == 4 and compile_latex(tmp_path / "results.tex")
@@ -93,10 +93,10 @@ def test_the_sensitivity_figure_shows_the_cells_and_its_legend_only_what_is_draw
 
 
 def test_a_figures_title_has_two_lines_and_no_spelled_out_line_break():
-    run = collect(ROOT / "results/pacs_cpu").tables[0].rows[1].folders(0)[0]
+    run = build_report(ROOT / "results/pacs_cpu").tables[0].rows[1].folders(0)[0]
     (panel,) = domainbed_ext.plot("curves", runs=run).axes
     assert panel.get_title() == "CMCL on PACS\ntarget art_painting"
-    curves = figures.table_curves(collect(run).tables[0])
+    curves = figures.table_curves(build_report(run).tables[0])
     assert curves.axes[0].get_ylabel() == "Source validation\naccuracy (%)"
     assert figures.literal("a\nb", "$c$") == "a\\nb\n\\$c\\$"
 

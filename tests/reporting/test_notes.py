@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.tables.note import NoteKind
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import selection
@@ -18,7 +18,7 @@ from tests.support.written_runs import flat, write_row, write_run
 @pytest.mark.parametrize("plans", sorted(ROOT.glob("results/*/plans")), ids=lambda path: path.parent.name)
 def test_a_table_has_at_most_four_lines_of_protocol(plans):
     presentation = Presentation(columns=["time", "steps"])
-    for table in collect(plans.parent, presentation=presentation).tables:
+    for table in build_report(plans.parent, presentation=presentation).tables:
         assert 1 <= len(notes_of_kind(table, NoteKind.PROTOCOL)) <= 4
 
 
@@ -43,7 +43,7 @@ def test_a_label_that_reads_like_a_warning_makes_none(tmp_path):
     write_row(tmp_path, 0.5, info={}, dataset="Mine")
     write_row(tmp_path, 0.6, algorithm="CORAL", info={"min_sources": 3}, dataset="Mine")
     write_run(tmp_path, [0, 1], flat(0.5), info={}, dataset="Mine")
-    tables = collect(tmp_path, presentation=Presentation(rename={"CORAL": "Warning: slow"})).tables
+    tables = build_report(tmp_path, presentation=Presentation(rename={"CORAL": "Warning: slow"})).tables
     table, averages = (table for table in tables if table.rule == selection.LEAVE_ONE_OUT.name)
     assert any(note.text.startswith("Warning: slow") for note in table.notes)
     assert not notes_of_kind(averages, NoteKind.WARNING) + notes_of_kind(table, NoteKind.WARNING)
@@ -139,7 +139,7 @@ def test_a_run_that_learnt_nothing_counts_and_is_named_on_its_sources_alone(tmp_
     write_row(tmp_path, 0.5, algorithm="VAUE")
     write_run(tmp_path, [1], [([sources, target, sources, sources], [target] * 4)])
     write_run(tmp_path, [0], [([0.1] * 4, [0.1] * 4)], algorithm="VAUE", hparams_seed=1)  # a sample that lost
-    table, averages = collect(tmp_path).tables[:2]
+    table, averages = build_report(tmp_path).tables[:2]
     assert means(table.rows[0])[1] == 100 * target
     warnings = [str(note) for note in notes_of_kind(table, NoteKind.WARNING)]
     assert len(warnings) == warns == len(notes_of_kind(averages, NoteKind.WARNING))
@@ -159,9 +159,9 @@ def test_labels_that_read_as_lists_can_be_told_apart_in_the_notes(tmp_path):
     for algorithm in ("CORAL", "VAUE"):
         write_row(tmp_path, 0.6, algorithm=algorithm, info={"precision": "fp32"})
     assert "fp32 for CORAL, VAUE." in notes(tmp_path)
-    renamed = collect(tmp_path, presentation=Presentation(rename={"VAUE": "VAUE, ours"})).tables[0]
+    renamed = build_report(tmp_path, presentation=Presentation(rename={"VAUE": "VAUE, ours"})).tables[0]
     assert 'fp32 for "CORAL", "VAUE, ours".' in renamed.notes_text
-    renamed = collect(tmp_path, presentation=Presentation(rename={"ERM": "A and B", "CORAL": "C and D"})).tables[0]
+    renamed = build_report(tmp_path, presentation=Presentation(rename={"ERM": "A and B", "CORAL": "C and D"})).tables[0]
     assert 'bf16 for A and B; fp32 for "C and D", "VAUE".' in renamed.notes_text
 
 

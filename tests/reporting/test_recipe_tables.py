@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from domainbed_ext import algorithms
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.render.text import as_text
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.sweeping.jobs import in_launch_order
@@ -23,15 +23,15 @@ def test_one_target_of_a_recipe_has_no_average_and_later_launches_complete_its_t
     root, sweep = layouts.build(tmp_path / "data", "PACS", "dassl"), tmp_path / "sweep"
     flags = QUICK | {"recipe": "cmcl_table2", "data_dir": root, "steps": 1, "n_trials": 1, "hparams": TINY}
     assert command("sweep", "launch", output_dir=sweep, test_envs="photo", algorithms="CMCL", **flags) == 0
-    (table,) = collect(sweep).tables
+    (table,) = build_report(sweep).tables
     assert [bool(cell) for cell in table.rows[0].cells] == [False, False, True, False, False]
     assert table.rows[0].against_paper is None and "there is no average" in notes(sweep) and not table.commands
     assert command("sweep", "launch", output_dir=sweep, test_envs="sketch", algorithms="CORAL", **flags) == 0
-    (table,) = collect(sweep).tables
+    (table,) = build_report(sweep).tables
     (line,) = table.commands
     assert "--test_envs" not in line and [row.label for row in table.rows[:2]] == ["CORAL", "CMCL"]
     assert command("sweep", "launch", output_dir=sweep, algorithms=["CORAL", "CMCL"], **flags) == 0
-    (table,) = collect(sweep).tables
+    (table,) = build_report(sweep).tables
     assert all(all(row.cells) for row in table.rows[:2]) and table.rows[1].against_paper is not None
 
 
@@ -57,7 +57,7 @@ def test_in_any_mixture_of_launches_each_table_is_that_of_its_launch_alone(seed,
     chance.shuffle(launches)
 
     def texts(sweep):
-        report = collect(sweep)
+        report = build_report(sweep)
         blocks = (as_text(replace(report, tables=[table])).partition("--------")[2] for table in report.tables)
         return {block.replace(str(sweep), "") for block in blocks}
 
@@ -105,6 +105,6 @@ def test_a_replayed_halving_is_compared_with_the_paper_by_its_own_average(tmp_pa
         for row in plan["tables"][0]["rows"]:
             row["quoted_as"] = "VAUE"
         path.write_text(json.dumps(plan))
-    rows = {row.name: row for row in collect(sweep, presentation=Presentation(replay_halving=True)).tables[0].rows}
+    rows = {row.name: row for row in build_report(sweep, presentation=Presentation(replay_halving=True)).tables[0].rows}
     halved, quoted = rows["VAUE, halved"], rows["VAUE (quoted)"]
     assert halved.against_paper == halved.cells[-1].mean - quoted.cells[-1].mean != rows["VAUE"].against_paper

@@ -8,7 +8,7 @@ import pytest
 import domainbed_ext
 from domainbed_ext import algorithms
 from domainbed_ext.hparam import Hparam, log_uniform, one_of
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from tests.reporting.helpers import first_table, means, notes
 from tests.support.helpers import TINY, command, launch, main_tables
 from tests.support.written_runs import flat, write_row, write_run
@@ -27,7 +27,7 @@ def test_differing_settings_are_separate_labelled_rows_and_protocols_never_share
         "ERM (1 step, resnet18.tv_in1k)": 30,
         "ERM (holdout_fraction=0.5, 1 step, resnet50.tv_in1k)": 40,
     }
-    official = [table for table in collect(tmp_path).tables if table.protocol == "official" and table.rows]
+    official = [table for table in build_report(tmp_path).tables if table.protocol == "official" and table.rows]
     assert [means(table.rows[0])[-1] for table in official] == [50, 50]
     assert command("collect_results", input_dir=tmp_path) == 0
     output = said()
@@ -98,7 +98,7 @@ def test_another_search_range_is_another_row(with_plans, data, tmp_path, own_reg
     rows = {row.label: sorted(run.header.hparams["gain"] for run in row.runs) for row in main_tables(tmp_path)[0].rows}
     latest = rows.pop("Ranged (the latest search) [3 samples]")
     ((label, earlier),) = rows.items()
-    assert label.startswith("Ranged (search ") and not collect(tmp_path).left_out
+    assert label.startswith("Ranged (search ") and not build_report(tmp_path).left_out
     assert (latest[0], min(latest[1:]) >= 5, earlier[-1], len(earlier)) == (1, True, 1, 4)
 
 

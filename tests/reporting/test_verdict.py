@@ -7,7 +7,7 @@ import pytest
 
 from domainbed_ext import algorithms
 from domainbed_ext.runs import selection
-from domainbed_ext.runs.folder import read_records
+from domainbed_ext.runs.storage.run_folder import read_records
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.training.config import RunConfig

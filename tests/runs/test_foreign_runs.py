@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs import foreign, run
 from tests.support.helpers import command, main_tables, records
 from tests.support.written_runs import flat, write_run
@@ -36,7 +36,7 @@ def test_a_forks_own_value_for_an_argument_of_ours_counts_as_a_row_of_its_own(ar
     ((name, value),) = args.items()
     means = {row.label: row.cells[-1].mean for row in main_tables(tmp_path)[0].rows}
     assert means == pytest.approx({"ERM": 50, f"ERM ({name}={value})": 70})
-    assert not collect(tmp_path).left_out
+    assert not build_report(tmp_path).left_out
 
 
 def test_a_forks_hyperparameter_does_not_take_the_meaning_of_ours(tmp_path):
@@ -67,7 +67,7 @@ def test_domainbeds_runs_from_before_2021_count(steps, tmp_path):
     for env in range(4):
         folder = write_run(tmp_path, [env], flat(0.5, 10))
         rewrite(folder, lambda r: r.update(step=100 * r["step"], args=r["args"] | {"steps": steps}))
-    assert not collect(tmp_path).left_out and main_tables(tmp_path)[0].rows[0].cells[-1].mean == 50
+    assert not build_report(tmp_path).left_out and main_tables(tmp_path)[0].rows[0].cells[-1].mean == 50
 
 
 def test_deleting_is_never_advised_for_runs_that_we_did_not_write(tmp_path, said):

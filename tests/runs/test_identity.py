@@ -14,7 +14,7 @@ from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.hparam import Hparam
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from tests.support import layouts
 from tests.support.helpers import (
     METHODS,
@@ -69,7 +69,7 @@ def test_two_folders_of_one_name_get_two_tables_that_say_which_data_each_saw(tmp
     new, old = main_tables(tmp_path / "sweep")
     assert "54 images" in new.notes_text and "45 images" in old.notes_text and new.title != old.title
     assert all(str(tmp_path / place) in new.notes_text for place in ("old", "new"))
-    report = collect(tmp_path / "sweep")
+    report = build_report(tmp_path / "sweep")
     assert not report.left_out and not any(table.title.startswith("Averages") for table in report.tables)
 
 
@@ -168,7 +168,7 @@ def test_an_edited_recipes_tables_say_how_they_differ_and_which_is_current(data,
         (tmp_path / "mine.toml").write_text(f'{text}[[rows]]\nalgorithm = "ERM"\n{more}')
         flags = {"skip_confirmation": True, "command_launcher": "in_process", "test_envs": 0, "data_dir": data}
         assert command("sweep", "launch", recipe=tmp_path / "mine.toml", output_dir=tmp_path / "sweep", **flags) == 0
-        return collect(tmp_path / "sweep").tables
+        return build_report(tmp_path / "sweep").tables
 
     launched(0.01)
     assert [len(table.rows) for table in launched(0.01, '[[rows]]\nalgorithm = "CORAL"')] == [2]

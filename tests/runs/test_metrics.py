@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics as reference
 
 import domainbed_ext
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs import metrics
 from tests.support.helpers import ROOT, command, launch, main_tables, records, run_folders
 
@@ -52,5 +52,5 @@ def test_runs_that_lack_the_metric_are_named():
     assert domainbed_ext.collect(sweep, metric="macro_f1").macro_f1.isna().all()
     flags = {"dataset": "ImageFolder", "algorithm": "ERM", "test_env": 0, "metric": "macro_f1"}
     assert command("list_top_hparams", input_dir=sweep, **flags) == 2
-    left_out = collect(sweep, metric="macro_f1").left_out
+    left_out = build_report(sweep, metric="macro_f1").left_out
     assert len(left_out) == 15 and all("macro_f1" in run.detail for run in left_out)

@@ -3,9 +3,9 @@
 import pytest
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import Data
+from domainbed_ext.runs.identity import DataFingerprints
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training.checkpoint import torch_files
 from tests.support.helpers import ROOT, records, train
 
@@ -25,7 +25,7 @@ def test_format_1_gains_what_a_later_release_recorded_of_the_same_run():
     assert old.info.inner_counts == new.info.inner_counts == [12, 12, 12]
     assert old.info.checkpoint_freq == new.info.checkpoint_freq
     assert old.info.speed["precision"] == new.info.speed["precision"]
-    assert old.identity.data == Data(content=None, sizes=new.info.size_fingerprint)
+    assert old.identity.data == DataFingerprints(content=None, sizes=new.info.size_fingerprint)
     assert old.identity.differences(new.identity) == []
 
 

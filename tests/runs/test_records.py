@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import run
 from domainbed_ext.runs.records import seconds_per_step
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.runs.storage.states import State
 from domainbed_ext.training import saved_files
 from tests.support.helpers import interrupted_after, train, untimed
 from tests.support.written_runs import flat, write_run

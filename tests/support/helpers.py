@@ -24,7 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.command_launchers import Launcher, register_launcher
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.checkpoint import random_state
@@ -225,7 +225,7 @@ def run_folders(sweep_dir):
 
 def main_tables(sweep_dir, **options):
     """Those of single datasets, under training-domain validation."""
-    tables = collect(Path(sweep_dir), **options).tables
+    tables = build_report(Path(sweep_dir), **options).tables
     return [table for table in tables if table.rule.startswith("training") and not table.title.startswith("Averages")]
 
 

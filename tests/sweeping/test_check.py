@@ -37,7 +37,7 @@ def test_the_time_counts_every_step_and_every_image_scored(parallel_jobs, jobs_i
 
 def test_scoring_is_timed_once_cudnn_has_chosen_its_kernels(gpu, data, monkeypatch):
     run, clock, shapes = open_run(data, "ERM", "cuda"), SimpleNamespace(now=0.0), set()
-    run.take(SpeedSettings(), "")
+    run.apply_speed(SpeedSettings(), "")
 
     def tick(module, inputs):
         images = len(inputs[0])

@@ -14,7 +14,7 @@ import domainbed_ext
 from domainbed_ext import algorithms
 from domainbed_ext.command_launchers import Launcher, register_launcher
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs import halving
 from domainbed_ext.sweeping import timing
 from tests.support.helpers import (
@@ -76,7 +76,7 @@ def test_the_survivors_are_the_best_on_the_sources_and_bit_for_bit_the_runs_they
 
 def test_status_and_tables_say_so_and_a_replay_gives_the_same_cell(sweeps, said):
     assert status(sweeps / "halved") == 0 and "2 done, 14 stopped early." in said()
-    report = collect(sweeps / "halved")
+    report = build_report(sweeps / "halved")
     (table,), oracle = main_tables(sweeps / "halved"), next(t for t in report.tables if "oracle" in t.rule)
     assert "14 of 16 runs" in table.notes_text and not report.left_out
     assert "samples per trial: 16" in table.notes_text and "selects otherwise than halving" in oracle.notes_text

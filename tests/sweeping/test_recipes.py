@@ -3,7 +3,7 @@
 import pytest
 
 from domainbed_ext import algorithms
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.sweeping.planning import recipes
 from domainbed_ext.training.config import RunConfig
 from tests.support import layouts
@@ -126,7 +126,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
-    tables = collect(sweep).tables
+    tables = build_report(sweep).tables
     # These have tests of their own.
     launched = set(recipes.builtin_names()) - {"compare", "digits4", "pacs_dinov2", "pacs_soups"}
     assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)
@@ -142,7 +142,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
         if any(row.quoted for row in table.rows):
             assert all(row.against_paper is not None for row in table.rows[3:] if row.runs and row.label[:3] != "ERM")
 
-    (table,) = collect(sweep, "cmcl_table2").tables
+    (table,) = build_report(sweep, "cmcl_table2").tables
     ours, quoted = (row for row in table.rows if row.label == "CMCL")
     assert [cell.mean for cell in quoted.cells] == [84.55, 80.08, 94.95, 82.86, 85.61]
     assert ours.against_paper == pytest.approx(ours.cells[-1].mean - 85.61)

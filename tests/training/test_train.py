@@ -9,7 +9,7 @@ from filelock import FileLock
 
 import domainbed_ext
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting.collect import collect
+from domainbed_ext.reporting.collect import build_report
 from tests.support.helpers import (
     METHODS,
     assert_same_weights,
@@ -149,14 +149,14 @@ def test_domains_smaller_than_a_batch_or_than_a_validation_split_train(tmp_path,
     root = make_folder(make_folder(tmp_path / "data"), domains=["tiny"], per_class=1)
     assert train(root, tmp_path / "run", hparams={"batch_size": 32}) == 0
     assert "left out of model selection: tiny" in said()
-    assert collect(tmp_path / "run").tables[0].rows[0].cells[0].trials == 1
+    assert build_report(tmp_path / "run").tables[0].rows[0].cells[0].trials == 1
 
 
 def test_one_source_gives_a_figure_per_target_and_none_held_out_trains_on_all(data, tmp_path, said):
     assert train(data, tmp_path / "one", test_envs=[1, 2]) == 0
     output = said()
     assert "Target domain photo" in output and "Target domain sketch" in output
-    (table,) = collect(tmp_path / "one").tables
+    (table,) = build_report(tmp_path / "one").tables
     assert table.rows[0].label == "ERM, trained on art"
     assert [bool(cell) for cell in table.rows[0].cells] == [False, True, True, True]
     assert train(data, tmp_path / "all", test_envs=[], algorithm="VAUE") == 0

@@ -68,7 +68,7 @@ def _swad_space(context: Context) -> Space:
 _SWITCHES = space(Context())
 
 
-def has(algorithm_space: Space, name: str) -> bool:
+def is_addon_switch(algorithm_space: Space, name: str) -> bool:
     """Says whether a name in an algorithm's space switches an add-on, and has not been given another meaning."""
     if name not in algorithm_space:
         return False
@@ -81,14 +81,16 @@ def with_addons(algorithm_space: Space, context: Context) -> Space:
     definitions = space(context) | EMA_SPACE
     added: Space = {}
     for names in _FOR_EVERY_ALGORITHM:
-        if has(algorithm_space, names[0]) or algorithm_space.keys().isdisjoint(names):
+        if is_addon_switch(algorithm_space, names[0]) or algorithm_space.keys().isdisjoint(names):
             added |= {name: definitions[name] for name in names if name not in algorithm_space}
     return algorithm_space | added
 
 
 def addon_hparams(hparams: Hparams, algorithm_space: Space) -> Hparams:
     """Returns the hyperparameters as the add-ons read them: an add-on whose name has another meaning is off."""
-    switched_off = {name: switch.default for name, switch in _SWITCHES.items() if not has(algorithm_space, name)}
+    switched_off = {
+        name: switch.default for name, switch in _SWITCHES.items() if not is_addon_switch(algorithm_space, name)
+    }
     return hparam.defaults(_SWITCHES | EMA_SPACE) | hparams | switched_off
 
 

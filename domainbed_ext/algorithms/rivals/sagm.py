@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from domainbed_ext import networks
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.hparam import Context, Hparam, Space, one_of, with_defaults
-from domainbed_ext.networks.frozen import statistics_kept
+from domainbed_ext.networks.frozen import preserving_statistics
 
 # The authors' learning rate, weight decay and alpha for a pretrained ResNet on each dataset.
 _AUTHORS_SETTINGS = {
@@ -38,7 +38,7 @@ class SAGM(ERM):
             scale = self.hparams["sagm_rho"] / (norm + 1e-12) - self.hparams["sagm_alpha"]
             unperturbed = [weight.clone() for weight in weights]
             torch._foreach_add_(weights, torch._foreach_mul(gradients, scale))
-        with statistics_kept(self.network):
+        with preserving_statistics(self.network):
             perturbed_loss, perturbed_gradients = self._loss_and_gradients(x, y, weights)
         with torch.no_grad():
             torch._foreach_copy_(weights, unperturbed)

@@ -13,7 +13,7 @@ from domainbed_ext.errors import counted, examples
 from domainbed_ext.utils.text import visible
 
 
-def of_targets(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> tuple[list[int], list[list[str]]]:
+def target_overlap(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> tuple[list[int], list[list[str]]]:
     """Returns for each domain the number of its test images that a source has too, and its classes that none has.
 
     Both are empty for a domain that is no target.
@@ -58,7 +58,7 @@ def under_two_labels(index: Index) -> list[str]:
 
 
 def describe(name: str, tested: int, copied: int, unseen: Sequence[str]) -> list[str]:
-    """Returns the warnings for one target, given what `of_targets` has found."""
+    """Returns the warnings for one target, given what `target_overlap` has found."""
     warnings = []
     if copied:
         warnings.append(

@@ -35,7 +35,7 @@ def file_digests(domain: Domain) -> np.ndarray:
     return digests
 
 
-def of_files(paths: Sequence[str]) -> np.ndarray:
+def digests_of_files(paths: Sequence[str]) -> np.ndarray:
     """Returns a uint64 for each file, without the cache."""
     return np.fromiter(map(_hash_file, paths), "<u8", len(paths))
 
@@ -64,7 +64,7 @@ def _hash_domain(domain: Domain) -> np.ndarray:
     tasks = [files[start : start + _FILES_PER_TASK] for start in range(0, len(files), _FILES_PER_TASK)]
     digests: list[int] = []
     with ThreadPoolExecutor(4) as pool, progress(f"Reading {visible(domain.name)}", " files", total=len(files)) as bar:
-        for task_digests in pool.map(of_files, tasks):
+        for task_digests in pool.map(digests_of_files, tasks):
             digests += task_digests.tolist()
             bar.update(len(task_digests))
     return np.array(digests, "<u8")

@@ -17,7 +17,7 @@ from domainbed_ext.inference.reports.curves import draw_coverage
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import ScoredDomain, score_split
 from domainbed_ext.reporting.render.figures import literal, new_figure
-from domainbed_ext.runs import outputs
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.training.scorer import Output, Scored, Scorer
 from domainbed_ext.utils.progress import progress
 

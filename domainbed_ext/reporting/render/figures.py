@@ -12,9 +12,9 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.labels import backbone_of
 from domainbed_ext.reporting.render import escape
 from domainbed_ext.reporting.tables.table import Report, Row, Table
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.records import IN, score_key
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files
 
 _MAX_PANELS_IN_A_ROW = 4

@@ -11,7 +11,7 @@ from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.reporting.tables.spec import TableSpec
 from domainbed_ext.reporting.tables.table import AVERAGE, Row, Table
 from domainbed_ext.runs.metrics import ACCURACY, Metric
-from domainbed_ext.runs.selection import TRAINING_DOMAIN, Choice
+from domainbed_ext.runs.selection import TRAINING_DOMAIN, Selection
 
 
 class Rescoring(NamedTuple):
@@ -20,7 +20,7 @@ class Rescoring(NamedTuple):
     # What the tables' titles call the images.
     name: str
     # Returns a choice with its model's score on those images, given the choice and its target.
-    score: Callable[[Choice, int], Choice]
+    score: Callable[[Selection, int], Selection]
 
 
 def build_tables(

@@ -16,7 +16,7 @@ from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, selection
 from domainbed_ext.runs.foreign import UNKNOWN
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 
 # A run may have failed to train if its source validation accuracy is below this share of the best on the same domains.
 # It is above a half, so that it catches chance on two classes.

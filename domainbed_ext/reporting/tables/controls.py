@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from domainbed_ext.reporting.tables.table import Difference, Row
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.storage.states import State
 
 
 def needs_control(row: Row) -> bool:

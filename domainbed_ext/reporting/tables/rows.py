@@ -10,8 +10,8 @@ from domainbed_ext.reporting.tables.table import Cell, CellRanking, Row
 from domainbed_ext.runs import halving, selection
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.selection import Choice
-from domainbed_ext.runs.states import State
+from domainbed_ext.runs.selection import Selection
+from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import fold_choices
 
 
@@ -53,7 +53,7 @@ def replay_halving(row: Row, table: TableSpec) -> Row | None:
     return _select(replace(row, label=f"{row.label}, halved", stopped=stopped), table)
 
 
-def rescore(row: Row, score: Callable[[Choice, int], Choice]) -> Row:
+def rescore(row: Row, score: Callable[[Selection, int], Selection]) -> Row:
     """Returns the row with a new test score for the model that each cell selected."""
     rankings = []
     for target, ranking in enumerate(row.rankings):

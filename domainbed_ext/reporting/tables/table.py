@@ -14,14 +14,14 @@ from domainbed_ext.reporting.tables.spec import RowSpec
 from domainbed_ext.runs.lineage import ADAPTED
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
-from domainbed_ext.runs.selection import Choice
+from domainbed_ext.runs.selection import Selection
 
 AVERAGE = "Avg"
 # A table of folds with more sites than this shows only their mean and the worst.
 MAX_SITE_COLUMNS = 12
 
 # For each trial, the hyperparameter samples that compete for a cell, from the best to the worst.
-CellRanking = dict[int, list[Choice]]
+CellRanking = dict[int, list[Selection]]
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Row:
             for trial in complete_trials
         }
 
-    def winners(self, column: int) -> list[Choice]:
+    def winners(self, column: int) -> list[Selection]:
         """Returns what a cell selected in each trial. The column of the average selects nothing."""
         if column >= len(self.rankings):
             return []

@@ -62,7 +62,7 @@ def _digest(configs: Iterable[RunConfig], search: Search) -> str:
     for config in configs:
         values = {name: value for name, value in config.setting.values.items() if name not in ADDED_HPARAMS}
         setting = msgspec.structs.replace(config.setting, values=values)
-        described.append((setting.spelled, config.search_digest if search.is_random else False, search.samples))
+        described.append((setting.canonical_text, config.search_digest if search.is_random else False, search.samples))
     return hashlib.sha256(repr(described).encode()).hexdigest()[:6]
 
 

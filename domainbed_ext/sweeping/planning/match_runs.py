@@ -11,10 +11,10 @@ from domainbed_ext import algorithms, datasets
 from domainbed_ext.datasets import MultipleDomainDataset
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import Data, Identity, Setting
+from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.planning.plans import Plan, kind_of, load_all
 from domainbed_ext.training import fingerprints, setup
@@ -50,8 +50,8 @@ class RunMatcher:
         self._plans = plans
         self._sweep_dir = sweep_dir
         self._needs_data = needs_data
-        self._datasets: dict[str, tuple[MultipleDomainDataset | None, Data]] = {}
-        self._resolved: dict[tuple[object, ...], tuple[Setting, Data]] = {}
+        self._datasets: dict[str, tuple[MultipleDomainDataset | None, DataFingerprints]] = {}
+        self._resolved: dict[tuple[object, ...], tuple[Setting, DataFingerprints]] = {}
         self._headers: dict[str, RunHeader] = {}
         self._code: dict[str, plugin_code.PluginCode] = {}
         self._planned: list[_PlannedJob] = []
@@ -143,7 +143,7 @@ class RunMatcher:
             changes.add("; ".join(differing))
         return changes
 
-    def _resolve(self, args: TrainArgs) -> tuple[Setting, Data]:
+    def _resolve(self, args: TrainArgs) -> tuple[Setting, DataFingerprints]:
         """Returns a job's setting and the fingerprint of its data. Many jobs share them."""
         # The trial changes the hyperparameters only where they are sampled.
         sample = (args.hparams_seed, args.trial_seed) if args.hparams_seed else None
@@ -155,7 +155,7 @@ class RunMatcher:
             self._resolved[key] = config.setting, data
         return self._resolved[key]
 
-    def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset | None, Data]:
+    def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset | None, DataFingerprints]:
         dataset_hparams = [hparams[name] for name in datasets.get_dataset_class(args.dataset).hparam_space()]
         key = repr([args.dataset, hparams["split"], dataset_hparams])
         if key not in self._datasets:
@@ -165,7 +165,7 @@ class RunMatcher:
             except UserError:
                 if self._needs_data:
                     raise
-                self._datasets[key] = None, Data()
+                self._datasets[key] = None, DataFingerprints()
         return self._datasets[key]
 
 

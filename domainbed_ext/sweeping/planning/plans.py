@@ -12,7 +12,7 @@ from msgspec import Struct
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.identity import Data, Setting
+from domainbed_ext.runs.identity import DataFingerprints, Setting
 from domainbed_ext.sweeping.jobs import Job, seed_of
 from domainbed_ext.sweeping.planning import older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
@@ -45,7 +45,7 @@ class PlannedTable(Struct):
     # How the launch differed from the recipe.
     departures: list[str] = []
     remark: str | None = None
-    data: Data = Data()
+    data: DataFingerprints = DataFingerprints()
     recommend: bool = False
 
 

@@ -26,13 +26,6 @@ class SpeedChoice:
     def __str__(self) -> str:
         return f"Speed settings: {self.settings}; {self.reason}."
 
-    @property
-    def path(self) -> SpeedSettings:
-        return self.settings
-
-
-Choice = SpeedChoice
-
 
 def choose(run: RunContext, earlier: RunHeader | None = None) -> SpeedChoice:
     """Chooses the speed settings of a run. If it is being resumed, `earlier` is its stored header."""
@@ -56,10 +49,7 @@ def choose(run: RunContext, earlier: RunHeader | None = None) -> SpeedChoice:
 def _choice_to_keep(run: RunContext, earlier: RunHeader) -> SpeedChoice | None:
     """Returns the settings that a resumed run had, if its device is the same, with any that the user has set since."""
     hparams, device, info = run.header.hparams, run.data.device, earlier.info
-    if info is None:
-        return None
-    # Format 1 recorded no speed settings, but its switches were never left to autotuning.
-    before = info.speed or {**earlier.hparams, "precision": info.precision, "reason": "as the run began"}
+    before = info.speed
     has_precision = before["precision"] in (*devices.native_precisions(device), hparams["precision"])
     if info.device != devices.describe(device) or not has_precision:
         return None
@@ -67,7 +57,7 @@ def _choice_to_keep(run: RunContext, earlier: RunHeader) -> SpeedChoice | None:
     if before.get("activation_checkpointing"):
         inherited["activation_checkpointing"] = True
     settings = without_autotuning(run.algorithm, hparams | inherited, device)
-    is_unchanged = info.speed is None or settings.as_hparams().items() <= before.items()
+    is_unchanged = settings.as_hparams().items() <= before.items()
     return SpeedChoice(settings, before["reason"] if is_unchanged else _AS_ASKED)
 
 

@@ -20,7 +20,7 @@ from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import devices
 from domainbed_ext.training.speed.settings import SpeedSettings
 from domainbed_ext.utils import files, log
-from domainbed_ext.utils.cache_dir import verdicts_dir
+from domainbed_ext.utils.cache_dir import autotuning_dir
 from domainbed_ext.version import __version__
 
 # A candidate that keeps running out of memory or time rests for a day, or each job of a sweep would wait for it.
@@ -30,7 +30,7 @@ _REST_SECONDS = 86_400
 
 def outcomes_for(run: RunContext, candidates: Sequence[SpeedSettings]) -> list[Outcome]:
     """Returns the outcome of the plain settings and of each candidate, from the cache or by autotuning."""
-    file = verdicts_dir() / f"{_cache_key(run, candidates)}.json"
+    file = autotuning_dir() / f"{_cache_key(run, candidates)}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     # Jobs that start together wait for one verdict, and so they all take the same settings.
     with FileLock(file.with_suffix(".lock")):

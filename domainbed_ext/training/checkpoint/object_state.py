@@ -40,7 +40,7 @@ _KEPT: Node = ("kept", None)
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
 
 
-class Attributes:
+class ObjectState:
     """Captures and restores the attributes of one object. Make it before the object takes its first step."""
 
     def __init__(self, owner: Any) -> None:

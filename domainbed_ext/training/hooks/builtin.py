@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.records import seconds_per_step
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import saved_files
 from domainbed_ext.training.trainer import Hook, Trainer
 from domainbed_ext.utils import log
@@ -23,19 +23,19 @@ class Checkpoints(Hook):
         selected_step = trainer.selected()[0]["step"]
         if args.models_kept != "none":
             if selected_step == step:
-                saved_files.save_model(saved_files.candidate_path(folder, step), trainer.parts, step, whole=False)
+                saved_files.save_model(saved_files.candidate_path(folder, step), trainer.context, step, whole=False)
             if args.save_model_every_checkpoint:
-                saved_files.save_model(folder / f"model_step{step}.pkl", trainer.parts, step)
+                saved_files.save_model(folder / f"model_step{step}.pkl", trainer.context, step)
         saved_files.save_resume_state(folder, trainer.state_dict())
         saved_files.remove_candidates(folder, keep_step=selected_step)
 
     def on_end(self, trainer: Trainer) -> None:
         kept, folder = trainer.header.args.models_kept, trainer.folder
         if kept == "all":
-            saved_files.save_model(folder / run_folder.LAST_MODEL, trainer.parts, trainer.step)
+            saved_files.save_model(folder / run_folder.LAST_MODEL, trainer.context, trainer.step)
         if kept != "none":
             selected = saved_files.candidate_path(folder, trainer.selected()[0]["step"])
-            saved_files.complete_model(selected, folder / run_folder.SELECTED_MODEL, trainer.parts)
+            saved_files.complete_model(selected, folder / run_folder.SELECTED_MODEL, trainer.context)
 
 
 class Records(Hook):

@@ -11,11 +11,11 @@ from domainbed_ext.algorithms.addons import averages
 from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, MemberSpec, Soup
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.networks import frozen
-from domainbed_ext.runs import folder as run_folder
-from domainbed_ext.runs import metrics, selection, states
+from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.runs.records import Record
 from domainbed_ext.runs.run import Run, load
+from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import batch_norm, evaluator
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.init import adapt
@@ -107,7 +107,7 @@ class Deriving(Hook):
         is_resumed = bool(trainer.records)
         if is_resumed:
             return
-        run, algorithm = trainer.parts, trainer.algorithm
+        run, algorithm = trainer.context, trainer.algorithm
         if isinstance(algorithm, Soup):
             run.update_lineage(models=_make_soup(run, algorithm, self._parents))
         elif isinstance(algorithm, T3A):

@@ -21,7 +21,7 @@ from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.scorer import Output, Scored, Scorer
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.trainer import Hook, Trainer
-from domainbed_ext.utils.cache_dir import verdicts_dir
+from domainbed_ext.utils.cache_dir import autotuning_dir
 from domainbed_ext.utils.progress import progress
 
 _MAX_IMAGES = 50_000
@@ -60,7 +60,7 @@ class LinearProbe(Hook):
         is_resumed = bool(trainer.records)
         if is_resumed:
             return
-        weight, bias = _cached_fit(trainer.parts)
+        weight, bias = _cached_fit(trainer.context)
         with torch.no_grad():
             for head in layers.linear_heads(trainer.algorithm):
                 head.weight.copy_(weight)
@@ -91,7 +91,7 @@ def _cache_file(run: RunContext, featurizer: nn.Module, positions: dict[int, np.
     listed_positions = {env: env_positions.tolist() for env, env_positions in positions.items()}
     images = run.header.args.dataset, run.info.fingerprint, listed_positions
     key = hashlib.sha256(json.dumps([weights, preprocessing, images]).encode()).hexdigest()
-    return verdicts_dir() / f"probe_{key[:24]}.pt"
+    return autotuning_dir() / f"probe_{key[:24]}.pt"
 
 
 def _extract_features(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray]) -> Scored:

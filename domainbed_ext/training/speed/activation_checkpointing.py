@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from domainbed_ext.networks.featurizer import Featurizer
-from domainbed_ext.networks.frozen import statistics_kept
+from domainbed_ext.networks.frozen import preserving_statistics
 
 
 def recompute_activations(featurizer: Featurizer) -> None:
@@ -28,5 +28,9 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **o
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(
-        forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), statistics_kept(block)), **options
+        forward,
+        *inputs,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), preserving_statistics(block)),
+        **options,
     )

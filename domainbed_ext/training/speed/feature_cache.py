@@ -27,7 +27,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRANSFORMER_BATCH_SIZE = 32
 
 
-class Missing(NamedTuple):
+class MissingFeatures(NamedTuple):
     """The features that a run still has to compute, and their cost.
 
     Attributes:
@@ -70,7 +70,7 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
         return "the dataset is not one of image files"
     if hparams.get("fourier_mix"):
         return "Fourier mixing may need the pixels"
-    if not algorithm.takes_cached_prefix():
+    if not algorithm.takes_cached_features():
         return f"{type(algorithm).__name__} may need the pixels"
     if cut.shape is None:
         return f"the last blocks of {featurizers[0].name} need more than the output of those before"
@@ -82,7 +82,7 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
     return None
 
 
-def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> Missing | None:
+def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timing: bool) -> MissingFeatures | None:
     """Makes the data's batches hold cached features, and first computes those that are missing.
 
     With `for_timing` only one batch is computed, and the result says what is left.
@@ -101,12 +101,12 @@ def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timin
             seconds_each = store.time_one_batch(domains[sources[0]])
             seconds_spent = time.perf_counter() - started
             keys = store.missing_keys(domains)
-            missing = Missing(blocks.description, keys, store.file.row_bytes, seconds_each, seconds_spent)
+            missing = MissingFeatures(blocks.description, keys, store.file.row_bytes, seconds_each, seconds_spent)
         data.read_features(blocks, store.rows(domains, stand_ins=missing is not None))
     return missing
 
 
-def serve_if_kept(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> bool:
+def serve_if_cached(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> bool:
     """Makes the data's batches hold cached features if the cache has them all, and says whether it has."""
     blocks = _frozen_blocks(algorithm, data, backbone, precision)
     if not blocks.folder.is_dir():
@@ -166,7 +166,7 @@ class _FrozenBlocksRunner:
     @torch.no_grad()
     def __call__(self, pixels: np.ndarray, draws: np.ndarray | None) -> Tensor:
         assert self._featurizer.cut is not None
-        run_blocks = functools.partial(self._featurizer.cut.prefix, self._network)
+        run_blocks = functools.partial(self._featurizer.cut.frozen_output, self._network)
         device_pixels = torch.from_numpy(pixels).to(self._device)
         device_draws = None if draws is None else torch.from_numpy(draws).to(self._device)
         with devices.without_tf32():

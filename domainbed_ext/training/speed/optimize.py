@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
-from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.training.speed.activation_checkpointing import recompute_activations
 from domainbed_ext.training.speed.fold_bn import fold_batch_norm
-from domainbed_ext.training.speed.settings import SpeedSettings, without_autotuning
+from domainbed_ext.training.speed.settings import SpeedSettings
 
 KEEP_MEMORY_VARIABLE = "DOMAINBED_EXT_KEEP_FREED_MEMORY"
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,11 +45,6 @@ class BackboneRunner:
         with torch.autocast(x.device.type, self.half, cache_enabled=False) if self.half else nullcontext():
             features = (network if self.compiled is None else self.compiled)(x)
         return features.float() if self.half else features
-
-
-def tune(algorithm: Algorithm, hparams: Hparams, device: torch.device) -> None:
-    """For the path that these hyperparameters give without autotuning."""
-    apply(algorithm, without_autotuning(algorithm, hparams, device), device)
 
 
 def apply(algorithm: Algorithm, settings: SpeedSettings, device: torch.device) -> None:

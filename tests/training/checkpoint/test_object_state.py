@@ -15,7 +15,7 @@ import torch
 
 from domainbed_ext import algorithms
 from domainbed_ext.algorithms import walker
-from domainbed_ext.training.checkpoint.object_state import Attributes
+from domainbed_ext.training.checkpoint.object_state import ObjectState
 from domainbed_ext.training.checkpoint.snapshot import Snapshot
 from tests.support.helpers import assert_resumes_exactly, interrupted_after, make_algorithm, records, train
 
@@ -128,11 +128,11 @@ def test_a_list_that_a_forward_hook_fills_is_still_read_after_resuming(data, tmp
 def resumed_after(change, make):
     """Changes one object, and returns a new one that was given its state through a file."""
     first, second, file = make(), make(), io.BytesIO()
-    attributes = Attributes(first)
+    attributes = ObjectState(first)
     change(first)
     torch.save(attributes.capture(), file)
     file.seek(0)
-    Attributes(second).restore(torch.load(file, weights_only=True), CPU)
+    ObjectState(second).restore(torch.load(file, weights_only=True), CPU)
     return second
 
 

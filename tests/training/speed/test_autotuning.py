@@ -28,7 +28,7 @@ GRAPHS_ALONE = {"precision": "fp32", "compile": "off", "lr": 1e-5}
 @pytest.fixture(autouse=True)
 def _every_run_is_long(monkeypatch, tmp_path):
     monkeypatch.setattr(chooser, "STEPS_THAT_REPAY", {"cuda": 1, "cpu": 1})
-    monkeypatch.setattr(verdicts, "verdicts_dir", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(verdicts, "autotuning_dir", lambda: tmp_path / "verdicts")
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def test_out_of_memory_a_run_streams_then_recomputes_and_only_then_stops(shortag
 def test_data_moves_to_the_gpu_only_into_what_training_leaves_free(free, resident, gpu, data):
     stores.release_resident()
     run = open_run(data, "ERM", "cuda")
-    run.take(SpeedSettings(), "")
+    run.apply_speed(SpeedSettings(), "")
     batches = run.data.training_batches(run.sources, 0, range(70))
     next(batches)
     assert not run.data.uses_device_memory
@@ -264,9 +264,9 @@ def test_cudnns_words_for_a_lack_of_memory_lead_to_a_leaner_path(message):
 
 
 def test_features_that_are_cached_as_fp32_are_computed_without_tf32(gpu, hub_model, tmp_path, monkeypatch):
-    seen, real = [], cut.Cut.prefix
+    seen, real = [], cut.Cut.frozen_output
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True, raising=False)
-    monkeypatch.setattr(cut.Cut, "prefix", lambda *a: seen.append(torch.backends.cudnn.allow_tf32) or real(*a))
+    monkeypatch.setattr(cut.Cut, "frozen_output", lambda *a: seen.append(torch.backends.cudnn.allow_tf32) or real(*a))
     hparams = {"backbone": hub_model("dinov2"), "train_last_blocks": 1, "precision": "fp32", "image_size": 18}
     open_run(make_folder(tmp_path, domains="ab"), "ERM", "cuda", **hparams)
     assert set(seen) == {False} and torch.backends.cudnn.allow_tf32

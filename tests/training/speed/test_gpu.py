@@ -63,7 +63,7 @@ def test_steps_never_wait_for_the_gpu(name, path, data):
     if path.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
     run = open_run(data, name, "cuda", data_augmentation=True, **short_cycle(name))
-    run.take(path, "")
+    run.apply_speed(path, "")
     stepper = Stepper(run.algorithm, run.data, 2, path)
     try:
         for step, batch in enumerate(run.data.training_batches(run.sources, 0, range(15))):

@@ -130,7 +130,7 @@ def test_the_built_in_steps_are_replayable_and_so_is_a_subclass_that_only_change
 
 def test_a_steppers_graphs_are_free_as_soon_as_it_is_dropped(gpu, data):
     run, path = open_run(data, "ERM", "cuda", averaging="ema"), SpeedSettings(cuda_graphs=True)
-    run.take(path, "")
+    run.apply_speed(path, "")
     stepper = Stepper(run.algorithm, run.data, 2, path)
     for batch in run.data.training_batches(run.sources, 0, range(4)):
         stepper(batch)

@@ -6,9 +6,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import folder as run_folder
 from domainbed_ext.runs import foreign
 from domainbed_ext.runs.header import RunHeader
+from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files
 
 

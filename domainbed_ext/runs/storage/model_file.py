@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.storage import run_folder
 
 
 def model_path(run: Path) -> Path:

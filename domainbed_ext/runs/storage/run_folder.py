@@ -26,7 +26,7 @@ LOCK = ".lock"
 # These exist only while a run is unfinished. The last holds the speed settings that a new process goes on with.
 RESUME_STATE = "resume.pkl"
 RESUME_RECORDS = "resume_records.jsonl"
-NEXT_PATH = "next_path.json"
+NEXT_SPEED_SETTINGS = "next_path.json"
 # These mark how a run ended. `--stop_after` pauses a run, and halving stops it for good.
 DONE = "done"
 FAILED = "failed"

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import folder as run_folder
+from domainbed_ext.runs.storage import run_folder
 
 CALIBRATION_SUFFIX = ".calibration.json"
 _NAMED_FILES = [name for constant, name in vars(run_folder).items() if constant.isupper() and isinstance(name, str)]
