@@ -11,7 +11,7 @@ from domainbed_ext.datasets.index import Domain, Index
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.utils import limits
-from domainbed_ext.utils.log import warn
+from domainbed_ext.utils.log import warn_once
 
 AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 
@@ -119,7 +119,7 @@ class ImageDataset(MultipleDomainDataset):
         if self.hparams.get("class_order"):
             self.index.put_first(self.hparams["class_order"])
         for note in self.index.notes:
-            warn(note)
+            warn_once(note)
         self.input_shape = (3, self.hparams["image_size"], self.hparams["image_size"])
         self.num_classes = len(self.index.classes)
         augments = self.hparams.get("data_augmentation", True)
@@ -174,6 +174,11 @@ def digits_space() -> Space:
         "pixel_mean": Hparam([0.5, 0.5, 0.5]),
         "pixel_std": Hparam([0.5, 0.5, 0.5], low=1e-6),
     }
+
+
+def copies_space() -> Space:
+    """Returns the setting that only a user's own data has. The benchmarks keep their duplicates, as published."""
+    return {"find_copies": Hparam(True)}
 
 
 def data_folder(root: str | None, dataset: str) -> Path:

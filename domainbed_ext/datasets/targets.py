@@ -20,20 +20,31 @@ class DomainList:
     why_one_domain: str = ""
 
     def resolve_targets(self, given: Sequence[int | str]) -> list[int]:
-        """Returns the numbers of the held-out domains, and raises unless one is left to train on."""
-        if given and len(self.names) == 1:
+        """Returns the numbers of the held-out domains that a user has named, and checks them."""
+        if len(self.names) == 1:  # whatever the name, that one domain cannot be held out
+            return self.check_targets([0] * len(given))
+        return self.check_targets([resolve_domain(each, self.names, self.short_names, self.title) for each in given])
+
+    def check_targets(self, envs: Sequence[int]) -> list[int]:
+        """Returns these numbers of held-out domains, and raises unless they exist and leave one to train on."""
+        if envs and len(self.names) == 1:
             sentences = [
                 f"{self.title} has one domain, {self.names[0]}, so none can be held out.",
                 self.why_one_domain,
                 "To train on it all the same, run train without --test_envs.",
             ]
             raise UserError(" ".join(filter(None, sentences)))
-        envs = [resolve_domain(domain, self.names, self.short_names, self.title) for domain in given]
+        for env in envs:
+            resolve_domain(f"index:{env}", self.names, self.short_names, self.title)
         if len(set(envs)) < len(envs):
-            raise UserError(f"--test_envs names a domain twice: {' '.join(map(str, given))}.")
+            raise UserError(f"--test_envs names a domain twice: {' '.join(self.names[env] for env in envs)}.")
         if len(envs) == len(self.names):
             raise UserError(f"--test_envs holds out all of {self.title}'s domains, and leaves none to train on.")
-        return envs
+        return list(envs)
+
+    def spelling(self, env: int) -> str:
+        """Returns how a command names a domain: by its number, with `index:` if a bare number would be refused."""
+        return str(env) if _domain_named(str(env), self.names, self.short_names) in (None, env) else f"index:{env}"
 
 
 def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence[str], dataset: str) -> int:
@@ -66,9 +77,11 @@ def _domain_named(text: str, names: Sequence[str], short_names: Sequence[str]) -
     by_name = {name_key(name): env for env, name in enumerate(short_names)}
     by_name |= {name_key(name): env for env, name in enumerate(names)}
     by_name |= {visible(name): env for env, name in enumerate(names)}
-    # name_key would drop a number's minus sign.
-    if text in by_name or _is_number(text):
-        return by_name.get(text)
+    if text in by_name:
+        return by_name[text]
+    # name_key would drop a number's minus sign, and would tell 1 from 01.
+    if _is_number(text):
+        return next((env for env, name in enumerate(names) if _is_number(name) and int(name) == int(text)), None)
     return by_name.get(name_key(text))
 
 
