@@ -9,7 +9,7 @@ import msgspec
 
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import foreign, migrate, versions
+from domainbed_ext.runs import foreign, metrics, migrate, versions
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
@@ -86,6 +86,12 @@ class RunInfo(msgspec.Struct, frozen=True):
     # The fields of the same names in the run's `Setting`.
     chosen: list[str]
     drawn: list[str] | None
+    # The changed defaults that had an effect on this data. See `changed_defaults`.
+    acting: list[str]
+    # Whether another release began the run, so that it resumes with the defaults of that one.
+    older_defaults: bool
+    # Whether the sources' classes are so unequal that, without `--metric`, balanced accuracy selects the step.
+    balances_selection: bool
 
     device: str
     # Every precision that the run has had, such as "bf16, then fp32".
@@ -136,7 +142,7 @@ class RunHeader:
                 info = foreign.run_info(fields, args, hparams, extra_args)
             else:
                 args, extra_args = msgspec.convert(stored_args, TrainArgs), {}
-                hparams = migrate.hyperparameters(args.algorithm, hparams)
+                hparams = migrate.hyperparameters(args.algorithm, hparams, stored_info["format_version"])
                 info = migrate.run_info(stored_info, args, hparams)
             args.overrides  # noqa: B018  (raises if --hparams is not JSON)
             header = cls(args, hparams, msgspec.convert(info, RunInfo), extra_args)
@@ -188,6 +194,11 @@ class RunHeader:
         return self.info.backbone
 
     @property
+    def metric(self) -> str:
+        """The name of the metric that selects the run's step."""
+        return self.args.metric or (metrics.BALANCED_ACCURACY if self.info.balances_selection else metrics.ACCURACY)
+
+    @property
     def lineage(self) -> Lineage | None:
         return self.info.lineage
 
@@ -235,7 +246,8 @@ class RunHeader:
         hparams = foreign.all_settings(self.hparams, self.extra_args) if self.is_foreign else self.hparams
         drawn = info.drawn if args.hparams_seed else []
         setting = Setting.of(args, hparams, resolved, info.chosen, drawn)
-        return Identity.of(args, setting, DataFingerprints(info.fingerprint, info.size_fingerprint), self.is_foreign)
+        data = DataFingerprints(info.fingerprint, info.size_fingerprint)
+        return Identity.of(args, setting, data, self.is_foreign, info.acting)
 
 
 def backbone_identity(description: str) -> str:

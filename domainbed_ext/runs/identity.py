@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.runs import changed_defaults
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
 
@@ -66,7 +67,7 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
         """Returns a run's setting. `resolved` holds the backbone and the lengths, each None if it is not known."""
         values = hparams | {name: getattr(args, name) for name in ARGUMENTS} | resolved
         unknown = [name for name, value in resolved.items() if value is None]
-        for name in (*_LEFT_OUT, *unknown):
+        for name in (*_LEFT_OUT, *unknown, *changed_defaults.switched_off(hparams)):
             values.pop(name, None)
         if "cache_size" in values and values["cache_size"] is None:
             values["cache_size"] = values.get("image_size")
@@ -75,23 +76,25 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def canonical_text(self) -> str:
-        """The values as a text that is the same for equal values, such as 1 and 1.0."""
-        values = {name: float(value) if type(value) is int else value for name, value in self.values.items()}
+        """The values as a text that is the same for equal values, such as 1 and 1.0. Stored digests rest on it."""
+        values = changed_defaults.as_formerly_written(self.values, self.chosen)
+        values = {name: float(value) if type(value) is int else value for name, value in values.items()}
         return json.dumps(values, sort_keys=True)
 
     def differences(self, other: "Setting") -> list[str]:
         """Returns the names whose values differ.
 
         A name that only one setting has differs only if it is not at its default. So a new hyperparameter does not
-        turn the stored runs into other runs.
+        turn the stored runs into other runs. The same holds for a default whose effect depends on the data, which
+        `Identity` compares by that effect.
         """
         ours, theirs = self.values, other.values
         if ours == theirs:
             return []
         moved = self.chosen.union(other.chosen, self.drawn or (), other.drawn or ())
         unequal = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
-        only_in_one = ours.keys() ^ theirs.keys()
-        return sorted(unequal | (only_in_one & moved))
+        only_if_moved = (ours.keys() ^ theirs.keys()) | (unequal & changed_defaults.DECIDED_BY_DATA)
+        return sorted((unequal - only_if_moved) | (only_if_moved & moved))
 
     def same_row(self, other: "Setting") -> bool:
         """Returns whether the two are the same except for what a search drew."""
@@ -127,10 +130,21 @@ class Identity(msgspec.Struct, frozen=True):
     seed: int
     # DomainBed's own train has other defaults, so its runs are compared only in what was asked for.
     foreign: bool = False
+    # The changed defaults that have an effect on this run's data, or None if that is not known.
+    acting: frozenset[str] | None = None
 
     @classmethod
-    def of(cls, args: TrainArgs, setting: Setting, data: DataFingerprints, foreign: bool = False) -> "Identity":
-        return cls(setting, data, tuple(sorted(args.test_envs)), args.trial_seed, args.hparams_seed, args.seed, foreign)
+    def of(
+        cls,
+        args: TrainArgs,
+        setting: Setting,
+        data: DataFingerprints,
+        foreign: bool = False,
+        acting: Collection[str] | None = None,
+    ) -> "Identity":
+        seeds = args.trial_seed, args.hparams_seed, args.seed
+        names = None if acting is None else frozenset(acting)
+        return cls(setting, data, tuple(sorted(args.test_envs)), *seeds, foreign, names)
 
     @property
     def place(self) -> tuple[object, ...]:
@@ -146,7 +160,8 @@ class Identity(msgspec.Struct, frozen=True):
 
     def differences(self, earlier: "Identity") -> list[str]:
         """Returns a phrase for each way in which this run differs from an earlier one."""
-        if self.place == earlier.place and self.data == earlier.data and self.setting.values == earlier.setting.values:
+        is_same_data = self.data == earlier.data and self.acting == earlier.acting
+        if is_same_data and self.place == earlier.place and self.setting.values == earlier.setting.values:
             return []
         names = ("algorithm", "dataset", "test_envs", "trial_seed", "hparams_seed", "seed")
         places = zip(names, self.place, earlier.place, strict=True)
@@ -157,6 +172,8 @@ class Identity(msgspec.Struct, frozen=True):
         if self.foreign or earlier.foreign:
             asked = self.setting.chosen.union(earlier.setting.chosen, ARGUMENTS)
             differing = [name for name in differing if name in asked]
+        if self.acting is not None and earlier.acting is not None:
+            phrases += changed_defaults.describe_effects(self.acting - set(differing), earlier.acting - set(differing))
         return phrases + self.setting.describe_differences(earlier.setting, differing)
 
 

@@ -11,6 +11,7 @@ from domainbed_ext import plugins
 from domainbed_ext.errors import UnknownName
 
 ACCURACY = "accuracy"
+BALANCED_ACCURACY = "balanced_accuracy"
 CALIBRATION_BINS = 15
 
 

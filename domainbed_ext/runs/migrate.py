@@ -5,13 +5,13 @@ is marked as unknown. Most steps look for a missing key and not at the version, 
 later release can end with a model file that holds an older header.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import msgspec
 
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import lineage
+from domainbed_ext.runs import changed_defaults, lineage
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL, SPEED_SPACE
 
@@ -19,6 +19,8 @@ from domainbed_ext.runs.settings import INCIDENTAL, SPEED_SPACE
 ADDED_HPARAMS = ("divide_moment_loss", "swad_final", "mild_search")
 # These are on by default, and were off in a run that did not record them.
 _OFF_UNLESS_RECORDED = ("stratify_groups",)
+# These say how a sheet is read. Their defaults have changed, and a run that resumes keeps the values that it had.
+_HOW_DATA_IS_READ = ("split", "domain_column", "split_column", "group_column")
 
 # What a missing or null field of the header means.
 ABSENT_FIELDS: dict[str, Any] = {
@@ -36,6 +38,9 @@ ABSENT_FIELDS: dict[str, Any] = {
     "plugin_modules": {},
     "lineage": None,
     "init_from": None,
+    "acting": [],
+    "balances_selection": False,
+    "older_defaults": True,
     # The fact is not known.
     "fingerprint": None,
     "size_fingerprint": None,
@@ -116,9 +121,11 @@ def _inner_counts(recorded: _Format1, args: TrainArgs, is_official: bool) -> lis
     return [size(env, total, validation) for env, (total, validation) in enumerate(pairs)]
 
 
-def hyperparameters(algorithm: str, recorded: Hparams) -> Hparams:
+def hyperparameters(algorithm: str, recorded: Hparams, format_version: int) -> Hparams:
     """Returns a stored run's hyperparameters, with those that say how the release which trained it differed."""
     added: Hparams = {}
+    if format_version < changed_defaults.FORMAT_VERSION and "image_size" in recorded:
+        added |= changed_defaults.ADDED
     reduction = recorded.get("ce_reduction")
     was_divided = reduction == "mean" or (reduction == "auto" and recorded.get("optimizer") == "sgd")
     if was_divided and (recorded.get("lambda_mean") or recorded.get("lambda_cov")):
@@ -130,10 +137,17 @@ def hyperparameters(algorithm: str, recorded: Hparams) -> Hparams:
     return added | recorded if added else recorded
 
 
-def as_started(hparams: Hparams, recorded: Hparams, defaults_may_differ: bool = False) -> Hparams:
-    """Returns the hyperparameters with which a stored run resumes, so that it keeps its splits and its defaults."""
-    if defaults_may_differ:
-        hparams = hparams | {name: value for name, value in recorded.items() if name not in INCIDENTAL}
+def as_started(
+    hparams: Hparams, recorded: Hparams, given: Collection[str] = (), is_same_command: bool = False
+) -> Hparams:
+    """Returns the hyperparameters with which a run of older defaults resumes, so that it keeps its split and settings.
+
+    `given` are the names that either command sets. If the commands differ, only the known changes are undone.
+    """
+    kept = {*changed_defaults.CHANGES, *_HOW_DATA_IS_READ} - set(given)
+    if is_same_command:
+        kept |= recorded.keys() - INCIDENTAL
+    hparams = hparams | {name: value for name, value in recorded.items() if name in kept}
     return {name: value for name, value in hparams.items() if name in recorded or name not in _OFF_UNLESS_RECORDED}
 
 
@@ -156,10 +170,11 @@ def varying_names(samples: Iterable[tuple[Hashable, Hparams]]) -> set[str]:
 
 def model(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of a model file with all of today's keys. `seen_images` is empty if it is not known."""
-    hparams = hyperparameters(stored["args"]["algorithm"], stored["model_hparams"])
+    hparams = hyperparameters(stored["args"]["algorithm"], stored["model_hparams"], stored["run"]["format_version"])
     if "image_size" in hparams:
         hparams = {"pixel_range": None} | hparams
-    return {"seen_images": {}, "backbone_config": None} | stored | {"model_hparams": hparams}
+    absent: dict[str, Any] = {"seen_images": {}, "inherited_images": {}, "backbone_config": None}
+    return absent | stored | {"model_hparams": hparams}
 
 
 def resume_state(stored: dict[str, Any]) -> dict[str, Any]:

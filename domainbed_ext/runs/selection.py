@@ -56,7 +56,7 @@ def validation_scores(
 
 def source_merit(header: RunHeader, source_scores: Record) -> float:
     """Returns the merit, by the run's metric, of a record that holds the sources' validation scores alone."""
-    metric = get_metric(header.args.metric)
+    metric = get_metric(header.metric)
     return metric.merit(validation_scores(header, [source_scores], metric.name)[0])
 
 

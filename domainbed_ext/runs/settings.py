@@ -7,8 +7,9 @@ from domainbed_ext.utils import limits
 SMALL_NETWORK_SIDES = {"convnet": 32, "mnist_cnn": 28}
 _AUGMENTS = Needs('"data_augmentation"', lambda hparams: hparams["data_augmentation"])
 RUN_SPACE: Space = {
-    "class_balanced": Hparam(False),
+    "class_balanced": Hparam(False, choices=(False, True, "auto")),
     "split": Hparam("domainbed", choices=("domainbed", "official")),
+    "inherit_split": Hparam(True),
     "validation": Hparam("mean", choices=("mean", "pooled")),
     "score_train_splits": Hparam(True),
     "score_first_step": Hparam(True),

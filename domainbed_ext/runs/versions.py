@@ -39,9 +39,10 @@ class Format(NamedTuple):
 
 # Version 2 of these three has a header whose fingerprint covers the images' content. Version 3 adds the targets'
 # answers, and derived and continued runs. Its models list their images, and its resume state has the records beside it.
-RECORDS = Format(3)
-MODEL = Format(3)
-RESUME_STATE = Format(3)
+# Version 4 has the defaults of `changed_defaults`, and its models list the images of the model that they started from.
+RECORDS = Format(4)
+MODEL = Format(4)
+RESUME_STATE = Format(4)
 # Version 2 lists each row's folders. Version 3 adds derived rows, halving, single sources and folds.
 # Version 4 stores typed options in place of the command line.
 PLAN = Format(4)
@@ -51,9 +52,9 @@ RECIPE = Format(4)
 CLAIM = Format(1)
 # Version 2 of these two adds the calibration, and of the scores the confusions and the coverage. Version 3 adds the
 # steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks,
-# and the list of errors.
+# and the list of errors. Version 4 of the scores adds the intervals and the groups.
 EXPORT = Format(3)
-SCORES = Format(3)
+SCORES = Format(4)
 # Version 2 adds the reference that new sites are compared with.
 CALIBRATION = Format(2)
 SITE_REPORT = Format(1)

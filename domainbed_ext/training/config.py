@@ -16,7 +16,7 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.networks.backbones import build, hub_files
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.header import backbone_identity
+from domainbed_ext.runs.header import RunHeader, backbone_identity
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.storage import model_file
 from domainbed_ext.utils import limits
@@ -44,6 +44,8 @@ class RunConfig:
     dataset_class: type[MultipleDomainDataset]
     # None until the domains have been listed. A sweep can be planned without the data.
     domains: DomainList | None = None
+    # The header of the run that these settings resume, if it keeps the defaults of another release.
+    older_run: RunHeader | None = None
 
     @classmethod
     def of(cls, args: TrainArgs, hparams: Hparams | None = None, steps: int | None = None) -> "RunConfig":

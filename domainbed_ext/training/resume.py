@@ -8,7 +8,7 @@ from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.runs import metrics, migrate, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import DataFingerprints, Identity
+from domainbed_ext.runs.identity import Identity
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import fingerprints, saved_files
@@ -39,13 +39,18 @@ def earlier_header(folder: Path) -> RunHeader | None:
 
 
 def config_as_started(config: RunConfig, earlier: RunHeader) -> RunConfig:
-    """Returns the settings to resume with. A run that another release began with this command keeps its defaults."""
-    if earlier.is_foreign:
+    """Returns the settings to resume with. A run that another release began keeps the defaults that it had."""
+    has_older_defaults = earlier.info.older_defaults or earlier.info.package_version != __version__
+    if earlier.is_foreign or not has_older_defaults:
         return config
-    is_other_release = earlier.info.package_version != __version__
-    is_same_command = _command_of(config.args) == _command_of(earlier.args)
-    hparams = migrate.as_started(config.hparams, earlier.hparams, is_other_release and is_same_command)
-    return replace(config, hparams=hparams)
+    given = config.overrides.keys() | earlier.args.overrides.keys()
+    hparams = migrate.as_started(config.hparams, earlier.hparams, given, is_same_command(config.args, earlier.args))
+    return replace(config, hparams=hparams, older_run=earlier)
+
+
+def is_same_command(args: TrainArgs, other: TrainArgs) -> bool:
+    """Returns whether two runs were given the same algorithm, dataset and hyperparameters."""
+    return _command_of(args) == _command_of(other)
 
 
 def _command_of(args: TrainArgs) -> tuple[object, ...]:
@@ -53,9 +58,9 @@ def _command_of(args: TrainArgs) -> tuple[object, ...]:
     return args.algorithm, args.dataset, overrides
 
 
-def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, data: DataFingerprints) -> None:
+def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, identity: Identity) -> None:
     """Raises UserError if the folder holds another run, or one that cannot resume. Warns if a plugin was edited."""
-    differences = Identity.of(config.args, config.setting, data).differences(earlier.identity)
+    differences = identity.differences(earlier.identity)
     if differences:
         raise UserError(
             f"{folder} holds another run: now {'; '.join(differences)}. Restore that, or choose another --output_dir. "
@@ -95,16 +100,16 @@ def _checked_state(folder: Path, header: RunHeader, frozen_digest: str | None) -
     """Returns the resume state with all its records. Raises Damaged if a file that it needs cannot be read."""
     path, args = folder / run_folder.RESUME_STATE, header.args
     state = torch_files.load_resume_state(path)
-    earlier_args = RunHeader.from_fields(state["header"], path).args
+    earlier = RunHeader.from_fields(state["header"], path)
     state["records"] = run_folder.read_first_records(folder, state["earlier_records"]) + state["records"]
-    if earlier_args.metric != args.metric:
-        raise UserError(f"The run in {folder} has selected by {earlier_args.metric}, so it resumes with that --metric.")
+    if earlier.metric != header.metric:
+        raise UserError(f"The run in {folder} has selected by {earlier.metric}, so it resumes with that --metric.")
     if state["frozen"] != frozen_digest:
         raise UserError(f"The frozen weights are not those with which the run in {folder} began. Restore them.")
     if args.models_kept != "none":
-        if earlier_args.models_kept == "none":
+        if earlier.args.models_kept == "none":
             raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")
         # The run could not end without the best model so far.
-        selected, _ = selection.select_record(header, state["records"], metrics.get_metric(args.metric))
+        selected, _ = selection.select_record(header, state["records"], metrics.get_metric(header.metric))
         torch_files.load_model(saved_files.candidate_path(folder, selected["step"]))
     return state

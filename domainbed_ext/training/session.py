@@ -101,7 +101,7 @@ def _train_in_this_process(config: RunConfig) -> TrainResult:
             # Nothing is written into the folder until it is known to hold this run.
             config = resume.config_as_started(config, earlier)
             loaded = LoadedDataset(config)
-            resume.check_same_run(folder, earlier, config, loaded.fingerprints)
+            resume.check_same_run(folder, earlier, config, loaded.identity)
             resume.reopen_if_a_model_is_damaged(folder, earlier)
         if (folder / run_folder.DONE).exists():
             return _report_finished(folder, args)
@@ -229,8 +229,8 @@ def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
     finished, _, detail = run.load(folder)
     if finished is None or not finished.finished:
         raise Damaged(f"{folder} is marked as done, but {detail.rstrip('.')}. Choose another --output_dir.")
-    if finished.header.args.metric != args.metric:
-        log.warn(f"The run in {folder} selected by {finished.header.args.metric}. collect_results takes any --metric.")
+    if args.metric not in (None, finished.header.metric):
+        log.warn(f"The run in {folder} selected by {finished.header.metric}. collect_results takes any --metric.")
     saved_files.remove_resume_state(folder)
     result = _result(folder, finished.header, finished.records)
     log.info(f"The run in {folder} is already done.\n{result}")
@@ -238,11 +238,11 @@ def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
 
 
 def _result(folder: Path, header: RunHeader, records: list[Record]) -> TrainResult:
-    selected, validation = selection.select_record(header, records, metrics.get_metric(header.args.metric))
+    selected, validation = selection.select_record(header, records, metrics.get_metric(header.metric))
     scores = {}
     for env in header.args.test_envs:
         scores[header.info.domains[env]] = {name: selected.get(score_key(env, IN, name)) for name in metrics.METRICS}
-    return TrainResult(folder, selected["step"], header.args.metric, validation, scores)
+    return TrainResult(folder, selected["step"], header.metric, validation, scores)
 
 
 @contextmanager

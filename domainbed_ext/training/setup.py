@@ -1,6 +1,6 @@
 """Sets up a run: from its settings to its dataset, its algorithm and its header. Each is built once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -21,7 +21,7 @@ from domainbed_ext.networks import frozen
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
-from domainbed_ext.runs.identity import DataFingerprints
+from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.training import fingerprints, run_info, warm_start
 from domainbed_ext.training.checkpoint import random_state
@@ -134,15 +134,30 @@ class LoadedDataset:
     """A run's dataset with its splits. Loading it seeds the random generators, so build the algorithm next."""
 
     def __init__(self, config: RunConfig) -> None:
-        self._args = config.args
+        self._config = config
         self.dataset, self.splits = load_dataset(config.args, config.hparams)
 
     @cached_property
     def fingerprints(self) -> DataFingerprints:
-        return fingerprints.data_of(self._args, self.dataset)
+        return fingerprints.data_of(self._config.args, self.dataset)
+
+    @cached_property
+    def acting(self) -> frozenset[str]:
+        return acting_defaults(self._config.args, self._config.hparams, self.dataset)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of(self._config.args, self._config.setting, self.fingerprints, acting=self.acting)
 
 
-def load_dataset(args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
+def acting_defaults(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> frozenset[str]:
+    """Returns the changed defaults that make this run, on this data, differ from what their former values give."""
+    return frozenset()
+
+
+def load_dataset(
+    args: TrainArgs, hparams: Hparams, inherited_images: Mapping[str, Any] | None = None
+) -> tuple[MultipleDomainDataset, list[Split]]:
     """Seeds the random generators, and returns the dataset and its splits."""
     # Some datasets draw their images from the seed.
     random_state.seed_everything(args.seed)
@@ -181,7 +196,7 @@ def prepare(config: RunConfig, device: torch.device, loaded: LoadedDataset | Non
     data = RunData(dataset, loaded.splits, hparams, device, opened=False)
     _check_splits(args, data.splits, sources, domains.names)
 
-    info = run_info.describe(config, domains, dataset, loaded.fingerprints, data, algorithm, parent)
+    info = run_info.describe(config, domains, dataset, loaded.fingerprints, loaded.acting, data, algorithm, parent)
     header = RunHeader(args, hparams, info)
     _warn_of_misleading_scores(header)
 

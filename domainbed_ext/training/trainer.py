@@ -181,7 +181,7 @@ class Trainer:
 
     def _score(self) -> Record:
         """Returns the scores of all splits. Raises if the sources' scores cannot select a model."""
-        context, metric = self.context, self.header.args.metric
+        context, metric = self.context, self.header.metric
         scores = evaluator.score(context, evaluator.passes(context), self.step)
         # Only the sources are checked, because the target must not decide even whether the run goes on.
         for env in context.sources:
@@ -194,7 +194,7 @@ class Trainer:
     def selected(self) -> tuple[Record, float]:
         """Returns the best record so far by source validation, and its score."""
         candidates = self._best + self.records[self._compared :]
-        best, score = selection.select_record(self.header, candidates, metrics.get_metric(self.header.args.metric))
+        best, score = selection.select_record(self.header, candidates, metrics.get_metric(self.header.metric))
         self._best, self._compared = [best], len(self.records)
         return best, score
 

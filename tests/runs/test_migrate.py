@@ -58,9 +58,7 @@ def test_migrating_twice_changes_nothing(version):
 def test_todays_header_is_stored_as_the_format_has_it(data, tmp_path):
     assert train(data, tmp_path, algorithm="VAUE", steps=1) == 0
     today, released = records(tmp_path)[0]["run"], records(FIXTURES / "v3/model")[0]["run"]
-    assert {name: type(value) for name, value in today.items()} == {
-        name: type(value) for name, value in released.items()
-    }
+    assert {name: type(today[name]) for name in released} == {name: type(value) for name, value in released.items()}
     assert run_folder.read_header(tmp_path).as_fields()["run"] == today
 
 

@@ -96,7 +96,7 @@ class Progress(Hook):
 def _checkpoint_line(trainer: Trainer) -> str:
     """Returns a line with the step, the loss, the source validation score and the time left."""
     record, steps = trainer.records[-1], trainer.header.steps
-    metric = metrics.get_metric(trainer.header.args.metric)
+    metric = metrics.get_metric(trainer.header.metric)
     (score,) = selection.validation_scores(trainer.header, [record], metric.name)
     items = [f"step {trainer.step:>{len(str(steps))}}/{steps}"]
     if "loss" in record:

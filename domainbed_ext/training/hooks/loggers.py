@@ -47,7 +47,7 @@ class Logger(Hook):
             return
         with self._isolated(trainer):
             for record in trainer.records[self.logged :]:
-                (score,) = selection.validation_scores(trainer.header, [record], trainer.header.args.metric)
+                (score,) = selection.validation_scores(trainer.header, [record], trainer.header.metric)
                 numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
                 del numbers["step"]
                 self.write(record["step"], numbers | {"source_validation": score})
