@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from domainbed_ext import datasets, hparam
 from domainbed_ext.api.command import SPLIT, command, merge_split
+from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.options import MAY_BE_EMPTY
 
@@ -42,15 +43,17 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
         from domainbed_ext.training import warm_start  # imports torch
 
         args.hparams = hparam.format_overrides(warm_start.inherited(args.init_from, args.dataset, args.overrides))
-    domains = datasets.list_domains(args.dataset, args.data_dir, args.overrides)
+    older_run = older_runs.find(args)
+    domains = datasets.list_domains(args.dataset, args.data_dir, older_runs.data_overrides(args, older_run))
     # DomainBed's README spells the flag `--test_env`.
     targets = test_envs if test_env is None else test_env
     if targets is None:
-        targets = [0] if len(domains.names) > 1 else []
-    args.test_envs = domains.resolve_targets(targets)
+        args.test_envs = [0] if len(domains.names) > 1 else []
+    else:
+        args.test_envs = domains.resolve_targets(targets)
     args.check()
     # These import torch, which a command that is refused need not wait for.
     from domainbed_ext.training import session
     from domainbed_ext.training.config import RunConfig
 
-    return session.train_checked(RunConfig.of(args).with_domains(domains))
+    return session.train_checked(RunConfig.of(args, older_run=older_run).with_domains(domains))

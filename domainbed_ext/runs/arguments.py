@@ -4,7 +4,7 @@ import copy
 import functools
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -116,10 +116,13 @@ class TrainArgs:
         for name in self.log_to:
             extras.require(name, f"--log_to {name}")
 
-    def command(self, python: str = "python") -> str:
-        """Returns the shell command that trains with these arguments."""
+    def command(self, python: str = "python", domains: Iterable[str] = ()) -> str:
+        """Returns the shell command that trains with these arguments, on data whose domains have these names."""
         shown = {*self.given, "dataset", "algorithm", "test_envs"}
-        words = as_flags({name: value for name, value in vars(self).items() if name in shown})
+        values = {name: value for name, value in vars(self).items() if name in shown}
+        if any(name.strip().lstrip("+-").isdigit() for name in domains):
+            values["test_envs"] = [f"index:{env}" for env in self.test_envs]
+        words = as_flags(values)
         return shlex.join([python, "-m", TRAIN_MODULE, *words])
 
 

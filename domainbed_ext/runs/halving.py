@@ -80,6 +80,7 @@ def decide(
     """
     alive = sorted(runs)
     stopped: dict[int, int] = {}
+    dropped: list[int] = []
     for step, survivors in ladder:
         merits, behind = {}, []
         for sample in alive:
@@ -96,6 +97,12 @@ def decide(
         ranked = sorted(alive, key=lambda sample: (merits[sample], sample), reverse=True)
         alive = sorted(ranked[:survivors])
         stopped |= dict.fromkeys(ranked[survivors:], step)
+        dropped = ranked[survivors:] + dropped
+    # If every survivor has diverged, the best of those that were dropped last goes on.
+    runner_up = next((sample for sample in dropped if sample not in diverged), None)
+    if runner_up is not None and all(sample in diverged for sample in alive):
+        alive.append(runner_up)
+        del stopped[runner_up]
     return Decision(dict.fromkeys(alive), stopped)
 
 

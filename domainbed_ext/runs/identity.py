@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import changed_defaults
+from domainbed_ext.runs import changed_defaults, lineage, metrics
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.settings import INCIDENTAL
 
@@ -72,6 +72,10 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
         if "cache_size" in values and values["cache_size"] is None:
             values["cache_size"] = values.get("image_size")
         names = {"backbone" if name in _BACKBONE_SPELLINGS else name for name in chosen} & values.keys()
+        # Records hold every metric, but a derived run is made of the models that one metric has selected.
+        if args.algorithm in lineage.ALGORITHMS and args.metric not in (None, metrics.ACCURACY):
+            values["metric"] = args.metric
+            names.add("metric")
         return cls(args.algorithm, args.dataset, values, frozenset(names), None if drawn is None else frozenset(drawn))
 
     @cached_property

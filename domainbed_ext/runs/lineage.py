@@ -8,6 +8,7 @@ import msgspec
 from domainbed_ext.runs.records import OUT, score_key
 
 SOUP, ENSEMBLE, ADAPTED = "DerivedSoup", "DerivedEnsemble", "DerivedT3A"
+ALGORITHMS = (SOUP, ENSEMBLE, ADAPTED)
 
 
 class Lineage(msgspec.Struct, frozen=True):

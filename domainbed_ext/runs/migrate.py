@@ -5,7 +5,7 @@ is marked as unknown. Most steps look for a missing key and not at the version, 
 later release can end with a model file that holds an older header.
 """
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import msgspec
@@ -13,14 +13,12 @@ import msgspec
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import changed_defaults, lineage
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.settings import INCIDENTAL, SPEED_SPACE
+from domainbed_ext.runs.settings import SPEED_SPACE
 
 # Runs from before release 0.4 lack these hyperparameters.
 ADDED_HPARAMS = ("divide_moment_loss", "swad_final", "mild_search")
 # These are on by default, and were off in a run that did not record them.
 _OFF_UNLESS_RECORDED = ("stratify_groups",)
-# These say how a sheet is read. Their defaults have changed, and a run that resumes keeps the values that it had.
-_HOW_DATA_IS_READ = ("split", "domain_column", "split_column", "group_column")
 
 # What a missing or null field of the header means.
 ABSENT_FIELDS: dict[str, Any] = {
@@ -137,17 +135,8 @@ def hyperparameters(algorithm: str, recorded: Hparams, format_version: int) -> H
     return added | recorded if added else recorded
 
 
-def as_started(
-    hparams: Hparams, recorded: Hparams, given: Collection[str] = (), is_same_command: bool = False
-) -> Hparams:
-    """Returns the hyperparameters with which a run of older defaults resumes, so that it keeps its split and settings.
-
-    `given` are the names that either command sets. If the commands differ, only the known changes are undone.
-    """
-    kept = {*changed_defaults.CHANGES, *_HOW_DATA_IS_READ} - set(given)
-    if is_same_command:
-        kept |= recorded.keys() - INCIDENTAL
-    hparams = hparams | {name: value for name, value in recorded.items() if name in kept}
+def as_started(hparams: Hparams, recorded: Hparams) -> Hparams:
+    """Returns the hyperparameters without those that are on by default, and that a stored run did not record."""
     return {name: value for name, value in hparams.items() if name in recorded or name not in _OFF_UNLESS_RECORDED}
 
 

@@ -52,9 +52,11 @@ RECIPE = Format(4)
 CLAIM = Format(1)
 # Version 2 of these two adds the calibration, and of the scores the confusions and the coverage. Version 3 adds the
 # steps from a file to the input, and the counts of images that trained the model or are of a class that it lacks,
-# and the list of errors. Version 4 of the scores adds the intervals and the groups.
-EXPORT = Format(3)
+# and the list of errors. Version 4 adds to an export the measure of uncertainty and the decoding settings. It adds the
+# groups to the scores, which leave out the images that trained the model, and hold relative paths.
+EXPORT = Format(4)
 SCORES = Format(4)
-# Version 2 adds the reference that new sites are compared with.
-CALIBRATION = Format(2)
-SITE_REPORT = Format(1)
+# Version 2 adds the reference that new sites are compared with. Version 3 names its measure of uncertainty.
+CALIBRATION = Format(3)
+# In version 2 the paths are relative to what was given.
+SITE_REPORT = Format(2)

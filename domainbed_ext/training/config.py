@@ -15,6 +15,7 @@ from domainbed_ext.datasets.loader import source_sampling
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.networks.backbones import build, hub_files
+from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, backbone_identity
 from domainbed_ext.runs.identity import Setting
@@ -48,15 +49,24 @@ class RunConfig:
     older_run: RunHeader | None = None
 
     @classmethod
-    def of(cls, args: TrainArgs, hparams: Hparams | None = None, steps: int | None = None) -> "RunConfig":
+    def of(
+        cls,
+        args: TrainArgs,
+        hparams: Hparams | None = None,
+        steps: int | None = None,
+        older_run: RunHeader | None = None,
+    ) -> "RunConfig":
         """Resolves the arguments. Give `hparams` and `steps` if they were resolved before, as in another process."""
         overrides, dataset_class = args.overrides, datasets.get_dataset_class(args.dataset)
-        implied = datasets.with_implied_hparams(args.dataset, args.data_dir, overrides)
-        if implied.get("split") != overrides.get("split") and args.holdout_fraction != TrainArgs.holdout_fraction:
+        known = older_runs.data_overrides(args, older_run)
+        implied = datasets.with_implied_hparams(args.dataset, args.data_dir, known)
+        if implied.get("split") != known.get("split") and args.holdout_fraction != TrainArgs.holdout_fraction:
             raise UserError("--holdout_fraction has no meaning beside the data's own split. Add --split domainbed.")
         names = args.algorithm, args.dataset
         space = hparams_registry.space(*names, implied)
         hparams = hparams or hparams_registry.resolve(*names, args.hparams_seed, args.trial_seed, implied, space)
+        if older_run:
+            hparams = older_runs.as_started(args, hparams, older_run)
         default_steps = hparams_registry.default_steps(*names, hparams)
         steps = steps or args.steps or default_steps
         frequency = args.checkpoint_freq or dataset_class.CHECKPOINT_FREQ
@@ -67,20 +77,22 @@ class RunConfig:
         algorithm_class = algorithms.get_algorithm_class(args.algorithm)
         if 0 < hparams.get("domains_per_batch", 0) < algorithm_class.MIN_SOURCES:
             raise UserError(f'{args.algorithm} needs a "domains_per_batch" of at least {algorithm_class.MIN_SOURCES}.')
-        return cls(args, overrides, space, hparams, steps, default_steps, frequency, algorithm_class, dataset_class)
+        lengths = steps, default_steps, frequency
+        return cls(args, overrides, space, hparams, *lengths, algorithm_class, dataset_class, older_run=older_run)
 
     @classmethod
     def checked(cls, args: TrainArgs) -> "RunConfig":
         """Loads the plugins and resolves the arguments. Raises UserError for bad arguments or targets."""
         plugins.load(args.plugins)
         args.check()
-        config = cls.of(args)
+        config = cls.of(args, older_run=older_runs.find(args))
         domains = config.list_domains()
-        domains.resolve_targets(args.test_envs)
+        domains.check_targets(args.test_envs)
         return config.with_domains(domains)
 
     def list_domains(self) -> DomainList:
-        return datasets.list_domains(self.args.dataset, self.args.data_dir, self.overrides)
+        overrides = older_runs.data_overrides(self.args, self.older_run)
+        return datasets.list_domains(self.args.dataset, self.args.data_dir, overrides)
 
     def with_domains(self, domains: DomainList) -> "RunConfig":
         """Returns these settings with the data's domains. Raises UserError if too few sources are left."""

@@ -1,22 +1,18 @@
 """Finds what a folder already holds, checks that it is this run, and restores its last checkpoint."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.runs import metrics, migrate, selection
-from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs import metrics, older_runs, selection
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Identity
-from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import fingerprints, saved_files
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.trainer import Trainer
 from domainbed_ext.utils.log import warn
-from domainbed_ext.version import __version__
 
 
 def earlier_header(folder: Path) -> RunHeader | None:
@@ -40,22 +36,13 @@ def earlier_header(folder: Path) -> RunHeader | None:
 
 def config_as_started(config: RunConfig, earlier: RunHeader) -> RunConfig:
     """Returns the settings to resume with. A run that another release began keeps the defaults that it had."""
-    has_older_defaults = earlier.info.older_defaults or earlier.info.package_version != __version__
-    if earlier.is_foreign or not has_older_defaults:
+    if (
+        config.older_run
+        or not older_runs.is_older(earlier)
+        or not older_runs.is_same_command(config.args, earlier.args)
+    ):
         return config
-    given = config.overrides.keys() | earlier.args.overrides.keys()
-    hparams = migrate.as_started(config.hparams, earlier.hparams, given, is_same_command(config.args, earlier.args))
-    return replace(config, hparams=hparams, older_run=earlier)
-
-
-def is_same_command(args: TrainArgs, other: TrainArgs) -> bool:
-    """Returns whether two runs were given the same algorithm, dataset and hyperparameters."""
-    return _command_of(args) == _command_of(other)
-
-
-def _command_of(args: TrainArgs) -> tuple[object, ...]:
-    overrides = {name: value for name, value in args.overrides.items() if name not in INCIDENTAL}
-    return args.algorithm, args.dataset, overrides
+    return RunConfig.of(config.args, older_run=earlier)
 
 
 def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, identity: Identity) -> None:
@@ -64,7 +51,7 @@ def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, identity
     if differences:
         raise UserError(
             f"{folder} holds another run: now {'; '.join(differences)}. Restore that, or choose another --output_dir. "
-            f"That run was: {earlier.args.command()}"
+            f"That run was: {earlier.args.command(domains=earlier.info.domains)}"
         )
     if earlier.is_foreign and not (folder / run_folder.DONE).exists():
         raise UserError(

@@ -85,6 +85,9 @@ class Parent:
     @torch.no_grad()
     def build_child(self, config: RunConfig, dataset: MultipleDomainDataset) -> Algorithm:
         """Builds the new run's algorithm, with the weights that the parent predicts with."""
+        # A derived run takes all its weights from the runs that it is made from.
+        if issubclass(config.algorithm_class, Derived):
+            return config.build_algorithm(dataset)
         parent = torch_files.algorithm_of(self._saved)
         if isinstance(parent, Soup):
             parent = parent.members[0]

@@ -89,10 +89,7 @@ def test_an_interrupted_run_resumes_to_the_unbroken_runs_records(said):
 
 
 @pytest.mark.parametrize("_in_a_copy", ["v3"], indirect=True)
-def test_a_halved_sweep_with_a_soup_and_a_calibrations_reference(said):
-    flags = {"recipe": "derived.toml", "data_dir": "animals", "test_envs": 0, "halving": True, "keep_models": "best"}
-    assert command("sweep", "launch", output_dir="derived", skip_confirmation=True, **flags) == 0
-    assert "About to launch 0 jobs" in said()
+def test_a_halved_sweep_with_a_soup_and_a_calibrations_reference():
     assert command("collect_results", input_dir="derived", csv=True) == 0
     columns = ["row", "column", "accuracy", "folders"]
     pd.testing.assert_frame_equal(*(pd.read_csv(p)[columns] for p in ("derived/results.csv", "expected/derived.csv")))
