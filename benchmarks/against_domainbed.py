@@ -87,7 +87,7 @@ def main() -> None:
         their_run = ["-m", "benchmarks.run_domainbed", options.backbone, weights, str(scratch / "times"), *flags]
         commands = {"warm": our_run, "DomainBed": [*their_run, "--hparams", theirs]}
         commands = commands if options.quick else {"cold": our_run} | commands
-        columns, info = {}, None
+        columns = {}
         for name, command in commands.items():
             usage = measure(
                 [sys.executable, *command, "--output_dir", str(scratch / name)], environment, scratch / "log"
@@ -96,8 +96,8 @@ def main() -> None:
             images = sum(info.counts)
             evaluation = sum(json.loads((scratch / "times").read_text())) if name == "DomainBed" else None
             columns[name] = figures(scratch / name, usage, images_per_step, images, evaluation)
-        on_its_path = json.loads(ours) | {name: value for name, value in info.speed.items() if name != "reason"}
-        args = TrainArgs(options.data_dir, "PACS", hparams=json.dumps(on_its_path))
+        chosen = json.loads(ours) | {name: value for name, value in info.speed.items() if name != "reason"}
+        args = TrainArgs(options.data_dir, "PACS", hparams=json.dumps(chosen))
         functions = {"bare": steps.step_function(args, bare=True), "whole": steps.step_function(args, bare=False)}
         # In turns, since a machine's speed drifts by more than the two differ.
         seconds = steps.median_times(functions, 5, 50 if torch.cuda.is_available() else 1)
@@ -112,7 +112,7 @@ def main() -> None:
     print(
         f"{device}, torch {torch.__version__}, {options.backbone}, {images:,} images, "
         f"{_SOURCES} x {options.batch_size} a step, {options.steps:,} steps\n"
-        f"Our path: {on_its_path['precision']}, {', '.join(f'{n}={on_its_path[n]}' for n in SWITCHES)}\n"
+        f"Our speed settings: {chosen['precision']}, {', '.join(f'{n}={chosen[n]}' for n in SWITCHES)}\n"
     )
     print(
         tabulate(rows, ["", "DomainBed", "Ours, cold", "Ours, warm", "Ratio"], "github", floatfmt=",.2f", missingval="")

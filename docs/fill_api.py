@@ -75,6 +75,8 @@ def _entry(name: str, documented: Any) -> list[str]:
     blocks = [f"### `{name}{'' if is_class else _positional(documented)}`", (docstring.description or "").strip()]
     parameters = {} if is_class else inspect.signature(documented).parameters
     rows = [(entry.arg_name, _with_default(entry, parameters.get(entry.arg_name))) for entry in docstring.params]
+    if name == "collect":
+        rows = []  # They are those of collect_results.
     if is_class:
         rows += _methods(documented)
     blocks.append(_table("Member" if is_class else "Argument", rows))
