@@ -18,7 +18,7 @@ from domainbed_ext.utils import files
 VARIABLE = "DOMAINBED_EXT_CACHE"
 # In each entry of the feature cache, this file says what the features are.
 DESCRIPTION_FILE = "about.txt"
-_OUR_FOLDERS = re.compile(r"(images|prefixes|digests|trials|demo_digits)_v\d+")
+_OUR_FOLDERS = re.compile(r"(images|prefixes|digests|trials|demo_digits|unpacked)_v\d+")
 _SPARE_BYTES = 256 * 2**20
 
 
@@ -29,7 +29,7 @@ def cache_dir() -> Path:
 
 def images_dir() -> Path:
     """Returns the folder of the decoded images."""
-    return cache_dir() / "images_v3"
+    return cache_dir() / "images_v4"
 
 
 def features_dir() -> Path:
@@ -50,6 +50,11 @@ def autotuning_dir() -> Path:
 def demo_dir() -> Path:
     """Returns the folder of the demo's images."""
     return cache_dir() / "demo_digits_v2"
+
+
+def unpacked_dir() -> Path:
+    """Returns the folder of the images that were unpacked from Parquet files."""
+    return cache_dir() / "unpacked_v1"
 
 
 def size_of(folder: Path) -> int:

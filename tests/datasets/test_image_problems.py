@@ -45,8 +45,8 @@ def test_deep_images_are_refused_until_their_range_is_set(top, dtype, suffix, ad
 
 
 def test_dim_and_constant_images_are_named_whatever_their_depth(tmp_path, said):
-    assert train(write_deep(tmp_path / "dim", 2**13, np.uint16, "png"), tmp_path / "first") == 0
-    assert "lose contrast" in said()
+    assert train(write_deep(tmp_path / "dim", 2**13, np.uint16, "png"), tmp_path / "first") == 2
+    assert "[0, 8191]" in said()
     root = write_deep(tmp_path / "masks", 2, np.uint8, "png")
     assert train(root, tmp_path / "second") == 2 and "allow_constant_images" in said()
     assert train(root, tmp_path / "second", hparams={"allow_constant_images": True}) == 0

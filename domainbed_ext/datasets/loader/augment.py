@@ -1,4 +1,4 @@
-"""DomainBed's training transform for a whole batch. Its random values are drawn on the host, and applied on the device.
+"""The training transform for a whole batch. Its random values are drawn on the host, and applied on the device.
 
 In shapes, B is the number of images, and S the side of the squares as which they are cached.
 """
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext.datasets.images.transform import CROP_AREA, CROP_RATIO, GRAYSCALE_PROBABILITY, JITTER
+from domainbed_ext.datasets.images.transform import CROP_RATIO, DOMAINBED, Augmentation
 
 # Columns of a row of draws. The box is left, top, width and height, as shares of the original's sides.
 # FACTORS are brightness, contrast, saturation and hue; ORDER is when each is applied, from 0 to 3.
@@ -22,23 +22,28 @@ _CPU_SINGLE_SIDE = 96
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 
 
-def draw(random: np.random.Generator, original_sizes: np.ndarray) -> np.ndarray:
-    """Returns one row of draws for each (width, height), distributed as torchvision's are."""
-    count = len(original_sizes)
+def draw(random: np.random.Generator, original_sizes: np.ndarray, augmentation: Augmentation = DOMAINBED) -> np.ndarray:
+    """Returns one row of draws for each (width, height), distributed as torchvision's are.
+
+    A part that is off takes its random numbers all the same, so that switching it does not change the other parts.
+    """
+    count, jitter = len(original_sizes), np.array(augmentation.jitter)
     draws = np.empty((count, GRAYSCALE + 1), np.float32)
-    draws[:, BOX] = _draw_boxes(random, original_sizes) / np.tile(original_sizes, 2)
-    draws[:, FLIP] = random.random(count) < 0.5
-    draws[:, FACTORS] = random.uniform(-JITTER, JITTER, (count, 4)) + np.array([1, 1, 1, 0])
+    draws[:, BOX] = _draw_boxes(random, original_sizes, augmentation) / np.tile(original_sizes, 2)
+    draws[:, FLIP] = (random.random(count) < 0.5) & augmentation.flip
+    draws[:, FACTORS] = random.uniform(-jitter, jitter, (count, 4)) + np.array([1, 1, 1, 0])
     draws[:, ORDER] = random.random((count, 4)).argsort(1)
-    draws[:, GRAYSCALE] = random.random(count) < GRAYSCALE_PROBABILITY
+    draws[:, GRAYSCALE] = random.random(count) < augmentation.grayscale
     return draws
 
 
-def _draw_boxes(random: np.random.Generator, sizes: np.ndarray) -> np.ndarray:
+def _draw_boxes(random: np.random.Generator, sizes: np.ndarray, augmentation: Augmentation) -> np.ndarray:
     """Returns crop boxes in the originals' pixels: the first attempt that fits, or else the largest central box."""
     attempts = (len(sizes), _CROP_ATTEMPTS)
-    area = sizes.prod(1, keepdims=True) * random.uniform(*CROP_AREA, attempts)
+    area = sizes.prod(1, keepdims=True) * random.uniform(augmentation.crop_area, 1, attempts)
     ratio = np.exp(random.uniform(math.log(CROP_RATIO[0]), math.log(CROP_RATIO[1]), attempts))
+    if not augmentation.stretch:
+        ratio = sizes[:, :1] / sizes[:, 1:]
     tried = np.sqrt(np.stack([area * ratio, area / ratio], axis=2)).round()
     fits = ((tried > 0) & (tried <= sizes[:, None])).all(2)
     any_fits = fits.any(1, keepdims=True)
@@ -70,7 +75,7 @@ def _augment_one(pixels: Tensor, row: np.ndarray, side: int) -> Tensor:
     for operation in row[ORDER].argsort():
         factor = float(row[FACTORS][operation])
         if operation == _HUE:
-            images = _shift_hue(images, factor)
+            images = _shift_hue(images, factor) if factor else images
         elif operation == _BRIGHTNESS:
             images.mul_(factor).clamp_(0, 1)
         else:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.images.digests import file_digests
-from domainbed_ext.datasets.loader import augment, source_sampling, stores
+from domainbed_ext.datasets.images.transform import Augmentation
+from domainbed_ext.datasets.loader import augment, balance, source_sampling, stores
 from domainbed_ext.datasets.loader.cached_dataset import cached_images, open_cache
 from domainbed_ext.datasets.loader.feature_store import DomainViews, FrozenBlocks
 from domainbed_ext.datasets.splits import Split
@@ -51,6 +52,7 @@ class RunData:
         hparams: The run's hyperparameters.
         device: Where the batches are put.
         opened: If false, nothing touches the device until `open` is called.
+        accepted: Whether the run has already trained on these images, so that how they are read is not questioned.
 
     Attributes:
         splits: Each domain's split, without the unreadable images.
@@ -66,6 +68,7 @@ class RunData:
         hparams: Hparams,
         device: torch.device,
         opened: bool = True,
+        accepted: bool = False,
     ) -> None:
         self.hparams, self.device, self.splits = hparams, device, list(splits)
         self.counts = [len(domain) for domain in dataset.datasets]
@@ -81,7 +84,7 @@ class RunData:
         self._placement = "stream"
         self._peak_without_data = 0
         if isinstance(dataset, ImageDataset):
-            self._open_images(dataset)
+            self._open_images(dataset, accepted)
         if opened:
             self.open()
 
@@ -92,15 +95,15 @@ class RunData:
         elif not self._streams:
             self._stores = [stores.torch_store(domain, self.device) for domain in self._dataset.datasets]
 
-    def _open_images(self, dataset: ImageDataset) -> None:
+    def _open_images(self, dataset: ImageDataset, accepted: bool) -> None:
         hparams, side = self.hparams, self.hparams["image_size"]
         self._domains = dataset.index.domains
-        self._pixels = cached_images(dataset, side)
+        self._pixels = cached_images(dataset, side, accepted)
         for env, images in enumerate(self._pixels):
             # They are left out after splitting, so that all other images keep their split.
             self.splits[env] = self.splits[env].without(list(images.unreadable))
             self.counts[env] -= len(images.unreadable)
-        self.augments = hparams["data_augmentation"]
+        self.augments, self._augmentation = hparams["data_augmentation"], Augmentation.of(hparams)
         if self.augments and hparams["cache_size"] not in (None, side):
             self._pixels += open_cache(dataset, hparams["cache_size"])
         self._stream(self._pixels)
@@ -123,7 +126,9 @@ class RunData:
         augmented = list(plain)
         views = range(1, self.hparams["cached_views"] + 1)
         for env in sources:
-            augmented[env] = DomainViews(self._pixels[env - domain_count], plain[env].digests, views)
+            augmented[env] = DomainViews(
+                self._pixels[env - domain_count], plain[env].digests, views, self._augmentation
+            )
         return plain + augmented
 
     def read_features(self, blocks: FrozenBlocks, features: Sequence[Rows]) -> None:
@@ -170,7 +175,9 @@ class RunData:
         """Yields each step's batch: `batch_size` images of each of its source domains, drawn with replacement."""
         size = self.hparams["batch_size"]
         count = source_sampling.per_step(len(sources), self.hparams.get("domains_per_batch", 0))
-        samplers = [self._sampler(env) for env in sources]
+        targets = [env for env in range(len(self.splits)) if env not in sources]
+        is_balanced = balance.is_balanced(self._dataset, targets, self.hparams)
+        samplers = [self._sampler(env, is_balanced) for env in sources]
 
         def make_batch(step: int) -> Batch:
             random = np.random.default_rng([seed, _TRAINING, step])
@@ -211,10 +218,10 @@ class RunData:
         for inputs, labels, draws in self._made_ahead(make_batch, range(0, len(positions), size)):
             yield self.prepare(inputs, draws), labels
 
-    def _sampler(self, env: int) -> Callable[[np.random.Generator, int], np.ndarray]:
+    def _sampler(self, env: int, is_balanced: bool) -> Callable[[np.random.Generator, int], np.ndarray]:
         """Returns a function that draws so many positions from a domain's training split."""
         pool = self.splits[env].inner
-        if not self.hparams["class_balanced"]:
+        if not is_balanced:
             return lambda random, size: pool[random.integers(len(pool), size=size)]
         labels = self._stores[env].labels()[pool]
         cumulative = np.cumsum(1 / np.bincount(labels)[labels])
@@ -235,7 +242,7 @@ class RunData:
             return self._gather(views, to_augment=True)
         batch = self._gather(selections, to_augment=True)
         sizes = np.concatenate([self._pixels[env].original_sizes[positions] for env, positions in selections])
-        return batch._replace(draws=stores.to_device(augment.draw(random, sizes), self.device))
+        return batch._replace(draws=stores.to_device(augment.draw(random, sizes, self._augmentation), self.device))
 
     def _made_ahead(self, make_batch: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
         batches = _prefetched(make_batch, keys) if self._stores[0].prefetch else map(make_batch, keys)

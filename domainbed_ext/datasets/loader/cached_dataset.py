@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.benchmarks.base import Benchmark
+from domainbed_ext.datasets.images.findings import check_images
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.errors import UserError, counted, examples
@@ -11,11 +13,14 @@ from domainbed_ext.utils.log import warn
 
 def open_cache(dataset: ImageDataset, side: int) -> list[CachedDomain]:
     """Returns each domain's images at this size, whatever problems they have."""
-    return image_cache.open_domains(type(dataset).__name__, dataset.index.domains, side, dataset.hparams["pixel_range"])
+    return image_cache.open_domains(type(dataset).__name__, dataset.index.domains, side, dataset.hparams)
 
 
-def cached_images(dataset: ImageDataset, side: int) -> list[CachedDomain]:
-    """Returns each domain's images at this size. Warns of files with a problem, or raises UserError for them."""
+def cached_images(dataset: ImageDataset, side: int, accepted: bool = False) -> list[CachedDomain]:
+    """Returns each domain's images at this size. Warns of files with a problem, or raises UserError for them.
+
+    With `accepted`, a run has already trained on these images, so how they are read is not questioned.
+    """
     cached = open_cache(dataset, side)
     truncated, unreadable = problem_files(dataset, cached)
     if truncated:
@@ -31,18 +36,21 @@ def cached_images(dataset: ImageDataset, side: int) -> list[CachedDomain]:
                 f"""{message} Replace them, or pass --hparams '{{"skip_bad_files": true}}'. inspect_data lists all."""
             )
         warn(f"{message} They are left out.")
-    check_contrast(dataset, cached)
+    if not accepted:
+        check_contrast(dataset, cached)
     return cached
 
 
 def check_contrast(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> None:
-    """Warns of each domain whose images lose their contrast in decoding, or raises UserError if none is left."""
-    pixel_range = dataset.hparams["pixel_range"]
-    if pixel_range and not any(images.contrast.deep for images in cached):
-        warn('"pixel_range" has no effect: it is for grayscale files with more than 8 bits, and there is none.')
-    refuse = not dataset.hparams["allow_constant_images"]
-    for domain, images in zip(dataset.index.domains, cached, strict=True):
-        images.contrast.check(f"the domain {domain.name}", pixel_range, refuse)
+    """Raises UserError if a domain's images may not have been read as they were meant."""
+    hparams = dataset.hparams
+    if hparams["pixel_range"] and not any(images.findings.extremes for images in cached):
+        warn('"pixel_range" has no effect: it is for files with more than 8 bits, and there is none.')
+    # A published benchmark is read as DomainBed reads it, whatever pages or bands its files have.
+    if isinstance(dataset, Benchmark):
+        hparams = hparams | {"pages": [0], "alpha_band": "transparency"}
+    sites = zip(dataset.index.domains, cached, strict=True)
+    check_images({domain.name: images.findings for domain, images in sites}, hparams)
 
 
 def problem_files(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> tuple[list[str], list[str]]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from domainbed_ext.datasets.images.decoding import FULL_RANGE, Decoded
+from domainbed_ext.datasets.images.decoding import Decoded
+from domainbed_ext.datasets.images.reading import FULL_RANGE
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils.log import warn
 
@@ -37,9 +38,9 @@ class Contrast(Struct):
         if is_flat:
             self.flat += 1
             self.darkest, self.brightest = min(self.darkest, darkest), max(self.brightest, brightest)
-        if image.extremes is None:
+        if image.traits.extremes is None:
             return
-        low, high = image.extremes
+        low, high = image.traits.extremes
         if self.deep:
             low, high = min(self.low, low), max(self.high, high)
         self.low, self.high = low, high

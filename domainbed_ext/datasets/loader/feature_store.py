@@ -1,7 +1,8 @@
 """The feature cache: the output of a backbone's frozen blocks for each image, computed once and shared by all runs.
 
 A folder stands for the frozen weights, the preprocessing and the precision. In it, a row is known by the content of
-its image's file and by its view. View 0 is the plain image, and each later view is a fixed sample of the augmentation.
+its image's file, by how that is read, and by its view. View 0 is the plain image, and each later view is a fixed sample
+of the augmentation.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from domainbed_ext.datasets.images.transform import DOMAINBED, Augmentation
 from domainbed_ext.datasets.loader import augment
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.errors import counted
@@ -68,13 +70,15 @@ class DomainViews:
     pixels: CachedDomain
     digests: np.ndarray
     views: Sequence[int]
+    augmentation: Augmentation = DOMAINBED
 
     def keys(self, view: int) -> np.ndarray:
         """Returns each image's key for one view."""
         digests = self.digests.copy()
         # Otherwise a blank image's features would be served for a file that can be read later.
         digests[list(self.pixels.unreadable)] = 0
-        salt = hashlib.sha256(f"{view} {self.pixels.side}".encode()).digest()[:8]
+        settings = self.pixels.reading.cache_key + (self.augmentation.cache_key if view else "")
+        salt = hashlib.sha256(f"{view} {self.pixels.side}{settings}".encode()).digest()[:8]
         return digests ^ np.frombuffer(salt, "<u8")
 
     def all_keys(self) -> np.ndarray:
@@ -86,7 +90,7 @@ class DomainViews:
         draws = []
         for position in positions:
             random = np.random.default_rng([view, int(self.digests[position])])
-            draws.append(augment.draw(random, self.pixels.original_sizes[[position]]))
+            draws.append(augment.draw(random, self.pixels.original_sizes[[position]], self.augmentation))
         return np.concatenate(draws)
 
 

@@ -1,7 +1,8 @@
 """The image cache: each domain's images decoded to uint8 squares on disk, and shared by all runs.
 
-A domain has one folder for each size. It holds two stores: the pixels, with an image's position as its key, and notes
-on the files. The notes are written last, under the stamp of the domain's files, so an entry without them is rebuilt.
+A domain has one folder for each size. It holds three stores: the pixels, with an image's position as its key, the
+signatures, and notes on the files. The last two are written last, under the stamp of the domain's files, so an entry
+without them is rebuilt.
 """
 
 import functools
@@ -18,21 +19,22 @@ import msgspec
 import numpy as np
 from filelock import FileLock, Timeout
 
+from domainbed_ext.datasets.checks import signatures
 from domainbed_ext.datasets.images.decoding import Decoded, decode_all
+from domainbed_ext.datasets.images.findings import Findings
+from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.datasets.index import Domain
-from domainbed_ext.datasets.loader.contrast import Contrast
 from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.utils import log, row_file
 from domainbed_ext.utils.cache_dir import cache_failures_explained, check_space, images_dir, size_of
 from domainbed_ext.utils.progress import progress
 from domainbed_ext.utils.row_file import MISSING, RowFile, Rows
 from domainbed_ext.utils.text import visible
 
-_PIXELS, _NOTES, _LOCK = "pixels", "notes", "build.lock"
+_PIXELS, _SIGNATURES, _NOTES, _LOCK = "pixels", "signatures", "notes", "build.lock"
 _BYTES_WRITTEN_AT_ONCE = 32 * 2**20
 _FILES_TRIED_AGAIN = 100
-
-PixelRange = Sequence[float] | None
 
 
 @dataclass
@@ -43,13 +45,17 @@ class CachedDomain(Rows):
         original_sizes: The width and height of each image's file.
         unreadable: Why a file cannot be decoded, by its position. Its image is black.
         truncated: The positions of the files that could be decoded only in part.
-        contrast: What the images' range of values is like.
+        signatures: A row of bytes for each image, by which its copies are found. An unreadable image's is zero.
+        reading: How the files were read.
+        findings: What may show that they were not read as they were meant.
     """
 
     original_sizes: np.ndarray
     unreadable: dict[int, str]
     truncated: list[int]
-    contrast: Contrast
+    signatures: np.ndarray
+    reading: Reading
+    findings: Findings
 
     @property
     def side(self) -> int:
@@ -61,11 +67,11 @@ class _Notes(msgspec.Struct):
     original_sizes: list[int] = []
     unreadable: list[tuple[int, str]] = []
     truncated: list[int] = []
-    contrast: Contrast = msgspec.field(default_factory=Contrast)
+    findings: Findings = msgspec.field(default_factory=Findings)
 
-    def add(self, position: int, image: Decoded) -> None:
+    def add(self, position: int, path: str, image: Decoded) -> None:
         self.original_sizes.extend(image.original_size)
-        self.contrast.add(image)
+        self.findings.add(path, image)
         if image.pixels is None:
             self.unreadable.append((position, image.problem))
         elif image.problem:
@@ -79,7 +85,7 @@ class _Entry:
     folder: Path
     domain: Domain
     side: int
-    pixel_range: PixelRange
+    reading: Reading
 
     @property
     def row_bytes(self) -> int:
@@ -91,21 +97,21 @@ class _Entry:
 
     def decode(self, positions: Iterable[int]) -> Iterator[Decoded]:
         paths = [self.domain.paths[position] for position in positions]
-        return decode_all(self.domain.folder, paths, self.side, self.pixel_range)
+        return decode_all(self.domain.folder, paths, self.side, self.reading, signatures.signature)
 
 
 def open_domains(
-    dataset: str, domains: Sequence[Domain], side: int, pixel_range: PixelRange = None
+    dataset: str, domains: Sequence[Domain], side: int, hparams: Hparams | None = None
 ) -> list[CachedDomain]:
     """Opens the domains' images, and first decodes those that are not cached. Many jobs may call this at once."""
-    name = dataset if pixel_range is None else f"{dataset}\0{[float(end) for end in pixel_range]}"
     share_a_folder = len({domain.folder for domain in domains}) < len(domains)
     entries = []
     for domain in domains:
+        reading = Reading.of(hparams or {}, domain.name)
         # The files' stamp is no part of the folder's name, so that a rebuild replaces the outdated entry.
-        identity = f"{name}\0{domain.name if share_a_folder else ''}\0{domain.location}\0{side}"
+        identity = f"{dataset}{reading.cache_key}\0{domain.name if share_a_folder else ''}\0{domain.location}\0{side}"
         folder = images_dir() / hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:24]
-        entries.append(_Entry(folder, domain, side, pixel_range))
+        entries.append(_Entry(folder, domain, side, reading))
     with cache_failures_explained():
         images_dir().mkdir(parents=True, exist_ok=True)
         absent_bytes = [len(entry.domain) * entry.row_bytes - size_of(entry.folder / _PIXELS) for entry in entries]
@@ -120,7 +126,7 @@ def size_on_disk() -> int:
 
 def _open(entry: _Entry) -> CachedDomain:
     with _locked(entry):
-        notes = _current_notes(entry) or _build(entry)
+        notes, signed = _load_current(entry) or _build(entry)
         file = RowFile(entry.folder / _PIXELS, entry.row_bytes)
     mend = functools.partial(_mend, entry, file, notes)
     numbers = file.find(entry.keys)
@@ -133,7 +139,9 @@ def _open(entry: _Entry) -> CachedDomain:
         original_sizes=np.array(notes.original_sizes).reshape(-1, 2),
         unreadable=dict(notes.unreadable),
         truncated=notes.truncated,
-        contrast=notes.contrast,
+        signatures=np.frombuffer(signed, np.uint8).reshape(-1, signatures.BYTES),
+        reading=entry.reading,
+        findings=notes.findings,
     )
 
 
@@ -152,25 +160,27 @@ def _locked(entry: _Entry) -> Iterator[None]:
         lock.release()
 
 
-def _current_notes(entry: _Entry) -> _Notes | None:
-    """Returns None if the entry is missing, outdated or damaged, or if a file that was unreadable can be read now."""
+def _load_current(entry: _Entry) -> tuple[_Notes, bytes] | None:
+    """Returns the notes and signatures, unless they are missing, outdated or damaged, or a bad file can be read now."""
     content = row_file.load_value(entry.folder / _NOTES, entry.domain.stamp)
-    if content is None:
+    signed = row_file.load_value(entry.folder / _SIGNATURES, entry.domain.stamp)
+    if content is None or signed is None:
         return None
     notes = msgspec.convert(json.loads(content), _Notes)
     unreadable = [position for position, _ in notes.unreadable[:_FILES_TRIED_AGAIN]]
     if any(image.pixels is not None for image in entry.decode(unreadable)):
         return None
-    return notes
+    return notes, signed
 
 
-def _build(entry: _Entry) -> _Notes:
+def _build(entry: _Entry) -> tuple[_Notes, bytes]:
     for name in (_NOTES, _PIXELS):
         shutil.rmtree(entry.folder / name, ignore_errors=True)
-    notes = _decode_into(RowFile(entry.folder / _PIXELS, entry.row_bytes), entry, entry.keys)
+    notes, signed = _decode_into(RowFile(entry.folder / _PIXELS, entry.row_bytes), entry, entry.keys)
+    row_file.store_value(entry.folder / _SIGNATURES, entry.domain.stamp, signed)
     # Not msgspec's encoder, which refuses the surrogates that a file's name may put into a message.
     row_file.store_value(entry.folder / _NOTES, entry.domain.stamp, json.dumps(msgspec.to_builtins(notes)).encode())
-    return notes
+    return notes, signed
 
 
 def _mend(entry: _Entry, file: RowFile, notes: _Notes) -> np.ndarray:
@@ -181,7 +191,8 @@ def _mend(entry: _Entry, file: RowFile, notes: _Notes) -> np.ndarray:
         # If none is lost, another job has mended them.
         if len(lost_keys):
             log.warn(f"The cached images of {entry.domain.name} are damaged, and are decoded again.")
-            unreadable = dict(_decode_into(file, entry, lost_keys).unreadable).keys() - dict(notes.unreadable).keys()
+            new_notes, _ = _decode_into(file, entry, lost_keys)
+            unreadable = dict(new_notes.unreadable).keys() - dict(notes.unreadable).keys()
             if unreadable:
                 # Without its notes the entry is rebuilt, so no later run takes the black image for the file's.
                 shutil.rmtree(entry.folder / _NOTES, ignore_errors=True)
@@ -189,9 +200,9 @@ def _mend(entry: _Entry, file: RowFile, notes: _Notes) -> np.ndarray:
         return file.find(entry.keys)
 
 
-def _decode_into(file: RowFile, entry: _Entry, keys: np.ndarray) -> _Notes:
-    """Decodes the images of these keys into the store, and returns the notes on them."""
-    notes = _Notes()
+def _decode_into(file: RowFile, entry: _Entry, keys: np.ndarray) -> tuple[_Notes, bytes]:
+    """Decodes the images of these keys into the store, and returns the notes on them and their signatures."""
+    notes, signed = _Notes(), bytearray()
     chunk_length = max(1, _BYTES_WRITTEN_AT_ONCE // entry.row_bytes)
     decoded = entry.decode(keys.tolist())
     with progress(f"Caching {visible(entry.domain.name)}", " images", total=len(keys)) as bar:
@@ -202,7 +213,8 @@ def _decode_into(file: RowFile, entry: _Entry, keys: np.ndarray) -> _Notes:
             for position, row, image in zip(chunk_keys.tolist(), rows, images, strict=True):
                 if image.pixels is not None:
                     row[:] = image.pixels.ravel()
-                notes.add(position, image)
+                notes.add(position, entry.domain.paths[position], image)
+                signed += image.signature or bytes(signatures.BYTES)
                 bar.update()
             file.add(chunk_keys, rows)
-    return notes
+    return notes, bytes(signed)

@@ -126,7 +126,8 @@ def _frozen_blocks(algorithm: Algorithm, data: RunData, backbone: str, precision
     modules = [featurizer.network.get_submodule(name) for name in cut.frozen_modules]
     weights = frozen.digest(tensor for module in modules for tensor in frozen.own_tensors(module))
     architecture = getattr(featurizer.network, "saved_config", featurizer.name)
-    preprocessing = [hparams[name] for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
+    # How a file is read is in the key of its row. The None keeps the folders of earlier releases in use.
+    preprocessing = [hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"], None]
     return FrozenBlocks(
         description=f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
         identity=[architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
