@@ -91,6 +91,8 @@ def resolve(
         valid: The result of `space`, if the caller has it already.
     """
     valid = valid or space(algorithm, dataset, overrides)
+    algorithm_class = algorithms.get_algorithm_class(algorithm)
+    algorithm_class.check_given(overrides)
     overrides = _without_domainbeds_unused(overrides, valid)
     for name, value in overrides.items():
         if name not in valid:
@@ -104,7 +106,6 @@ def resolve(
     backbone = build.full_name(hparams | overrides, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
         hparams |= build.pixel_statistics(backbone)
-    algorithm_class = algorithms.get_algorithm_class(algorithm)
     implied = algorithm_class.implied_by(overrides)
     hparams |= overrides | implied | {"backbone": backbone}
     hparams |= algorithm_class.settled(hparams, valid)
@@ -130,9 +131,6 @@ def _without_domainbeds_unused(overrides: Hparams, valid: Space) -> Hparams:
 def _check_pixel_settings(hparams: Hparams) -> None:
     if "pixel_mean" in hparams and not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
         raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
-    pixel_range = hparams.get("pixel_range")
-    if pixel_range is not None and not (len(pixel_range) == 2 and pixel_range[0] < pixel_range[1]):
-        raise UserError("pixel_range needs two numbers: the value of black, and the greater one of white.")
 
 
 def _warn_of_overrides_without_effect(overrides: Hparams, implied: Hparams, hparams: Hparams, valid: Space) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from domainbed_ext import algorithms, datasets, hparams_registry
-from domainbed_ext.algorithms.from_domainbed import SHARED_HPARAMS, checkout_module, share_backbones
+from domainbed_ext.algorithms.forks.hparams import SHARED_HPARAMS
+from domainbed_ext.algorithms.from_domainbed import checkout_module, share_backbones
+from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 
 _OUR_ALGORITHMS = ("CMCL", "VAUE")
@@ -13,6 +15,8 @@ _OUR_DATASETS = ("DigitsDG", "miniDomainNet")
 def register() -> None:
     """Adds our methods and datasets to DomainBed's registries, in this process. Calling it again does nothing."""
     their_algorithms = checkout_module("algorithms")
+    if not hasattr(their_algorithms, "ALGORITHMS"):
+        raise UserError("The checkout has no algorithms.ALGORITHMS. Our methods run only in a loop like DomainBed's.")
     their_datasets = checkout_module("datasets")
     their_registry = checkout_module("hparams_registry")
     if _OUR_ALGORITHMS[0] in their_algorithms.ALGORITHMS:

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -13,28 +15,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_ext import networks
-from domainbed_ext.algorithms.base import Algorithm
+from domainbed_ext.algorithms.base import Algorithm, Minibatches
+from domainbed_ext.algorithms.forks.featurizers import STAND_INS
+from domainbed_ext.algorithms.forks.hparams import AttributeHparams, TheirHparams
 from domainbed_ext.algorithms.traits import AlgorithmTraits
 from domainbed_ext.errors import NeedsGpu, UnknownName, UserError
-from domainbed_ext.hparam import Context, Hparam, Hparams, Space
-from domainbed_ext.runs.foreign import NAMES_A_NETWORK
-from domainbed_ext.utils import limits
-from domainbed_ext.utils.log import warn_once
+from domainbed_ext.hparam import Context, Hparams, Space
 
 _HOW_TO_GET = (
     "To use DomainBed's algorithms, run `git clone https://github.com/facebookresearch/DomainBed` "
     "and put that folder on PYTHONPATH."
 )
-# These choose the backbone and the data, so this package defines them for DomainBed's algorithms too.
-SHARED_HPARAMS = {
-    *networks.SPACE,
-    "data_augmentation",
-    "class_balanced",
-    "vit",
-    "dinov2",
-    "vit_attn_tune",
-    "vit_dropout",
-}
 # These compare domains with each other, and cannot train on one.
 _NEED_TWO_SOURCES = {"TRM", "EQRM", "RDM", "MLDG"}
 _CALL_CUDA = {"RDM", "TRM"}
@@ -59,9 +50,9 @@ def checkout_module(name: str) -> ModuleType:
 
 
 def defines(name: str) -> bool:
-    """Says whether there is a checkout, and its `algorithms` module has a class of this name."""
+    """Says whether there is a checkout, and its `algorithms` module has an algorithm of this name."""
     try:
-        return isinstance(getattr(checkout_module("algorithms"), name, None), type)
+        return name in _their_classes()
     except UserError:
         return False
 
@@ -70,64 +61,71 @@ def algorithm_class(name: str, other_names: Sequence[str]) -> type[Algorithm]:
     """Returns the checkout's algorithm of this name, adapted. An error also suggests the `other_names`."""
     if not is_available():
         raise UnknownName("algorithm", name, other_names, _HOW_TO_GET)
-    their_algorithms = checkout_module("algorithms")
-    # As under DomainBed's own `train`, the class need not be listed in ALGORITHMS.
-    candidate = getattr(their_algorithms, name, None)
-    is_algorithm = isinstance(candidate, type) and hasattr(candidate, "update") and hasattr(candidate, "predict")
-    if not is_algorithm or name == "Algorithm":
-        raise UnknownName("algorithm", name, dict.fromkeys([*other_names, *their_algorithms.ALGORITHMS]))
-    return _adapt(name)
+    classes = _their_classes()
+    if name not in classes:
+        raise UnknownName("algorithm", name, dict.fromkeys([*other_names, *classes]))
+    return _adapt(name, classes[name])
+
+
+def _their_classes() -> dict[str, type]:
+    """Returns the checkout's algorithms by name. As under DomainBed's own `train`, ALGORITHMS need not list them."""
+    return {
+        name: member
+        for name, member in vars(checkout_module("algorithms")).items()
+        if isinstance(member, type) and hasattr(member, "update") and hasattr(member, "predict") and name != "Algorithm"
+    }
 
 
 @functools.cache
-def share_backbones() -> None:
-    """Makes DomainBed's `Featurizer` return ours whenever the hyperparameters name a `backbone`."""
-    their_networks: Any = checkout_module("networks")
-    their_featurizer = their_networks.Featurizer
-
-    def featurizer(input_shape: Sequence[int], hparams: Hparams) -> torch.nn.Module:
-        if "backbone" in hparams:
-            return networks.Featurizer(input_shape, hparams)
-        return their_featurizer(input_shape, hparams)
-
-    their_networks.Featurizer = featurizer
-
-
-@functools.cache
-def _adapt(name: str) -> type[Algorithm]:
+def _adapt(name: str, their_class: Any) -> type[Algorithm]:
     """Returns a subclass of the checkout's algorithm that also has `AlgorithmTraits`."""
     share_backbones()
-    their_algorithms = checkout_module("algorithms")
-    their_class = their_algorithms.get_algorithm_class(name)
+    parameters = _update_parameters(name, their_class)
+    takes_lists = parameters[:2] == ["x", "y"]
+    their_hparams = TheirHparams(name, checkout_module("hparams_registry"), has_config=takes_lists)
 
-    class Adapted(their_class, AlgorithmTraits):  # type: ignore[valid-type, misc]
+    class Adapted(their_class, AlgorithmTraits):
         MIN_SOURCES = 2 if name in _NEED_TWO_SOURCES else 1
-        # Fish makes these anew in each step.
-        TRANSIENT = ("network_inner", "optimizer_inner")
+        # Fish makes the first two anew in each step.
+        TRANSIENT = ("network_inner", "optimizer_inner", *getattr(their_class, "TRANSIENT", ()))
         CANNOT_TAKE = {"averaging": "it predicts with a moving average of its own"} if name == "ERMPlusPlus" else {}
 
         def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams) -> None:
             _check_can_train(name, num_domains, hparams)
-            _warn_of_unused_networks(name, hparams)
+            hparams = AttributeHparams(their_hparams.unused | hparams)
             self._init_traits(num_classes, num_domains)
-            self.__dict__.update(hparams=hparams)  # a fork's class need not keep them
+            vars(self).update(hparams=hparams, _steps_taken=0)  # a fork's class need not keep its hparams
             # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
+            resnet = networks.Featurizer if name == "URM" else STAND_INS["ResNet"]
             with (
-                _replaced(checkout_module("networks"), ResNet=networks.Featurizer),
-                _replaced(their_algorithms, backpack=True, extend=lambda network: network),
+                _replaced(checkout_module("networks"), ResNet=resnet),
+                _replaced(checkout_module("algorithms"), backpack=True, extend=lambda network: network),
+                _refusing_cuda(name),
             ):
                 super().__init__(input_shape, num_classes, num_domains, hparams)
+
+        def update(self, minibatches: Minibatches, unlabeled: Sequence[Tensor] | None = None) -> dict[str, float]:
+            if takes_lists:
+                arguments: list[Any] = [[x for x, _ in minibatches], [y for _, y in minibatches]]
+            else:
+                arguments = [minibatches] if parameters[1:2] in ([], ["step"]) else [minibatches, unlabeled]
+            options = {"step": self._steps_taken} if "step" in parameters else {}
+            self._steps_taken += 1
+            with _refusing_cuda(name):
+                return super().update(*arguments, **options)
 
         @classmethod
         @functools.cache
         def hparam_space(cls, context: Context) -> Space:
-            defaults = _without_shared(_their_hparams(name, context))
-            space = {key: _definition(default) for key, default in defaults.items()}
-            return space | {"batch_size": Hparam(defaults["batch_size"], low=1, high=limits.BATCH_SIZE)}
+            return their_hparams.space(context)
 
         @classmethod
         def joint_draw(cls, context: Context, seed: int) -> Hparams:
-            return _without_shared(_their_hparams(name, context, seed))
+            return their_hparams.sample(context, seed)
+
+        @classmethod
+        def check_given(cls, given: Hparams) -> None:
+            their_hparams.check_given(given)
 
     if name == "Fishr":
         Adapted._get_grads = _per_image_gradients
@@ -135,57 +133,72 @@ def _adapt(name: str) -> type[Algorithm]:
     return Adapted
 
 
-def _their_hparams(algorithm: str, context: Context, seed: int | None = None) -> Hparams:
-    """Returns the checkout's default hyperparameters for an algorithm, or its random sample for a seed."""
-    # DomainBed tells from a dataset's name alone whether the network is small.
-    if context.small:
-        dataset = "RotatedMNIST"
-    elif "MNIST" in context.dataset:
-        dataset = "PACS"
-    else:
-        dataset = context.dataset
-    registry = checkout_module("hparams_registry")
-    if seed is None:
-        return registry.default_hparams(algorithm, dataset)
-    return registry.random_hparams(algorithm, dataset, seed)
+def _update_parameters(name: str, their_class: Any) -> list[str]:
+    """Returns the names of what the class's `update` takes, and raises if it needs more than our loop has.
 
-
-def _without_shared(hparams: Hparams) -> Hparams:
-    return {name: value for name, value in hparams.items() if name not in SHARED_HPARAMS}
-
-
-def _definition(default: Any) -> Hparam:
-    """Returns the definition of one of the checkout's hyperparameters, of which only the default is known."""
-    if type(default) is int:  # a search may draw a fraction for it
-        return Hparam(default, kind=float)
-    if default is None:
-        return Hparam(default, kind=str)
-    return Hparam(default)
+    DomainBed passes `minibatches` and `unlabeled`. SWAD's family passes the lists `x` and `y`, and the `step`.
+    """
+    _, *parameters = inspect.signature(their_class.update).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+    takes_lists = names[:2] == ["x", "y"]
+    missing = [
+        parameter.name
+        for parameter in parameters[2 if takes_lists else 1 :]
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        and parameter.default is parameter.empty
+        and parameter.name not in ("unlabeled", "step")
+    ]
+    if takes_lists:
+        # A class of SWAD's family names further views of each image in `transforms`.
+        missing += getattr(their_class, "transforms", {})
+    if missing:
+        raise UserError(
+            f"{name}.update needs {', '.join(missing)}, which only the checkout's own loop gives. "
+            "Run it with the checkout's own train."
+        )
+    takes_any_keyword = len(names) < len(parameters)
+    return [*names, "step"] if takes_lists and takes_any_keyword else names
 
 
 def _check_can_train(algorithm: str, num_domains: int, hparams: Hparams) -> None:
     """Raises where DomainBed's code would crash in its first step, or would silently learn nothing."""
     if algorithm in _CALL_CUDA and not torch.cuda.is_available():
         raise NeedsGpu(f"DomainBed's {algorithm} calls .cuda(), so it needs a GPU.")
-    if algorithm == "MLDG" and num_domains <= hparams["n_meta_test"]:
+    if algorithm == "MLDG" and num_domains <= hparams.get("n_meta_test", 0):
         raise UserError(
             f"DomainBed's MLDG would learn nothing: n_meta_test takes all {num_domains} source domains. "
             'Set "n_meta_test": 1.'
         )
 
 
-def _warn_of_unused_networks(algorithm: str, hparams: Hparams) -> None:
-    """Warns if a fork's defaults choose a network of its own, since this package's backbones are used instead."""
-    unused = []
-    for name, default in _their_hparams(algorithm, Context("PACS")).items():
-        chooses_a_network = NAMES_A_NETWORK.search(name) or name in ("weights", "vit", "dinov2")
-        if chooses_a_network and default:
-            unused.append(name)
-    if unused:
-        warn_once(
-            f"The checkout's own networks are not used, so {', '.join(unused)} has no effect on {algorithm} here. "
-            f'The backbone is {hparams.get("backbone")}; "backbone" chooses it.'
-        )
+@contextmanager
+def _refusing_cuda(algorithm: str) -> Iterator[None]:
+    """Turns torch's complaint about a call of `.cuda()` without a GPU into an error that names the algorithm."""
+    try:
+        yield
+    except (AssertionError, RuntimeError) as error:
+        if torch.cuda.is_available() or not any(word in str(error) for word in ("CUDA", "NVIDIA")):
+            raise
+        raise NeedsGpu(f"The checkout's {algorithm} asks for CUDA, so it needs a GPU.") from None
+
+
+@functools.cache
+def share_backbones() -> None:
+    """Makes the checkout's featurizers return ours whenever the hyperparameters name a `backbone`.
+
+    A fork may import them by name, so they are replaced in each of its modules.
+    """
+    checkout_module("algorithms")
+    for module in [module for name, module in sys.modules.items() if name.partition(".")[0] == "domainbed"]:
+        for name in ("Featurizer", "URFeaturizer"):
+            if name in vars(module):
+                setattr(module, name, functools.partial(_featurizer, STAND_INS[name], getattr(module, name)))
+
+
+def _featurizer(
+    ours: Any, theirs: Any, input_shape: Sequence[int], hparams: Hparams, *rest: Any, **options: Any
+) -> Any:
+    return (ours if "backbone" in hparams else theirs)(input_shape, hparams, *rest, **options)
 
 
 @contextmanager

@@ -162,6 +162,10 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
         return {}
 
     @classmethod
+    def check_given(cls, given: Hparams) -> None:
+        """Raises if a run with these hyperparameters would not be what it claims to be."""
+
+    @classmethod
     def implied_by(cls, given: Hparams) -> Hparams:
         """Returns the values that other hyperparameters must have for the given ones to take effect."""
         return {}

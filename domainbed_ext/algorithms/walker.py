@@ -24,12 +24,14 @@ _NOT_ENTERED = (Tensor, type, types.ModuleType, types.FunctionType, logging.Logg
 _SCALARS = (bool, int, float, str, type(None))
 
 
-def walk(root: object) -> Iterator[Any]:
+def walk(root: object, seen: set[int] | None = None) -> Iterator[Any]:
     """Yields each object that `root` holds, however deep, once.
 
     It enters neither the attributes that a class lists in TRANSIENT nor the wholly frozen parts of a backbone.
+    Several walks that share `seen` yield no object twice.
     """
-    seen, pending = set(), [root]
+    seen = set() if seen is None else seen
+    pending = [root]
     while pending:
         value = pending.pop()
         if isinstance(value, _SCALARS) or id(value) in seen:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any, get_args
@@ -21,8 +21,10 @@ FORMAT_VERSION = 0
 DOMAINBED_STEPS = 5001
 # The arguments that we have added to DomainBed's. A fork may use these names for something else.
 ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after", "init_from"}
-NAMES_A_NETWORK = re.compile(r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$")
 
+_NAMES_A_NETWORK = re.compile(
+    r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$"
+)
 _NAMES_A_RUN_OR_A_MACHINE = re.compile(
     r"(^|_)((run|exp|experiment|unique|job)_?(name|id)|dir|root|gpus?|device|workers|port|time)$|^name$"
 )
@@ -84,7 +86,7 @@ def _backbone(dataset: str, hparams: Hparams, extra_args: dict[str, Any]) -> str
     network_choices = [
         f"{name}={value}"
         for name, value in (hparams | extra_args).items()
-        if isinstance(value, str) and name != "backbone" and NAMES_A_NETWORK.search(name)
+        if isinstance(value, str) and name != "backbone" and _NAMES_A_NETWORK.search(name)
     ]
     if network_choices:
         return f"{UNKNOWN} ({', '.join(network_choices)})"
@@ -111,6 +113,28 @@ def all_settings(hparams: Hparams, extra_args: dict[str, Any]) -> Hparams:
 def ignored_arguments(extra_args: dict[str, Any]) -> list[str]:
     """Returns those of a fork's arguments that name a run or its machine, and so are no settings."""
     return [name for name in extra_args if _NAMES_A_RUN_OR_A_MACHINE.search(name)]
+
+
+def unseeded_names(runs: Iterable[tuple[TrainArgs, dict[str, Any], Hparams]]) -> set[str]:
+    """Returns the hyperparameters that a fork set anew for each run, given the runs' arguments of both kinds.
+
+    They differ between the targets of one sample. One that differs between two runs of the very same arguments is
+    not among them, since the fork's code has then changed.
+    """
+    of_sample: dict[str, Hparams] = {}
+    of_arguments: dict[str, Hparams] = {}
+    unseeded, edited = set(), set()
+    for args, extra_args, hparams in runs:
+        ignored = ignored_arguments(extra_args)
+        settings = [item for item in extra_args.items() if item[0] not in ignored]
+        sample = repr((args.trial_seed, args.hparams_seed, args.steps, args.holdout_fraction, settings))
+        unseeded |= _differing(of_sample.setdefault(sample, hparams), hparams)
+        edited |= _differing(of_arguments.setdefault(f"{sample}{args.test_envs}{args.seed}", hparams), hparams)
+    return unseeded - edited
+
+
+def _differing(first: Hparams, second: Hparams) -> set[str]:
+    return set() if first == second else {name for name in first.keys() & second.keys() if first[name] != second[name]}
 
 
 def steps_without_a_record(args: TrainArgs, hparams: Hparams, records: Sequence[Record]) -> int:

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import json
-import os
 import re
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from benchmarks.run_domainbed import stand_in_for_wilds
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.algorithms import from_domainbed
+from domainbed_ext.algorithms.forks.hparams import TheirHparams
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.training.speed import optimize
@@ -31,9 +31,7 @@ from tests.support.helpers import (
     minibatches,
     python,
     records,
-    spawn,
     train,
-    train_flags,
     untimed,
     weights,
     words,
@@ -167,47 +165,13 @@ def test_mldg_with_no_domain_left_to_train_on_is_refused(data, tmp_path, said):
     assert train(data, tmp_path, algorithm="MLDG") == 2 and "n_meta_test" in said()
 
 
-FORK = {
-    "__init__.py": "",
-    "networks.py": """
-def Featurizer(input_shape, hparams):
-    return hparams["arch"]
-class ResNet: pass
-""",
-    "hparams_registry.py": """
-def default_hparams(algorithm, dataset):
-    return {"lr": 0.01, "batch_size": 4, "arch": "vit", "gain": 1.0, "vit": False, "lars": False}
-def random_hparams(algorithm, dataset, seed):
-    return default_hparams(algorithm, dataset)
-""",
-    "algorithms.py": """
-import torch
-from domainbed import networks
-ALGORITHMS = []
-def get_algorithm_class(name):
-    return globals()[name]
-class Unlisted(torch.nn.Module):
-    def __init__(self, input_shape, num_classes, num_domains, hparams):
-        super().__init__()
-        self.gain, self.featurizer = hparams["gain"], networks.Featurizer(input_shape, hparams)
-        self.classifier = torch.nn.Linear(self.featurizer.n_outputs, num_classes)
-    def update(self, minibatches, unlabeled=None):
-        return {"loss": self.gain}
-    def predict(self, x):
-        return self.classifier(self.featurizer(x))
-""",
-}
-
-
-def test_a_forks_unlisted_class_runs_and_its_choice_of_backbone_gets_a_warning(data, tmp_path, monkeypatch):
-    (tmp_path / "domainbed").mkdir()
-    for name, text in FORK.items():
-        (tmp_path / "domainbed" / name).write_text(text)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
-    process = spawn("train", **train_flags(data, tmp_path / "run", algorithm="Unlisted", hparams={"gain": 3}))
-    output = process.communicate()[0]
-    assert process.returncode == 0 and records(tmp_path / "run")[0]["loss"] == 3, output
-    assert re.search(r"Warning.*\barch\b.*Unlisted.*convnet", output)
+@needs_checkout
+def test_none_of_domainbeds_own_hyperparameters_is_taken_for_unused():
+    registry = from_domainbed.checkout_module("hparams_registry")
+    for name in THEIR_ALGORITHMS:
+        their_hparams = TheirHparams(name, registry, has_config=False)
+        their_hparams.check_given({})
+        assert their_hparams.unused == {}, name
 
 
 def their_scripts(*calls):

@@ -1,0 +1,1 @@
+"""The parts with which `from_domainbed` adapts the algorithms of DomainBed and of its forks."""

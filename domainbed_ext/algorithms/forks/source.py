@@ -1,0 +1,86 @@
+"""Reads a DomainBed checkout's source, to find the hyperparameters that only its own networks or loop would read."""
+
+import ast
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from torch import nn
+
+
+class CheckoutSource:
+    """Holds the top-level definitions of a checkout's package, without those of its registry and its tests.
+
+    Definitions are matched by their bare names, so code may seem to reach more than it does.
+    """
+
+    def __init__(self, package: Path) -> None:
+        self._definitions: dict[str, list[ast.AST]] = defaultdict(list)
+        self._outside_algorithms: list[ast.AST] = []
+        for path in package.rglob("*.py"):
+            part = path.relative_to(package).parts[0].removesuffix(".py")
+            if part in ("hparams_registry", "test"):
+                continue
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    module = ast.parse(path.read_bytes())
+            except SyntaxError:  # no algorithm can have imported it
+                continue
+            self._add_definitions(module)
+            if part != "algorithms":
+                self._outside_algorithms.append(module)
+
+    def _add_definitions(self, module: ast.Module) -> None:
+        for statement in module.body:
+            if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+                self._definitions[statement.name].append(statement)
+            elif isinstance(statement, ast.Assign):
+                self._definitions[ast.unparse(statement.targets[0])].append(statement.value)
+            elif isinstance(statement, ast.ImportFrom):
+                for alias in statement.names:
+                    self._definitions[alias.asname or alias.name].append(ast.Name(alias.name))
+
+    def reached_from(self, name: str, replaced: Collection[str] = ()) -> set[str]:
+        """Returns the names that a definition uses, however indirectly. It does not enter those that are `replaced`."""
+        reached, pending = {name}, [name]
+        while pending:
+            for node in _nodes(self._definitions.get(pending.pop(), [])):
+                used = _name_in(node)
+                if used and used not in reached:
+                    reached.add(used)
+                    if used not in replaced:
+                        pending.append(used)
+        return reached
+
+    def hparams_read_by(self, names: Iterable[str]) -> set[str]:
+        """Returns the names that these definitions may look up in the hyperparameters."""
+        return _hparam_names(tree for name in names for tree in self._definitions.get(name, []))
+
+    def hparams_read_outside_algorithms(self) -> set[str]:
+        """Returns the names that the networks, the datasets or the loop may look up in the hyperparameters."""
+        return _hparam_names(self._outside_algorithms)
+
+
+def _nodes(trees: Iterable[ast.AST]) -> list[ast.AST]:
+    return [node for tree in trees for node in ast.walk(tree)]
+
+
+def _name_in(node: ast.AST) -> str | None:
+    """Returns the name by which a node may refer to a definition. A module's `.train()` is not the loop's `train`."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and not hasattr(nn.Module, node.attr):
+        return node.attr
+    return None
+
+
+def _hparam_names(trees: Iterable[ast.AST]) -> set[str]:
+    """Returns all text constants, and each `name` of an `hparams.name`."""
+    names = set()
+    for node in _nodes(trees):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
+        elif isinstance(node, ast.Attribute) and _name_in(node.value) == "hparams":
+            names.add(node.attr)
+    return names

@@ -1,0 +1,142 @@
+"""Finds the state that an algorithm keeps neither in its state dict nor in its attributes, so that it can resume.
+
+That is what its closures, hooks, classes and optimisers hold, the tensors that a state dict leaves out, and gradients.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_ext.algorithms import walker
+
+# The code of these packages keeps nothing of a run in a closure or a class.
+_LIBRARIES = {"domainbed_ext", "torch", "torchvision", "timm", "transformers", "peft", *sys.stdlib_module_names}
+_HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# An optimiser's state dict has the first three, and the loop saves the last.
+_SAVED_WITH_OPTIMIZERS = ("defaults", "state", "param_groups", "loss_scaler")
+
+
+class Place(NamedTuple):
+    """A place that holds a value. Without `put`, the value can only change in place."""
+
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], object] | None = None
+
+
+def places(algorithm: Any) -> dict[str, Place]:
+    """Returns the places of an algorithm's hidden state, under names that are the same in every process."""
+    by_name: dict[str, Place] = {}
+    registered = set(map(id, algorithm.state_dict(keep_vars=True).values()))
+    seen: set[int] = set()
+    pending = [algorithm]
+    while pending:
+        for value in walker.walk(pending.pop(), seen):
+            for place in _places_in(value, registered, seen):
+                name = place.name if place.name not in by_name else f"{place.name} ({len(by_name)})"
+                by_name[name] = place
+                if callable(value) and not isinstance(value, nn.Module):
+                    pending.append(place.get())
+    # A replayable step does the same every time, so it neither accumulates gradients nor freezes anything.
+    if not algorithm.step_is_replayable():
+        for name, parameter in algorithm.named_parameters():
+            by_name[f"{name}.requires_grad"] = _attribute(f"{name}.requires_grad", parameter, "requires_grad")
+            get = functools.partial(getattr, parameter, "grad")
+            by_name[f"{name}.grad"] = Place(f"{name}.grad", get, functools.partial(_set_gradient, parameter))
+    return by_name
+
+
+def own_hooks(algorithm: nn.Module) -> set[str]:
+    """Returns the names of the hooks on an algorithm's modules that its own class or its modules' classes define."""
+    modules = list(algorithm.modules())
+    classes = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__ if is_users(base)}
+    names = {getattr(hook, "__qualname__", "") for module in modules for hook in _hooks(module)}
+    return {name for name in names if not classes.isdisjoint(name.split("."))}
+
+
+def is_users(code: object) -> bool:
+    """Says whether a function or a class comes from a plugin or a fork, as opposed to a library."""
+    return (getattr(code, "__module__", None) or "builtins").partition(".")[0] not in _LIBRARIES
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    return [hook for name in _HOOK_DICTS for hook in getattr(module, name).values()]
+
+
+def _places_in(value: Any, registered: set[int], seen: set[int]) -> Iterator[Place]:
+    if isinstance(value, nn.Module):
+        yield from _places_in_module(value, registered, seen)
+    elif isinstance(value, nn.Parameter) and id(value) not in registered:
+        yield Place("an unregistered parameter", value.detach, functools.partial(walker.overwrite, value))
+    elif isinstance(value, torch.optim.Optimizer):
+        get = functools.partial(_optimizer_attributes, value)
+        yield Place(f"the attributes of {type(value).__name__}", get, vars(value).update)
+    elif isinstance(value, types.MethodType) and is_users(value):
+        yield _constant(f"the object of {value.__qualname__}", value.__self__)
+    elif isinstance(value, functools.partial) and is_users(value.func):
+        yield _constant("the arguments of a partial function", (value.func, value.args, value.keywords))
+    elif isinstance(value, types.FunctionType) and is_users(value):
+        name = value.__qualname__
+        yield _constant(
+            f"the defaults and attributes of {name}", (value.__defaults__, value.__kwdefaults__, vars(value))
+        )
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield Place(f"{variable} in {name}", functools.partial(_in_cell, cell), _setter(cell, "cell_contents"))
+
+
+def _places_in_module(module: nn.Module, registered: set[int], seen: set[int]) -> Iterator[Place]:
+    kind = type(module)
+    for hook in _hooks(module):
+        if walker.has_attributes(hook) and is_users(type(hook)):
+            yield _constant(f"the hook {type(hook).__name__}", hook)
+    for name, buffer in module._buffers.items():
+        # A library's buffer that is not persistent is a constant, such as a table of positions.
+        is_constant = not is_users(kind) and (buffer is None or name in module._non_persistent_buffers_set)
+        if id(buffer) not in registered and not is_constant:
+            yield _attribute(f"the buffer {name} of {kind.__name__}", module, name)
+    for base in filter(is_users, kind.__mro__):
+        if id(base) in seen:
+            continue
+        seen.add(id(base))
+        for name, member in vars(base).items():
+            is_code = callable(member) or hasattr(member, "__get__") or name.startswith(("__", "_abc_"))
+            if not is_code and name not in getattr(module, "TRANSIENT", ()):
+                yield _attribute(f"the class attribute {base.__name__}.{name}", base, name)
+
+
+def _constant(name: str, value: Any) -> Place:
+    return Place(name, lambda: value)
+
+
+def _attribute(name: str, holder: Any, attribute: str) -> Place:
+    return Place(name, functools.partial(getattr, holder, attribute), _setter(holder, attribute))
+
+
+def _setter(holder: Any, attribute: str) -> Callable[[Any], None]:
+    return functools.partial(setattr, holder, attribute)
+
+
+def _in_cell(cell: types.CellType) -> Any:
+    with suppress(ValueError):  # the variable has no value yet
+        return cell.cell_contents
+
+
+def _optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Returns what an optimiser keeps beside its state dict. A closure that each step sets anew is no state."""
+    return {
+        name: value
+        for name, value in walker.lasting_contents(optimizer).items()
+        if name not in _SAVED_WITH_OPTIMIZERS
+        and not name.startswith("_optimizer_")
+        and not (callable(value) or isinstance(value, torch.optim.Optimizer))
+    }
+
+
+def _set_gradient(parameter: nn.Parameter, gradient: Tensor | None) -> None:
+    parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
