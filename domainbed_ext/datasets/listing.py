@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
@@ -15,8 +15,8 @@ import numpy as np
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.folders import FileMarks
 from domainbed_ext.datasets.index import Entry, Index, Part, make_domain, name_key
-from domainbed_ext.datasets.sheets import file_types, indexing
-from domainbed_ext.datasets.sheets.settings import SheetSettings
+from domainbed_ext.datasets.sheets import file_types, frames, indexing
+from domainbed_ext.datasets.sheets.settings import SheetSettings, naming_all_settings
 from domainbed_ext.datasets.sheets.sheet import Sheet, read_sheet
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
@@ -35,9 +35,9 @@ class ImageOptions:
 
     path_column: str | None = option(None, "The heading of a sheet's paths. By default it is the one in training.")
     label_column: str | None = option(None, "The heading of a sheet's labels. By default it is the one in training.")
-    domain_column: str | None = option(None, "The heading of a sheet's domains. By default it is the one in training.")
+    domain_column: str | None = option(None, "The heading of a sheet's domains. By default it is found as in training.")
     group_column: str | None = option(
-        None, "The heading of a sheet's groups, such as patients. By default it is the one in training."
+        None, "The heading of a sheet's groups, such as patients. By default it is found as in training."
     )
     encoding: str = option("utf-8", "The encoding of a sheet, such as utf-16 or cp1252.")
     image_root: str | None = option(None, "The folder of a sheet's images, absolute or from the sheet's folder.")
@@ -80,14 +80,14 @@ class ImageList:
         import pandas as pd
 
         answer_number = {self.paths[position]: number for number, position in enumerate(positions)}
-        frames, row_files = [], []
+        tables, row_files = [], []
         for files, cells in self._places:
             if cells is None:
                 files = [file for file in files if file in answer_number]
                 cells = pd.DataFrame({"path": files}, dtype=object)
-            frames.append(cells)
+            tables.append(cells)
             row_files += files
-        rows = _concatenate(frames)
+        rows = _concatenate(tables)
         # The number -1 is in no answer's index, so it gives a missing value.
         numbers = [answer_number.get(file, -1) for file in row_files]
         for heading, values in answers.items():
@@ -117,14 +117,19 @@ def list_images(
     name = examples([source if isinstance(source, Path) else "the DataFrame" for source in sources])
     if not sources:
         raise UserError("No images were given.")
-    if class_names is None:
-        images = _list_unlabelled(name, sources, options, trained or {})
-    elif len(sources) > 1:
+    if class_names is not None and len(sources) > 1:
         raise UserError(f"Labelled images come from one folder or sheet, and these are several: {name}.")
-    elif isinstance(sources[0], Path) and not file_types.is_sheet(sources[0]):
-        images = _list_class_folders(name, sources[0], class_names)
-    else:
-        images = _list_labelled_sheet(name, sources[0], options, trained or {})
+
+    def list_with(changes: Hparams) -> ImageList:
+        changed = replace(options, **changes)
+        if class_names is None:
+            return _list_unlabelled(name, sources, changed, trained or {})
+        if isinstance(sources[0], Path) and not file_types.is_sheet(sources[0]):
+            return _list_class_folders(name, sources[0], class_names)
+        return _list_labelled_sheet(name, sources[0], changed, trained or {})
+
+    with naming_all_settings(list_with, {}, as_flags=True):
+        images = list_with({})
     for note in images.index.notes:
         warn(note)
     return images
@@ -133,16 +138,17 @@ def list_images(
 def _as_source(place: Any) -> Path | pd.DataFrame:
     if isinstance(place, str | os.PathLike):
         return Path(place).expanduser()
-    import pandas as pd
-
-    if not isinstance(place, pd.DataFrame):
+    if not frames.is_frame(place):
         raise UserError(f"Images are given as paths or as a DataFrame, and not as {type(place).__name__}.")
-    return place
+    return frames.save(place) if frames.holds_images(place) else place
 
 
 def _sheet_settings(options: ImageOptions, trained: Hparams) -> SheetSettings:
     """Returns the settings for a new sheet. It has the headings of the run's, but its own encoding and root."""
-    headings = {name: value for name, value in trained.items() if name.endswith("_column")}
+    # A run's "group_column": "group" does not keep a new sheet's patient_id from being found.
+    headings = {
+        name: value for name, value in trained.items() if name.endswith("_column") and name != f"{value}_column"
+    }
     given = {name: value for name, value in asdict(options).items() if value is not None}
     return SheetSettings.from_hparams(headings | given, as_flags=True)
 
@@ -158,8 +164,8 @@ def _list_labelled_sheet(name: str, source: Path | pd.DataFrame, options: ImageO
     required = ["path", "label", *(role for role, heading in named.items() if heading)]
     sheet = read_sheet(source, _sheet_settings(options, trained), required, optional=named)
     index = indexing.index_sheet(sheet, options.skip_bad_files, trained.get("groups_within_domains", False))
-    if sheet.likely_domain_heading:
-        by_site = sheet.settings.as_typed("domain_column", sheet.likely_domain_heading)
+    if sheet.roles.likely_domain_heading:
+        by_site = sheet.settings.as_typed("domain_column", sheet.roles.likely_domain_heading)
         index.notes.append(f"{sheet.name} has no domain column, so its rows are one domain. To part them: {by_site}")
     return ImageList(name, index, [_rows_of(sheet)])
 
@@ -196,8 +202,7 @@ def _list_unlabelled(
         row_marks, missing = indexing.find_files(sheet, options.skip_bad_files)
         places.append(_rows_of(sheet))
         marks_by_file.update((path, file) for path, file in zip(places[-1].files, row_marks, strict=True) if file)
-        if sheet.file:
-            index.lists.append(sheet.file)
+        index.lists += sheet.files
         if missing:
             index.absent += missing
             index.notes.append(f"{indexing.explain_missing(sheet, missing)} Their rows get no answer.")
@@ -220,15 +225,15 @@ def _files_at(place: Path) -> tuple[list[str], list[str]]:
     return [file for file in files if folders.is_image(file)], [file for file in files if not folders.is_image(file)]
 
 
-def _concatenate(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Returns the frames' rows under all of their headings. A heading may occur twice in a frame."""
+def _concatenate(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Returns the tables' rows under all of their headings. A heading may occur twice in a frame."""
     import pandas as pd
 
-    if len(frames) == 1:
-        return frames[0].copy()
+    if len(tables) == 1:
+        return tables[0].copy()
     column_numbers: dict[tuple[Any, int], int] = {}
     numbered_frames = []
-    for frame in frames:
+    for frame in tables:
         occurrences: Counter[Any] = Counter()
         numbers = []
         for heading in frame.columns:

@@ -13,14 +13,14 @@ _LOOK_ALIKE = re.compile("[\x00\u00a0\u200b\ufeff\u2018\u2019\u201c\u201d\u2212]
 _BACKSLASH_IN_QUOTES = re.compile(r'"[^"]*\\[A-Za-z]')
 
 
-def read_typed_text(path: Path, encoding: str = "utf-8", advice: str = "", newline: str | None = None) -> str:
-    """Returns a file's text without its byte-order mark. If it cannot be decoded, the error ends with `advice`."""
+def read_typed_text(path: Path, encoding: str = "utf-8", newline: str | None = None) -> str:
+    """Returns a file's text without its byte-order mark."""
     try:
         with path.open(encoding=encoding, newline=newline) as file:
             return file.read().removeprefix("\ufeff")
     except UnicodeError as error:
         place = f" (byte {error.start})" if isinstance(error, UnicodeDecodeError) else ""
-        raise UserError(f"{path} is not {encoding.upper()} text{place}. Save it as UTF-8. {advice}".strip()) from None
+        raise UserError(f"{path} is not {encoding.upper()} text{place}. Save it as UTF-8.") from None
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Usual ones are utf-8, utf-16, cp1252 and cp932.") from None
 

@@ -37,9 +37,9 @@ def test_one_site_trains_what_needs_no_domains_and_says_what_that_shows(heading,
 
 
 def test_a_column_that_may_hold_the_sites_is_not_passed_over_unasked(tmp_path, said):
-    labels = sheet(tmp_path, hospital=["north", "south"] * 10)
+    labels = sheet(tmp_path, camera=["north", "south"] * 10)
     assert train(labels, tmp_path / "run", dataset="Manifest") == 2
-    assert re.search('"domain_column": "".*"domain_column": "hospital"', said())
+    assert re.search('(?s)"domain_column": "".*"domain_column": "camera"', said())
     assert train(labels, tmp_path / "run", dataset="Manifest", hparams={"domain_column": ""}) == 0
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.custom import label_kinds
-from domainbed_ext.datasets.sheets import file_types
+from domainbed_ext.datasets.sheets import frames
 from domainbed_ext.datasets.splits import shuffled_split, split_domain
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs import migrate
@@ -28,16 +28,23 @@ def home(data, tmp_path_factory):
     return shutil.copytree(data, tmp_path_factory.mktemp("published") / "images")
 
 
+def advice_in(error):
+    """Returns the hyperparameters that a message ends with."""
+    return json.loads(shlex.split(re.findall(r"--hparams ('.*')", str(error))[-1])[0])
+
+
 def advised(path):
-    """The index, once the last setting that each message shows is given; and those settings."""
+    """Returns the index once the message's advice is followed, and the settings that it gave."""
     given = {}
-    for _ in range(3):
-        try:
-            datasets.list_domains("Manifest", str(path), given).resolve_targets([0])
-            return index_of("Manifest", path, **given), given
-        except UserError as error:
-            given |= json.loads(shlex.split(re.findall(r"--hparams ('.*?')", str(error))[-1])[0])
-    raise AssertionError(given)
+    try:
+        index_of("Manifest", path)
+    except UserError as error:
+        given = advice_in(error)
+    try:
+        datasets.list_domains("Manifest", str(path), given).resolve_targets([0])
+    except UserError as error:
+        given |= advice_in(error)
+    return index_of("Manifest", path, **given), given
 
 
 def one_hot(rows, kind=int):
@@ -72,7 +79,7 @@ FORMS = {
     "isic.csv": (lambda r: one_hot(r, float).rename(columns={"path": "image"}), []),
     "_classes.csv": (lambda r: csv(one_hot(r.drop(columns="domain"))).replace(",", ", "), ["domain_column"]),
     "kaggle.csv": (lambda r: one_hot(r).assign(age=50), ["label_column"]),
-    "wilds.csv": (lambda r: r.rename(columns={"label": "y", "domain": "hospital"}), ["domain_column", "label_column"]),
+    "wilds.csv": (lambda r: r.rename(columns={"label": "y", "domain": "hospital"}), ["label_column"]),
     "metadata.jsonl": (lambda r: r.rename(columns={"path": "file_name"}).to_json(orient="records", lines=True), []),
     "old_mac.jsonl": (lambda r: r.to_json(orient="records", lines=True).replace("\n", "\r"), []),
     "records.json": (lambda r: r.to_json(orient="records", indent=1), []),
@@ -142,18 +149,15 @@ def test_a_missing_number_is_named_by_its_row_and_leaves_the_others_whole(name, 
     ],
 )
 def test_typed_cells_become_text_and_missing_ones_are_empty(column, texts):
-    assert file_types.frame_table(pd.DataFrame({"a": column})).column(0) == texts
+    assert frames.as_table(pd.DataFrame({"a": column})).column(0) == texts
 
 
-def test_a_workbook_with_two_lists_and_parquet_with_images_inside_are_refused(home, tmp_path):
+def test_a_workbook_with_two_lists_is_refused(home, tmp_path):
     with pd.ExcelWriter(tmp_path / "two.xlsx") as workbook:
         for title in ("May", "June"):
             rows_of(home).to_excel(workbook, sheet_name=title)
     with pytest.raises(UserError, match="May, June"):
         index_of("Manifest", tmp_path / "two.xlsx")
-    pd.DataFrame({"image": [{"bytes": b"GIF", "path": "a.gif"}], "label": ["a"]}).to_parquet(tmp_path / "hub.parquet")
-    with pytest.raises(UserError, match=r"'image' of .* holds the images themselves"):
-        index_of("Manifest", tmp_path / "hub.parquet")
 
 
 def test_a_code_page_a_template_and_a_root_elsewhere_are_settings(home, tmp_path):

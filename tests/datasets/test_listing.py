@@ -64,11 +64,11 @@ def test_a_sheet_that_training_refuses_is_refused(cells, at_fault, home):
 
 
 def test_the_headings_of_training_are_defaults_and_a_named_heading_must_be_there(home, caplog):
-    sheet = saved(home, rows_of(home, {}).rename(columns={"label": "animal", "domain": "site"}))
+    sheet = saved(home, rows_of(home, {}).rename(columns={"label": "animal", "domain": "place"}))
     trained = {"label_column": "animal", "domain_column": "camera", "encoding": "utf-16"}
     assert len(list_images(sheet, class_names=CLASSES, trained=trained).index.domains) == 1
-    assert "--domain_column site" in caplog.text
-    by_site = list_images(sheet, ImageOptions(domain_column="site"), class_names=CLASSES, trained=trained)
+    assert "--domain_column place" in caplog.text
+    by_site = list_images(sheet, ImageOptions(domain_column="place"), class_names=CLASSES, trained=trained)
     assert len(by_site.index.domains) == 3
     with pytest.raises(UserError, match="'patient'"):
         list_images(sheet, ImageOptions(group_column="patient"), class_names=CLASSES, trained=trained)

@@ -87,7 +87,7 @@ REFUSED = {
     "'art' (line 2) and 'Art' (line 7)": lambda rows: changed(rows, 7, domain="Art"),
     r"'007' (line 2) and '007\u200e' (line 3)": lambda rows: changed(rows, 3, label="007\u200e"),
     r"'art' (line 2) and 'art\x00' (line 7)": lambda rows: changed(rows, 7, domain="art\0"),
-    '"domain_column": "site"': lambda rows: csv(rows, header=["path", "label", "site"]),
+    '"domain_column": "place"': lambda rows: csv(rows, header=["path", "label", "place"]),
     "two columns are named 'label'": lambda rows: rows.assign(Label="x"),
     "line 12 has 4 cells": lambda rows: csv(rows).replace('"', ""),
     "line 3: a double quote": lambda rows: csv(rows).replace("art/cat/1", '"art/cat/1'),
@@ -125,8 +125,8 @@ def test_a_size_past_its_limit_is_refused(name, home, monkeypatch):
 
 
 def test_it_trains_as_the_same_folder_does_under_any_headings(home, tmp_path):
-    manifest = saved(home, csv(rows_of(home, {}), header=["File name", "Animal", "Site"]))
-    columns = {"path_column": "file name", "label_column": "Animal", "domain_column": "Site"}
+    manifest = saved(home, csv(rows_of(home, {}), header=["File name", "Animal", "Place"]))
+    columns = {"path_column": "file name", "label_column": "Animal", "domain_column": "Place"}
     assert train(home, tmp_path / "folder", test_envs="photo") == 0
     assert train(manifest, tmp_path / "listed", dataset="Manifest", test_envs="photo", hparams=columns) == 0
     folder, listed = (pd.DataFrame(untimed(tmp_path / name)) for name in ("folder", "listed"))

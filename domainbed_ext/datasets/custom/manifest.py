@@ -8,23 +8,29 @@ from pathlib import Path
 import numpy as np
 
 from domainbed_ext.datasets import folders
-from domainbed_ext.datasets.base import ImageDataset
+from domainbed_ext.datasets.base import ImageDataset, copies_space
 from domainbed_ext.datasets.custom import label_kinds
 from domainbed_ext.datasets.index import Domain, Index, Part
+from domainbed_ext.datasets.sheets import parquet_tables
 from domainbed_ext.datasets.sheets.indexing import index_sheet
-from domainbed_ext.datasets.sheets.settings import SPACE, SheetSettings
-from domainbed_ext.datasets.sheets.sheet import Sheet, existing_file, read_sheet
+from domainbed_ext.datasets.sheets.settings import (
+    OPTIONAL_ROLES,
+    SPACE,
+    NeedsSetting,
+    SheetSettings,
+    naming_all_settings,
+)
+from domainbed_ext.datasets.sheets.sheet import Sheet, existing_sheet, read_sheet
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Space
 from domainbed_ext.utils.text import visible
-
-_OPTIONAL_ROLES = ("domain", "split", "group")
 
 
 class Manifest(ImageDataset):
     """Reads the sheet that `--data_dir` names. Its domains are numbered in the order of their names."""
 
-    SETTINGS = SheetSettings()
+    # The hyperparameters with which the class's methods read the sheet.
+    GIVEN: Hparams = {}
     OFFICIAL_FALLBACK_HOLDOUT = 0.2
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
@@ -40,19 +46,24 @@ class Manifest(ImageDataset):
             "stratify_groups": Hparam(True),
             "labels_are_classes": Hparam(False),
         }
-        return super().hparam_space() | SPACE | switches
+        return super().hparam_space() | copies_space() | SPACE | switches
 
     @classmethod
     def configured(cls, hparams: Hparams) -> type["Manifest"]:
-        return type(cls.__name__, (cls,), {"SETTINGS": SheetSettings.from_hparams(hparams)})
+        return type(cls.__name__, (cls,), {"GIVEN": hparams})
+
+    @classmethod
+    def _sheet(cls, root: str | None) -> Sheet:
+        with naming_all_settings(functools.partial(_index, root), cls.GIVEN):
+            return _read(root, cls.GIVEN)
 
     @classmethod
     def environments(cls, root: str | None) -> list[str]:
-        return [visible(name) for name in _read(root, cls.SETTINGS).domain_names]
+        return [visible(name) for name in cls._sheet(root).domain_names]
 
     @classmethod
     def why_one_domain(cls, root: str | None) -> str:
-        return _read(root, cls.SETTINGS).how_to_name_domains
+        return cls._sheet(root).roles.how_to_name_domains
 
     @classmethod
     def title(cls, root: str | None) -> str:
@@ -60,24 +71,18 @@ class Manifest(ImageDataset):
 
     @classmethod
     def implied_hparams(cls, root: str | None) -> Hparams:
-        return {"split": "official"} if "split" in _read(root, cls.SETTINGS).columns else {}
+        return {"split": "official"} if "split" in cls._sheet(root).columns else {}
 
     @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
-        sheet = _read(root, SheetSettings.from_hparams(hparams))
-        if not hparams.get("labels_are_classes"):
-            _check_labels_are_classes(sheet)
-        if hparams.get("split") != "official":
-            # The column then decides nothing, whatever it holds.
-            sheet = replace(sheet, columns={role: cells for role, cells in sheet.columns.items() if role != "split"})
-        elif "split" not in sheet.columns:
-            raise UserError(f"{sheet.name} has no column {sheet.settings.split_column!r}, so it has no official split.")
-        index = index_sheet(sheet, hparams["allow_missing_files"], hparams["groups_within_domains"])
+        with naming_all_settings(functools.partial(_index, root), hparams):
+            index = _index(root, hparams)
+        sheet = _read(root, hparams)
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{sheet.name} has one label, {index.classes[0]!r}. Training needs two or more.")
         if len(index.domains) == 1:
             note = f"{sheet.name} has one site, so no score on it is evidence about a new one."
-            index.notes.append(f"{note} {sheet.how_to_name_domains}".strip())
+            index.notes.append(f"{note} {sheet.roles.how_to_name_domains}".strip())
         test_count = index.count(Part.TEST)
         if test_count:
             index.notes.append(f"The {test_count:,} rows marked test are used only where their domain is the target.")
@@ -87,33 +92,42 @@ class Manifest(ImageDataset):
         return np.flatnonzero(domain.parts == Part.TRAIN)
 
 
-def _check_labels_are_classes(sheet: Sheet) -> None:
-    objection = label_kinds.objection(sheet.columns["label"])
+def _index(root: str | None, hparams: Hparams) -> Index:
+    """Returns the sheet's index. While advice is tried, `hparams` may hold only what the user gave."""
+    sheet = _read(root, hparams)
+    objection = None if hparams.get("labels_are_classes") else label_kinds.objection(sheet.columns["label"])
     if objection:
-        setting = sheet.settings.as_typed("labels_are_classes", True)
-        raise UserError(f"{sheet.name} seems to have {objection}. If each value is a class, say so with {setting}.")
+        problem = f"{sheet.name} seems to have {objection}. If each value is a class, say so."
+        raise NeedsSetting(problem, "labels_are_classes", True)
+    if hparams.get("split") == "domainbed":
+        # The column then decides nothing, whatever it holds.
+        sheet = replace(sheet, columns={role: cells for role, cells in sheet.columns.items() if role != "split"})
+    elif hparams.get("split") == "official" and "split" not in sheet.columns:
+        raise UserError(f"{sheet.name} has no column of splits, so it has no official split.")
+    return index_sheet(sheet, hparams.get("allow_missing_files", False), hparams.get("groups_within_domains", False))
 
 
-def _read(root: str | None, settings: SheetSettings) -> Sheet:
+def _read(root: str | None, hparams: Hparams) -> Sheet:
     if root is None:
         raise UserError("Manifest needs --data_dir, with the path of a sheet such as labels.csv.")
-    path = existing_file(Path(root))
-    return _read_once(path, folders.marks(path.stat()), settings)
+    path = existing_sheet(Path(root))
+    marks = tuple((file, folders.marks(file.stat())) for file in parquet_tables.shards_of(path))
+    return _read_once(path, marks, SheetSettings.from_hparams(hparams))
 
 
 @functools.lru_cache(maxsize=1)
-def _read_once(path: Path, marks: folders.FileMarks, settings: SheetSettings) -> Sheet:
+def _read_once(path: Path, marks: object, settings: SheetSettings) -> Sheet:
     """Reads a sheet for training, and keeps it until its marks change. Planning a sweep asks for it again and again."""
     # A heading that the user has named must be there.
-    named = [role for role in _OPTIONAL_ROLES if settings.heading(role) not in (role, "")]
-    sheet = read_sheet(path, settings, ["path", "label", *named], _OPTIONAL_ROLES)
-    if sheet.likely_domain_heading:
-        one_site = settings.as_typed("domain_column", "")
-        by_site = settings.as_typed("domain_column", sheet.likely_domain_heading)
-        raise UserError(
-            f"{sheet.name} has no column named 'domain', but it has {sheet.likely_domain_heading!r}. If all rows are "
-            f"of one site, say so with {one_site}. If that column holds the domains, name it with {by_site}."
+    named = [role for role in OPTIONAL_ROLES if settings.heading(role) not in (None, role, "")]
+    sheet = read_sheet(path, settings, ["path", "label", *named], OPTIONAL_ROLES)
+    likely_heading = sheet.roles.likely_domain_heading
+    if likely_heading:
+        problem = (
+            f"{sheet.name} has no column named 'domain', but {likely_heading!r} may hold the domains. If all rows are "
+            'of one site, set "domain_column": "" instead.'
         )
+        raise NeedsSetting(problem, "domain_column", likely_heading)
     # Training never needs the user's other columns, which may be large.
     sheet.table = replace(sheet.table, rows=sheet.table.rows.iloc[:0].copy())
     return sheet

@@ -12,19 +12,13 @@ from domainbed_ext.errors import UserError
 ColumnReader = Callable[[Table], list[str]]
 
 # These are tried in order where a role's heading is left at its default, and the sheet lacks that heading.
-_OTHER_HEADINGS = {
+OTHER_HEADINGS = {
     "path": [
         "file_name", "file_path", "image_path", "img_path", "img_filename", "image_name", "image", "file", "image_id",
     ],
     "label": ["labels", "class", "class_name", "choice"],
 }  # fmt: skip
-# These might mean something else, so they are only suggested.
-_LIKELY_HEADINGS = {
-    "path": ["id", "id_code", "img", "name"],
-    "label": ["y", "target", "category", "category_id", "diagnosis", "dx", "species", "breed"],
-    "domain": ["site", "hospital", "center", "centre", "location", "camera", "source", "region", "place", "style"],
-}
-_IS_HOT = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+IS_HOT = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
 _FOLDER = re.compile(r"folder:(-?[1-9]\d*)")
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
@@ -35,6 +29,8 @@ class Headings:
     def __init__(self, header: Sequence[str]) -> None:
         self.header = header
         self.used: set[int] = set()
+        # The fields of a path such as {patient}/{id}.png. They may have another role too.
+        self.in_paths: set[int] = set()
         self._positions: dict[str, int] = {}
         for position, key in enumerate(map(name_key, header)):
             if key:
@@ -51,7 +47,7 @@ class Headings:
         return readers
 
     def _reader(self, role: str, name: str, read_paths: ColumnReader | None) -> ColumnReader | None:
-        other_headings = _OTHER_HEADINGS.get(role, []) if name == role else []
+        other_headings = OTHER_HEADINGS.get(role, []) if name == role else []
         for heading in [name, *other_headings]:
             if positions := self._take([heading]):
                 return partial(Table.column, position=positions[0])
@@ -61,6 +57,8 @@ class Headings:
         if "|" in name and (positions := self._take(name.split("|"))):
             return partial(read_one_hot, positions)
         if positions := self._take(_TEMPLATE_FIELD.findall(name)):
+            if role == "path":
+                self.in_paths = set(positions)
             return partial(_read_template, name, positions)
         return None
 
@@ -76,18 +74,10 @@ class Headings:
     def unused(self) -> list[int]:
         return [position for position, heading in enumerate(self.header) if heading and position not in self.used]
 
-    def likely_heading(self, role: str) -> str | None:
-        """Returns an unused heading that may be meant for this role."""
-        unused = {name_key(self.header[position]): self.header[position] for position in self.unused()}
-        for heading in [role, *_OTHER_HEADINGS.get(role, []), *_LIKELY_HEADINGS.get(role, [])]:
-            if name_key(heading) in unused:
-                return unused[name_key(heading)]
-        return None
-
 
 def is_binary(cells: Sequence[str]) -> bool:
     """Says whether a column holds only zeros and ones."""
-    return all(cell.lower() in _IS_HOT for cell in cells)
+    return all(cell.lower() in IS_HOT for cell in cells)
 
 
 def read_one_hot(positions: Sequence[int], table: Table) -> list[str]:
@@ -96,7 +86,7 @@ def read_one_hot(positions: Sequence[int], table: Table) -> list[str]:
     for position in positions:
         heading = table.header[position]
         for row, cell in enumerate(table.column(position)):
-            is_hot = _IS_HOT.get(cell.lower())
+            is_hot = IS_HOT.get(cell.lower())
             if is_hot is None:
                 raise UserError(
                     f"{table.name}, {table.where(row)} has {cell!r} in a one-hot column, which takes 0 and 1."

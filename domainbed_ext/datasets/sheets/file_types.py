@@ -1,22 +1,16 @@
 """Opens a label sheet as a table, by the type of its file."""
 
-from __future__ import annotations
-
+import codecs
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from domainbed_ext.datasets.sheets import json_tables, table, text_tables
-from domainbed_ext.datasets.sheets.settings import SheetSettings
-from domainbed_ext.datasets.sheets.table import Header, MissingRoles, Table
+from domainbed_ext.datasets import folders
+from domainbed_ext.datasets.sheets import json_tables, parquet_tables, table, text_tables
+from domainbed_ext.datasets.sheets.settings import NeedsSetting, SheetSettings
+from domainbed_ext.datasets.sheets.table import Header, MissingRoles, Table, refusing_damage
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.utils import extras, limits
 from domainbed_ext.utils.text import read_typed_text
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 _UNSUPPORTED = {
@@ -32,58 +26,48 @@ _SUFFIXES = {*text_tables.SUFFIXES, *json_tables.SUFFIXES, *_WORKBOOK_SUFFIXES, 
 
 
 def is_sheet(path: Path) -> bool:
-    """Says whether a path is named like a sheet, and not like an image or a folder."""
-    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+    """Says whether a path is named like a sheet, or is a folder that holds Parquet files and no images."""
+    if not path.is_dir():
+        return path.suffix.lower() in _SUFFIXES
+    has_shards = False
+    for _, file in folders.files_below(path):
+        if folders.is_image(file.name):
+            return False
+        has_shards |= parquet_tables.is_parquet(file.name)
+    return has_shards
 
 
 def read_table(path: Path, settings: SheetSettings, missing_roles: MissingRoles) -> Table:
     """Returns a file's table. A file with an unknown suffix is read as CSV."""
+    if path.is_dir() or parquet_tables.is_parquet(path.name):
+        return parquet_tables.read(path, settings.path_column)
     suffix = path.suffix.lower()
     if suffix in _UNSUPPORTED:
         raise UserError(f"{path} is {_UNSUPPORTED[suffix]}")
     limits.check(f"The size of {path} in bytes", path.stat().st_size, limits.MANIFEST_BYTES)
     if suffix in _WORKBOOK_SUFFIXES:
         return _read_workbook(path, missing_roles)
-    if suffix == ".parquet":
-        return _read_parquet(path)
     text = _read_text(path, settings)
     if suffix in json_tables.SUFFIXES:
         return json_tables.read(path, text)
     return text_tables.read(str(path), text, missing_roles)
 
 
-def frame_table(frame: pd.DataFrame, name: str = "The DataFrame") -> Table:
-    """Returns a DataFrame as a table. Messages refer to its rows by their index."""
-    limits.check(f"The number of rows of {name}", len(frame), limits.MANIFEST_LINES)
-    return Table(name, frame, frame.index.tolist(), unit="row", headings_are="Its columns are")
-
-
 def _read_text(path: Path, settings: SheetSettings) -> str:
-    advice = (
-        f"""Or name its encoding: {settings.as_typed("encoding", "utf-16")} for Excel's "Unicode Text", or a """
-        "Windows code page such as cp1252."
-    )
-    text = read_typed_text(path, settings.encoding, advice, newline="")
+    try:
+        text = read_typed_text(path, settings.encoding, newline="")
+    except UserError as error:
+        with path.open("rb") as file:
+            is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        advice = """Or name its encoding: utf-16 for Excel's "Unicode Text", or a Windows code page such as cp1252."""
+        raise NeedsSetting(f"{error} {advice}", "encoding", "utf-16" if is_utf_16 else "cp1252") from None
     if text[:100].count("\0") > 10:
-        raise UserError(f"{path} is not {settings.encoding.upper()} text: it holds NULs. Save it as UTF-8. {advice}")
+        problem = (
+            f"{path} is not {settings.encoding.upper()} text: it holds NULs. Save it as UTF-8, or name its encoding."
+        )
+        raise NeedsSetting(problem, "encoding", "utf-16")
     limits.check(f"The number of lines of {path}", max(text.count("\n"), text.count("\r")), limits.MANIFEST_LINES)
     return text
-
-
-def _read_parquet(path: Path) -> Table:
-    import pandas as pd
-
-    extras.require("sheets", "Reading Parquet")
-    with _refusing_damage(path, "Parquet"):
-        import pyarrow.parquet
-
-        # A few megabytes of Parquet can hold a billion equal rows.
-        row_count = pyarrow.parquet.read_metadata(path).num_rows
-        limits.check(f"The number of rows of {path}", row_count, limits.MANIFEST_LINES)
-        frame = pd.read_parquet(path)
-    # In the file, a named index is a column like the others.
-    index_names = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return frame_table(frame.reset_index(index_names) if index_names else frame, str(path))
 
 
 def _read_workbook(path: Path, missing_roles: MissingRoles) -> Table:
@@ -91,7 +75,7 @@ def _read_workbook(path: Path, missing_roles: MissingRoles) -> Table:
     import pandas as pd
 
     extras.require("sheets", "Reading a workbook")
-    with _refusing_damage(path, "a workbook"), warnings.catch_warnings():
+    with refusing_damage(path, "a workbook"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and other things that are not read
         worksheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
     tables = {}
@@ -113,13 +97,3 @@ def _read_workbook(path: Path, missing_roles: MissingRoles) -> Table:
             "you mean as a file of its own."
         )
     return tables[best[0]]
-
-
-@contextmanager
-def _refusing_damage(path: Path, file_type: str) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # the readers raise the errors of zip, XML and Arrow as they come
-        raise UserError(f"{path} cannot be read as {file_type}: {str(error)[:200]}") from None

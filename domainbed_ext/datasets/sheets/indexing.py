@@ -11,6 +11,7 @@ from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.folders import FileMarks
 from domainbed_ext.datasets.index import Entry, Index, Part, make_index, name_key
 from domainbed_ext.datasets.sheets import listed_paths
+from domainbed_ext.datasets.sheets.settings import NeedsSetting
 from domainbed_ext.datasets.sheets.sheet import Sheet
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.utils.garbage import collector_paused
@@ -21,7 +22,7 @@ def index_sheet(sheet: Sheet, skip_missing: bool, groups_within_domains: bool = 
     """Returns the index of a sheet with labels. Its domains are in the order of their names."""
     paths, parts = sheet.columns["path"], _parts(sheet)
     _check_rows_agree(sheet, parts)
-    notes = list(sheet.notes)
+    notes = [*sheet.notes, *_describe_found_columns(sheet)]
     repeats = len(paths) - len(set(paths))
     if repeats:
         notes.append(f"Ignored {counted(repeats, 'repeated row')} of {sheet.name}.")
@@ -42,10 +43,9 @@ def index_sheet(sheet: Sheet, skip_missing: bool, groups_within_domains: bool = 
     domains = [(name, sheet.folder, list(entries[name].values())) for name in sorted(entries)]
     index = make_index(domains, notes, exact_classes=True)
     index.absent = missing
-    if sheet.file:
-        index.lists = [sheet.file]
-        for domain in index.domains:
-            domain.listed_in = sheet.file.name
+    index.lists = sheet.files
+    for domain in index.domains:
+        domain.listed_in = str(sheet.file or "")
     if "group" in sheet.columns:
         _number_groups(sheet, index)
         if not groups_within_domains:
@@ -53,38 +53,46 @@ def index_sheet(sheet: Sheet, skip_missing: bool, groups_within_domains: bool = 
     return index
 
 
+def _describe_found_columns(sheet: Sheet) -> list[str]:
+    """Returns a sentence for each column that was given a role without being named."""
+    return [
+        f"The {role}s of {sheet.name} are taken from {heading!r}. The setting {role}_column names another column"
+        + ("." if role == "label" else ', or with "" none.')
+        for role, heading in sheet.roles.found.items()
+        if role in sheet.columns
+    ]
+
+
 def find_files(sheet: Sheet, skip_missing: bool) -> tuple[list[FileMarks | None], list[str]]:
     """Returns each row's file marks, which are None if its file is missing, and the missing files with their rows.
 
     Raises if all files are missing, or if some are and `skip_missing` is false.
     """
+    if sheet.table.images:
+        sheet.table.images.unpack()
     paths, folder = sheet.columns["path"], str(sheet.folder)
     marks = folders.marks_of_files([os.path.join(folder, path) for path in paths])
     missing = [f"{paths[row]} ({sheet.table.where(row)})" for row, file in enumerate(marks) if file is None]
+    if not missing or (skip_missing and len(missing) < len(paths)):
+        return marks, missing
+    problem = explain_missing(sheet, missing)
+    if len(missing) > len(paths) / 2 and not sheet.table.images:
+        likely_root = listed_paths.likely_root(paths, sheet.folder)
+        if likely_root:
+            raise NeedsSetting(f"{problem} The files seem to be in {likely_root}.", "image_root", str(likely_root))
     if len(missing) == len(paths):
-        raise UserError(explain_missing(sheet, missing))
-    if missing and not skip_missing:
-        setting = "skip_bad_files" if sheet.settings.as_flags else "allow_missing_files"
-        remedy = sheet.settings.as_typed(setting, True)
-        raise UserError(f"{explain_missing(sheet, missing)} To go on without them: {remedy}")
-    return marks, missing
+        raise NeedsSetting(f"{problem} Nothing is downloaded. If they are elsewhere, say where.", "image_root", None)
+    setting = "skip_bad_files" if sheet.settings.as_flags else "allow_missing_files"
+    raise NeedsSetting(f"{problem} Supply them, or go on without them.", setting, True)
 
 
 def explain_missing(sheet: Sheet, missing: Sequence[str]) -> str:
     """Returns a message that names the missing files and where they were looked for."""
-    settings = sheet.settings
     message = f"{sheet.name} names {counted(len(missing), 'missing file')}: {examples(missing)}."
-    if settings.image_root:
-        root = sheet.folder / Path(settings.image_root).expanduser()
+    if sheet.settings.image_root:
+        root = sheet.folder / Path(sheet.settings.image_root).expanduser()
         return f"{message} They were looked for in the image_root, {root}."
-    message += f" Paths are absolute, or start from {sheet.folder}."
-    if len(missing) <= len(sheet.columns["path"]) / 2:
-        return message
-    likely_root = listed_paths.likely_root(sheet.columns["path"], sheet.folder)
-    if likely_root:
-        return f"{message} The files seem to be elsewhere. Try {settings.as_typed('image_root', str(likely_root))}."
-    example = settings.as_typed("image_root", "FOLDER")
-    return f"{message} Nothing is downloaded. If they are elsewhere, say where: {example}."
+    return f"{message} Paths are absolute, or start from {sheet.folder}."
 
 
 def _parts(sheet: Sheet) -> list[Part]:
@@ -99,11 +107,12 @@ def _parts(sheet: Sheet) -> list[Part]:
     unknown = [cell for cell, part in part_of.items() if part is Part.NONE]
     if unknown:
         example = meanings | {cell: _guess_split(cell) for cell in sorted(unknown)[:10]}
-        raise UserError(
+        problem = (
             f"{sheet.name} has the split {unknown[0]!r} in {sheet.rows_with('split', unknown[0])}. Say which of train, "
-            f"val and test each value means, as in {sheet.settings.as_typed('split_values', example)}; the data's "
-            "description has that. Or ignore the column with --split domainbed."
+            "val and test each value means, and check the guess below against the data's description. Or ignore the "
+            "column with --split domainbed."
         )
+        raise NeedsSetting(problem, "split_values", example)
     return [part_of[cell] for cell in cells]
 
 
@@ -122,10 +131,11 @@ def _check_rows_agree(sheet: Sheet, parts: Sequence[Part]) -> None:
         groups = list(zip(sheet.domains, values["group"], strict=True))
         conflicts = _conflicts(sheet, groups, values["group"], values["split"])
         if conflicts:
-            raise UserError(
+            problem = (
                 f"{sheet.name} gives {counted(len(conflicts), 'group')} two splits: {examples(conflicts)}. Give all "
-                "of a group's rows one split, or leave the splitting to --split domainbed."
+                "of a group's rows one split, or have the rows split anew."
             )
+            raise NeedsSetting(problem, "split", "domainbed")
     paths = values.pop("path")
     if len(set(paths)) == len(paths):
         return

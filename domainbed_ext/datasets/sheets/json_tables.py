@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from domainbed_ext.datasets.sheets import frames
 from domainbed_ext.datasets.sheets.table import LABEL_SEPARATOR, Table
 from domainbed_ext.errors import UserError
+from domainbed_ext.utils import limits
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Numbers stay as they are written. pandas.read_json would turn the label 1.10 into 1.1.
@@ -19,7 +21,12 @@ def read(path: Path, text: str) -> Table:
     """Returns a row for each object, with the keys of all objects as the headings."""
     import pandas as pd
 
+    # All rows may stand on one line, and parsing too many of them would take minutes and gigabytes.
+    limits.check(f"The number of objects and lists in {path}", text.count("{") + text.count("["), limits.MANIFEST_LINES)
     document = _parse_document(path, text)
+    saved_frame = frames.saved_table(path, document)
+    if saved_frame:
+        return saved_frame
     objects: Iterable[tuple[int, Any]]
     if document is None:
         unit, objects = "line", _parse_lines(path, text)

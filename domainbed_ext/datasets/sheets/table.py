@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 # Stands between the labels of an image that has several.
 LABEL_SEPARATOR = ";"
 BLANKS = " \t\r\n\u00a0\u202f\u3000\u200b\ufeff"
+# Bytes under one of these headings are images.
+IMAGE_HEADINGS = ("image", "img", "image_bytes", "img_bytes", "image_data", "bytes", "jpg", "jpeg", "png", "content")
 # A header is searched for this far, to tell the user that it is too far down.
 _LINES_SEARCHED = 10_000
 # Excel's way to keep 007 from becoming 7.
@@ -27,6 +31,14 @@ _TEXT_FORMULA = re.compile(r'="(.*)"')
 
 # Given a row's cells, returns the required roles that have no heading among them.
 MissingRoles = Callable[[Sequence[str]], set[str]]
+
+
+class ImagesInside(NamedTuple):
+    """The images that a sheet holds itself: their column, each row's file, and a function that writes those files."""
+
+    heading: str
+    paths: list[str]
+    unpack: Callable[[], None]
 
 
 @dataclass
@@ -39,6 +51,9 @@ class Table:
     unit: str = "line"
     # How a message introduces the headings.
     headings_are: str = "What seems to be its header has"
+    # Where the paths start, if that is not the folder of the sheet's file.
+    folder: Path | None = None
+    images: ImagesInside | None = None
 
     @property
     def header(self) -> list[str]:
@@ -55,17 +70,12 @@ class Table:
             # pandas holds whole numbers as floats once one of them is missing.
             column = column.convert_dtypes()
         values = np.where(column.isna(), "", column.to_numpy(dtype=object))
-        if len(values) and _is_image(values[0]):
+        if len(values) and isinstance(values[0], Image.Image):
             raise UserError(
                 f"The column {self.header[position]!r} of {self.name} holds the images themselves. Save them as "
                 "files, and list their paths."
             )
         return [cell_text(value) for value in values]
-
-
-def _is_image(value: object) -> bool:
-    # Hugging Face stores an image as {"bytes": ..., "path": ...}.
-    return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes | Image.Image)
 
 
 def cell_text(value: object) -> str:
@@ -81,6 +91,17 @@ def cell_text(value: object) -> str:
     if isinstance(value, dict) and "path" in value:
         return cell_text(value["path"])
     return "" if value is None else str(value)
+
+
+@contextmanager
+def refusing_damage(path: Path, file_type: str) -> Iterator[None]:
+    """Turns whatever a library raises on reading a file into a UserError that names the file."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the readers raise the errors of zip, XML and Arrow as they come
+        raise UserError(f"{path} cannot be read as {file_type}: {str(error)[:200]}") from None
 
 
 def text_grid(cells: pd.DataFrame) -> np.ndarray:
