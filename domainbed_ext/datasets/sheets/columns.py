@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from domainbed_ext.datasets.index import name_key
-from domainbed_ext.datasets.sheets.table import LABEL_SEPARATOR, Table
+from domainbed_ext.datasets.sheets.table import LABEL_SEPARATOR, SheetTable
 from domainbed_ext.errors import UserError
 
 # Returns one role's value in each row of a table.
-ColumnReader = Callable[[Table], list[str]]
+ColumnReader = Callable[[SheetTable], list[str]]
 
 # These are tried in order where a role's heading is left at its default, and the sheet lacks that heading.
 OTHER_HEADINGS = {
@@ -50,7 +50,7 @@ class Headings:
         other_headings = OTHER_HEADINGS.get(role, []) if name == role else []
         for heading in [name, *other_headings]:
             if positions := self._take([heading]):
-                return partial(Table.column, position=positions[0])
+                return partial(SheetTable.column, position=positions[0])
         folder = _FOLDER.fullmatch(name)
         if folder and read_paths:
             return partial(_read_folder, read_paths, int(folder[1]))
@@ -80,7 +80,7 @@ def is_binary(cells: Sequence[str]) -> bool:
     return all(cell.lower() in IS_HOT for cell in cells)
 
 
-def read_one_hot(positions: Sequence[int], table: Table) -> list[str]:
+def read_one_hot(positions: Sequence[int], table: SheetTable) -> list[str]:
     """Returns for each row the headings of those of the columns that hold a 1."""
     labels: list[list[str]] = [[] for _ in table.numbers]
     for position in positions:
@@ -96,7 +96,7 @@ def read_one_hot(positions: Sequence[int], table: Table) -> list[str]:
     return [LABEL_SEPARATOR.join(row_labels) for row_labels in labels]
 
 
-def _read_template(template: str, positions: Sequence[int], table: Table) -> list[str]:
+def _read_template(template: str, positions: Sequence[int], table: SheetTable) -> list[str]:
     start, *texts_after = _TEMPLATE_FIELD.split(template)[::2]
     values = [start] * len(table.numbers)
     for position, text in zip(positions, texts_after, strict=True):
@@ -104,7 +104,7 @@ def _read_template(template: str, positions: Sequence[int], table: Table) -> lis
     return values
 
 
-def _read_folder(read_paths: ColumnReader, number: int, table: Table) -> list[str]:
+def _read_folder(read_paths: ColumnReader, number: int, table: SheetTable) -> list[str]:
     """Returns one folder of each row's path. The first is number 1, and the last is number -1."""
     position = number - 1 if number > 0 else number
     return [steps[position] if abs(number) <= len(steps) else "" for steps in map(folders_of, read_paths(table))]

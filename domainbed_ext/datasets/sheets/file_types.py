@@ -7,7 +7,7 @@ from pathlib import Path
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.sheets import json_tables, parquet_tables, table, text_tables
 from domainbed_ext.datasets.sheets.settings import NeedsSetting, SheetSettings
-from domainbed_ext.datasets.sheets.table import Header, MissingRoles, Table, refusing_damage
+from domainbed_ext.datasets.sheets.table import Header, MissingRoles, SheetTable, refusing_damage
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.utils import extras, limits
 from domainbed_ext.utils.text import read_typed_text
@@ -37,7 +37,7 @@ def is_sheet(path: Path) -> bool:
     return has_shards
 
 
-def read_table(path: Path, settings: SheetSettings, missing_roles: MissingRoles) -> Table:
+def read_table(path: Path, settings: SheetSettings, missing_roles: MissingRoles) -> SheetTable:
     """Returns a file's table. A file with an unknown suffix is read as CSV."""
     if path.is_dir() or parquet_tables.is_parquet(path.name):
         return parquet_tables.read(path, settings.path_column)
@@ -70,7 +70,7 @@ def _read_text(path: Path, settings: SheetSettings) -> str:
     return text
 
 
-def _read_workbook(path: Path, missing_roles: MissingRoles) -> Table:
+def _read_workbook(path: Path, missing_roles: MissingRoles) -> SheetTable:
     """Returns the one worksheet that has the required headings, or else the one that comes nearest."""
     import pandas as pd
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from domainbed_ext.datasets.index import name_key
-from domainbed_ext.datasets.sheets.table import IMAGE_HEADINGS, Table, cell_text
+from domainbed_ext.datasets.sheets.table import IMAGE_HEADINGS, SheetTable, cell_text
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils import cache_dir, extras, files, limits
 
@@ -27,10 +27,10 @@ def is_frame(value: object) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
-def as_table(frame: pd.DataFrame) -> Table:
+def as_table(frame: pd.DataFrame) -> SheetTable:
     """Returns a DataFrame as a table. Messages refer to its rows by their index."""
     limits.check(f"The number of rows of {_NAME}", len(frame), limits.MANIFEST_LINES)
-    return Table(_NAME, frame, frame.index.tolist(), "row", "Its columns are", Path.cwd())
+    return SheetTable(_NAME, frame, frame.index.tolist(), "row", "Its columns are", Path.cwd())
 
 
 def holds_images(frame: pd.DataFrame) -> bool:
@@ -60,7 +60,7 @@ def save(frame: pd.DataFrame, output_dir: str | os.PathLike[str] | None = None) 
     return path
 
 
-def _as_parquet(table: Table) -> bytes:
+def _as_parquet(table: SheetTable) -> bytes:
     extras.require("sheets", "A DataFrame that holds images")
     try:
         return table.rows.to_parquet(index=False)
@@ -68,7 +68,7 @@ def _as_parquet(table: Table) -> bytes:
         raise UserError(f"{_NAME} holds images, and cannot be saved as Parquet: {str(error)[:200]}") from None
 
 
-def _as_json(table: Table) -> bytes:
+def _as_json(table: SheetTable) -> bytes:
     saved = {
         _FOLDER_KEY: str(table.folder),
         "headings": table.header,
@@ -78,11 +78,13 @@ def _as_json(table: Table) -> bytes:
     return json.dumps(saved).encode()
 
 
-def saved_table(path: Path, document: Any) -> Table | None:
+def saved_table(path: Path, document: Any) -> SheetTable | None:
     """Returns the table of a JSON document that `save` wrote, or None for any other document."""
     import pandas as pd
 
     if not isinstance(document, dict) or not document.keys() >= {_FOLDER_KEY, "headings", "index", "columns"}:
         return None
     rows = pd.DataFrame(dict(enumerate(document["columns"])), dtype=object).set_axis(document["headings"], axis=1)
-    return Table(f"{_NAME} in {path}", rows, document["index"], "row", "Its columns are", Path(document[_FOLDER_KEY]))
+    return SheetTable(
+        f"{_NAME} in {path}", rows, document["index"], "row", "Its columns are", Path(document[_FOLDER_KEY])
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_ext.datasets.sheets import frames
-from domainbed_ext.datasets.sheets.table import LABEL_SEPARATOR, Table
+from domainbed_ext.datasets.sheets.table import LABEL_SEPARATOR, SheetTable
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils import limits
 
@@ -17,7 +17,7 @@ SUFFIXES = (".json", ".jsonl", ".ndjson")
 _decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None).decode
 
 
-def read(path: Path, text: str) -> Table:
+def read(path: Path, text: str) -> SheetTable:
     """Returns a row for each object, with the keys of all objects as the headings."""
     import pandas as pd
 
@@ -39,7 +39,7 @@ def read(path: Path, text: str) -> Table:
         numbers.append(number)
         records.append({key: _as_text(value) for key, value in item.items()})
     rows = pd.DataFrame(records, dtype=object)
-    return Table(str(path), rows.mask(rows.isna(), ""), numbers, unit, headings_are="Its objects have")
+    return SheetTable(str(path), rows.mask(rows.isna(), ""), numbers, unit, headings_are="Its objects have")
 
 
 def _parse_document(path: Path, text: str) -> Any:

@@ -18,7 +18,7 @@ from filelock import FileLock
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.sheets.settings import NeedsSetting
-from domainbed_ext.datasets.sheets.table import IMAGE_HEADINGS, ImagesInside, Table, refusing_damage
+from domainbed_ext.datasets.sheets.table import IMAGE_HEADINGS, ImagesInside, SheetTable, refusing_damage
 from domainbed_ext.errors import examples
 from domainbed_ext.utils import cache_dir, extras, files, limits
 from domainbed_ext.utils.progress import progress
@@ -43,7 +43,7 @@ def shards_of(place: Path) -> list[Path]:
     return [Path(file) for _, file in folders.files_below(place) if is_parquet(file.name)]
 
 
-def read(place: Path, path_column: str) -> Table:
+def read(place: Path, path_column: str) -> SheetTable:
     """Returns the rows of all shards. In the column of the images, each has its stored name."""
     import pandas as pd
 
@@ -62,7 +62,7 @@ def read(place: Path, path_column: str) -> Table:
     if place.is_dir():
         _add_what_names_say([shard.relative_to(place) for shard in shards], frames)
     rows = pd.concat(frames, ignore_index=True)
-    table = Table(str(place), rows, range(len(rows)), "row", "Its columns are", place if place.is_dir() else None)
+    table = SheetTable(str(place), rows, range(len(rows)), "row", "Its columns are", place if place.is_dir() else None)
     if heading is not None:
         folder = cache_dir.unpacked_dir() / hashlib.sha256(os.fsencode(f"{place}\0{heading}")).hexdigest()[:16]
         names = rows[heading].tolist()

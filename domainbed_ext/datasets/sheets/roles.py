@@ -10,7 +10,7 @@ from domainbed_ext.datasets.index import Part, name_key
 from domainbed_ext.datasets.sheets import columns
 from domainbed_ext.datasets.sheets.columns import ColumnReader, Headings
 from domainbed_ext.datasets.sheets.settings import ANY_LABEL, OPTIONAL_ROLES, NeedsSetting, SheetSettings
-from domainbed_ext.datasets.sheets.table import Table
+from domainbed_ext.datasets.sheets.table import SheetTable
 from domainbed_ext.errors import UserError, examples
 
 # These patterns match a heading in lower case, without its separators and punctuation.
@@ -63,7 +63,7 @@ def _names(settings: SheetSettings, roles: Collection[str]) -> dict[str, str]:
     return {role: role if heading is None else heading for role, heading in headings.items() if heading != ""}
 
 
-def assign(table: Table, settings: SheetSettings, required: Collection[str], optional: Collection[str]) -> Roles:
+def assign(table: SheetTable, settings: SheetSettings, required: Collection[str], optional: Collection[str]) -> Roles:
     """Returns a reader for each required role, and for each optional one that the table has."""
     names = _names(settings, [*required, *optional])
     if table.images:
@@ -99,20 +99,20 @@ def assign(table: Table, settings: SheetSettings, required: Collection[str], opt
     return roles
 
 
-def _check_headings_are_unique(table: Table, headings: Headings) -> None:
+def _check_headings_are_unique(table: SheetTable, headings: Headings) -> None:
     keys = list(map(name_key, headings.header))
     for position in sorted(headings.used):
         if keys.count(keys[position]) > 1:
             raise UserError(f"{table.name}: two columns are named {headings.header[position]!r}. Rename one.")
 
 
-def _binary_columns(sample: Table, headings: Headings) -> list[int]:
+def _binary_columns(sample: SheetTable, headings: Headings) -> list[int]:
     """Returns the positions of the unused columns that hold only zeros and ones, and are no split."""
     unused = [position for position in headings.unused() if _key(headings.header[position]) not in _SPLIT_FLAGS]
     return [position for position in unused if sample.numbers and columns.is_binary(sample.column(position))]
 
 
-def _find_one_hot_labels(sample: Table, headings: Headings, roles: Roles) -> None:
+def _find_one_hot_labels(sample: SheetTable, headings: Headings, roles: Roles) -> None:
     """Reads the columns of zeros and ones as labels, if each of the other columns has a role."""
     one_hot = _binary_columns(sample, headings)
     others = [position for position in headings.unused() if position not in one_hot]
@@ -126,7 +126,7 @@ def _key(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())
 
 
-def _is_plain(role: str, table: Table, position: int) -> bool:
+def _is_plain(role: str, table: SheetTable, position: int) -> bool:
     """Says whether a column plainly holds this role. One that is empty holds nothing."""
     key = _key(table.header[position])
     if re.fullmatch(_PLAIN_HEADINGS[role], key):
@@ -141,7 +141,7 @@ def _is_plain(role: str, table: Table, position: int) -> bool:
     return False
 
 
-def _find_by_heading(role: str, table: Table, headings: Headings, roles: Roles, is_named: bool) -> None:
+def _find_by_heading(role: str, table: SheetTable, headings: Headings, roles: Roles, is_named: bool) -> None:
     """Gives a role the one column that plainly holds it, and raises if there are several."""
     has_column = role in roles.readers
     if has_column and (is_named or role != "group"):
@@ -163,7 +163,7 @@ def _find_by_heading(role: str, table: Table, headings: Headings, roles: Roles, 
     (position,) = candidates
     headings.used.add(position)
     roles.found[role] = table.header[position]
-    roles.readers[role] = partial(_read_split if role == "split" else Table.column, position=position)
+    roles.readers[role] = partial(_read_split if role == "split" else SheetTable.column, position=position)
 
 
 def _is_divided(units: Sequence[str], groups: Sequence[str]) -> bool:
@@ -172,7 +172,7 @@ def _is_divided(units: Sequence[str], groups: Sequence[str]) -> bool:
     return len(pairs) > len(dict(pairs))
 
 
-def _read_split(table: Table, position: int) -> list[str]:
+def _read_split(table: SheetTable, position: int) -> list[str]:
     cells, meanings = table.column(position), _SPLIT_FLAGS.get(_key(table.header[position]))
     return [cell and meanings[columns.IS_HOT[cell.lower()]] for cell in cells] if meanings else cells
 
@@ -185,7 +185,7 @@ def _likely_heading(role: str, headings: Headings) -> str | None:
 
 
 def _explain_missing(
-    role: str, names: dict[str, str], sample: Table, headings: Headings, read_paths: ColumnReader | None
+    role: str, names: dict[str, str], sample: SheetTable, headings: Headings, read_paths: ColumnReader | None
 ) -> NeedsSetting:
     """Returns an error that names a missing column and those that are there, with a guess at what is meant."""
     present = examples([repr(heading[:40]) for heading in headings.header if heading], 20)
@@ -197,7 +197,7 @@ def _explain_missing(
     return NeedsSetting(f"{problem} {reason}".strip(), f"{role}_column", guess)
 
 
-def _guess_paths(sample: Table, headings: Headings) -> tuple[str | None, str]:
+def _guess_paths(sample: SheetTable, headings: Headings) -> tuple[str | None, str]:
     """Returns the likeliest heading of the paths, or None, and a sentence about it."""
     with_images = [position for position in headings.unused() if any(map(folders.is_image, sample.column(position)))]
     heading = headings.header[with_images[0]] if with_images else _likely_heading("path", headings)
@@ -209,7 +209,7 @@ def _guess_paths(sample: Table, headings: Headings) -> tuple[str | None, str]:
     )
 
 
-def _guess(role: str, sample: Table, headings: Headings, first_path: str) -> tuple[str | None, str]:
+def _guess(role: str, sample: SheetTable, headings: Headings, first_path: str) -> tuple[str | None, str]:
     """Returns the likeliest setting for a role, or None, and a sentence about it."""
     unused = headings.unused()
     plain = [position for position in unused if role in OPTIONAL_ROLES and _is_plain(role, sample, position)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.sheets import file_types, frames, listed_paths, parquet_tables, roles, spelling
 from domainbed_ext.datasets.sheets.settings import NeedsSetting, SheetSettings
-from domainbed_ext.datasets.sheets.table import Table
+from domainbed_ext.datasets.sheets.table import SheetTable
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.utils import limits
 from domainbed_ext.utils.garbage import collector_paused
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Sheet:
     """A table, and the values of the roles that it has columns for."""
 
-    table: Table
+    table: SheetTable
     # The sheet's file, or its folder of shards. None for a DataFrame.
     file: Path | None
     settings: SheetSettings

@@ -4,11 +4,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from domainbed_ext.datasets.sheets.table import Table
+from domainbed_ext.datasets.sheets.table import SheetTable
 from domainbed_ext.errors import UserError
 
 
-def unify(cells: list[str], role: str, table: Table) -> list[str]:
+def unify(cells: list[str], role: str, table: SheetTable) -> list[str]:
     """Returns the cells with their accents composed, and raises if two differ only in case, spaces or invisibly."""
     # A patient's number in full-width digits is the same patient. Labels and domains keep such differences.
     form: Literal["NFC", "NFKC"] = "NFKC" if role == "group" else "NFC"

@@ -42,7 +42,7 @@ class ImagesInside(NamedTuple):
 
 
 @dataclass
-class Table:
+class SheetTable:
     """The rows of a sheet, under its headings. Messages refer to a row by `unit` and its entry in `numbers`."""
 
     name: str
@@ -139,10 +139,12 @@ def find_header(name: str, candidates: Iterable[Header], missing_roles: MissingR
     return best
 
 
-def from_grid(name: str, header: Sequence[str], grid: np.ndarray, numbers: Sequence[int], unit: str = "line") -> Table:
+def from_grid(
+    name: str, header: Sequence[str], grid: np.ndarray, numbers: Sequence[int], unit: str = "line"
+) -> SheetTable:
     """Returns a table of text, without its empty rows and without the repeats of the header that joined files have."""
     import pandas as pd
 
     is_data = (grid != "").any(axis=1) & (grid != np.array(header, dtype=object)).any(axis=1)
     rows = pd.DataFrame(grid[is_data], columns=pd.Index(header, dtype=object), dtype=object)
-    return Table(name, rows, np.asarray(numbers)[is_data].tolist(), unit)
+    return SheetTable(name, rows, np.asarray(numbers)[is_data].tolist(), unit)

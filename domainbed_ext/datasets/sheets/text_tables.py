@@ -11,7 +11,7 @@ import numpy as np
 
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.sheets import table
-from domainbed_ext.datasets.sheets.table import Header, MissingRoles, Table
+from domainbed_ext.datasets.sheets.table import Header, MissingRoles, SheetTable
 from domainbed_ext.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
@@ -25,7 +25,7 @@ _STARTS_WITH_IMAGE = re.compile(rf'"?[^"{_DELIMITERS}]*?{_IMAGE_SUFFIX}"?(?: *(?
 _IMAGE_AND_REST = re.compile(rf'"?(?P<image>.*?{_IMAGE_SUFFIX})"?(?:\s+(?P<rest>.*))?')
 
 
-def read(name: str, text: str, missing_roles: MissingRoles) -> Table:
+def read(name: str, text: str, missing_roles: MissingRoles) -> SheetTable:
     """Returns the table below the header. If the first line begins with an image's name, there is no header."""
     first_line = _FIRST_LINE.search(text)
     listed = _STARTS_WITH_IMAGE.fullmatch(first_line[0].rstrip()) if first_line else None
@@ -39,7 +39,7 @@ def read(name: str, text: str, missing_roles: MissingRoles) -> Table:
     return _without_header(name, _cut_to(width, grid, lines, name, delimiter), lines)
 
 
-def read_list(name: str, text: str) -> Table:
+def read_list(name: str, text: str) -> SheetTable:
     """Returns a list whose lines hold an image and then, after blanks, one label or several numbers."""
     rows: list[list[str]] = []
     lines = []
@@ -64,7 +64,7 @@ def read_list(name: str, text: str) -> Table:
     return _without_header(name, np.array(rows, dtype=object), lines)
 
 
-def _without_header(name: str, grid: np.ndarray, lines: Sequence[int]) -> Table:
+def _without_header(name: str, grid: np.ndarray, lines: Sequence[int]) -> SheetTable:
     """Returns a table whose columns are named path, label, 3, 4 and so on."""
     width = grid.shape[1]
     header = ["path", "label", *map(str, range(3, width + 1))][:width]
@@ -83,7 +83,7 @@ def _cells_of(line: str, delimiter: str) -> list[str]:
     return [table.cell_text(cell) for cell in cells]
 
 
-def _read_below_header(name: str, text: str, header: Header) -> Table:
+def _read_below_header(name: str, text: str, header: Header) -> SheetTable:
     if not header.cells:
         raise UserError(f"{name} is empty.")
     title_length = sum(map(len, itertools.islice(io.StringIO(text, newline=""), header.line - 1)))
