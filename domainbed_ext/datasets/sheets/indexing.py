@@ -69,7 +69,7 @@ def find_files(sheet: Sheet, skip_missing: bool) -> tuple[list[FileMarks | None]
     Raises if all files are missing, or if some are and `skip_missing` is false.
     """
     if sheet.table.images:
-        sheet.table.images.unpack()
+        sheet.table.images.unpack()  # the cache may have been cleared since the sheet was read
     paths, folder = sheet.columns["path"], str(sheet.folder)
     marks = folders.marks_of_files([os.path.join(folder, path) for path in paths])
     missing = [f"{paths[row]} ({sheet.table.where(row)})" for row, file in enumerate(marks) if file is None]

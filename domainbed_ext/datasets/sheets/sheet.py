@@ -85,7 +85,10 @@ def read_sheet(
         _skip_unlabeled_rows(sheet)
     _check_no_cell_is_empty(sheet)
     _check_names(sheet)
-    if not table.images:
+    if table.images:
+        # This takes much memory for a moment, so it comes before training has loaded anything else.
+        table.images.unpack()
+    else:
         sheet.columns["path"] = listed_paths.locate(sheet.columns["path"], sheet.folder, settings.image_root)
     return sheet
 
