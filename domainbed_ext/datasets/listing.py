@@ -14,6 +14,7 @@ import numpy as np
 
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.folders import FileMarks
+from domainbed_ext.datasets.images import other_types
 from domainbed_ext.datasets.index import Entry, Index, Part, make_domain, name_key
 from domainbed_ext.datasets.sheets import file_types, frames, indexing
 from domainbed_ext.datasets.sheets.settings import SheetSettings, naming_all_settings
@@ -193,6 +194,7 @@ def _list_unlabelled(
     for source in sources:
         if isinstance(source, Path) and not file_types.is_sheet(source):
             images, others = _files_at(source)
+            other_types.refuse_if_most(others, len(images))
             places.append(_PlaceRows(images))
             ignored += others
             marks = [file or folders.BROKEN_LINK for file in folders.marks_of_files(images)]
@@ -207,7 +209,8 @@ def _list_unlabelled(
             index.absent += missing
             index.notes.append(f"{indexing.explain_missing(sheet, missing)} Their rows get no answer.")
     if ignored:
-        index.notes.append(f"Ignored {counted(len(ignored), 'file')} of no image type: {examples(ignored)}.")
+        note = f"Ignored {counted(len(ignored), 'file')} of no image type: {examples(ignored)}."
+        index.notes.append(f"{note} {other_types.advice(ignored)}".strip())
     if not marks_by_file:
         raise UserError(" ".join([f"There are no images in {name}.", *index.notes]))
     entries = [Entry("", "", "", path, Part.NONE, *marks) for path, marks in marks_by_file.items()]
