@@ -9,6 +9,7 @@ from PIL import Image
 from tabulate import tabulate
 
 from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images.transform import DOMAINBED
 from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.datasets.loader import augment
 
@@ -17,7 +18,7 @@ _SIDE = 224
 
 def compare(image: Image.Image, cache_size: int, random: np.random.Generator) -> tuple[float, float]:
     """The mean difference in 8-bit levels, and the share of the edge strength that is kept."""
-    draws = augment.draw(random, np.array([image.size]))
+    draws = augment.draw(random, np.array([image.size]), DOMAINBED)
     draws[:, augment.FLIP], draws[:, augment.FACTORS], draws[:, augment.GRAYSCALE] = 0, (1, 1, 1, 0), 0
     left, top, width, height = (draws[0, augment.BOX] * np.tile(image.size, 2)).round().astype(int)
     crop = image.crop((left, top, left + width, top + height))

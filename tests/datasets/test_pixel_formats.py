@@ -22,13 +22,14 @@ def decoded(path, **settings):
     return decoding.decode_image(path, 16, Reading.of(settings))
 
 
-def write_tiff(path, values, order="<", alpha=None, deflated=False, planar=False):
+def write_tiff(path, values, order="<", alpha=None, deflated=False, planar=False, gray=False):
     """Writes the kinds of colour TIFF that Pillow cannot. `alpha` is the value of the tag ExtraSamples."""
     bands = values.shape[2]
     strips = [part.astype(values.dtype.newbyteorder(order)).tobytes() for part in (values.T if planar else [values])]
     strips = [zlib.compress(strip) if deflated else strip for strip in strips]
     tags = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"II" if order == "<" else b"MM")
-    tags.update({256: 16, 257: 16, 258: (8 * values.itemsize,) * bands, 259: 8 if deflated else 1, 262: 2, 277: bands})
+    tags.update({256: 16, 257: 16, 258: (8 * values.itemsize,) * bands, 259: 8 if deflated else 1, 277: bands})
+    tags[262] = 1 if gray else 2
     lengths = tuple(map(len, strips))
     tags.update({273: (0, *itertools.accumulate(lengths[:-1])), 279: lengths, 284: 2 if planar else 1})
     if alpha is not None:
@@ -110,6 +111,12 @@ def test_colour_of_twelve_bits_is_read_in_its_range(bands, write, tmp_path):
 def test_deep_bands_that_are_stored_apart_are_refused_and_not_misread(tmp_path):
     write_tiff(tmp_path / "image", noise(65535, 3, np.uint16), planar=True)
     assert "interleaved" in decoded(tmp_path / "image").problem
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_a_tiff_of_several_gray_bands_is_refused_and_not_read_in_part(planar, tmp_path):
+    write_tiff(tmp_path / "image", noise(255, 3), alpha=(0, 0), planar=planar, gray=True)
+    assert "bands" in decoded(tmp_path / "image").problem
 
 
 @pytest.mark.parametrize("deflated", [False, True])

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
+from torch import nn
 
 from domainbed_ext.errors import UserError
 from domainbed_ext.networks import Featurizer
@@ -54,6 +56,21 @@ def test_our_own_model_gives_the_backbone_that_it_predicts_with(hparams, data, t
     prefix = "average.model.0.network."
     averaged = {key.removeprefix(prefix): value for key, value in weights(tmp_path).items() if key.startswith(prefix)}
     assert_same_weights(loaded(tmp_path / "model.pkl", hparams["backbone"]), averaged)
+
+
+def test_a_resnet_that_was_saved_from_a_sequential_loads_or_its_numbers_are_named(tmp_path):
+    resnet, path = torchvision.models.resnet18(), tmp_path / "weights.pth"
+    layers = list(resnet.children())[:-1]
+    expected = {key: value for key, value in resnet.state_dict().items() if not key.startswith("fc.")}
+    with_head = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 2))
+    for model in (nn.ModuleDict({"backbone": nn.Sequential(*layers), "head": nn.Linear(512, 2)}), with_head):
+        torch.save(model.state_dict(), path)
+        assert_same_weights(loaded(path, "resnet18"), expected)
+    torch.save(nn.Sequential(nn.Identity(), *layers).state_dict(), path)
+    with pytest.raises(UserError, match=r"numbered.*\d\.\d\.conv1\.weight"):
+        loaded(path, "resnet18")
+    torch.save(resnet.state_dict(), path)
+    assert_same_weights(loaded(path, "resnet18"), expected)
 
 
 def test_timm_converts_the_keys_that_it_knows(tmp_path):

@@ -189,6 +189,8 @@ def _read_pages(file: Path, frames: Sequence[int], reading: Reading, traits: Tra
 def _read_frame(file: Path, image: Any, reading: Reading, traits: Traits) -> Image.Image:
     """Returns the frame at which a file is open, as RGB."""
     _check_size(image)
+    if image.format == "TIFF" and len(image.getbands()) == 1 and image.tag_v2.get(Tag.SamplesPerPixel, 1) > 1:
+        raise ValueError(other_types.TIFF_BANDS)  # Pillow would read the first band alone
     if image.format == "TIFF" and reading.alpha_band == "ignore":
         # Pillow would divide the colours by a band that is tagged as premultiplied alpha.
         _change_raw_mode(image, lambda mode: mode.replace("RGBa", "RGBA"))

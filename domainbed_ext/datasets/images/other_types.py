@@ -59,6 +59,11 @@ _TYPES = (
     ),
 )
 _TYPE_OF_SUFFIX = {suffix: file_type for file_type in _TYPES for suffix in file_type.suffixes.split()}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_BANDS = (
+    "it is a TIFF that is damaged, or whose bands are not gray or RGB. Save up to three bands as an RGB image, or as "
+    "one page each"
+)
 
 
 def refuse_if_most(skipped: Sequence[str], image_count: int) -> None:
@@ -79,7 +84,9 @@ def advice(skipped: Sequence[str]) -> str:
 def why_undecodable(path: str) -> str | None:
     """Returns the type and the remedy for a file that Pillow does not know, whatever the file is called."""
     file_type = _type_by_content(path) or _type_by_name(path)
-    return None if file_type is None else f"its type is {file_type.name}. {file_type.remedy}"
+    if file_type:
+        return f"its type is {file_type.name}. {file_type.remedy}"
+    return TIFF_BANDS if _start_of(path).startswith(_TIFF_STARTS) else None
 
 
 def _by_type(paths: Sequence[str]) -> dict[_FileType, list[str]]:
@@ -98,11 +105,15 @@ def _type_by_name(path: str) -> _FileType | None:
 
 
 def _type_by_content(path: str) -> _FileType | None:
-    start = b""
-    if os.path.isfile(path):  # a named pipe would block for ever
-        with suppress(OSError), open(path, "rb") as file:
-            start = file.read(256)
+    start = _start_of(path)
     for file_type in _TYPES:
         if file_type.signature and start.startswith(file_type.signature[1], file_type.signature[0]):
             return file_type
     return None
+
+
+def _start_of(path: str) -> bytes:
+    if os.path.isfile(path):  # a named pipe would block for ever
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(256)
+    return b""

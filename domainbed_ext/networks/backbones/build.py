@@ -73,8 +73,10 @@ def is_resnet(name: str) -> bool:
     return name.startswith("resnet")
 
 
-def pixel_statistics(name: str) -> Hparams:
-    """Returns the `pixel_mean` and `pixel_std` that a pretrained backbone expects."""
+def pixel_statistics(name: str, weights: str | None = None) -> Hparams:
+    """Returns the `pixel_mean` and `pixel_std` that a pretrained backbone expects, or that a file of weights states."""
+    if weights not in (None, RANDOM_WEIGHTS):
+        return pixel_statistics(name) | weight_files.stated_statistics(_weights_path(weights))
     if name in SMALL_NETWORKS:
         return {}
     if hub_files.is_hub(name):

@@ -5,6 +5,7 @@ import functools
 import json
 import pathlib
 import pickle
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -73,7 +74,7 @@ def read_backbone(path: Path, network: nn.Module) -> State:
             "result's state dict."
         )
     wanted = [key for key in network.state_dict() if not key.endswith("num_batches_tracked")]
-    copies = _copies(groups, wanted[0])
+    copies = _copies(groups, wanted[0]) | _numbered_copies(groups, network, wanted)
     complete = {place: state for place, state in copies.items() if all(key in state for key in wanted)}
     if complete:
         chosen = _preferred_place(complete)
@@ -84,6 +85,12 @@ def read_backbone(path: Path, network: nn.Module) -> State:
     elif copies:
         # The check on loading then names what the fullest copy lacks.
         fullest = max(copies, key=lambda place: (sum(key in copies[place] for key in wanted), -len(place)))
+        if re.search(r"(^|\W)\d+\.\d+\.$", fullest):
+            raise UserError(
+                f"{path} has numbered keys, such as {fullest}{wanted[0]}, as nn.Sequential gives them, and they do not "
+                f"follow the layers of this backbone. {_ADVICE} Or load the file into the model that saved it, and "
+                "save the state dict of the network whose layers that model holds."
+            )
         return copies[fullest]
     else:
         state = groups[_preferred_place(groups)]
@@ -111,6 +118,23 @@ def _copies(groups: dict[str, State], first_key: str) -> dict[str, State]:
             copies[place + prefix] = {
                 key.removeprefix(prefix): value for key, value in group.items() if key.startswith(prefix)
             }
+    return copies
+
+
+def _numbered_copies(groups: dict[str, State], network: nn.Module, wanted: list[str]) -> dict[str, State]:
+    """Returns the whole copies that were saved from `nn.Sequential(*network.children())`, with their layers' names."""
+    names = {str(number): name for number, (name, _) in enumerate(network.named_children())}
+    numbers = {name: number for number, name in names.items()}
+
+    def renamed(key: str, new_names: dict[str, str]) -> str:
+        layer, dot, rest = key.partition(".")
+        return new_names.get(layer, layer) + dot + rest
+
+    copies = {}
+    for place, numbered in _copies(groups, renamed(wanted[0], numbers)).items():
+        state = {renamed(key, names): value for key, value in numbered.items()}
+        if all(key in state for key in wanted):
+            copies[place] = state
     return copies
 
 
@@ -177,6 +201,12 @@ def check_finite(network: nn.Module, source: object) -> None:
     for name, tensor in network.named_parameters():
         if not tensor.isfinite().all():
             raise Damaged(f"The weights of {source} are not all numbers, as in {name}. Copy or fetch them again.")
+
+
+def stated_statistics(path: Path) -> Hparams:
+    """Returns the `pixel_mean` and `pixel_std` that a file says its weights were trained with."""
+    _, stated = _metadata(path, path.stat().st_ctime_ns)
+    return {name: list(stated[name]) for name in ("pixel_mean", "pixel_std") if len(stated.get(name, ())) == 3}
 
 
 def warn_of_unused_settings(path: Path, hparams: Hparams) -> None:

@@ -24,7 +24,7 @@ from domainbed_ext.utils import log
 from domainbed_ext.utils.cache_dir import cache_failures_explained
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TRANSFORMER_BATCH_SIZE = 32
+_LARGEST_BATCH = 64
 
 
 class MissingFeatures(NamedTuple):
@@ -106,17 +106,17 @@ def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timin
     return missing
 
 
-def serve_if_cached(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> bool:
-    """Makes the data's batches hold cached features if the cache has them all, and says whether it has."""
-    blocks = _frozen_blocks(algorithm, data, backbone, precision)
-    if not blocks.folder.is_dir():
-        return False
-    store, domains = FeatureStore(blocks), data.needed_views(sources=[])
-    store.drop_damaged(domains)
-    if len(store.missing_keys(domains)):
-        return False
-    data.read_features(blocks, store.rows(domains))
-    return True
+def serve_if_cached(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> None:
+    """Makes the data's batches hold the features that a finished run read, and first computes those that are missing.
+
+    Scoring the pixels instead would round in another way, so that a score would depend on what the cache holds.
+    """
+    blocks, domains = _frozen_blocks(algorithm, data, backbone, precision), data.needed_views(sources=[])
+    with cache_failures_explained():
+        store = FeatureStore(blocks)
+        store.drop_damaged(domains)
+        store.fill(domains)
+        data.read_features(blocks, store.rows(domains))
 
 
 def _frozen_blocks(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> FrozenBlocks:
@@ -133,18 +133,17 @@ def _frozen_blocks(algorithm: Algorithm, data: RunData, backbone: str, precision
         identity=[architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
         shape=cut.shape,
         dtype=_DTYPES[precision],
-        batch_size=_batch_size(algorithm, featurizer, data.device),
+        batch_size=_batch_size(featurizer, data.device),
         compute=_FrozenBlocksRunner(featurizer, hparams, precision, data.device),
     )
 
 
-def _batch_size(algorithm: Algorithm, featurizer: Featurizer, device: torch.device) -> int:
-    """Returns how many images go through the frozen blocks at once."""
-    usual = optimize.evaluation_batch_size(algorithm, featurizer.input_shape, device)
-    if device.type == "cuda":
-        return usual // 4
+def _batch_size(featurizer: Featurizer, device: torch.device) -> int:
+    """Returns how many images go through the frozen blocks at once, whichever algorithm asks for them."""
     # A CPU repacks the weights for every batch, and a transformer's are large beside its activations.
-    return max(usual, _TRANSFORMER_BATCH_SIZE) if featurizer.is_transformer else usual
+    images_of_224_px = 64 if device.type == "cuda" else 32 if featurizer.is_transformer else 4
+    fitting = images_of_224_px * 224**2 // featurizer.input_shape[-1] ** 2
+    return max(4, min(_LARGEST_BATCH, fitting))
 
 
 class _FrozenBlocksRunner:
@@ -168,7 +167,11 @@ class _FrozenBlocksRunner:
     def __call__(self, pixels: np.ndarray, draws: np.ndarray | None) -> Tensor:
         assert self._featurizer.cut is not None
         run_blocks = functools.partial(self._featurizer.cut.frozen_output, self._network)
-        device_pixels = torch.from_numpy(pixels).to(self._device)
-        device_draws = None if draws is None else torch.from_numpy(draws).to(self._device)
+        # Rounding depends on a batch's size, so a short one is filled up. Otherwise an image's features would depend
+        # on how many others the cache lacked.
+        rows = np.resize(np.arange(len(pixels)), max(len(pixels), _batch_size(self._featurizer, self._device)))
+        device_pixels = torch.from_numpy(pixels[rows]).to(self._device)
+        device_draws = None if draws is None else torch.from_numpy(draws[rows]).to(self._device)
         with devices.without_tf32():
-            return self._runner(run_blocks, self._preprocessor.to(self._device)(device_pixels, device_draws))
+            images = self._preprocessor.to(self._device)(device_pixels, device_draws)
+            return self._runner(run_blocks, images)[: len(pixels)]
