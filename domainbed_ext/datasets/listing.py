@@ -129,7 +129,10 @@ def list_images(
             return _list_class_folders(name, sources[0], class_names)
         return _list_labelled_sheet(name, sources[0], changed, trained or {})
 
-    with naming_all_settings(list_with, {}, as_flags=True):
+    def check(changes: Hparams) -> None:
+        list_with(changes)
+
+    with naming_all_settings(check, {}, as_flags=True):
         images = list_with({})
     for note in images.index.notes:
         warn(note)

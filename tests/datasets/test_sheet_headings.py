@@ -47,7 +47,7 @@ def refusal(sheet, **given):
 PLAIN = {
     "group": ["patient_id", "Patient ID", "patientId", "Patient No.", "subject", "lesion_id", "StudyInstanceUID"],
     "domain": ["site", "Hospital", "center", "site_id", "domain_name"],
-    "split": ["subset", "Set", "partition", "data set", "Usage", "train/test"],
+    "split": ["subset", "Set", "partition", "data set", "Usage", "train/test", "Zweck"],
 }
 
 
@@ -147,6 +147,18 @@ def test_a_column_that_cannot_be_guessed_does_not_hide_the_other_settings(rows, 
     advice = advice_in(refusal(sheet))
     assert advice == {"label_column": "HEADING", "image_root": str(home / "flat")}
     assert content_of(read(sheet, **advice | {"label_column": "Befund"}))[0] == CLASSES
+
+
+def test_a_sheet_without_domains_hears_of_them_with_its_other_settings(rows, home):
+    sheet = saved(home, rows[["path", "label"]].assign(path="s3://bucket/" + rows.path))
+    with pytest.raises(UserError, match='"domain_column": "folder:3"') as error:
+        datasets.list_domains("Manifest", str(sheet))
+    assert len(read(sheet, **advice_in(error.value), domain_column="folder:3").domains) == 3
+
+
+def test_a_split_with_an_unknown_name_is_not_passed_over(rows, home):
+    sheet = saved(home, rows.assign(subset=["learn", "learn", "learn", "learn", "val"] * 9))
+    assert "learn" in advice_in(refusal(sheet))["split_values"]
 
 
 def test_a_fault_that_no_setting_mends_is_in_the_same_message(rows, home):

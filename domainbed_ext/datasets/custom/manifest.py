@@ -54,7 +54,7 @@ class Manifest(ImageDataset):
 
     @classmethod
     def _sheet(cls, root: str | None) -> Sheet:
-        with naming_all_settings(functools.partial(_index, root), cls.GIVEN):
+        with naming_all_settings(functools.partial(_check, root), cls.GIVEN):
             return _read(root, cls.GIVEN)
 
     @classmethod
@@ -63,7 +63,11 @@ class Manifest(ImageDataset):
 
     @classmethod
     def why_one_domain(cls, root: str | None) -> str:
-        return cls._sheet(root).roles.how_to_name_domains
+        sheet = cls._sheet(root)
+        if not any((sheet.folder / path).exists() for path in sheet.columns["path"]):
+            # One message then covers both the domains and the images' folder.
+            cls.build_index(root, cls.GIVEN)
+        return _how_to_name_domains(sheet)
 
     @classmethod
     def title(cls, root: str | None) -> str:
@@ -75,14 +79,14 @@ class Manifest(ImageDataset):
 
     @classmethod
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
-        with naming_all_settings(functools.partial(_index, root), hparams):
+        with naming_all_settings(functools.partial(_check, root), hparams):
             index = _index(root, hparams)
         sheet = _read(root, hparams)
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{sheet.name} has one label, {index.classes[0]!r}. Training needs two or more.")
         if len(index.domains) == 1:
             note = f"{sheet.name} has one site, so no score on it is evidence about a new one."
-            index.notes.append(f"{note} {sheet.roles.how_to_name_domains}".strip())
+            index.notes.append(f"{note} {_how_to_name_domains(sheet)}".strip())
         test_count = index.count(Part.TEST)
         if test_count:
             index.notes.append(f"The {test_count:,} rows marked test are used only where their domain is the target.")
@@ -90,6 +94,20 @@ class Manifest(ImageDataset):
 
     def stand_in_pool(self, domain: Domain) -> np.ndarray:
         return np.flatnonzero(domain.parts == Part.TRAIN)
+
+
+def _how_to_name_domains(sheet: Sheet) -> str:
+    need = sheet.roles.missing_domain
+    return (
+        f"{need} To name the sites, add {sheet.settings.as_typed(need.name, need.value or 'HEADING')}." if need else ""
+    )
+
+
+def _check(root: str | None, hparams: Hparams) -> str | None:
+    """Raises unless the sheet can be indexed, and returns a remark if it has no domains."""
+    _index(root, hparams)
+    need = _read(root, hparams).roles.missing_domain
+    return f'{need} If there are several sites, also set "{need.name}": "{need.value or "HEADING"}".' if need else None
 
 
 def _index(root: str | None, hparams: Hparams) -> Index:

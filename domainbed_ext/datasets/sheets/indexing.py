@@ -21,12 +21,12 @@ from domainbed_ext.utils.garbage import collector_paused
 def index_sheet(sheet: Sheet, skip_missing: bool, groups_within_domains: bool = False) -> Index:
     """Returns the index of a sheet with labels. Its domains are in the order of their names."""
     paths, parts = sheet.columns["path"], _parts(sheet)
-    _check_rows_agree(sheet, parts)
     notes = [*sheet.notes, *_describe_found_columns(sheet)]
     repeats = len(paths) - len(set(paths))
     if repeats:
         notes.append(f"Ignored {counted(repeats, 'repeated row')} of {sheet.name}.")
     marks, missing = find_files(sheet, skip_missing)
+    _check_rows_agree(sheet, parts)
     if missing:
         notes.append(f"{explain_missing(sheet, missing)} They are left out.")
 
@@ -131,11 +131,10 @@ def _check_rows_agree(sheet: Sheet, parts: Sequence[Part]) -> None:
         groups = list(zip(sheet.domains, values["group"], strict=True))
         conflicts = _conflicts(sheet, groups, values["group"], values["split"])
         if conflicts:
-            problem = (
+            raise UserError(
                 f"{sheet.name} gives {counted(len(conflicts), 'group')} two splits: {examples(conflicts)}. Give all "
-                "of a group's rows one split, or have the rows split anew."
+                "of a group's rows one split, or leave the splitting to --split domainbed."
             )
-            raise NeedsSetting(problem, "split", "domainbed")
     paths = values.pop("path")
     if len(set(paths)) == len(paths):
         return

@@ -156,8 +156,8 @@ def _add_what_names_say(shards: Sequence[Path], frames: Sequence[pd.DataFrame]) 
         for heading, _, value in (step.partition("=") for step in shard.parts[:-1] if "=" in step):
             if heading not in frame:
                 frame[heading] = value
-        parts = filter(None, map(folders.split_named, [shard.stem, *reversed(shard.parts[:-1])]))
-        splits.append(next((part.name.lower() for part in parts), None))
+        parts = [folders.split_named(step) for step in reversed(shard.parts) if "=" not in step]
+        splits.append(next((part.name.lower() for part in parts if part), None))
     if any(splits) and len(set(splits)) > 1:
         for shard, frame, split in zip(shards, frames, splits, strict=True):
             if "split" not in [name_key(heading) for heading in frame]:

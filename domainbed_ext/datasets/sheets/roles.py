@@ -23,8 +23,8 @@ _PLAIN_HEADINGS = {
         f"|(group|pat|subj|person|animal|mouse|study|exam|series|scan|wsi|seq|sequence|clip){_ID}|pid|ptid|mrn"
     ),
 }
-# These name the split only if their values do. `dataset` holds the split in RxRx1, and the source in HAM10000.
-_MAY_NAME_THE_SPLIT = ".*split.*|(data|image|sub)?set(name|type)?|usage|use|purpose|fold|phase|stage|mode|type"
+# These name the split if one of their values does. `dataset` holds the split in RxRx1, and the source in HAM10000.
+_MAY_NAME_THE_SPLIT = ".*split.*|(data|image|sub)?set(name|type)?|usage|fold"
 # A column of true and false under one of these headings is a split too. The names are those of false and true.
 _SPLIT_FLAGS = {
     **dict.fromkeys(["istrain", "istraining", "istrainingimg", "istrainingimage"], ("test", "train")),
@@ -48,9 +48,9 @@ class Roles:
     readers: dict[str, ColumnReader]
     # By role, what was taken for it without a setting and under another heading than the role's name.
     found: dict[str, str]
-    # A heading that may be meant for the domain, if the sheet has no domain column, and how to name such a column.
+    # If the sheet has no domain column: a heading that may be meant for one, and how to name the domains.
     likely_domain_heading: str | None = None
-    how_to_name_domains: str = ""
+    missing_domain: NeedsSetting | None = None
 
 
 def missing_roles(settings: SheetSettings, required: Collection[str], header: Sequence[str]) -> set[str]:
@@ -92,10 +92,7 @@ def assign(table: SheetTable, settings: SheetSettings, required: Collection[str]
         raise UserError(f"{table.name} has no rows below its header.")
     if "domain" in names and "domain" not in roles.readers:
         roles.likely_domain_heading = _likely_heading("domain", headings)
-        need = _explain_missing("domain", names, sample, headings, read_paths)
-        roles.how_to_name_domains = (
-            f"{need} To name the sites, add {settings.as_typed(need.name, need.value or 'HEADING')}."
-        )
+        roles.missing_domain = _explain_missing("domain", names, sample, headings, read_paths)
     return roles
 
 
@@ -136,9 +133,13 @@ def _is_plain(role: str, table: SheetTable, position: int) -> bool:
     if key in _SPLIT_FLAGS:
         return columns.is_binary(table.column(position))
     if re.fullmatch(_MAY_NAME_THE_SPLIT, key):
-        parts = set(map(folders.split_named, set(table.column(position))))
-        return Part.TRAIN in parts and bool(parts & {Part.VAL, Part.TEST})
-    return False
+        values = set(table.column(position))
+        return len(values) > 1 and any(map(folders.split_named, values))
+    # Under any other heading, all values must be names of splits. The first one saves reading most columns.
+    if not table.numbers or name_key(str(table.rows.iloc[0, position])) not in folders.SPLIT_FOLDERS:
+        return False
+    parts = {folders.SPLIT_FOLDERS.get(name_key(value)) for value in set(table.column(position))}
+    return Part.TRAIN in parts and None not in parts and len(parts) > 1
 
 
 def _find_by_heading(role: str, table: SheetTable, headings: Headings, roles: Roles, is_named: bool) -> None:

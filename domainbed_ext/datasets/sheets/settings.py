@@ -77,8 +77,12 @@ class NeedsSetting(UserError):
         self.name, self.value = name, value
 
 
+# Reads a sheet with these settings. It may return a remark for the message.
+Check = Callable[[Hparams], str | None]
+
+
 @contextmanager
-def naming_all_settings(check: Callable[[Hparams], object], given: Hparams, as_flags: bool = False) -> Iterator[None]:
+def naming_all_settings(check: Check, given: Hparams, as_flags: bool = False) -> Iterator[None]:
     """Turns a NeedsSetting into one UserError that names all the settings which the sheet needs.
 
     They are found by following the advice: `check` reads the sheet again with each likely value, until it succeeds.
@@ -86,30 +90,28 @@ def naming_all_settings(check: Callable[[Hparams], object], given: Hparams, as_f
     try:
         yield
     except NeedsSetting as first:
-        needs, other_fault = _follow_advice(first, check, given)
-        raise UserError(_describe(needs, other_fault, given, as_flags)) from None
+        needs, remark = _follow_advice(first, check, given)
+        raise UserError(_describe(needs, remark, given, as_flags)) from None
 
 
-def _follow_advice(
-    first: NeedsSetting, check: Callable[[Hparams], object], given: Hparams
-) -> tuple[list[NeedsSetting], str | None]:
-    """Returns the settings that are needed, and a fault that is left with them, if there is one."""
+def _follow_advice(first: NeedsSetting, check: Check, given: Hparams) -> tuple[list[NeedsSetting], str]:
+    """Returns the settings that are needed, and a remark on what is left with them."""
     needs = [first]
     while needs[-1].value is not None or needs[-1].name in _STAND_INS:
+        tried = {need.name: _STAND_INS[need.name] if need.value is None else need.value for need in needs}
         try:
-            check(given | {need.name: _STAND_INS[need.name] if need.value is None else need.value for need in needs})
-            break
+            return needs, check(given | tried) or ""
         except NeedsSetting as further:
-            if any(further.name == need.name for need in needs):
+            if further.name in tried:
                 break
             needs.append(further)
         except UserError as fault:
             # A stand-in may be the cause of the fault.
-            return needs, None if any(need.value is None for need in needs) else str(fault)
-    return needs, None
+            return needs, "" if any(need.value is None for need in needs) else f"This must be mended too: {fault}"
+    return needs, ""
 
 
-def _describe(needs: list[NeedsSetting], other_fault: str | None, given: Hparams, as_flags: bool) -> str:
+def _describe(needs: list[NeedsSetting], remark: str, given: Hparams, as_flags: bool) -> str:
     # A second --hparams replaces the first, so the advice repeats the sheet's settings that were given.
     kept = {} if as_flags else {name: given[name] for name in SPACE if name in given}
     values = {name: value for name, value in kept.items() if value != SPACE[name].default}
@@ -119,8 +121,8 @@ def _describe(needs: list[NeedsSetting], other_fault: str | None, given: Hparams
     lines = [str(needs[0])]
     if len(needs) > 1:
         lines = [f"The sheet needs {counted(len(needs), 'setting')}.", *(f"- {need.name}: {need}" for need in needs)]
-    if other_fault:
-        lines.append(f"This must be mended too: {other_fault}")
+    if remark:
+        lines.append(remark)
     is_complete = all(need.value is not None for need in needs)
     lines.append(f"{'If this is right, add' if is_complete else 'Fill this in, and add'} it to the command:")
     return "\n".join([*lines, f"  {_as_typed(values, as_flags)}"])
