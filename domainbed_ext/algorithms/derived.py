@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from domainbed_ext.algorithms import evidence
 from domainbed_ext.algorithms.addons import layers
 from domainbed_ext.algorithms.base import Algorithm, Minibatches
-from domainbed_ext.errors import UserError
+from domainbed_ext.datasets.index import name_key
+from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
@@ -23,6 +25,8 @@ class MemberSpec(NamedTuple):
     algorithm: str
     hparams: Hparams
     num_domains: int
+    # The member's column for each class, if it has the classes in another order.
+    columns: list[int] | None = None
 
 
 class Derived(Algorithm):
@@ -53,7 +57,7 @@ class Derived(Algorithm):
         self.input_shape = tuple(input_shape)
         self.members: Any = nn.ModuleList()
         # Each member's MemberSpec as a plain tuple, which loads with `weights_only=True`. Resume states hold this name.
-        self.described: list[tuple[str, Hparams, int]] = []
+        self.described: list[tuple[Any, ...]] = []
 
     def build(self, spec: MemberSpec, weights: dict[str, Any]) -> Algorithm:
         """Returns an algorithm with these weights. It becomes a member only through `add`."""
@@ -69,9 +73,9 @@ class Derived(Algorithm):
         if self.members:
             frozen.share_equal(member, self.members[0])
         self.members.append(member)
-        self.described.append((spec.algorithm, spec.hparams, spec.num_domains))
+        self.described.append(tuple(spec))
 
-    def get_extra_state(self) -> list[tuple[str, Hparams, int]]:
+    def get_extra_state(self) -> list[tuple[Any, ...]]:
         return self.described
 
     def set_extra_state(self, state: Any) -> None:
@@ -116,19 +120,64 @@ class Soup(Derived):
 
 
 class Ensemble(Derived):
-    """Several members whose probabilities are averaged."""
+    """Several members whose probabilities are averaged, and their uncertainty masses too if all have one."""
 
     def predict(self, x: Tensor) -> Tensor:
-        return ensemble_scores([member.predict(x) for member in self.members])
+        member_scores = [member.predict(x) for member in self.members]
+        scores = ensemble_scores(member_scores, [MemberSpec(*fields).columns for fields in self.described])
+        mass = mean_uncertainty_mass(self.members, member_scores)
+        if mass is None:
+            return scores
+        # These are the log(alpha) of the Dirichlet that has the mean probabilities and the mean mass, as VAUE's are.
+        log_strength = math.log(scores.shape[1]) - mass.clamp_min(torch.finfo(mass.dtype).tiny).log()
+        return scores + log_strength[:, None].to(scores)
+
+    def uncertainty_mass(self, scores: Tensor) -> Tensor | None:
+        if any(member.uncertainty_mass(scores) is None for member in self.members):
+            return None
+        return evidence.uncertainty_mass(evidence.precise(scores))
 
 
-def ensemble_scores(member_scores: Sequence[Tensor]) -> Tensor:
-    """Returns an ensemble's class scores: the logarithm of the mean of its members' probabilities.
+def ensemble_scores(member_scores: Sequence[Tensor], columns: Sequence[list[int] | None]) -> Tensor:
+    """Returns the logarithm of the mean of the members' probabilities, given each member's `class_columns`.
 
     This is the one ensemble, both for a recipe's `ensemble_of` and for several runs after `--model`.
     """
-    log_probabilities = torch.stack([scores.log_softmax(1) for scores in member_scores])
-    return log_probabilities.logsumexp(0) - math.log(len(member_scores))
+    log_probabilities = []
+    for scores, order in zip(member_scores, columns, strict=True):
+        log_probabilities.append((scores if order is None else scores[:, order]).log_softmax(1))
+    return torch.stack(log_probabilities).logsumexp(0) - math.log(len(member_scores))
+
+
+def mean_uncertainty_mass(members: Sequence[Algorithm], member_scores: Sequence[Tensor]) -> Tensor | None:
+    """Returns the mean of the members' uncertainty masses, or None unless all have one."""
+    masses = []
+    for member, scores in zip(members, member_scores, strict=True):
+        mass = member.uncertainty_mass(scores)
+        if mass is None:
+            return None
+        masses.append(mass)
+    return torch.stack(masses).mean(0)
+
+
+def class_columns(class_names: Sequence[str], wanted: Sequence[str], subject: str) -> list[int] | None:
+    """Returns a model's column for each wanted class, or None if it has them in this order already.
+
+    Classes are matched by name, and failing that whatever their letter case and separators. If the classes differ, it
+    raises a UserError that begins with `subject`.
+    """
+    for key in (str, _class_key):
+        column_of = {key(name): column for column, name in enumerate(class_names)}
+        columns = [column_of.get(key(name), -1) for name in wanted]
+        if sorted(columns) == list(range(len(class_names))):
+            return None if columns == sorted(columns) else columns
+    unshared = examples(sorted(set(class_names) ^ set(wanted)))
+    raise UserError(f"{subject} cannot be used together, because only one of them has the classes {unshared}.")
+
+
+def _class_key(name: str) -> tuple[bool, str]:
+    # A leading minus is a sign, which name_key would drop as a separator.
+    return name.startswith("-"), name_key(name)
 
 
 class T3A(Derived):

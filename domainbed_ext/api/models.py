@@ -21,7 +21,8 @@ Images = Annotated[Any, OnCommandLine(list[Path])]
 LabelledImages = Annotated[Any, OnCommandLine(Path)]
 
 _ABOUT_LABELS = ("label_column", "domain_column", "group_column", "skip_unlabeled")
-_UNLABELLED_OPTIONS = [option for option in options_of_class(ScoringOptions) if option.name not in _ABOUT_LABELS]
+_CALIBRATING_OPTIONS = [option for option in options_of_class(ScoringOptions) if option.name != "score_trained_images"]
+_UNLABELLED_OPTIONS = [option for option in _CALIBRATING_OPTIONS if option.name not in _ABOUT_LABELS]
 
 
 @command(_UNLABELLED_OPTIONS)
@@ -69,7 +70,7 @@ def evaluate(
     coverage: list[float] | None = None,
     calibration: Path | None = None,
     output: Path | None = None,
-    thumbnails: bool = True,
+    thumbnails: bool = False,
     **options: Any,
 ) -> dict[str, dict[str, Any]]:
     """Scores a run's selected model, or an ensemble of several, on labelled images.
@@ -82,7 +83,7 @@ def evaluate(
         coverage: The shares of images that a calibrated model is to answer. By default they are 0.9 and 0.8.
         calibration: A file from `calibrate --output`, in place of the one beside the model.
         output: A JSON file to write or, if its name ends in `.html`, a page.
-        thumbnails: The page shows the images of the most confident errors.
+        thumbnails: Put the images of the most confident errors on the page.
 
     Returns:
         For each domain: every metric, the confusions, and under `"errors"` the wrong answers, the most confident first.
@@ -105,11 +106,11 @@ def evaluate(
 
         files.write_text(output, evaluation_page(evaluation, scoring_options, thumbnails))
     elif output:
-        versions.SCORES.write_json(output, {"domains": evaluation.figures})
+        versions.SCORES.write_json(output, evaluation.as_json())
     return evaluation.figures
 
 
-@command(ScoringOptions)
+@command(_CALIBRATING_OPTIONS)
 def calibrate(
     model: Path,
     images: LabelledImages = None,
@@ -125,7 +126,8 @@ def calibrate(
         images: A sheet, or a folder of `<class>/<image>` or `<domain>/<class>/<image>`. In Python, also a DataFrame.
             By default the run's source validation images are used.
         data_dir: The run's data, if it has moved.
-        output: The JSON file to write. By default it goes beside the model, where the other commands find it.
+        output: The JSON file to write. By default it goes beside the model. A fit to `images` gets a name of its
+            own there, and does not replace the model's calibration.
 
     Returns:
         The calibration. It has the `temperature`, and `threshold(coverage)` gives the uncertainty above which the
@@ -151,7 +153,7 @@ def inspect_site(
     output: Path | None = None,
     calibration: Path | None = None,
     save_calibration: Path | None = None,
-    thumbnails: bool = True,
+    thumbnails: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Tells, without labels, how a new site's images differ from the sources' and how well the model may do there.
@@ -162,7 +164,7 @@ def inspect_site(
         output: A JSON file to write or, if its name ends in `.html`, a page.
         calibration: A file from `calibrate --output`, in place of the one beside the model.
         save_calibration: Where to write a calibration whose thresholds for abstaining are set on these images.
-        thumbnails: The page shows the least familiar images.
+        thumbnails: Put the least familiar images on the page.
 
     Returns:
         The report, with `shift_p_value`, `estimated_accuracy`, `class_shares`, `nearest_source` and `least_familiar`.
@@ -189,7 +191,7 @@ def inspect_site(
 
         files.write_text(output, site_page(inspection, scoring_options, thumbnails))
     elif output:
-        versions.SITE_REPORT.write_json(output, inspection.report)
+        versions.SITE_REPORT.write_json(output, inspection.as_json())
     return inspection.report
 
 

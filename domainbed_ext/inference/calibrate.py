@@ -14,8 +14,10 @@ from domainbed_ext.inference.calibration import Calibration
 from domainbed_ext.inference.images import as_list, short_name
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
+from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.inference.site import shift
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.storage import model_file, outputs
@@ -43,23 +45,27 @@ def calibrate_model(
     default_output = calibration.default_calibration_path(file)
     if output is None and not os.access(file.parent, os.W_OK):
         raise UserError(f"The calibration is stored beside the model, and {file.parent} is read-only. Give --output.")
-    output = output or default_output
-    is_default = output.name == default_output.name and output.parent.resolve() == default_output.parent.resolve()
-    outputs.check([output], [file], is_default)
+    if output is None and images is None:
+        output = default_output
+    is_default = output is not None and os.path.realpath(output) == os.path.realpath(default_output)
+    written = [output] if output else []
+    outputs.check(written, [file], is_default)
     (model,) = loading.load_models([file], options.device, calibrated=False)
     if not is_default:
-        outputs.check([output], loading.protected_files([run], [model]))
+        outputs.check(written, protected_files([run], [model]))
+        check_replaceable(output, is_calibration=True)
 
     if images is None:
         name = "source validation"
         splits = RunSplits(model, data_dir)
-        outputs.check([output], splits.input_files(), is_default)
+        outputs.check(written, splits.input_files(), is_default)
         samples = _source_validation_samples(splits)
     else:
         listing = list_images(images, options, class_names=model.class_names, trained=model.hparams)
         name = short_name(as_list(images))
-        outputs.check([output], listing.index.files(), is_default)
-        samples = _pool_unseen(score_index([model], listing.index, options, with_features=True))
+        outputs.check(written, listing.index.files(), is_default)
+        overlaps = find_overlaps([model], listing.index, options)
+        samples = _pool(score_index([model], listing.index, options, overlaps, with_features=True))
         if len(samples.labels) < shift.MIN_IMAGES:
             raise UserError(
                 f"{listing.name} has {counted(len(samples.labels), 'image')} to fit to. A calibration needs at least "
@@ -67,9 +73,16 @@ def calibrate_model(
             )
 
     fitted = _fit(model, model_file.digest(file), samples, name)
+    if output is None:
+        output = calibration.site_calibration_path(file, fitted)
+        is_default = not default_output.exists()
+        if is_default:
+            calibration.write_calibration(fitted, default_output)
     calibration.write_calibration(fitted, output)
-    advice = "" if is_default else ". Give it to predict, evaluate or export as --calibration."
-    log.info(f"Wrote {output}{advice}")
+    if is_default:
+        log.info(f"Wrote {output}. The other commands use this calibration by default.")
+    else:
+        log.info(f"Wrote {output}. Give it to predict, evaluate or export as --calibration.")
     return fitted
 
 
@@ -77,33 +90,26 @@ def _source_validation_samples(splits: RunSplits) -> _Samples:
     if splits.data_has_changed:
         raise UserError("The run's validation images can no longer be told from its training images. Give --images.")
     sources = [env for env in splits.envs() if env not in splits.targets]
-    samples = _pool_unseen({splits.names[env]: score_split(splits, env, with_features=True) for env in sources})
+    samples = _pool({splits.names[env]: score_split(splits, env, with_features=True) for env in sources})
     if len(samples.labels) < shift.MIN_IMAGES:
         count = counted(len(samples.labels), "validation image")
         log.warn(f"The run has only {count}, so this fit is a guess. Give --images.")
     return samples
 
 
-def _pool_unseen(domains: dict[str, ScoredDomain]) -> _Samples:
-    """Pools the domains' images, except those that trained the model or whose group did. It is too sure of those."""
+def _pool(domains: dict[str, ScoredDomain]) -> _Samples:
+    """Joins the domains' images, and says how many were left out."""
     scored = list(domains.values())
     sizes = [len(domain.labels) for domain in scored]
-    keep = np.ones(sum(sizes), bool)
-    overlaps = [domain.overlap for domain in scored if domain.overlap is not None]
-    if overlaps:
-        trained = np.concatenate([overlap.trained for overlap in overlaps])
-        group_trained = np.concatenate([overlap.group_trained for overlap in overlaps])
-        total = counted(len(keep), "image")
-        if trained.any():
-            log.warn(f"{trained.sum():,} of the {total} trained the model, and are left out.")
-        if group_trained.any():
-            log.warn(f"{group_trained.sum():,} of the {total} are of groups that trained the model, and are left out.")
-        keep = ~(trained | group_trained)
+    left_out = sum(domain.left_out for domain in scored)
+    if left_out:
+        total = counted(left_out + sum(sizes), "image")
+        log.info(f"Left out {left_out:,} of the {total}, because they, their copies or their groups trained the model.")
     return _Samples(
-        scores=np.concatenate([domain.scores[0].numpy() for domain in scored])[keep],
-        labels=np.concatenate([domain.labels for domain in scored])[keep],
-        features=np.concatenate([domain.features for domain in scored if len(domain.labels)])[keep],
-        domain_numbers=np.repeat(np.arange(len(scored)), sizes)[keep],
+        scores=np.concatenate([domain.scores[0].numpy() for domain in scored]),
+        labels=np.concatenate([domain.labels for domain in scored]),
+        features=np.concatenate([domain.features for domain in scored if len(domain.labels)]),
+        domain_numbers=np.repeat(np.arange(len(scored)), sizes),
         domain_names=list(domains),
     )
 
@@ -124,7 +130,7 @@ def _fit(model: TrainedModel, model_digest: str, samples: _Samples, name: str) -
     if count > 1:
         reference = shift.make_reference(after, samples.features, samples.domain_numbers, samples.domain_names)
     quantiles = calibration.uncertainty_quantiles(uncertainty.numpy())
-    return Calibration(model_digest, temperature, quantiles, count, name, reference, thresholds_from=None)
+    return Calibration(model_digest, temperature, quantiles, count, name, reference, None, model.uncertainty_measure)
 
 
 def _choose_temperature(samples: _Samples, errors: int) -> float:

@@ -1,8 +1,10 @@
 """A model's temperature and its thresholds for abstaining: how they are fitted, and the file that stores them."""
 
+import hashlib
 import math
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -19,6 +21,9 @@ TEMPERATURE_BOUNDS = (0.01, 100.0)
 USUAL_COVERAGES = (0.9, 0.8)
 _COVERAGE_STEPS = 1000
 
+# The uncertainty is either VAUE's uncertainty mass, or one minus the top probability.
+UncertaintyMeasure = Literal["mass", "probability"]
+
 
 class Calibration(msgspec.Struct, frozen=True):
     """What `calibrate` fits to one model.
@@ -31,6 +36,7 @@ class Calibration(msgspec.Struct, frozen=True):
         fitted_on: The name of those images.
         reference: What `inspect_site` compares a new site with, if there is one.
         thresholds_from: The name of the unlabelled images that the quantiles come from, if `inspect_site` set them.
+        uncertainty_measure: What the quantiles are of: "mass" for VAUE's, or "probability" for one minus the top one.
     """
 
     model_sha256: str
@@ -40,6 +46,7 @@ class Calibration(msgspec.Struct, frozen=True):
     fitted_on: str
     reference: Reference | None
     thresholds_from: str | None
+    uncertainty_measure: UncertaintyMeasure
 
     def threshold(self, coverage: float) -> float:
         """Returns the uncertainty above which an image gets no answer. At a coverage of 1, every image gets one."""
@@ -87,13 +94,23 @@ def default_calibration_path(model_file: Path) -> Path:
     return model_file.with_suffix(CALIBRATION_SUFFIX)
 
 
+def site_calibration_path(model_file: Path, calibration: Calibration) -> Path:
+    """Returns a path beside the model that no other calibration has, even if two sites' sheets share their name."""
+    site = re.sub(r"\W+", "_", calibration.fitted_on)[:40]
+    content = hashlib.sha256(repr([calibration.temperature, calibration.quantiles]).encode()).hexdigest()[:6]
+    return model_file.with_suffix(f".{site}-{content}{CALIBRATION_SUFFIX}")
+
+
 def write_calibration(calibration: Calibration, path: Path) -> None:
     """Writes a calibration as JSON."""
     versions.CALIBRATION.write_json(path, msgspec.to_builtins(calibration))
 
 
-def read_calibration(model_file: Path, path: Path | None = None) -> Calibration | None:
-    """Returns the calibration at `path`. Without a path it returns the one beside the model, or None."""
+def read_calibration(model_file: Path, path: Path | None, former_measure: UncertaintyMeasure) -> Calibration | None:
+    """Returns the calibration at `path`. Without a path it returns the one beside the model, or None.
+
+    `former_measure` is the measure of uncertainty of a calibration that names none.
+    """
     if path is None:
         path = default_calibration_path(model_file)
         if not path.exists():
@@ -102,7 +119,7 @@ def read_calibration(model_file: Path, path: Path | None = None) -> Calibration 
         raise UserError(f"There is no calibration at {path}. calibrate --output writes one.")
     remedy = "Run calibrate again, or delete it."
     try:
-        calibration = msgspec.convert(_migrate(versions.CALIBRATION.read_json(path)), Calibration)
+        calibration = msgspec.convert(_migrate(versions.CALIBRATION.read_json(path), former_measure), Calibration)
     except (Damaged, msgspec.ValidationError):
         raise Damaged(f"{path} is cut off or damaged, or is no calibration. {remedy}") from None
     if calibration.model_sha256 != digest(model_file):
@@ -110,6 +127,13 @@ def read_calibration(model_file: Path, path: Path | None = None) -> Calibration 
     return calibration
 
 
-def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    """Returns a stored calibration in the current format. Format 1 has nothing about new sites."""
-    return {"reference": None, "thresholds_from": None} | stored
+def _migrate(stored: dict[str, Any], former_measure: UncertaintyMeasure) -> dict[str, Any]:
+    """Returns a stored calibration in the current format.
+
+    Format 1 has nothing about new sites. Formats 1 and 2 name no measure, and may name images by their whole path.
+    """
+    current = {"reference": None, "thresholds_from": None, "uncertainty_measure": former_measure} | stored
+    for key in ("fitted_on", "thresholds_from"):
+        if stored["format_version"] < 3 and isinstance(current.get(key), str):
+            current[key] = Path(current[key]).name or current[key]
+    return current

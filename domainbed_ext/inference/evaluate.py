@@ -14,18 +14,32 @@ from domainbed_ext.inference import loading
 from domainbed_ext.inference.calibration import USUAL_COVERAGES, count_for_coverage
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.protected import check_replaceable, protected_files
+from domainbed_ext.inference.reports.relative_paths import report_root, with_relative_paths
 from domainbed_ext.inference.run_splits import RunSplits, splits_of_ensemble
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
+from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.storage import outputs
 
 
 class Evaluation(NamedTuple):
-    """The models, and by the name of each domain its scored images and its figures. The JSON file has the figures."""
+    """The models, and by the name of each domain its scored images and its figures.
+
+    In files, the images' paths start from `root`.
+    """
 
     models: list[TrainedModel]
     domains: dict[str, ScoredDomain]
     figures: dict[str, dict[str, Any]]
+    root: Path
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the content of the JSON file."""
+        domains = {}
+        for name, figures in self.figures.items():
+            domains[name] = figures | {"errors": with_relative_paths(figures["errors"], self.root)}
+        return {"domains": domains}
 
 
 def evaluate_models(
@@ -44,8 +58,9 @@ def evaluate_models(
     """
     written = [output] if output else []
     outputs.check(written, runs)
+    check_replaceable(output)
     models = loading.load_models(runs, options.device, in_run_precision=images is None, calibration=calibration)
-    outputs.check(written, loading.protected_files(runs, models, calibration))
+    outputs.check(written, protected_files(runs, models, calibration))
     if coverages is None:
         has_thresholds = len(models) == 1 and models[0].calibration is not None
         coverages = USUAL_COVERAGES if has_thresholds else ()
@@ -58,14 +73,17 @@ def evaluate_models(
     else:
         index = list_images(images, options, class_names=models[0].class_names, trained=models[0].hparams).index
         outputs.check(written, index.files())
-        domains = score_index(models, index, options)
+        domains = score_index(models, index, options, find_overlaps(models, index, options))
 
     figures = {}
     for name, domain in domains.items():
         figures[name] = _figures(domain, thresholds)
         if images is not None:
             figures[name] |= _overlap_counts(domain) | {"unknown_classes": domain.unknown_classes}
-    return Evaluation(models, domains, figures)
+    given = images if images is not None else data_dir or models[0].args.data_dir
+    places = [given] if models[0].preprocessor else []  # without files, the paths are only names
+    root = report_root(places, [path for domain in domains.values() for path in domain.paths])
+    return Evaluation(models, domains, figures, root)
 
 
 def _score_run_splits(member_splits: Sequence[RunSplits]) -> dict[str, ScoredDomain]:
@@ -167,6 +185,7 @@ def _overlap_counts(domain: ScoredDomain) -> dict[str, int | None]:
     counts = {
         "trained_on": None if overlap is None else int(overlap.trained.sum()),
         "validated_on": None if overlap is None else int(overlap.validated.sum()),
+        "left_out": domain.left_out,
     }
     if domain.groups is not None:
         counts["group_trained_on"] = None if overlap is None else int(overlap.group_trained.sum())

@@ -10,9 +10,11 @@ from domainbed_ext.datasets.images import digests
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.calibration import USUAL_COVERAGES, Calibration, uncertainty_quantiles, write_calibration
-from domainbed_ext.inference.images import ImageSet, list_unlabelled
+from domainbed_ext.inference.images import ImageSet, as_list, list_unlabelled
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.protected import check_replaceable, protected_files
+from domainbed_ext.inference.reports.relative_paths import report_root, with_relative_paths
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.inference.site import shift
 from domainbed_ext.inference.site.shift import Reference
@@ -28,12 +30,17 @@ _LEAST_FAMILIAR_LISTED = 100
 
 
 class Inspection(NamedTuple):
-    """A site's report, which the JSON file has, and what else its page needs."""
+    """A site's report, and what else its page needs. In files, the images' paths start from `root`."""
 
     report: dict[str, Any]
     model: TrainedModel
     images: ImageSet
     uncertainty: np.ndarray
+    root: Path
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the content of the JSON file."""
+        return self.report | {"least_familiar": with_relative_paths(self.report["least_familiar"], self.root)}
 
 
 class _Answers(NamedTuple):
@@ -65,10 +72,13 @@ def inspect_images(
         raise UserError("--output and --save_calibration name the same file.")
     written = [path for path in (output, save_calibration) if path]
     outputs.check(written, [run])
+    check_replaceable(output)
+    check_replaceable(save_calibration, is_calibration=True)
     (model,) = loading.load_models([run], options.device, calibration=calibration)
     source_calibration, reference = _calibration_with_reference(model, run)
-    images = list_unlabelled(given_images, model, options)
-    outputs.check(written, [*loading.protected_files([run], [model], calibration), *images.input_files()])
+    places = as_list(given_images)
+    images = list_unlabelled(places, model, options)
+    outputs.check(written, [*protected_files([run], [model], calibration), *images.input_files()])
 
     _check_enough_images(len(images), images.name)
     answers = _answer(model, reference, images, options)
@@ -90,7 +100,7 @@ def inspect_images(
     if save_calibration:
         write_calibration(site_calibration, save_calibration)
         log.info(f"Wrote {save_calibration}. Give it to predict, evaluate or export as --calibration.")
-    return Inspection(report, model, images, answers.uncertainty)
+    return Inspection(report, model, images, answers.uncertainty, report_root(places, images.paths))
 
 
 def _calibration_with_reference(model: TrainedModel, run: Path) -> tuple[Calibration, Reference]:

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from domainbed_ext.algorithms.derived import ensemble_scores
+from domainbed_ext.algorithms.derived import Ensemble, class_columns, ensemble_scores, mean_uncertainty_mass
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets.images import decoding
 from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
-from domainbed_ext.inference.calibration import Calibration, read_calibration
+from domainbed_ext.inference.calibration import Calibration, UncertaintyMeasure, read_calibration
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.storage.model_file import model_path
 from domainbed_ext.training.checkpoint import torch_files
@@ -60,6 +60,7 @@ class TrainedModel(nn.Module):
         # The digests of the files that it "trained" and "validated" on, or nothing if the file does not list them.
         self.seen_images = {use: digests.numpy().view(np.uint64) for use, digests in saved["seen_images"].items()}
         self.algorithm = torch_files.algorithm_of(saved)
+        self._has_mass = self.algorithm.uncertainty_mass(torch.zeros(1, len(self.class_names))) is not None
         self.precision = "fp32"
         # A model that was trained on tensors, and not on image files, has no preprocessing.
         self.preprocessor = None
@@ -96,6 +97,13 @@ class TrainedModel(nn.Module):
     def temperature(self) -> float:
         """The probabilities are softmax(scores / temperature). It is 1 without a calibration."""
         return self.calibration.temperature if self.calibration else 1.0
+
+    @property
+    def uncertainty_measure(self) -> UncertaintyMeasure:
+        """It is "mass" for VAUE's uncertainty mass, and "probability" for one minus the top probability."""
+        if self.calibration:
+            return self.calibration.uncertainty_measure
+        return "mass" if self._has_mass else "probability"
 
     @property
     def device(self) -> torch.device:
@@ -178,21 +186,21 @@ def predict_from_scores(
     """Returns the prediction of one model, or of an ensemble, from each model's class scores.
 
     The uncertainty is the mean uncertainty mass if every model has one, and otherwise one minus the top probability.
-    The temperatures are by default those of the models' calibrations.
+    The temperatures are by default those of the models' calibrations. The classes come in the first model's order.
     """
     if temperatures is None:
         temperatures = [model.temperature for model in models]
     scaled = [model_scores / temperature for model_scores, temperature in zip(scores, temperatures, strict=True)]
-    combined = scaled[0] if len(models) == 1 else ensemble_scores(scaled)
-    probabilities = combined.softmax(1)
+    if len(models) == 1:
+        probabilities = scaled[0].softmax(1)
+    else:
+        columns = [class_columns(model.class_names, models[0].class_names, "The models") for model in models]
+        probabilities = ensemble_scores(scaled, columns).softmax(1)
 
-    masses = []
-    for model, model_scores in zip(models, scores, strict=True):
-        mass = model.algorithm.uncertainty_mass(model_scores)
-        if mass is not None:
-            masses.append(mass)
-    if len(masses) == len(models):
-        return Prediction(probabilities, torch.stack(masses).mean(0))
+    if all(model.uncertainty_measure == "mass" for model in models):
+        mass = mean_uncertainty_mass([model.algorithm for model in models], scores)
+        assert mass is not None
+        return Prediction(probabilities, mass)
     # The other classes are summed, because 1 - p rounds to 0 for a confident model.
     other_classes = probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0)
     return Prediction(probabilities, other_classes.sum(1))
@@ -216,8 +224,9 @@ def load(
         The model, in evaluation mode.
     """
     model_file = model_path(Path(run))
-    saved = torch_files.load_model(model_file)
-    fitted = None
+    model = TrainedModel(torch_files.load_model(model_file))
     if calibrated:
-        fitted = read_calibration(model_file, Path(calibration) if calibration else None)
-    return TrainedModel(saved, fitted).to(device)
+        # An ensemble had no uncertainty mass while calibrations named no measure.
+        former_measure = "probability" if isinstance(model.algorithm, Ensemble) else model.uncertainty_measure
+        model.calibration = read_calibration(model_file, Path(calibration) if calibration else None, former_measure)
+    return model.to(device)

@@ -18,6 +18,9 @@ class ScoringOptions(ImageOptions):
         "By default it is the run's.",
     )
     allow_constant_images: bool = option(False, "Score the images even if most of them are nearly constant.")
+    score_trained_images: bool = option(
+        False, "Also score the images that trained the model, with their copies and groups."
+    )
     device: str | None = option(None, "cpu, cuda or cuda:N. By default it is a GPU if there is one.")
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from domainbed_ext.inference import loading
 from domainbed_ext.inference.images import ImageSet, list_unlabelled
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
 from domainbed_ext.runs.storage import outputs
@@ -33,10 +34,11 @@ def predict_images(
     """Returns the user's rows with the answers added, and writes them to `output` as CSV."""
     written = [output] if output else []
     outputs.check(written, runs)
+    check_replaceable(output)
     models = loading.load_models(runs, options.device, calibration=calibration)
     threshold = None if coverage is None else loading.abstention_threshold(models, coverage)
     images = list_unlabelled(given_images, models[0], options)
-    outputs.check(written, [*loading.protected_files(runs, models, calibration), *images.input_files()])
+    outputs.check(written, [*protected_files(runs, models, calibration), *images.input_files()])
 
     # The file is opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) if output else nullcontext() as file:

@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from domainbed_ext.datasets.images import digests
 from domainbed_ext.datasets.index import Index, name_key
 from domainbed_ext.datasets.listing import list_images
-from domainbed_ext.errors import Damaged, UserError
-from domainbed_ext.inference import scoring
-from domainbed_ext.inference.loading import load_models
+from domainbed_ext.errors import Damaged, UserError, counted
+from domainbed_ext.inference import loading, scoring, seen
+from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.runs import metrics, selection, versions
+from domainbed_ext.runs import metrics, versions
 from domainbed_ext.runs.selection import Selection, Tested
-from domainbed_ext.runs.storage.model_file import model_path
+from domainbed_ext.runs.storage.model_file import digest, model_path
+from domainbed_ext.training.init import parents
+from domainbed_ext.training.speed import devices
 from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.text import visible
-
-# Part of the key of stored figures, because a `predict` that depends on its batch scores otherwise in another order.
-_BATCH_ORDER = "shuffled"
+from domainbed_ext.version import __version__
 
 
 class Rescorer:
@@ -31,27 +32,33 @@ class Rescorer:
     If the images have a domain with the target's name, that domain stands for the target. Otherwise all of them do.
     """
 
-    def __init__(self, images: Path, metric: str) -> None:
+    def __init__(self, images: Path, metric: str, options: ScoringOptions | None = None) -> None:
         self._images = images
         self._metric = metric
+        self._options = options or ScoringOptions()
         self._index: Index | None = None
 
     def __call__(self, choice: Selection, target: int) -> Selection:
-        model_file = model_path(choice.run.folder)
-        _check_step_was_kept(choice)
-        index, description = self._images_for_target(choice.run.header.info.domains, target, model_file)
-        figures = self._cached_figures(model_file, index)
+        model = TrainedModel(parents.load_selected_model(choice.run, choice.step))
+        index, description = self._images_for_target(model, target)
+        figures = self._cached_figures(model, model_path(choice.run.folder), index)
         if figures[self._metric] is None:
             raise UserError(f"{self._metric} has no value on {description}.")
-        if figures["trained_on"]:
+        if figures["trained_on"] and self._options.score_trained_images:
             description += f" ({figures['trained_on']:,} of whose images trained a model, so that it scores too well)"
+        elif figures["trained_on"]:
+            description += f" (without the {figures['trained_on']:,} that trained a model, or whose group did)"
+        if figures["of_unknown_classes"]:
+            count = counted(figures["of_unknown_classes"], "image")
+            warn_once(f"Left out {count} of {self._images}, because the models lack their classes.")
         return choice._replace(test=figures[self._metric], tested=Tested(description, figures["images"]))
 
-    def _images_for_target(self, run_domains: list[str], target: int, model_file: Path) -> tuple[Index, str]:
+    def _images_for_target(self, model: TrainedModel, target: int) -> tuple[Index, str]:
         """Returns the images that stand for a target, and their description."""
         if self._index is None:
-            (model,) = load_models([model_file], calibrated=False)
-            self._index = list_images(self._images, class_names=model.class_names, trained=model.hparams).index
+            listing = list_images(self._images, self._options, class_names=model.class_names, trained=model.hparams)
+            self._index = listing.index
+        run_domains = model.info.domains
         name = visible(self._images.resolve().name)
         domains = {name_key(domain.name): domain for domain in self._index.domains}
         if len(domains) == 1 or domains.keys().isdisjoint(map(name_key, run_domains)):
@@ -61,41 +68,32 @@ class Rescorer:
             raise UserError(f"{self._images} has some of the sweep's domains, but lacks the target {target_name}.")
         return replace(self._index, domains=[domains[name_key(target_name)]]), f"its target's images in {name}"
 
-    def _cached_figures(self, model_file: Path, index: Index) -> dict[str, Any]:
-        """Returns a model's figures on the images. They are kept in the run's folder until either changes."""
-        status = model_file.stat()
-        key = digests.content_fingerprint(index, with_parts=False), status.st_size, status.st_mtime_ns, _BATCH_ORDER
+    def _cached_figures(self, model: TrainedModel, model_file: Path, index: Index) -> dict[str, Any]:
+        """Returns a model's figures on the images. The run's folder keeps them, under all that they depend on."""
+        overlaps = seen.find_overlaps([model], index, self._options)
+        # A plugin's code may be edited at any time, and no key would show it.
+        if model.info.plugin_source or metrics.get_metric(self._metric).function.__module__ != metrics.__name__:
+            return self._score(model, index, overlaps)
+        content = digests.content_fingerprint(index, with_parts=False)
+        names = index.classes, index.exact_classes, [domain.name for domain in index.domains]
+        masks = [overlap.is_leaked.tobytes() for overlap in overlaps.values()]
+        machine = devices.describe(devices.choose(self._options.device)), torch.__version__, __version__
+        key = digest(model_file), content, names, masks, self._options, machine
         cache_file = model_file.with_name(f"scores_{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json")
         with suppress(OSError, Damaged):
-            figures = versions.SCORES.read_json(cache_file)
-            if self._metric in figures:
-                return figures
-        figures = self._score(model_file, index)
+            return versions.SCORES.read_json(cache_file)
+        figures = self._score(model, index, overlaps)
         with suppress(OSError):  # the sweep may be read-only
             versions.SCORES.write_json(cache_file, figures)
         return figures
 
-    def _score(self, model_file: Path, index: Index) -> dict[str, Any]:
-        """Returns every metric of a model on all domains of the index together."""
-        models = load_models([model_file], calibrated=False)
-        domains = scoring.score_index(models, index, ScoringOptions()).values()
-        unknown = sum(sum(domain.unknown_classes.values()) for domain in domains)
-        if unknown:
-            warn_once(f"{unknown:,} images of {self._images} are of classes that the models lack, and are left out.")
+    def _score(self, model: TrainedModel, index: Index, overlaps: dict[str, seen.Overlap]) -> dict[str, Any]:
+        """Returns the metrics of a model on all domains of the index together."""
+        loading.prepare(model, devices.choose(self._options.device))
+        domains = scoring.score_index([model], index, self._options, overlaps).values()
         labels = np.concatenate([domain.labels for domain in domains])
         probabilities = np.concatenate([domain.predictions.probabilities for domain in domains])
-        trained_on = sum(int(domain.overlap.trained.sum()) for domain in domains if domain.overlap is not None)
+        trained_on = sum(int(overlap.is_leaked.sum()) for overlap in overlaps.values())
+        unknown = sum(sum(domain.unknown_classes.values()) for domain in domains)
         figures = metrics.score(metrics.Predictions(labels, probabilities))
-        return figures | {"images": len(labels), "trained_on": trained_on}
-
-
-def _check_step_was_kept(choice: Selection) -> None:
-    """Raises if the table selects another step than the one whose model the run kept."""
-    run = choice.run
-    launch_metric = run.header.args.metric
-    record, _ = selection.select_record(run.header, run.records, metrics.get_metric(launch_metric))
-    if choice.step != record["step"]:
-        raise UserError(
-            f"This table selects step {choice.step:,} of {run.folder}, and its model is that of step "
-            f"{record['step']:,}. --images needs the metric that it was launched with, {launch_metric}."
-        )
+        return figures | {"images": len(labels), "trained_on": trained_on, "of_unknown_classes": unknown}

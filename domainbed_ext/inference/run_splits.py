@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, list_domains
+from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
@@ -90,12 +91,15 @@ class RunSplits:
         if self._index is not None:
             yield from self._index.files()
 
+    def _content(self) -> object:
+        """Returns a value that is equal for the same images, whatever the order of their classes."""
+        if self._index is None:
+            return self.model.header.identity.data, self.model.args.seed  # they may be drawn from the seed
+        return [file_digests(domain).tobytes() for domain in self._index.domains]
+
     def check_same_images(self, other: "RunSplits") -> None:
         """Raises unless another member of an ensemble is scored on the same images."""
-        same_data = self.model.header.identity.data.same(other.model.header.identity.data)
-        if self._index is None and self.model.args.seed != other.model.args.seed:
-            same_data = False  # data without files may be drawn from the seed
-        if not same_data or self.names != other.names:
+        if self.names != other.names or self._content() != other._content():
             reason = "they were trained on different data"
         elif set(self.targets) != set(other.targets):
             reason = "they have different targets, so one trained on the other's"

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -19,7 +19,7 @@ from domainbed_ext.inference.images import ImageSet, shuffled_batches
 from domainbed_ext.inference.model import Prediction, TrainedModel, check_finite, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits
-from domainbed_ext.inference.seen import Overlap, find_overlaps
+from domainbed_ext.inference.seen import Overlap
 from domainbed_ext.inference.site.projected_features import with_projected_features
 from domainbed_ext.runs import metrics
 from domainbed_ext.training.init import adapt
@@ -42,7 +42,8 @@ class ScoredDomain:
         paths: Each image's file.
         features: Each image's projected features. It is empty unless they were asked for.
         groups: The number of each image's group, such as its patient, if the data has groups.
-        overlap: Which images the models have met in their runs. It is None for a run's splits, and if it is not known.
+        overlap: Which of the given images the models have met in their runs, or None if that is not known.
+        left_out: The number of further images, which were not scored because they or their groups trained a model.
         unknown_classes: The number of further images, which were not scored, of each class that the models lack.
     """
 
@@ -53,6 +54,7 @@ class ScoredDomain:
     features: np.ndarray
     groups: np.ndarray | None
     overlap: Overlap | None = None
+    left_out: int = 0
     unknown_classes: dict[str, int] = field(default_factory=dict)
 
     @cached_property
@@ -128,17 +130,26 @@ def score_images(
 
 
 def score_index(
-    models: Sequence[TrainedModel], index: Index, options: ScoringOptions, with_features: bool = False
+    models: Sequence[TrainedModel],
+    index: Index,
+    options: ScoringOptions,
+    overlaps: Mapping[str, Overlap],
+    with_features: bool = False,
 ) -> dict[str, ScoredDomain]:
-    """Scores each domain of some labelled images. Their classes are matched to the models' by name."""
+    """Scores each domain of some labelled images, except those that `overlaps` shows to have leaked into training.
+
+    The classes are matched to the models' by name.
+    """
     model_labels = _match_classes(index, models[0].class_names)
-    overlaps = find_overlaps(models, index)
     results = {}
     for domain in index.domains:
-        labels = model_labels[domain.labels]
-        of_known_classes = np.flatnonzero(labels != _UNKNOWN_CLASS)
-        scores, features, positions = _score_domain(models, domain, of_known_classes, options, with_features)
-        unknown_classes = Counter(index.classes[label] for label in domain.labels[labels == _UNKNOWN_CLASS])
+        labels, overlap = model_labels[domain.labels], overlaps.get(domain.name)
+        is_known = labels != _UNKNOWN_CLASS
+        is_left_out = np.zeros_like(is_known)
+        if overlap is not None and not options.score_trained_images:
+            is_left_out = is_known & overlap.is_leaked
+        chosen = np.flatnonzero(is_known & ~is_left_out)
+        scores, features, positions = _score_domain(models, domain, chosen, options, with_features)
         results[domain.name] = ScoredDomain(
             models,
             scores.unbind(1),
@@ -146,10 +157,21 @@ def score_index(
             _paths(domain, positions),
             features,
             groups=None if domain.groups is None else domain.groups[positions],
-            overlap=None if overlaps is None else overlaps[domain.name].take(positions),
-            unknown_classes=dict(unknown_classes),
+            overlap=None if overlap is None else overlap.take(np.flatnonzero(is_known)),
+            left_out=int(is_left_out.sum()),
+            unknown_classes=dict(Counter(index.classes[label] for label in domain.labels[~is_known])),
         )
+    if not any(len(domain.labels) for domain in results.values()):
+        raise UserError(_explain_nothing_unseen(list(results.values())))
     return results
+
+
+def _explain_nothing_unseen(domains: Sequence[ScoredDomain]) -> str:
+    count = counted(sum(domain.left_out for domain in domains), "image")
+    message = f"The model was trained on all {count}, or on their copies or groups. Give images that it has not seen."
+    if any(domain.overlap and domain.overlap.group_trained.any() for domain in domains):
+        message += ' If their groups share only their names with those in training, give --group_column "".'
+    return message
 
 
 def _score_domain(

@@ -12,6 +12,7 @@ from domainbed_ext.datasets.index import Domain, Index, name_key
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
+from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import load_run_data
 from domainbed_ext.training import fingerprints
 from domainbed_ext.utils.log import warn
@@ -30,13 +31,18 @@ class Overlap(NamedTuple):
     validated: np.ndarray
     group_trained: np.ndarray
 
+    @property
+    def is_leaked(self) -> np.ndarray:
+        """A mask of the images that cannot count as unseen."""
+        return self.trained | self.group_trained
+
     def take(self, positions: np.ndarray) -> "Overlap":
         """Returns the masks of the images at these positions."""
         return Overlap(*(mask[positions] for mask in self))
 
 
-def find_overlaps(models: Sequence[TrainedModel], index: Index) -> dict[str, Overlap] | None:
-    """Returns each domain's overlap with the models' runs, by name. It warns and returns None if that is unknown."""
+def find_overlaps(models: Sequence[TrainedModel], index: Index, options: ScoringOptions) -> dict[str, Overlap]:
+    """Returns each domain's overlap with the models' runs, by name. It warns and returns none if that is unknown."""
     seen_by_model = []
     for model in models:
         seen = model.seen_images or _seen_images_from_data(model)
@@ -45,7 +51,7 @@ def find_overlaps(models: Sequence[TrainedModel], index: Index) -> dict[str, Ove
                 "It cannot be checked whether these images trained the model: its file does not list its images, and "
                 f"its data ({model.args.data_dir}) is not there, or has changed. If they did, the figures are too good."
             )
-            return None
+            return {}
         seen_by_model.append(seen)
     trained_digests = np.concatenate([seen["trained"] for seen in seen_by_model])
     validated_digests = np.concatenate([seen["validated"] for seen in seen_by_model])

@@ -43,7 +43,8 @@ def test_scores_that_say_nothing_or_everything_end_at_a_bound():
 @pytest.mark.parametrize("images", [1, 7, 100, 2500])
 def test_a_threshold_answers_the_fewest_images_that_make_the_share(images):
     uncertainty = np.random.default_rng(images).random(images)
-    fitted = calibration.Calibration("", 1, calibration.uncertainty_quantiles(uncertainty), images, "", None, None)
+    quantiles = calibration.uncertainty_quantiles(uncertainty)
+    fitted = calibration.Calibration("", 1, quantiles, images, "", None, None, "probability")
     for percent in range(1, 101):
         assert (uncertainty <= fitted.threshold(percent / 100)).sum() == -(-percent * images // 100)
 
@@ -80,9 +81,9 @@ def test_calibrate_reads_the_source_validation_images_alone(noisy, tmp_path):
 @pytest.mark.parametrize("name", ["ERM", "VAUE"])
 def test_predict_abstains_at_the_coverage_and_evaluate_reports_what_was_reached(name, noisy, tmp_path, said):
     run = copy_of(noisy, name, tmp_path)
-    before = evaluated(tmp_path, run, images=noisy)
+    before = evaluated(tmp_path, run, images=noisy, score_trained_images=True)
     assert command("calibrate", model=run, images=noisy / "art") == 0
-    scores = evaluated(tmp_path, run, images=noisy, coverage=[1, 0.8])
+    scores = evaluated(tmp_path, run, images=noisy, coverage=[1, 0.8], score_trained_images=True)
     assert "Confusion matrix of photo" in said()
     for domain in ("art", "photo"):
         assert command("predict", model=run, images=noisy / domain, coverage=0.8, output=tmp_path / "out.csv") == 0
@@ -142,6 +143,28 @@ def test_a_few_images_replace_no_fit_and_each_site_may_have_its_own(project, sai
     assert command("predict", model="run", images="data/art", calibration="art.json", coverage=0.5, output="o") == 0
     assert pd.read_csv("o").abstain.sum() == 15
     assert command("export", model="trial", calibration="art.json", output="m.pt2") == 2 and "another model" in said()
+
+
+def test_a_sites_calibration_is_a_file_of_its_own(project, said):
+    before = contents(project / "run")
+    for site in ("north", "south"):
+        make_folder(project / site, domains=[site], per_class=7)
+        (project / site / site).rename(project / site / "images")
+        assert command("calibrate", model="run", images=f"{site}/images") == 0
+    after = contents(project / "run")
+    new_files = after.keys() - before.keys()
+    assert before.items() <= after.items() and len(new_files) == 2
+    output = said()
+    for file in new_files:
+        assert file.name in output and domainbed_ext.load_model("run", calibration=file).calibration.images == 21
+
+    # A model without a calibration takes the site's, which outlasts a later fit to the sources.
+    of_site = calibrate("trial", "north/images")
+    assert domainbed_ext.load_model("trial").calibration == of_site != calibrate("trial")
+    (file,) = project.glob("trial/model_best.images*")
+    assert domainbed_ext.load_model("trial", calibration=file).calibration == of_site
+    assert calibrate("trial", "north/images", output="trial/model_best.calibration.json") == of_site
+    assert domainbed_ext.load_model("trial").calibration == of_site
 
 
 def test_a_stored_calibration_and_a_stored_hub_model_predict_the_same(tmp_path):

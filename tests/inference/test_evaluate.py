@@ -1,7 +1,6 @@
 """The command evaluate, and its function."""
 
 import itertools
-import json
 import shutil
 
 import numpy as np
@@ -104,15 +103,22 @@ def test_a_dataframe_scores_as_its_sheet_does(project):
         evaluate("run", pd.read_csv("labels.csv"), data_dir="labels.csv")
 
 
-def test_images_that_trained_the_model_are_counted_by_content(project, said):
+def test_images_that_trained_a_member_are_left_out_whatever_they_are_called(project, said):
     shutil.copytree("data/photo", "new")
     scores = evaluated(project, "run", images="new")["new"]
-    assert (scores["trained_on"], scores["validated_on"]) == (24, 6) and "24 of its 30 images" in said()
+    assert [scores[key] for key in ("images", "trained_on", "validated_on")] == [6, 24, 6] and " 24 " in said()
+    assert scores["accuracy"] == evaluate("run")["photo (source validation)"]["accuracy"]
+    assert evaluate("run", "new", score_trained_images=True)["new"]["images"] == 30
     assert evaluate("run", "data/art")["art"]["trained_on"] == 0
-    assert command("calibrate", model="run", images="data", output="all.json") == 0
-    assert "48 of the 90 images" in said() and json.loads((project / "all.json").read_text())["images"] == 42
+    assert calibrate("run", "data", output="all.json").images == 90 - 48
+
+    validated = [set(RunSplits(domainbed_ext.load_model(run)).paths(1)) for run in ("run", "trial")]
+    assert evaluate(["run", "trial"], "data")["photo"]["images"] == len(set.intersection(*validated)) < 6
+    for path in validated[0]:
+        (project / "new" / path.partition("photo/")[2]).unlink()
     shutil.rmtree("data")
-    assert evaluate("run", "new")["new"]["trained_on"] == 24
+    for name in ("evaluate", "calibrate"):
+        assert command(name, model="run", images="new") == 2 and "24 images" in said()
 
 
 def test_a_model_that_lists_no_images_is_checked_against_its_data(tmp_path, monkeypatch, said):
@@ -121,7 +127,7 @@ def test_a_model_that_lists_no_images_is_checked_against_its_data(tmp_path, monk
     shutil.copytree("animals/photo", "new")
     stored = ROOT / "tests/fixtures/v1/model"
     scores = evaluate(stored, "new")["new"]
-    assert scores["trained_on"] > 0 and scores["trained_on"] + scores["validated_on"] == scores["images"]
+    assert scores["trained_on"] > 0 and scores["validated_on"] == scores["images"]
     shutil.rmtree("animals")
     assert evaluated(tmp_path, stored, images="new")["new"]["trained_on"] is None and "cannot be checked" in said()
 
@@ -139,12 +145,12 @@ def patients(tmp_path, monkeypatch):
     return rows[is_new]
 
 
-def test_new_images_of_the_patients_that_trained_the_model_are_counted(patients, tmp_path, said):
+def test_new_images_of_the_patients_that_trained_the_model_are_left_out(patients, tmp_path, said):
     patients.to_csv("new.csv", index=False)
     scores = evaluated(tmp_path, "run", images="new.csv")
     counts = {name: (s["groups"], s["trained_on"], s["group_trained_on"]) for name, s in scores.items()}
-    assert counts == {"art": (15, 0, 0), "photo": (15, 0, 12), "sketch": (15, 0, 12)}
-    assert "photo: 12 of its 15 images" in said()
+    assert counts == {"art": (15, 0, 0), "photo": (3, 0, 12), "sketch": (3, 0, 12)}
+    assert evaluate("run", patients, group_column="")["photo"]["images"] == 15
     assert calibrate("run", patients, output="new.json").images == 45 - 24
     assert evaluate("run")["photo (source validation)"]["groups"] == 3
 

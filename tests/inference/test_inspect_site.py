@@ -50,10 +50,10 @@ def test_what_cannot_give_a_report_says_what_to_do(deployed, tmp_path):
     with pytest.raises(UserError, match="19 readable images"):
         inspect_site(deployed, write_site(tmp_path / "few", 19))
     images, copy = write_site(tmp_path / "new", 20), shutil.copytree(deployed, tmp_path / "run")
-    with pytest.raises(UserError, match="also an input"):
+    with pytest.raises(UserError, match="<i>0"):
         inspect_site(deployed, images, save_calibration=images / "<i>0.png")
     stored = json.loads((copy / "model_best.calibration.json").read_text())
-    del stored["reference"], stored["thresholds_from"]
+    del stored["reference"], stored["thresholds_from"], stored["uncertainty_measure"]
     (copy / "model_best.calibration.json").write_text(json.dumps(stored | {"format_version": 1}))
     assert domainbed_ext.load_model(copy).temperature == stored["temperature"]
     with pytest.raises(UserError, match=r"earlier release.*domainbed-ext calibrate"):
@@ -76,7 +76,7 @@ def test_pil_images_and_a_dataframe_give_the_report_of_their_files(deployed, tmp
     of_table = inspect_site(deployed, pd.DataFrame({"path": map(str, files)}))
     assert of_table | {"site": of_files["site"]} == of_files
 
-    of_pictures = inspect_site(deployed, map(Image.open, files), output=tmp_path / "page.html")
+    of_pictures = inspect_site(deployed, map(Image.open, files), output=tmp_path / "page.html", thumbnails=True)
     for key in ("shift_p_value", "estimated_accuracy", "class_shares"):
         assert of_pictures[key] == of_files[key]
     number = int(of_pictures["least_familiar"][0]["path"].removeprefix("image "))

@@ -1,6 +1,7 @@
 """What the commands that use a model write, and what they never write over."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,6 +9,8 @@ import domainbed_ext
 from domainbed_ext.inference.exports.export import metadata
 from tests.inference.helpers import contents
 from tests.support.helpers import ROOT, command
+
+FIXTURES = ROOT / "tests/fixtures"
 
 
 def test_no_command_writes_over_an_input_or_a_runs_file(project, said):
@@ -32,6 +35,23 @@ def test_no_command_writes_over_an_input_or_a_runs_file(project, said):
     assert contents(project) == before
 
 
+def test_no_command_writes_over_a_sheet_an_image_a_model_or_a_calibration_that_it_was_not_given(project, said):
+    shutil.copy("labels.csv", "other.csv")
+    shutil.copy("trial/model_best.pkl", "copied.pkl")
+    before = contents(project)
+    for output in ("other.csv", "copied.pkl", "art.json", "data/photo/cat/1.png"):
+        for name in ("predict", "evaluate", "inspect_site"):
+            assert command(name, model="run", images="data/art", output=output) == 2 and output in said()
+    assert contents(project) == before
+    for name, output in (
+        ("predict", "a.csv"),
+        ("evaluate", "a.json"),
+        ("inspect_site", "b.json"),
+        ("calibrate", "c.json"),
+    ):
+        assert [command(name, model="run", images="data/art", output=output) for _ in range(2)] == [0, 0]
+
+
 def includes(new, old):
     if isinstance(old, dict):
         return all(includes(new[key], value) for key, value in old.items())
@@ -42,13 +62,12 @@ def includes(new, old):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_scores_and_metadata_keep_every_key_of_each_version(version, tmp_path):
-    fixtures = ROOT / "tests/fixtures"
-    stored = json.loads((fixtures / f"outputs_v{version}.json").read_text())
-    run, output = fixtures / "v2/calibrated", tmp_path / "scores.json"
-    assert command("evaluate", model=run, images=fixtures / "v1/animals/art", output=output) == 0
+    stored = json.loads((FIXTURES / f"outputs_v{version}.json").read_text())
+    run, output = FIXTURES / "v2/calibrated", tmp_path / "scores.json"
+    assert command("evaluate", model=run, images=FIXTURES / "v1/animals/art", output=output) == 0
     ours = {"scores": json.loads(output.read_text()), "metadata": metadata(domainbed_ext.load_model(run))}
     for kind, content in stored.items():
-        assert content.pop("format_version") == version and ours[kind]["format_version"] == 3
+        assert content.pop("format_version") == version and ours[kind]["format_version"] == 4
     if version == 2:  # it left the default unsaid
         assert stored["metadata"]["preprocessing"].pop("pixel_range") is None
     assert includes(json.loads(json.dumps(ours)), stored)

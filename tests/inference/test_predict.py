@@ -39,7 +39,7 @@ def test_an_ensemble_averages_probabilities_across_image_sizes(runs, data, tmp_p
     np.testing.assert_allclose(table["uncertainty"], 1 - mean.amax(1), rtol=1e-3)
     assert train(make_folder(tmp_path / "other", classes=("a", "b")), tmp_path / "two") == 0
     assert command("predict", model=[runs / "ERM", tmp_path / "two"], images=data, output=tmp_path / "out.csv") == 2
-    assert "different classes" in said()
+    assert "fox" in said().splitlines()[-1]
 
 
 def test_predict_names_bad_files_and_keeps_names_as_text(runs, tmp_path, said, monkeypatch):

@@ -1,5 +1,6 @@
 """The pages, the list of errors, and the figures that need a model."""
 
+import json
 import re
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 
 from domainbed_ext.api.models import evaluate
 from domainbed_ext.inference.reports import model_figures
+from domainbed_ext.inference.reports.relative_paths import relative_path, report_root
 from tests.inference.helpers import MARKUP_NAME
 from tests.support.helpers import command
 
@@ -33,13 +35,35 @@ def test_a_wrong_label_heads_the_list_of_errors(deployed, mislabelled, said):
 @pytest.mark.parametrize("script", ["evaluate", "inspect_site"])
 def test_a_page_is_self_contained_and_names_stay_text(script, deployed, mislabelled, tmp_path):
     page = tmp_path / "report.HTML"
-    assert command(script, model=deployed, images=mislabelled, output=page) == 0
+    assert command(script, model=deployed, images=mislabelled, output=page, thumbnails=True) == 0
     text = page.read_text()
     assert "<script" not in text and MARKUP_NAME not in text and "&lt;b&gt;&amp;" in text and "Trained on" in text
     assert set(re.findall(r'(?:src|href)="([^,"]*)', text)) == {"data:image/png;base64", "data:image/jpeg;base64"}
     assert script == "inspect_site" or "99.2 (95.4 to 99.9)" in text  # Wilson's, for 119 of 120
-    assert command(script, model=deployed, images=mislabelled, output=page, no_thumbnails=True) == 0
-    assert "image/jpeg" not in page.read_text()
+
+
+@pytest.mark.parametrize("script", ["evaluate", "inspect_site"])
+def test_a_report_gives_away_no_image_and_no_folder_above_the_one_given(script, deployed, mislabelled, tmp_path):
+    for name, flags in (("page.html", {}), ("page.html", {"no_thumbnails": True}), ("report.json", {})):
+        assert command(script, model=deployed, images=mislabelled, output=tmp_path / name, **flags) == 0
+        text = (tmp_path / name).read_text()
+        assert "image/jpeg" not in text and tmp_path.name not in text and deployed.parent.name not in text
+    report = json.loads(text)
+    rows = report.get("least_familiar") or report["domains"]["art"]["errors"]
+    assert rows and all((mislabelled / row["path"]).is_file() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("places", "files", "expected"),
+    [
+        (["/lab/labels.csv"], ["/lab/scans/a/1.png", "/lab/scans/b/1.png"], ["scans/a/1.png", "scans/b/1.png"]),
+        (["/lab/labels.csv"], ["/home/ann/a/1.png", "/home/ann/b/1.png"], ["a/1.png", "b/1.png"]),
+        (["/home/ann/1.png", "/mnt/1.png"], ["/home/ann/1.png", "/mnt/1.png"], ["~/1.png", "mnt/1.png"]),
+    ],
+)
+def test_paths_start_from_the_sheet_or_else_from_the_folder_that_holds_them(places, files, expected, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    assert [relative_path(file, report_root(places, files)) for file in files] == expected
 
 
 @pytest.mark.parametrize("figure", ["tsne", "uncertainty"])

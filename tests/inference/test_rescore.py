@@ -37,9 +37,11 @@ def test_the_protocol_names_no_share_of_the_target_that_was_not_scored(sweep, da
     assert "Protocol: DomainBed's split. Selection" in said()
 
 
-def test_images_that_trained_a_model_are_marked(sweep, data, said):
-    assert command("collect_results", input_dir=sweep, images=data / "art") == 0
-    assert "all of art (12 of whose images trained a model" in said()
+def test_images_that_trained_a_model_are_left_out(sweep, data, said):
+    cells = domainbed_ext.collect(sweep, images=data / "art").dropna(subset="folders").set_index("column")
+    expected = evaluate(cells.folders["photo"])["art (source validation)"]["accuracy"]
+    assert cells.accuracy["photo"] == pytest.approx(100 * expected)
+    assert command("collect_results", input_dir=sweep, images=data / "art") == 0 and "without the 12" in said()
 
 
 def test_a_sweep_without_models_says_so(data, tmp_path):

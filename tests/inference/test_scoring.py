@@ -66,7 +66,7 @@ def test_a_predict_that_adapts_meets_each_domain_in_its_trained_state(data, tmp_
 def test_scores_features_and_labels_stay_together_through_the_shuffle(runs, data):
     models = load_models([runs / "ERM"])
     index = list_images(data / "art", class_names=models[0].class_names).index
-    (domain,) = scoring.score_index(models, index, ScoringOptions(), with_features=True).values()
+    (domain,) = scoring.score_index(models, index, ScoringOptions(), {}, with_features=True).values()
     with torch.no_grad():
         expected = with_projected_features(models[0], models[0], models[0].read_images(domain.paths))
     assert [models[0].class_names[label] for label in domain.labels] == [path.split("/")[-2] for path in domain.paths]

@@ -11,8 +11,8 @@ from domainbed_ext.algorithms.addons import averages
 from domainbed_ext.datasets.images import decoding
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference.exports import onnx_export, pt2_export
-from domainbed_ext.inference.loading import protected_files
 from domainbed_ext.inference.model import TrainedModel, check_finite, load
+from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.networks.backbones import adapters
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.storage import outputs
@@ -28,6 +28,7 @@ _SUFFIXES_OF_OTHER_FORMATS = (
 def export_model(run: Path, output: Path, calibration: Path | None = None) -> None:
     """Writes the model as ONNX if the output's name ends in .onnx, and otherwise as a `torch.export` program."""
     outputs.check([output], [run])
+    check_replaceable(output)
     if output.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
         raise UserError(f"{output.name} would pass for a format that export does not write. Name it .pt2 or .onnx.")
     is_onnx = output.suffix.lower() == ".onnx"
@@ -79,6 +80,7 @@ def metadata(model: TrainedModel) -> dict[str, Any]:
         "backbone": model.info.backbone,
         "preprocessing": None if model.preprocessor is None else _describe_preprocessing(model),
         "temperature": model.temperature,
+        "uncertainty_measure": model.uncertainty_measure,
         "uncertainty_thresholds": thresholds,
     }
 

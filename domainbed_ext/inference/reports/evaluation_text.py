@@ -34,19 +34,16 @@ def describe_evaluation(figures: Figures) -> str:
 
 
 def cautions(figures: Figures) -> list[str]:
-    """Returns a sentence for each reason why a domain's figures may mislead."""
+    """Returns a sentence for each kind of image that was left out, or that flatters a domain's figures."""
     sentences = []
     for name, domain in figures.items():
         total = counted(domain["images"], "image")
-        if domain.get("trained_on"):
-            sentences.append(
-                f"{name}: {domain['trained_on']:,} of its {total} trained the model, so its figures are too good."
-            )
-        if domain.get("group_trained_on"):
-            sentences.append(
-                f"{name}: {domain['group_trained_on']:,} of its {total} are of groups whose other images trained the "
-                "model, so its figures are too good."
-            )
+        trained = (domain.get("trained_on") or 0) + (domain.get("group_trained_on") or 0)
+        cause = "trained the model, or are copies or of the groups of images that did"
+        if domain.get("left_out"):
+            sentences.append(f"{name}: left out {counted(trained, 'further image')} that {cause}.")
+        elif trained:
+            sentences.append(f"{name}: {trained:,} of its {total} {cause}, so its figures are too good.")
         if domain.get("validated_on"):
             sentences.append(
                 f"{name}: {domain['validated_on']:,} of its {total} selected the model, as validation images."

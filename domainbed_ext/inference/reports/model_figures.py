@@ -5,14 +5,14 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
 from domainbed_ext.inference.evaluate import error_auroc
-from domainbed_ext.inference.loading import load_models, protected_files
+from domainbed_ext.inference.loading import load_models
 from domainbed_ext.inference.model import TrainedModel, check_finite
+from domainbed_ext.inference.protected import protected_files
 from domainbed_ext.inference.reports.curves import draw_coverage
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import ScoredDomain, score_split
@@ -68,8 +68,7 @@ def uncertainty(runs: Sequence[Path], data_dir: str | None, written: Sequence[Pa
             label = name if auroc is None else f"{name} (error AUROC {auroc:.2f})"
             draw_coverage(coverage_axes, values, correct, literal(label))
 
-        has_mass = splits.model.algorithm.uncertainty_mass(torch.zeros(1, 2)) is not None
-        measure = "the uncertainty mass" if has_mass else "1 - top probability"
+        measure = "the uncertainty mass" if splits.model.uncertainty_measure == "mass" else "1 - top probability"
         histogram_axes.set(xlabel=f"log10 of {measure}", ylabel="Density")
         histogram_axes.set_title(_title(splits.model), fontsize=10)
         histogram_axes.legend(frameon=False, fontsize=8)

@@ -17,6 +17,7 @@ from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.reports import curves, evaluation_text, site_text
 from domainbed_ext.inference.reports.intervals import Interval, metric_intervals
+from domainbed_ext.inference.reports.relative_paths import relative_path
 from domainbed_ext.inference.scoring import ScoredDomain
 from domainbed_ext.reporting.render.markup import render_html
 from domainbed_ext.runs import metrics
@@ -29,7 +30,7 @@ _NAMES_LISTED = 20
 
 
 class _Picture(NamedTuple):
-    """One image of a gallery. `thumbnail` holds a JPEG file's bytes, unless images are kept off the page."""
+    """One image of a gallery. `thumbnail` holds a JPEG file's bytes, if the user asked for images."""
 
     path: str
     caption: str
@@ -67,7 +68,8 @@ def site_page(inspection: Inspection, options: ScoringOptions, thumbnails: bool)
     for image in report["least_familiar"][:_IMAGES_SHOWN]:
         path = image["path"]
         thumbnail = _thumbnail(in_memory.get(path, Path(path)), model, options) if thumbnails else None
-        pictures.append(_Picture(path, f"Predicted as {image['class']} ({image['probability']:.1%})", thumbnail))
+        caption = f"Predicted as {image['class']} ({image['probability']:.1%})"
+        pictures.append(_Picture(relative_path(path, inspection.root), caption, thumbnail))
     return render_html(
         __package__,
         "site.html",
@@ -143,7 +145,7 @@ def _error_pictures(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     for error in errors[:_IMAGES_SHOWN]:
         caption = "{domain}: labelled {label}, predicted as {class} ({probability:.1%})".format_map(error)
         thumbnail = _thumbnail(Path(error["path"]), model, options) if thumbnails and has_files else None
-        pictures.append(_Picture(error["path"], caption, thumbnail))
+        pictures.append(_Picture(relative_path(error["path"], evaluation.root), caption, thumbnail))
     return pictures
 
 

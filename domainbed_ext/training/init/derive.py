@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.algorithms.addons import averages
-from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, MemberSpec, Soup
-from domainbed_ext.errors import UserError, examples
+from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, MemberSpec, Soup, class_columns
+from domainbed_ext.errors import UserError
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import metrics, selection
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.runs.records import Record
-from domainbed_ext.runs.run import Run, load
-from domainbed_ext.runs.storage import run_folder, states
+from domainbed_ext.runs.run import Run
 from domainbed_ext.training import batch_norm, evaluator
-from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.init import adapt
+from domainbed_ext.training.init.parents import load_selected_model, read_parents, selected_step
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.trainer import Hook, Trainer
 from domainbed_ext.utils.progress import progress
@@ -31,17 +31,17 @@ def load_parents(run: RunContext) -> list[Run]:
     algorithm, args = run.algorithm, run.header.args
     if not (isinstance(algorithm, Derived) and args.parents):
         raise UserError("--parents and derived algorithms go together. Write such a row in a recipe: docs/sweeps.md.")
-    all_parents = _read_parents(Path(args.output_dir).parent, args.parents)
+    all_parents = read_parents(Path(args.output_dir).parent, args.parents)
     parents = [parent for parent in all_parents if parent.finished]
     if not parents:
         raise UserError("This run is made from runs that have all diverged.")
-    metric = metrics.get_metric(args.metric)
+    metric = metrics.get_metric(run.header.metric)
     parents.sort(key=lambda parent: -metric.merit(selection.select_record(parent.header, parent.records, metric)[1]))
 
     # A soup starts from the best parent, and T3A adapts only that one.
     members = parents if isinstance(algorithm, Ensemble) else parents[:1]
     for parent in members:
-        algorithm.add(*_load_member(algorithm, parent))
+        algorithm.add(*_load_member(run, algorithm, parent))
 
     lineage = Lineage(
         parents={parent.folder.name: parent.digest for parent in parents},
@@ -49,22 +49,6 @@ def load_parents(run: RunContext) -> list[Run]:
         models=sum(map(_count_models, members if isinstance(algorithm, T3A) else parents)),
     )
     run.derive_from(lineage, parents[0].header.info.speed["precision"])
-    return parents
-
-
-def _read_parents(sweep_dir: Path, names: Sequence[str]) -> list[Run]:
-    """Returns the runs in these folders of a sweep, or raises if one of them may still change."""
-    parents, unfinished = [], []
-    for name in dict.fromkeys(names):
-        parent, state, _ = load(sweep_dir / name)
-        if state not in states.SETTLED:
-            unfinished.append(f"{name} ({state})")
-        elif parent is not None:
-            parents.append(parent)
-    if unfinished:
-        raise UserError(
-            f"This run is made from runs that are not finished: {examples(unfinished)}. Launch the sweep again."
-        )
     return parents
 
 
@@ -80,13 +64,19 @@ def _count_models(parent: Run) -> int:
     return lineage.models if lineage else 1
 
 
-def _load_member(algorithm: Derived, parent: Run) -> tuple[MemberSpec, Algorithm]:
+def _load_member(run: RunContext, algorithm: Derived, parent: Run) -> tuple[MemberSpec, Algorithm]:
     """Builds a parent's selected model. If it averages its weights, the average becomes its only weights."""
-    file = parent.folder / run_folder.SELECTED_MODEL
-    if not file.exists():
-        raise UserError(f"{parent.folder} has no {file.name}. Delete its folder, and launch with --keep_models best.")
-    saved = torch_files.load_model(file)
-    spec = MemberSpec(saved["args"]["algorithm"], saved["model_hparams"], saved["model_num_domains"])
+    saved = load_selected_model(parent, selected_step(parent, run.header.metric))
+    trained = saved["seen_images"].get("trained")
+    if trained is not None and not np.isin(trained, run.seen_images.get("trained", [])).all():
+        raise UserError(
+            f"{parent.folder} has another split, and trained on images that this run would validate or test on. Give "
+            "the parents one target, one trial and the same settings of the dataset."
+        )
+    columns = class_columns(saved["class_names"], algorithm.class_names, f"{parent.folder} and this run")
+    if columns is not None and not isinstance(algorithm, Ensemble):
+        raise UserError(f'{parent.folder} has its classes in another order. Give this run the same "class_order".')
+    spec = MemberSpec(saved["args"]["algorithm"], saved["model_hparams"], saved["model_num_domains"], columns)
     member = algorithm.build(spec, saved["model_dict"])
     if member.averages_weights:
         averages.adopt_average(member)
@@ -142,7 +132,7 @@ def _make_soup(run: RunContext, soup: Soup, parents: Sequence[Run]) -> int:
     load_mean(sums, count)
     best_merit = _source_merit(run) if is_greedy else 0
     for parent in progress("Averaging", " models", parents[1:]):
-        _, candidate = _load_member(soup, parent)
+        _, candidate = _load_member(run, soup, parent)
         added = candidate.state_dict()
         if any(key not in added or added[key].shape != weight.shape for key, weight in weights.items()):
             raise UserError(f"{parent.folder} has another network than {parents[0].folder}, so they make no soup.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_ext.algorithms.addons import layers
+from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import versions
@@ -27,6 +28,7 @@ from domainbed_ext.utils.progress import progress
 _MAX_IMAGES = 50_000
 # The weight of the L2 penalty, for features of unit variance.
 _PENALTY = 1e-2
+_PREPROCESSING = ("image_size", "cache_size", "pixel_mean", "pixel_std", "pixel_range")
 
 
 def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -85,12 +87,17 @@ def _cached_fit(run: RunContext) -> tuple[Tensor, Tensor]:
 
 
 def _cache_file(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray]) -> Path:
-    """Returns a path that depends on the featurizer's weights, the preprocessing and the images."""
-    weights = frozen.digest(featurizer.state_dict().values())
-    preprocessing = [run.header.hparams.get(name) for name in ("image_size", "pixel_mean", "pixel_std", "pixel_range")]
+    """Returns a path that depends on all that the fit does: the network, the images, and how features are computed."""
+    args, hparams = run.header.args, run.header.hparams
+    network = frozen.digest(featurizer.state_dict().values()), hparams.get("backbone")
     listed_positions = {env: env_positions.tolist() for env, env_positions in positions.items()}
-    images = run.header.args.dataset, run.info.fingerprint, listed_positions
-    key = hashlib.sha256(json.dumps([weights, preprocessing, images]).encode()).hexdigest()
+    # Data without files may be drawn from the seed.
+    seed = None if isinstance(run.dataset, ImageDataset) else args.seed
+    images = args.dataset, run.info.fingerprint, listed_positions, seed
+    preprocessing = [hparams.get(name) for name in _PREPROCESSING]
+    machine = run.info.device, torch.__version__, torch.get_num_threads()
+    arithmetic = run.speed.precision, run.speed.fold_bn, run.info.cached_prefix, evaluator.batch_size(run), machine
+    key = hashlib.sha256(json.dumps([network, images, preprocessing, arithmetic]).encode()).hexdigest()
     return autotuning_dir() / f"probe_{key[:24]}.pt"
 
 

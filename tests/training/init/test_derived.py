@@ -15,6 +15,7 @@ import domainbed_ext
 from domainbed_ext.algorithms import derived
 from domainbed_ext.api.models import predict
 from domainbed_ext.datasets.loader.batches import RunData
+from domainbed_ext.errors import UserError
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import score_split
 from domainbed_ext.runs import metrics
@@ -114,6 +115,15 @@ def test_every_method_and_sample_starts_from_one_probe_which_is_fitted_once(data
     assert len(fits) == 1
 
 
+@pytest.mark.parametrize("other", [{"precision": "bf16"}, {"cache_size": 24}])
+def test_a_probe_is_the_same_whatever_runs_have_filled_the_cache(other, data, tmp_path, monkeypatch):
+    hparams = {"head_init": "linear_probe", "precision": "fp32"}
+    for cache, name, changes in (("used", "other", other), ("used", "later", {}), ("empty", "alone", {})):
+        monkeypatch.setattr(linear_probe, "autotuning_dir", lambda cache=cache: tmp_path / cache)
+        assert train(data, tmp_path / name, steps=1, hparams=hparams | changes) == 0
+    torch.testing.assert_close(weights(tmp_path / "later"), weights(tmp_path / "alone"), rtol=0, atol=0)
+
+
 def test_a_uniform_soup_has_the_mean_of_the_selected_weights_that_predict(home):
     rows = rows_of(home)
     parents = [model(rows["ERM"], number).algorithm.average.model.state_dict() for number in range(3)]
@@ -152,6 +162,70 @@ def test_a_recipes_ensemble_answers_as_its_members_do_together(home, data):
     rows = rows_of(home)
     members = [run.folder for label in ("ERM", "VAUE") for run in rows[label].runs]
     pd.testing.assert_frame_equal(predict(rows["both"].runs[0].folder, data / "art"), predict(members, data / "art"))
+
+
+def derive(parents, name, algorithm="DerivedEnsemble", **flags):
+    """Makes a derived run beside its parents, and returns the exit code."""
+    data, names = records(parents[0])[0]["args"]["data_dir"], [parent.name for parent in parents]
+    return train(data, parents[0].parent / name, algorithm=algorithm, parents=names, steps=1, **flags)
+
+
+def test_an_ensemble_of_vaue_has_the_mean_mass_and_a_stored_calibration_keeps_its_measure(copied, data, tmp_path):
+    members, folder = [run.folder for run in rows_of(copied)["VAUE"].runs], copied / "sweep/vaue"
+    assert derive(members, folder.name) == 0
+    answers = predict(folder, data / "art")
+    pd.testing.assert_frame_equal(answers, predict(members, data / "art"))
+    masses = [predict(member, data / "art").uncertainty for member in members]
+    np.testing.assert_allclose(answers.uncertainty, np.mean(masses, axis=0), rtol=1e-5)
+
+    assert domainbed_ext.calibrate(folder).uncertainty_measure == "mass"
+    domainbed_ext.export(folder, tmp_path / "m.onnx")  # it compares the file's uncertainty with the model's
+    file = folder / "model_best.calibration.json"
+    stored = json.loads(file.read_text()) | {"format_version": 2}
+    del stored["uncertainty_measure"]
+    file.write_text(json.dumps(stored))
+    answers = predict(folder, data / "art")
+    np.testing.assert_allclose(answers.uncertainty, 1 - answers.probability, atol=1e-9)
+
+
+def test_an_ensemble_matches_its_members_classes_by_name(data, tmp_path, said):
+    orders = {"sorted": ["cat", "dog", "fox"], "turned": ["fox", "cat", "dog"], "more": ["cat", "dog", "fox", "owl"]}
+    for name, order in orders.items():
+        assert train(data, tmp_path / name, hparams={"class_order": order}) == 0
+    members = [tmp_path / "sorted", tmp_path / "turned"]
+    first, second = (domainbed_ext.load_model(member) for member in members)
+    answers = predict(members, data / "art")
+    images = first.read_images(answers.path)
+    expected = (first.predict(images).probabilities + second.predict(images).probabilities[:, [1, 2, 0]]) / 2
+    np.testing.assert_allclose(answers.probability, expected.max(1).values, rtol=1e-5)
+    assert derive(members, "both") == 0
+    pd.testing.assert_frame_equal(predict(tmp_path / "both", data / "art"), answers)
+    accuracy = domainbed_ext.evaluate(members)["art (target)"]["accuracy"]
+    assert accuracy == records(tmp_path / "both")[0]["env0_in_acc"]
+
+    assert derive(members, "soup", "DerivedSoup") == 2 and "class_order" in said()
+    assert command("evaluate", model=[members[0], tmp_path / "more"]) == 2 and "owl" in said()
+
+
+@pytest.mark.parametrize("label", ["soup", "both", "T3A"])
+def test_a_model_that_was_copied_over_a_parents_is_refused(label, copied, data, said):
+    rows = rows_of(copied)
+    best, other, _ = (choice.run.folder for choice in rows["ERM"].rankings[0][0])
+    shutil.copy(other / "model_best.pkl", best)
+    assert derive([best, other], "made", rows[label].runs[0].header.args.algorithm) == 2
+    assert str(best / "model_best.pkl") in said()
+    if label == "soup":
+        with pytest.raises(UserError, match=best.name):
+            domainbed_ext.collect(copied / "sweep", images=data)
+        shutil.move(best, copied / "aside")
+        assert launch_recipe(copied, data) == 0 and all(row.cells[0] for row in rows_of(copied).values())
+
+
+def test_a_parent_must_have_the_runs_split_and_the_step_that_its_metric_selects(data, tmp_path, said):
+    assert train(data, tmp_path / "parent", steps=20, metric="accuracy") == 0
+    assert derive([tmp_path / "parent"], "trial", trial_seed=1) == 2 and "another split" in said()
+    assert derive([tmp_path / "parent"], "error", metric="calibration_error") == 2 and "--metric accuracy" in said()
+    assert derive([tmp_path / "parent"], "accuracy", metric="accuracy") == 0
 
 
 @pytest.mark.parametrize("supports", [1, 3, None])
@@ -244,6 +318,23 @@ def test_it_waits_for_its_parents_and_its_command_runs_by_itself(data, tmp_path,
     *parents, soup = [shlex.split(line)[5:] for line in said().splitlines() if line.startswith("Dummy")]
     assert command("train", *soup) == 2 and "made from runs that are not finished" in said()
     assert [command("train", *words) for words in (*parents, soup)] == [0, 0, 0]
+
+
+def test_rows_that_keep_a_runs_head_have_an_ensemble_and_t3a(home, data, tmp_path):
+    start = rows_of(home)["ERM"].runs[0].folder / "model_best.pkl"
+    text = f"""
+    n_trials = 1
+    n_hparams = 2
+    steps = 2
+    hparams = {{ weights = "{start}", keep_head = true }}
+    tables = [{{ dataset = "ImageFolder" }}]
+    rows = [{{ algorithm = "ERM" }}, {{ label = "both", ensemble_of = ["ERM"] }}, {{ adapted_from = "ERM" }}]
+    """
+    assert launch_recipe(tmp_path, data, text) == 0
+    rows = rows_of(tmp_path)
+    assert len(rows) == 3 and all(row.cells[0] for row in rows.values())
+    each = [model(rows["ERM"], number)(IMAGES).softmax(1) for number in range(2)]
+    torch.testing.assert_close(model(rows["both"])(IMAGES).exp(), torch.stack(each).mean(0))
 
 
 def test_a_soups_live_batch_norm_statistics_are_estimated_again_on_the_sources(data, tmp_path):
