@@ -22,7 +22,8 @@ plugins:
 nav:
   - index.md
   - Tutorials: [reproducing.md, deploying.md]
-  - Training: [methods.md, training.md, backbones.md, addons.md, datasets.md]
+  - Training: [methods.md, training.md, backbones.md, addons.md]
+  - Data: [datasets.md, sheets.md, images.md]
   - Experiments: [sweeps.md, tables.md, results/README.md]
   - Models: [models.md]
   - Your own code: [extending.md, domainbed.md]

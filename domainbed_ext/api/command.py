@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from domainbed_ext import datasets, hparam, plugins
+from domainbed_ext.datasets.sheets import frames
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.utils.options import REQUIRED, Option, options_of_class, options_of_function
 
@@ -67,7 +68,8 @@ def command(*groups: Group) -> Callable[[Callable[..., Result]], Callable[..., R
     `plugins`, which are imported before anything else is done.
 
     The function receives the types that it declares. A caller may pass one item for a list, a string or a
-    `TrainResult` for a path, a class for the name of an algorithm or a dataset, and a dict for `hparams`.
+    `TrainResult` for a path, a class for the name of an algorithm or a dataset, a dict for `hparams`, and a DataFrame
+    for `data_dir`.
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -81,6 +83,8 @@ def command(*groups: Group) -> Callable[[Callable[..., Result]], Callable[..., R
             plugins.load(_converted(PLUGINS, given.get("plugins", [])))
             options = {option.name: option for option in declaration.options()}
             _check_names(function.__name__, given, options)
+            if frames.is_frame(given.get("data_dir")):
+                given = _with_frame_saved(given, options)
             if options["plugins"] is PLUGINS and PLUGINS not in declaration.shared(with_plugins=False):
                 given.pop("plugins", None)
             return function(**{name: _converted(options[name], value) for name, value in given.items()})
@@ -117,6 +121,13 @@ def _check_names(command_name: str, given: dict[str, Any], options: dict[str, Op
     for name, option in options.items():
         if option.default is REQUIRED and given.get(name, REQUIRED) is REQUIRED:
             raise UserError(f"{command_name} needs `{name}`.")
+
+
+def _with_frame_saved(given: dict[str, Any], options: dict[str, Option]) -> dict[str, Any]:
+    """Replaces a DataFrame in `data_dir` by a file, which a resumed run and a sweep's workers can read."""
+    output_dir = given.get("output_dir", options["output_dir"].default) if "output_dir" in options else None
+    default_dataset = {"dataset": "Manifest"} if "dataset" in options else {}
+    return default_dataset | given | {"data_dir": frames.save(given["data_dir"], output_dir)}
 
 
 def _converted(option: Option, value: Any) -> Any:
