@@ -169,10 +169,13 @@ def infer_drawn(runs: Iterable[Run]) -> None:
             searches[header.args.dataset, header.args.algorithm, overrides, header.is_foreign].append(run)
     for search in searches.values():
         varying = migrate.varying_names((_sample_key(run), run.header.hparams) for run in search)
+        headers = [run.header for run in search if run.header.is_foreign]
+        unseeded = foreign.unseeded_names((header.args, header.extra_args, header.hparams) for header in headers)
         for run in search:
-            if run.setting.drawn is None:
-                drawn = frozenset(varying - run.setting.chosen - {"backbone"})
-                run.setting = msgspec.structs.replace(run.setting, drawn=drawn)
+            if run.setting.drawn is None or unseeded:
+                names = varying | unseeded if run.header.args.hparams_seed else unseeded
+                drawn = names - run.setting.chosen - {"backbone"}
+                run.setting = msgspec.structs.replace(run.setting, drawn=frozenset(drawn))
 
 
 def _sample_key(run: Run) -> tuple[int, int]:

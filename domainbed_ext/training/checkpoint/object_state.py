@@ -25,8 +25,9 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
-from domainbed_ext.algorithms import walker
+from domainbed_ext.algorithms import hidden_state, walker
 from domainbed_ext.algorithms.addons.schedule import FULL_RATE
+from domainbed_ext.algorithms.traits import AlgorithmTraits
 from domainbed_ext.errors import UserError
 from domainbed_ext.networks import frozen
 
@@ -46,17 +47,24 @@ class ObjectState:
     def __init__(self, owner: Any) -> None:
         self._owner = owner
         self._frozen_modules = frozen.mark_wholly_frozen(owner) if isinstance(owner, nn.Module) else set()
+        self._is_algorithm = isinstance(owner, AlgorithmTraits)
+        self._places = hidden_state.places(owner) if self._is_algorithm else {}
+        self._hooks = hidden_state.own_hooks(owner) if self._is_algorithm else set()
         self._initial = _Encoder(None)
         self._initial.encode_owner(owner, self._frozen_modules)
+        self._initial_hidden = self._encode_places(self._initial)
 
     def capture(self) -> dict[str, Any]:
         """Returns the present state. Raises UserError if part of it could not be restored."""
         present, initial = _Encoder(self._initial), self._initial
         present.encode_owner(self._owner, self._frozen_modules)
+        hidden = _changed(self._encode_places(present), self._initial_hidden)
         for path, digest in present.unsavable.items():
             if digest is None or digest != initial.unsavable.get(path):
                 self._refuse(path, "is of a type that cannot be saved. Use numbers, tensors and plain containers")
         late_paths = present.constructed - initial.constructed
+        if self._is_algorithm:
+            late_paths |= {f"'s hook {name}" for name in hidden_state.own_hooks(self._owner) - self._hooks}
         if late_paths:
             self._refuse(
                 min(late_paths), "was made after the constructor, so there would be nothing to restore it into"
@@ -65,23 +73,35 @@ class ObjectState:
         # A backbone has thousands of constants, so a submodule's attribute is saved only if it has changed.
         submodules = {}
         for name, nodes in present.submodules.items():
-            initial_nodes = initial.submodules.get(name, {})
-            changed = {key: node for key, node in nodes.items() if not _is_unchanged(node, initial_nodes.get(key))}
+            changed = _changed(nodes, initial.submodules.get(name, {}))
             if changed:
                 submodules[name] = ("attributes", changed)
-        return {"attributes": present.root, "submodules": submodules, "identities": present.identities}
+        return {
+            "attributes": present.root,
+            "submodules": submodules,
+            "hidden": hidden,
+            "identities": present.identities,
+        }
 
     def restore(self, saved: dict[str, Any], device: torch.device) -> None:
         """Gives the object a state that `capture` returned."""
         decoder = _Decoder(self._initial.objects, saved["identities"], device)
+        for name, place in self._places.items():
+            if name in saved.get("hidden", ()):
+                value = decoder.decode(saved["hidden"][name], place.get(), f" ({name})")
+                if place.put:
+                    place.put(value)
         decoder.decode(saved["attributes"], self._owner, "")
         for name, node in saved["submodules"].items():
             decoder.decode(node, self._owner.get_submodule(name), f".{name}" if name else "")
 
+    def _encode_places(self, encoder: "_Encoder") -> dict[str, Node]:
+        return {name: encoder.encode(place.get(), f" ({name})") for name, place in self._places.items()}
+
     def _refuse(self, path: str, problem: str) -> NoReturn:
         raise UserError(
             f"{type(self._owner).__name__}{path} would be lost on resuming: it {problem}. If it holds no state of the "
-            "run, list its name in the class's TRANSIENT."
+            "run, keep it in an attribute that the class lists in TRANSIENT."
         )
 
 
@@ -129,6 +149,9 @@ class _Encoder:
             return "value", value
         if isinstance(value, torch.device):
             return "device", value.type
+        if isinstance(value, types.FunctionType | types.MethodType) and hidden_state.is_users(value):
+            # A function cannot be saved, so it must be the one that the constructor puts here.
+            self.unsavable[path] = value.__qualname__
         if isinstance(value, _NOT_SAVED) or id(value) in self._ancestors or _is_function(value):
             return _KEPT
         if isinstance(value, Tensor | np.ndarray | dict | list | set | deque):
@@ -319,6 +342,10 @@ def _is_plain_key(key: Any) -> bool:
     if type(key) is tuple:
         return all(map(_is_plain_key, key))
     return key is None or type(key) in (bool, int, float, str)
+
+
+def _changed(present: dict[str, Node], initial: dict[str, Node]) -> dict[str, Node]:
+    return {name: node for name, node in present.items() if not _is_unchanged(node, initial.get(name))}
 
 
 def _is_unchanged(present: Any, initial: Any) -> bool:
