@@ -11,7 +11,6 @@ import numpy as np
 from tabulate import tabulate
 
 from domainbed_ext.api.models import calibrate
-from domainbed_ext.datasets.checks import near_duplicates
 from domainbed_ext.inference.loading import load_models
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.scoring import score_split
@@ -73,20 +72,6 @@ def report_estimates(options: argparse.Namespace) -> None:
     print(f"False alarms: {mixed.mean():.1f}% of mixed samples, {of_one.mean():.1f}% of those of one source")
 
 
-def report_duplicates(options: argparse.Namespace) -> None:
-    """Prints how long it takes to hash an image, and to find the near-duplicates among so many hashes."""
-    random = np.random.default_rng(0)
-    for count in options.counts:
-        images = (random.integers(256, size=(224, 224, 3), dtype=np.uint8) for _ in range(1000))
-        started = time.process_time()
-        near_duplicates.hashes(images)
-        milliseconds_per_hash = time.process_time() - started  # the seconds for 1,000
-        started = time.process_time()
-        near_duplicates.groups(random.integers(256, size=(count, near_duplicates.BITS // 8), dtype=np.uint8))
-        seconds = time.process_time() - started
-        print(f"{count:,} hashes: searched in {seconds:.1f} s; {milliseconds_per_hash:.2f} ms to hash one")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     subcommands = parser.add_subparsers(required=True)
@@ -94,9 +79,6 @@ def main() -> None:
     estimates.add_argument("sweep", type=Path)
     estimates.add_argument("--data_dir")
     estimates.set_defaults(run=report_estimates)
-    duplicates = subcommands.add_parser("duplicates")
-    duplicates.add_argument("counts", type=int, nargs="+")
-    duplicates.set_defaults(run=report_duplicates)
     options = parser.parse_args()
     options.run(options)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,25 +13,25 @@ from PIL import Image
 from tabulate import tabulate
 
 from domainbed_ext import datasets, hparams_registry
-from domainbed_ext.datasets import ImageDataset
-from domainbed_ext.datasets.checks import near_duplicates, overlap
+from domainbed_ext.datasets import ImageDataset, groups
+from domainbed_ext.datasets.checks import copies, overlap
+from domainbed_ext.datasets.domain_split import OnlyATarget, Split, split_domain
 from domainbed_ext.datasets.images import digests
+from domainbed_ext.datasets.index import Domain, Part
 from domainbed_ext.datasets.loader import augment, cached_dataset
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
-from domainbed_ext.datasets.splits import OnlyATarget, Split, split_domain
+from domainbed_ext.datasets.splits import make_splits
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import files, log
-from domainbed_ext.utils.progress import progress
 from domainbed_ext.utils.text import visible
 
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
 _MIN_TILE_SIDE = 96
-_HASHED_AT_ONCE = 64
 _DUPLICATE_SETS_SHOWN = 10
 _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
 _PROBLEM_DESCRIPTIONS = {
@@ -51,8 +51,8 @@ class DataInspection:
             last three are the sizes of the first trial's split, and `test` holds when the domain is the target.
         classes: The number of images, with a row for each class and a column for each domain.
         problem_files: The files that are `missing`, `unreadable`, `truncated`, or have `two_labels`.
-        near_duplicates: A row for each copy that lies in two domains or splits. Copies of one image share a `set`.
-        warnings: Domains without contrast, and what the domains share with one another.
+        near_duplicates: A row for each image that has a copy. Copies of one image share a `set`.
+        warnings: Why training would refuse the images or their split, and what the domains share with one another.
         is_trainable: Whether training would accept the data under the same hyperparameters.
         fingerprint: The hash of the images' content that runs record.
         contact_sheets: A PNG file for each domain.
@@ -107,12 +107,12 @@ class DataInspection:
 
     def _duplicate_lines(self) -> list[str]:
         if self.near_duplicates.empty:
-            return ["No near duplicates across domains or splits."]
+            return ["No near duplicates."]
         sets = self.near_duplicates.groupby("set")
         count = counted(sets.ngroups, "set")
-        lines = [f"{count} of near duplicates across domains or splits, all listed in {self.near_duplicates_file}:"]
-        for _, copies in itertools.islice(sets, _DUPLICATE_SETS_SHOWN):
-            described = [f"{copy.path} ({copy.domain}, {copy.split})" for copy in copies.itertuples()]
+        lines = [f"{count} of near duplicates, all listed in {self.near_duplicates_file}:"]
+        for _, rows in itertools.islice(sets, _DUPLICATE_SETS_SHOWN):
+            described = [f"{copy.path} ({copy.domain}, {copy.split})" for copy in rows.itertuples()]
             lines.append(f"  {visible(examples(described))}")
         return lines
 
@@ -133,15 +133,24 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     ]
     duplicates_file = output_dir / f"{name}_near_duplicates.csv"
     outputs.check([*contact_sheets, duplicates_file], index.files())
-    source_splits = [_source_split(dataset, env) for env in range(len(dataset))]
+    only_targets = [env for env in range(len(dataset)) if _is_only_a_target(dataset, env)]
 
     cached = cached_dataset.open_cache(dataset, hparams["image_size"])
     truncated, unreadable = cached_dataset.problem_files(dataset, cached)
-    contrast_errors = _contrast_errors(dataset, cached)
+    errors = _contrast_errors(dataset, cached)
     accepts_missing = hparams["allow_missing_files"] or not index.absent
     accepts_unreadable = hparams["skip_bad_files"] or all(map(dataset.is_known_bad, unreadable))
 
-    duplicates = _near_duplicates(dataset, cached, source_splits)
+    source_splits = [_split_of_first(0)] * len(dataset)
+    try:
+        splits = make_splits(dataset, TrainArgs(test_envs=only_targets), hparams)
+        source_splits = [_split_of_first(0) if env in only_targets else split for env, split in enumerate(splits)]
+    except UserError as error:
+        errors.append(str(error))
+
+    signatures = np.concatenate([images.signatures for images in cached])
+    sets = groups.related_sets(index.domains, signatures if hparams.get("find_copies") else None)
+    duplicates = _near_duplicates(dataset, signatures, source_splits)
     _write_duplicates(duplicates, duplicates_file)
     for path, images in zip(contact_sheets, cached, strict=True):
         with files.atomic_file(path) as file:
@@ -149,7 +158,7 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     return DataInspection(
         title=dataset.title(data_dir),
         split=hparams["split"],
-        domains=_domain_counts(dataset, source_splits),
+        domains=_domain_counts(dataset, source_splits, sets),
         classes=_class_counts(dataset),
         problem_files={
             "missing": index.absent,
@@ -159,17 +168,17 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
         },
         near_duplicates=duplicates,
         near_duplicates_file=None if duplicates.empty else duplicates_file,
-        warnings=contrast_errors + _overlap_warnings(dataset),
-        is_trainable=accepts_missing and accepts_unreadable and not contrast_errors,
+        warnings=errors + _overlap_warnings(dataset),
+        is_trainable=accepts_missing and accepts_unreadable and not errors,
         fingerprint=digests.content_fingerprint(index, with_parts=hparams["split"] == "official"),
         contact_sheets=contact_sheets,
         is_augmented=hparams["data_augmentation"],
     )
 
 
-def _first_split(dataset: ImageDataset, env: int, is_target: bool) -> Split:
-    """Returns a domain's split in the first trial."""
-    return split_domain(dataset, env, is_target, dataset.hparams["split"], 0, TrainArgs.holdout_fraction)
+def _first_split(dataset: ImageDataset, env: int, is_target: bool, sets: np.ndarray | None = None) -> Split:
+    """Returns a domain's own split in the first trial."""
+    return split_domain(dataset, env, is_target, dataset.hparams["split"], 0, TrainArgs.holdout_fraction, sets=sets)
 
 
 def _split_of_first(count: int) -> Split:
@@ -177,22 +186,22 @@ def _split_of_first(count: int) -> Split:
     return Split(inner=np.arange(count), out=np.arange(0), unlabeled=np.arange(0))
 
 
-def _source_split(dataset: ImageDataset, env: int) -> Split:
-    """Returns a domain's split as a source, which is empty if it can only be a target."""
+def _is_only_a_target(dataset: ImageDataset, env: int) -> bool:
     try:
-        return _first_split(dataset, env, is_target=False)
+        _first_split(dataset, env, is_target=False)
     except OnlyATarget as error:
         log.warn(str(error))
-        return _split_of_first(0)
+        return True
+    return False
 
 
-def _domain_counts(dataset: ImageDataset, source_splits: Sequence[Split]) -> pd.DataFrame:
+def _domain_counts(dataset: ImageDataset, source_splits: Sequence[Split], sets: Sequence[np.ndarray]) -> pd.DataFrame:
     counts = {
         "images": [len(domain) for domain in dataset.index.domains],
         "published": dataset.PUBLISHED_COUNTS or None,
         "train": [len(split.inner) for split in source_splits],
         "validation": [len(split.out) for split in source_splits],
-        "test": [len(_first_split(dataset, env, is_target=True).inner) for env in range(len(dataset))],
+        "test": [len(_first_split(dataset, env, is_target=True, sets=sets[env]).inner) for env in range(len(dataset))],
     }
     return pd.DataFrame(counts, index=_domain_names(dataset), dtype="Int64")
 
@@ -225,43 +234,31 @@ def _overlap_warnings(dataset: ImageDataset) -> list[str]:
     warnings = []
     for env, domain in enumerate(index.domains):
         copied, unseen = overlap.target_overlap(index, whole_domains, [env])
-        warnings += overlap.describe(domain.name, len(domain), copied[env], unseen[env])
+        # A run that finds the copies leaves them out of its sources.
+        copied_count = 0 if dataset.hparams.get("find_copies") else copied[env]
+        warnings += overlap.describe(domain.name, len(domain), copied_count, unseen[env])
     return warnings
 
 
-def _near_duplicates(
-    dataset: ImageDataset, cached: Sequence[CachedDomain], source_splits: Sequence[Split]
-) -> pd.DataFrame:
-    """Returns the sets of copies that lie in two domains, or on both sides of the first trial's split."""
+def _near_duplicates(dataset: ImageDataset, signatures: np.ndarray, source_splits: Sequence[Split]) -> pd.DataFrame:
+    """Returns a row for each image that has a copy, with its side in the first trial."""
     domains = dataset.index.domains
-    readable = [np.setdiff1d(np.arange(len(images)), list(images.unreadable)) for images in cached]
-    envs = np.repeat(np.arange(len(domains)), [len(positions) for positions in readable])
-    positions = np.concatenate(readable)
-    hashes = near_duplicates.hashes(progress("Hashing", " images", _pixels(cached, readable), total=len(positions)))
-    sides = [_side_names(split, len(domain)) for domain, split in zip(domains, source_splits, strict=True)]
+    first_copy = copies.number_copies(signatures, digests.all_digests(domains))
+    has_copies = np.bincount(first_copy) > 1
+    set_numbers = np.where(has_copies, has_copies.cumsum(), 0)[first_copy]
     rows = []
-    set_number = 0
-    for members in near_duplicates.groups(hashes):
-        copies = list(zip(envs[members].tolist(), positions[members].tolist(), strict=True))
-        if len({(env, sides[env][position]) for env, position in copies}) == 1:
-            continue
-        set_number += 1
-        for env, position in copies:
-            domain = domains[env]
+    for domain, numbers, split in zip(domains, groups.by_domain(set_numbers, domains), source_splits, strict=True):
+        sides = _side_names(split, domain)
+        for position in np.flatnonzero(numbers).tolist():
             label = dataset.class_names[domain.labels[position]]
-            rows.append((set_number, domain.name, sides[env][position], label, str(domain.file(position))))
+            rows.append((numbers[position], domain.name, sides[position], label, str(domain.file(position))))
+    rows.sort(key=lambda row: row[0])
     return pd.DataFrame(rows, columns=["set", "domain", "split", "label", "path"], dtype=object).astype({"set": int})
 
 
-def _pixels(cached: Sequence[CachedDomain], positions_by_domain: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-    for images, positions in zip(cached, positions_by_domain, strict=True):
-        for start in range(0, len(positions), _HASHED_AT_ONCE):
-            yield from images.read(positions[start : start + _HASHED_AT_ONCE])
-
-
-def _side_names(split: Split, image_count: int) -> np.ndarray:
-    """Returns "train", "val" or "test" for each of a source's images."""
-    sides = np.full(image_count, "test", object)
+def _side_names(split: Split, domain: Domain) -> np.ndarray:
+    """Returns "train", "val", "test" or "unused" for each of a source's images."""
+    sides = np.where(domain.parts == Part.TEST, "test", "unused").astype(object)
     sides[split.inner] = "train"
     sides[split.out] = "val"
     return sides

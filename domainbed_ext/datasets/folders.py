@@ -120,7 +120,7 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: Mapping[str,
     repeats = 0
     with progress("Indexing", " images") as bar:
         for name, folder in domains:
-            part_of_folder = _split_folders(folder)
+            part_of_folder = split_folders(folder)
             entries = []
             for entry in _scan_domain(folder, part_of_folder, class_names or {}, ignored):
                 entries.append(entry)
@@ -167,7 +167,7 @@ def _scan_domain(
         yield Entry(class_name, subfolder, file.name, prefix + file.name, part, *file_marks)
 
 
-def _split_folders(domain: Path) -> dict[str, Part]:
+def split_folders(domain: Path) -> dict[str, Part]:
     """Returns the part that each subfolder holds, or nothing if they are classes. A class can be named `train`."""
     children = subfolders(domain)
     splits = {}

@@ -1,157 +1,185 @@
-"""Splits a domain under either protocol. Stored runs depend on the exact result."""
+"""Makes a run's splits, so that nothing which trains its model, or trained that model's parent, validates or tests it.
+
+Each domain is first split on its own. Related images, which are copies or of one group, are then brought to one side.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from domainbed_ext.datasets import stratifying
+from domainbed_ext.datasets import groups, seen_images
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.index import Part
-from domainbed_ext.errors import UserError, examples
+from domainbed_ext.datasets.domain_split import Split, shuffled_split, split_domain
+from domainbed_ext.datasets.index import Domain, Part
+from domainbed_ext.datasets.seen_images import SeenImages
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.hparam import Hparams
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.log import warn_once
-from domainbed_ext.utils.seeding import seed_hash
-from domainbed_ext.utils.text import visible
+
+__all__ = ["Split", "are_equal", "make_splits", "shuffled_split", "split_domain"]
 
 
-@dataclass(frozen=True)
-class Split:
-    """The positions of one domain's images, divided into parts.
-
-    `inner` is DomainBed's `in`: a source trains on it, and a target is tested on it. A source validates on `out`.
-    """
-
-    inner: np.ndarray
-    out: np.ndarray
-    unlabeled: np.ndarray
-    # The validation share of a seeded split that stands in for a missing official one.
-    stand_in_holdout: float = 0.0
-    # If a source is split by group: its classes with no validation image, and those with no training image.
-    not_validated: tuple[str, ...] = ()
-    not_trained: tuple[str, ...] = ()
-    # The number of a source's images that are in no part, because their group is in a target too.
-    left_out: int = 0
-
-    def without(self, positions: Sequence[int]) -> "Split":
-        inner, out, unlabeled = (part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled))
-        return replace(self, inner=inner, out=out, unlabeled=unlabeled)
-
-
-class OnlyATarget(UserError):
-    """A domain has nothing to train on."""
-
-
-def split_domain(
+def make_splits(
     dataset: MultipleDomainDataset,
-    env: int,
-    is_target: bool,
-    protocol: str,
-    trial_seed: int,
-    holdout_fraction: float,
-    uda_fraction: float = 0.0,
-) -> Split:
-    """Returns one domain's split under the protocol `domainbed` or `official`."""
-    seed = seed_hash(trial_seed, env)
-    groups = dataset.index.domains[env].groups if isinstance(dataset, ImageDataset) else None
-    if protocol == "official":
-        split = _official_split(dataset, env, is_target, seed)
-    else:
-        positions = np.arange(len(dataset[env]))
-        out, inner = shuffled_split(positions, holdout_fraction, seed, groups, _labels_to_stratify(dataset, env))
-        split = Split(inner, out, unlabeled=inner[:0])
-    if is_target:
-        unlabeled, inner = shuffled_split(split.inner, uda_fraction, seed, groups)
-        return replace(split, inner=inner, unlabeled=unlabeled)
-    is_seeded = protocol != "official" or split.stand_in_holdout > 0
-    if isinstance(dataset, ImageDataset) and is_seeded:
-        return _check_seeded_source(split, dataset, env)
-    return split
+    args: TrainArgs,
+    hparams: Hparams,
+    parent_images: SeenImages | None = None,
+    *,
+    quiet: bool = False,
+) -> list[Split]:
+    """Returns each domain's split. Stored runs depend on the exact result.
 
-
-def shuffled_split(
-    positions: np.ndarray,
-    fraction: float,
-    seed: int,
-    groups: np.ndarray | None = None,
-    labels: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the first int(size * fraction) positions of a seeded shuffle, and the rest, as DomainBed does.
-
-    `groups` stay whole. If `labels` are given too, each class is on both sides where its groups allow it.
+    Args:
+        dataset: The run's data. If copies are to be found, its images are decoded into the cache.
+        args: The run's targets, trial and fractions.
+        hparams: The protocol in `split`, and `find_copies`, which is off if it is missing.
+        parent_images: What the model that the run starts from has seen.
+        quiet: Whether to say nothing of the images that are left out.
     """
-    random = np.random.RandomState(seed)
-    size = int(len(positions) * fraction)
-    shuffled = random.permutation(positions)
-    if groups is None or not size:
-        return shuffled[:size], shuffled[size:]
-    is_held_out = np.isin(groups[shuffled], _choose_groups(size, groups[positions], random))
-    if labels is not None:
-        is_held_out = stratifying.stratify(is_held_out, groups[shuffled], labels[shuffled], size)
-    return shuffled[is_held_out], shuffled[~is_held_out]
-
-
-def _choose_groups(size: int, groups: np.ndarray, random: np.random.RandomState) -> list[int]:
-    """Returns random groups with about `size` images in all. Of several groups, it takes at least one and never all."""
-    numbers, counts = np.unique(groups, return_counts=True)
-    chosen: list[int] = []
-    remaining = size
-    for candidate in random.permutation(len(numbers)).tolist():
-        brings_nearer = counts[candidate] < 2 * remaining
-        if brings_nearer and len(chosen) < len(numbers) - 1:
-            chosen.append(numbers[candidate])
-            remaining -= counts[candidate]
-    if not chosen and len(numbers) > 1:
-        chosen.append(numbers[counts.argmin()])
-    return chosen
-
-
-def _labels_to_stratify(dataset: MultipleDomainDataset, env: int) -> np.ndarray | None:
-    if isinstance(dataset, ImageDataset) and dataset.stratifies_groups:
-        return dataset.index.domains[env].labels
-    return None
-
-
-def _check_seeded_source(split: Split, dataset: ImageDataset, env: int) -> Split:
-    """Warns of the weaknesses of a source's seeded split, and returns it with its one-sided classes recorded."""
-    index, domain = dataset.index, dataset.index.domains[env]
-    if split.stand_in_holdout and index.count(Part.VAL):
-        warn_once(
-            f"The domain {domain.name} has no images whose split is val, so it validates on a seeded "
-            f"{split.stand_in_holdout:.0%} of its training images. The domains that have some keep their split."
-        )
-    if domain.groups is None or not len(split.out):
-        return split
-    trained, validated = domain.labels[split.inner], domain.labels[split.out]
-    not_validated = tuple(visible(index.classes[label]) for label in np.setdiff1d(trained, validated))
-    not_trained = tuple(visible(index.classes[label]) for label in np.setdiff1d(validated, trained))
-    for names, side in ((not_validated, "validation"), (not_trained, "training")):
-        if names:
-            warn_once(f"The domain {domain.name} has no {side} image of {examples(names)}: they lie in too few groups.")
-    return replace(split, not_validated=not_validated, not_trained=not_trained)
-
-
-def _official_split(dataset: MultipleDomainDataset, env: int, is_target: bool, seed: int) -> Split:
-    name = type(dataset).__name__
+    settings = hparams["split"], args.trial_seed, args.holdout_fraction, args.uda_holdout_fraction
     if not isinstance(dataset, ImageDataset):
-        raise UserError(f"{name} has no official split: use the default protocol.")
-    domain = dataset.index.domains[env]
-    # The images are shuffled, because some algorithms' predictions depend on the rest of the batch.
-    shuffled = np.random.RandomState(seed).permutation(len(domain))
-    inner = shuffled[domain.parts[shuffled] == Part.TRAIN]
-    out = shuffled[domain.parts[shuffled] == Part.VAL]
-    stand_in_holdout = 0.0
-    if not len(inner) or not len(out):
-        if not dataset.OFFICIAL_FALLBACK_HOLDOUT:
-            raise UserError(f"The official split of {name} is not in {domain.folder}. {dataset.OFFICIAL_SPLIT_ADVICE}")
-        pool = dataset.stand_in_pool(domain)
-        if len(pool):
-            stand_in_holdout = dataset.OFFICIAL_FALLBACK_HOLDOUT
-            out, inner = shuffled_split(pool, stand_in_holdout, seed, domain.groups, _labels_to_stratify(dataset, env))
-        elif not is_target:
-            raise OnlyATarget(
-                f"The domain {domain.name} has no image whose split is train, so it can only be a target. Name it in "
-                "--test_envs, or ignore the splits with --split domainbed."
+        return [split_domain(dataset, env, env in args.test_envs, *settings) for env in range(len(dataset))]
+    domains = dataset.index.domains
+    signatures = groups.signatures_of(dataset) if hparams.get("find_copies") else None
+    sets = groups.related_sets(domains, signatures)
+    splits = [split_domain(dataset, env, env in args.test_envs, *settings, sets[env]) for env in range(len(domains))]
+
+    sides = _Sides(domains, sets, splits, _advice(domains, hparams))
+    sources = [env for env in range(len(domains)) if env not in args.test_envs]
+    if parent_images:
+        within_domains = hparams.get("groups_within_domains", False)
+        sides.inherit(seen_images.recognise(parent_images, domains, signatures, within_domains))
+    sides.settle_targets(args.test_envs)
+    if hparams.get("find_copies"):
+        sides.keep_from_adaptation(args.test_envs)
+        if hparams["split"] == "official":
+            sides.keep_from_training(sources)
+    sides.settle_sources(sources)
+    sides.check_validation(sources)
+    if not quiet:
+        for note in sides.notes:
+            warn_once(note)
+    return sides.splits
+
+
+def are_equal(first: Sequence[Split], second: Sequence[Split]) -> bool:
+    """Says whether two runs have the same images in each part, in the same order."""
+    pairs = list(zip(first, second, strict=True))
+    parts = ("inner", "out", "unlabeled")
+    return all(np.array_equal(getattr(ours, part), getattr(theirs, part)) for ours, theirs in pairs for part in parts)
+
+
+def _advice(domains: Sequence[Domain], hparams: Hparams) -> str:
+    """Returns what to do if images are taken for related, though they are not."""
+    sentences = []
+    if any(domain.groups is not None for domain in domains) and not hparams.get("groups_within_domains"):
+        sentences.append('If each site numbers its own groups, set "groups_within_domains": true.')
+    if hparams.get("find_copies"):
+        sentences.append('inspect_data lists the copies. If they are different images, set "find_copies": false.')
+    return " ".join(sentences)
+
+
+class _Sides:
+    """Gives each set of related images one side. A set keeps the first side that it is given."""
+
+    def __init__(self, domains: Sequence[Domain], sets: list[np.ndarray], splits: list[Split], advice: str) -> None:
+        self.splits, self._drawn = list(splits), splits
+        self.notes: list[str] = []
+        self._domains, self._sets, self._advice = domains, sets, advice
+        self._side = np.full(sum(map(len, sets)), Part.NONE, np.int8)
+
+    def inherit(self, seen: seen_images.Recognised) -> None:
+        """Gives the sets the sides that they had for the parent. One that was on both sides has trained it."""
+        sets = np.concatenate(self._sets)
+        self._side[sets[seen.validated | seen.group_validated]] = Part.VAL
+        self._side[sets[seen.trained | seen.group_trained]] = Part.TRAIN
+
+    def settle_targets(self, targets: Sequence[int]) -> None:
+        """Leaves out the targets' images that the parent has seen, and reserves the others for testing."""
+        for env in targets:
+            name, sets = self._domains[env].name, self._sets[env]
+            is_seen = np.isin(self._side[sets], (Part.TRAIN, Part.VAL))
+            self._side[sets[~is_seen]] = Part.TEST
+            if not is_seen.any():
+                continue
+            count = int(is_seen[self.splits[env].inner].sum())
+            self.splits[env] = replace(self.splits[env].without(np.flatnonzero(is_seen)), seen_by_parent=count)
+            if not len(self.splits[env].inner):
+                raise self._error(
+                    f"The model that this run starts from has seen all test images of the target {name}, or their "
+                    "copies or groups. Hold out a domain that it has not seen, or give --test_envs with no value."
+                )
+            if count:
+                self.notes.append(
+                    f"Left out {counted(count, 'test image')} of the target {name}: the model that this run starts "
+                    "from has seen them, or their copies or groups."
+                )
+
+    def keep_from_adaptation(self, targets: Sequence[int]) -> None:
+        """Leaves out a target's unlabeled images that are related to another target's test images."""
+        is_tested = np.zeros(len(self._side), bool)
+        for env in targets:
+            is_tested[self._sets[env][self.splits[env].inner]] = True
+        for env in targets:
+            unlabeled = self.splits[env].unlabeled
+            self.splits[env] = replace(self.splits[env], unlabeled=unlabeled[~is_tested[self._sets[env][unlabeled]]])
+
+    def keep_from_training(self, sources: Sequence[int]) -> None:
+        """Leaves out the training images that are related to those which the user's own split holds out."""
+        is_held_out = np.zeros(len(self._side), bool)
+        for env in sources:
+            is_held_out[self._sets[env][np.isin(self._domains[env].parts, (Part.VAL, Part.TEST))]] = True
+        is_held_out &= self._side == Part.NONE
+        count = 0
+        for env in sources:
+            split = self.splits[env]
+            inner = split.inner[~is_held_out[self._sets[env][split.inner]]]
+            if len(split.inner) and not len(inner):
+                raise self._error(
+                    f"Each training image of {self._domains[env].name} has a copy or its group among the validation or "
+                    "test images. To split the images anew, pass --split domainbed."
+                )
+            count += len(split.inner) - len(inner)
+            self.splits[env] = replace(split, inner=inner)
+        if count:
+            self.notes.append(
+                f"Left out {counted(count, 'training image')} with a copy or a group among the validation or test "
+                "images."
             )
-    if is_target:
-        inner = out if dataset.OFFICIAL_TEST_IS_VAL else shuffled
-    return Split(inner, out, inner[:0], stand_in_holdout)
+
+    def settle_sources(self, sources: Sequence[int]) -> None:
+        """Moves each source's images to the side that their set has, and leaves out those that a target has."""
+        for env in sources:
+            split, sets = self.splits[env], self._sets[env]
+            inner_sides, out_sides = self._side[sets[split.inner]], self._side[sets[split.out]]
+            inner = [split.inner[np.isin(inner_sides, (Part.NONE, Part.TRAIN))], split.out[out_sides == Part.TRAIN]]
+            out = [split.out[np.isin(out_sides, (Part.NONE, Part.VAL))], split.inner[inner_sides == Part.VAL]]
+            left_out = int((inner_sides == Part.TEST).sum() + (out_sides == Part.TEST).sum())
+            settled = replace(split, inner=np.concatenate(inner), out=np.concatenate(out), left_out=left_out)
+            if len(split.inner) and not len(settled.inner):
+                raise self._error(
+                    f"{self._domains[env].name} has nothing to train on: each of its images has a copy or its group "
+                    "in a target, or among the images that validate at another site or validated a parent model."
+                )
+            self._side[sets[settled.inner]], self._side[sets[settled.out]] = Part.TRAIN, Part.VAL
+            self.splits[env] = settled
+        count = sum(split.left_out for split in self.splits)
+        if count:
+            note = f"Left out {counted(count, 'source image')} with a copy or a group in a target. {self._advice}"
+            self.notes.append(note.strip())
+
+    def check_validation(self, sources: Sequence[int]) -> None:
+        """Raises if no source has a validation image, because all their images belong on the side that trains."""
+        if not sources or any(len(self.splits[env].out) for env in sources):
+            return
+        is_one_set = [len(self._sets[env]) > 1 and not np.ptp(self._sets[env]) for env in sources]
+        if any(is_one_set) or any(len(self._drawn[env].out) for env in sources):
+            raise self._error(
+                "No source has an image to validate on: those that might are copies of a training or test image, are "
+                "of its group, or have trained a parent model."
+            )
+
+    def _error(self, message: str) -> UserError:
+        return UserError(f"{message} {self._advice}".strip())

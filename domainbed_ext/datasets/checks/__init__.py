@@ -1,1 +1,1 @@
-"""Checks for images that several domains share."""
+"""Finds the copies of an image, and what a target shares with the sources."""

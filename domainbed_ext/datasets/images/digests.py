@@ -35,6 +35,11 @@ def file_digests(domain: Domain) -> np.ndarray:
     return digests
 
 
+def all_digests(domains: Sequence[Domain]) -> np.ndarray:
+    """Returns the digests of these domains' images in a row."""
+    return np.concatenate([file_digests(domain) for domain in domains])
+
+
 def digests_of_files(paths: Sequence[str]) -> np.ndarray:
     """Returns a uint64 for each file, without the cache."""
     return np.fromiter(map(_hash_file, paths), "<u8", len(paths))
