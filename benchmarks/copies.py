@@ -106,7 +106,7 @@ def signatures_of(contents: list[bytes]) -> np.ndarray:
 
 
 def report_accuracy(options: argparse.Namespace) -> None:
-    """Prints how many of a folder's images are taken for copies, and how many re-encoded copies are found among them."""
+    """Prints how many of a folder's images are taken for copies, and how many re-encoded copies are found."""
     files = [file.path for _, file in folders.files_below(options.folder) if folders.is_image(file.name)]
     contents = list(dict.fromkeys(Path(file).read_bytes() for file in files))
     originals = signatures_of(contents)

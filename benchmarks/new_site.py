@@ -4,7 +4,6 @@ Each run's source validation images are its reference. The target's labels serve
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np

@@ -53,10 +53,12 @@ def split_domain(
     holdout_fraction: float,
     uda_fraction: float = 0.0,
     sets: np.ndarray | None = None,
+    has_rare_classes: bool = False,
 ) -> Split:
     """Returns one domain's split under the protocol `domainbed` or `official`, as the first step of `make_splits`.
 
-    `sets` has a number for each image. Images with the same number stay together wherever the split is seeded.
+    `sets` has a number for each image. Images with the same number stay together wherever the split is seeded. With
+    `has_rare_classes`, a seeded split has each class on both sides where it can.
     """
     seed = seed_hash(trial_seed, env)
     groups = dataset.index.domains[env].groups if isinstance(dataset, ImageDataset) else None
@@ -65,11 +67,14 @@ def split_domain(
         # Where no images are related, the split stays DomainBed's.
         if numbers.max() + 1 < len(sets):
             groups = numbers
+    labels = None
+    if isinstance(dataset, ImageDataset) and (has_rare_classes or (groups is not None and dataset.stratifies_groups)):
+        labels = dataset.index.domains[env].labels
     if protocol == "official":
-        split = _official_split(dataset, env, is_target, seed, groups)
+        split = _official_split(dataset, env, is_target, seed, groups, labels)
     else:
         positions = np.arange(len(dataset[env]))
-        out, inner = shuffled_split(positions, holdout_fraction, seed, groups, _labels_to_stratify(dataset, env))
+        out, inner = shuffled_split(positions, holdout_fraction, seed, groups, labels)
         split = Split(inner, out, unlabeled=inner[:0])
     if is_target:
         unlabeled, inner = shuffled_split(split.inner, uda_fraction, seed, groups)
@@ -89,14 +94,17 @@ def shuffled_split(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the first int(size * fraction) positions of a seeded shuffle, and the rest, as DomainBed does.
 
-    `groups` stay whole. If `labels` are given too, each class is on both sides where its groups allow it.
+    `groups` stay whole. If `labels` are given, each class is on both sides where its groups allow it.
     """
     random = np.random.RandomState(seed)
     size = int(len(positions) * fraction)
     shuffled = random.permutation(positions)
-    if groups is None or not size:
+    if not size or (groups is None and labels is None):
         return shuffled[:size], shuffled[size:]
-    is_held_out = np.isin(groups[shuffled], _choose_groups(size, groups[positions], random))
+    if groups is None:
+        groups, is_held_out = np.arange(positions.max() + 1), np.arange(len(shuffled)) < size
+    else:
+        is_held_out = np.isin(groups[shuffled], _choose_groups(size, groups[positions], random))
     if labels is not None:
         is_held_out = stratifying.stratify(is_held_out, groups[shuffled], labels[shuffled], size)
     return shuffled[is_held_out], shuffled[~is_held_out]
@@ -115,12 +123,6 @@ def _choose_groups(size: int, groups: np.ndarray, random: np.random.RandomState)
     if not chosen and len(numbers) > 1:
         chosen.append(numbers[counts.argmin()])
     return chosen
-
-
-def _labels_to_stratify(dataset: MultipleDomainDataset, env: int) -> np.ndarray | None:
-    if isinstance(dataset, ImageDataset) and dataset.stratifies_groups:
-        return dataset.index.domains[env].labels
-    return None
 
 
 def _check_seeded_source(split: Split, dataset: ImageDataset, env: int) -> Split:
@@ -143,7 +145,12 @@ def _check_seeded_source(split: Split, dataset: ImageDataset, env: int) -> Split
 
 
 def _official_split(
-    dataset: MultipleDomainDataset, env: int, is_target: bool, seed: int, groups: np.ndarray | None
+    dataset: MultipleDomainDataset,
+    env: int,
+    is_target: bool,
+    seed: int,
+    groups: np.ndarray | None,
+    labels: np.ndarray | None,
 ) -> Split:
     name = type(dataset).__name__
     if not isinstance(dataset, ImageDataset):
@@ -160,7 +167,7 @@ def _official_split(
         pool = dataset.stand_in_pool(domain)
         if len(pool):
             stand_in_holdout = dataset.OFFICIAL_FALLBACK_HOLDOUT
-            out, inner = shuffled_split(pool, stand_in_holdout, seed, groups, _labels_to_stratify(dataset, env))
+            out, inner = shuffled_split(pool, stand_in_holdout, seed, groups, labels)
         elif not is_target:
             raise OnlyATarget(
                 f"The domain {domain.name} has no image whose split is train, so it can only be a target. Name it in "

@@ -119,7 +119,7 @@ def test_without_a_validation_folder_some_training_images_validate(tmp_path):
 def test_a_training_folder_that_only_repeats_the_others_can_be_split_anew(tmp_path):
     data = split_folders(tmp_path)
     shutil.copytree(data / "west/valid", data / "west/train", dirs_exist_ok=True)
-    with pytest.raises(UserError, match="west.*--split domainbed"):
+    with pytest.raises(UserError, match=r"west.*--split domainbed"):
         Run(data)
     assert Run(data, {"split": "domainbed"}).validated
 
@@ -192,7 +192,7 @@ def test_an_image_keeps_the_side_that_it_had_for_the_parent(dataset, tmp_path):
 def test_a_target_is_tested_only_on_what_the_parent_has_not_seen(tmp_path):
     data = make_folder(tmp_path)
     parent = Run(data, test_envs=[])
-    with pytest.raises(UserError, match="target art.*--test_envs"):
+    with pytest.raises(UserError, match=r"target art.*--test_envs"):
         Run(data, parent=parent)
     assert Run(data, parent=parent, test_envs=[]).validated == parent.validated
     added = {write_picture(data / f"art/cat/new{number}.png") for number in range(10)}
