@@ -17,6 +17,7 @@ from domainbed_ext.datasets import ImageDataset, groups
 from domainbed_ext.datasets.checks import copies, overlap
 from domainbed_ext.datasets.domain_split import OnlyATarget, Split, split_domain
 from domainbed_ext.datasets.images import digests
+from domainbed_ext.datasets.images.transform import Augmentation
 from domainbed_ext.datasets.index import Domain, Part
 from domainbed_ext.datasets.loader import augment, cached_dataset
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
@@ -154,7 +155,7 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     _write_duplicates(duplicates, duplicates_file)
     for path, images in zip(contact_sheets, cached, strict=True):
         with files.atomic_file(path) as file:
-            _contact_sheet(images, hparams["data_augmentation"]).save(file, "PNG")
+            _contact_sheet(images, hparams).save(file, "PNG")
     return DataInspection(
         title=dataset.title(data_dir),
         split=hparams["split"],
@@ -273,14 +274,14 @@ def _write_duplicates(duplicates: pd.DataFrame, path: Path) -> None:
     files.write_text(path, "".join(csv_line(map(spreadsheet, line)) for line in lines))
 
 
-def _contact_sheet(cached: CachedDomain, augmented: bool) -> Image.Image:
+def _contact_sheet(cached: CachedDomain, hparams: Hparams) -> Image.Image:
     """Returns a grid of images from across the classes, each above one sample of the training transform."""
     positions = np.linspace(0, len(cached) - 1, _SHEET_COLUMNS * _SHEET_ROWS).round().astype(int)
     pixels = torch.from_numpy(cached.read(positions))
     plain = transformed = augment.to_unit_range(pixels)
-    if augmented:
-        draws = torch.from_numpy(augment.draw(np.random.default_rng(0), cached.original_sizes[positions]))
-        transformed = augment.augment(pixels, draws, cached.side)
+    if hparams["data_augmentation"]:
+        draws = augment.draw(np.random.default_rng(0), cached.original_sizes[positions], Augmentation.of(hparams))
+        transformed = augment.augment(pixels, torch.from_numpy(draws), cached.side)
     tiles = torch.nn.functional.pad(torch.stack([plain, transformed]), (1, 1, 1, 1), value=1)
     # From (version, row, column, channel, y, x) to (row, version, y, column, x, channel), and on to one picture.
     grid = tiles.unflatten(1, (_SHEET_ROWS, _SHEET_COLUMNS)).permute(1, 0, 4, 2, 5, 3).flatten(0, 2).flatten(1, 2)

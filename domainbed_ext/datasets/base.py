@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from domainbed_ext import hparam
+from domainbed_ext.datasets.images import reading, transform
 from domainbed_ext.datasets.index import Domain, Index
+from domainbed_ext.datasets.loader import balance
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.utils import limits
@@ -138,8 +140,8 @@ class ImageDataset(MultipleDomainDataset):
         return {
             "image_size": Hparam(cls.INPUT_SHAPE[-1], low=16, high=limits.IMAGE_SIDE),
             "cache_size": Hparam(None, kind=int, low=16, high=limits.IMAGE_SIDE, needs=AUGMENTS),
-            "pixel_range": Hparam(None, kind=list),
-            "allow_constant_images": Hparam(False),
+            **reading.SPACE,
+            **transform.SPACE,
             "pixel_mean": Hparam([0.485, 0.456, 0.406]),
             "pixel_std": Hparam([0.229, 0.224, 0.225], low=1e-6),
             "augment_validation": Hparam(False, needs=AUGMENTS),
@@ -177,8 +179,8 @@ def digits_space() -> Space:
 
 
 def copies_space() -> Space:
-    """Returns the setting that only a user's own data has. The benchmarks keep their duplicates, as published."""
-    return {"find_copies": Hparam(True)}
+    """Returns the settings in which a user's own data differs from the benchmarks, which stay as published."""
+    return {"find_copies": Hparam(True)} | transform.OWN_DATA_SPACE | balance.OWN_DATA_SPACE
 
 
 def data_folder(root: str | None, dataset: str) -> Path:

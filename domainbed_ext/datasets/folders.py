@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from domainbed_ext.datasets import names
+from domainbed_ext.datasets.images import other_types
 from domainbed_ext.datasets.index import Entry, Index, Part, make_index, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.utils.progress import progress
@@ -122,17 +123,19 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: Mapping[str,
         for name, folder in domains:
             part_of_folder = split_folders(folder)
             entries = []
-            for entry in _scan_domain(folder, part_of_folder, class_names or {}, ignored):
+            skipped: list[str] = []
+            for entry in _scan_domain(folder, part_of_folder, class_names or {}, skipped):
                 entries.append(entry)
                 bar.update()
+            other_types.refuse_if_most(skipped, len(entries))
+            ignored += skipped
             kept = _without_repeats(entries) if Part.NONE in part_of_folder.values() else entries
             repeats += len(entries) - len(kept)
             scanned.append((name, folder, kept))
     notes = []
     if ignored:
-        notes.append(
-            f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."
-        )
+        note = f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."
+        notes.append(f"{note} {other_types.advice(ignored)}".strip())
     if repeats:
         notes.append(
             f"Ignored {counted(repeats, 'image')} in folders such as full/ that repeat those of another split."

@@ -12,6 +12,7 @@ from domainbed_ext.datasets import groups, seen_images
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.domain_split import Split, shuffled_split, split_domain
 from domainbed_ext.datasets.index import Domain, Part
+from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
@@ -34,7 +35,7 @@ def make_splits(
     Args:
         dataset: The run's data. If copies are to be found, its images are decoded into the cache.
         args: The run's targets, trial and fractions.
-        hparams: The protocol in `split`, and `find_copies`, which is off if it is missing.
+        hparams: The protocol in `split`, and `find_copies` and `class_balanced`, which are off if they are missing.
         parent_images: What the model that the run starts from has seen.
         quiet: Whether to say nothing of the images that are left out.
     """
@@ -44,10 +45,14 @@ def make_splits(
     domains = dataset.index.domains
     signatures = groups.signatures_of(dataset) if hparams.get("find_copies") else None
     sets = groups.related_sets(domains, signatures)
-    splits = [split_domain(dataset, env, env in args.test_envs, *settings, sets[env]) for env in range(len(domains))]
+    sources = [env for env in range(len(domains)) if env not in args.test_envs]
+    has_rare_classes = hparams.get("class_balanced") == "auto" and balance.is_imbalanced(dataset, args.test_envs)
+    splits = [
+        split_domain(dataset, env, env not in sources, *settings, sets[env], has_rare_classes and env in sources)
+        for env in range(len(domains))
+    ]
 
     sides = _Sides(domains, sets, splits, _advice(domains, hparams))
-    sources = [env for env in range(len(domains)) if env not in args.test_envs]
     if parent_images:
         within_domains = hparams.get("groups_within_domains", False)
         sides.inherit(seen_images.recognise(parent_images, domains, signatures, within_domains))

@@ -198,3 +198,11 @@ def test_a_target_is_tested_only_on_what_the_parent_has_not_seen(tmp_path):
     added = {write_picture(data / f"art/cat/new{number}.png") for number in range(10)}
     child = Run(data, parent=parent)
     assert child.tested <= added and len(child.tested) + child.splits[0].seen_by_parent == 20
+
+
+def test_a_rare_class_is_on_both_sides_in_every_trial(tmp_path):
+    for site, number in itertools.product(SITES[:2], range(30)):
+        write_picture(tmp_path / site / ("rare" if number < 2 else "usual") / f"{number}.png", f"{site}{number}")
+    for trial in range(6):
+        run = Run(tmp_path, trial_seed=trial)
+        assert len(run.validated) == 6 and sum(path.parent.name == "rare" for path in run.validated) == 1
