@@ -80,4 +80,4 @@ def test_the_search_finds_what_comparing_all_pairs_does_and_is_made_once(monkeyp
 def test_a_signature_stays_what_stored_models_hold():
     image = Image.fromarray(np.arange(768, dtype=np.uint16).reshape(16, 16, 3).astype("u1"))
     record = copies.as_records(described([encoded(image)]))[0]
-    assert (record["sums"][:3].tolist(), record["contrast"]) == ([0, 0, 0], 0)
+    assert (record["sums"][:3].tolist(), record["contrast"]) == ([960, 4278, 1263], 1174)

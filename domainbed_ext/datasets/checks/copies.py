@@ -13,10 +13,7 @@ from domainbed_ext.utils.cache_dir import digests_dir
 _ROUNDS = 16
 _SORTED_SIGNS = 32
 _NEIGHBOURS = 2
-# A pair is compared in full only if this many of its signs, or fewer, differ.
-_MOST_DIFFERENT_SIGNS = 20
-_PAIRS_AT_ONCE = 2**14
-_ONES_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+_PAIRS_AT_ONCE = 2**12
 
 
 def number_copies(signatures: np.ndarray, digests: np.ndarray | None = None) -> np.ndarray:
@@ -74,16 +71,14 @@ def _search(signatures: np.ndarray) -> np.ndarray:
         return numbers
     # Against the median, the signs tell images apart even if all of them show the same scene.
     signs = signatures["sums"] > np.median(signatures["sums"], axis=0)
-    packed = np.packbits(signs, axis=1)
     random = np.random.RandomState(0)
     for _ in range(_ROUNDS):
         chosen = random.permutation(SUMS)[:_SORTED_SIGNS]
         keys = np.ascontiguousarray(np.packbits(signs[:, chosen], axis=1)).view(">u4").ravel()
         order = np.lexsort((signatures["sums"][:, chosen[0]], keys))
         pairs = np.hstack([np.stack([order[:-gap], order[gap:]]) for gap in range(1, _NEIGHBOURS + 1)])
-        different_signs = _ONES_IN_BYTE[packed[pairs[0]] ^ packed[pairs[1]]].sum(axis=1)
-        pairs = pairs[:, (different_signs <= _MOST_DIFFERENT_SIGNS) & (numbers[pairs[0]] != numbers[pairs[1]])]
+        pairs = pairs[:, numbers[pairs[0]] != numbers[pairs[1]]]
         chunks = np.array_split(pairs, 1 + pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
-        matches = np.concatenate([are_copies(signatures[first], signatures[second]) for first, second in chunks])
+        matches = np.concatenate([are_copies(signatures, *chunk) for chunk in chunks])
         numbers = join(numbers, *pairs[:, matches])
     return numbers

@@ -64,14 +64,20 @@ def are_blank(signatures: np.ndarray) -> np.ndarray:
     return signatures["contrast"] < _BLANK_CONTRAST * UNITS_PER_LEVEL
 
 
-def are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Says of each pair of signatures whether encoding and resizing can account for their difference."""
-    differences = first["sums"].astype(np.float32) - second["sums"]
+def are_copies(signatures: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Says of each pair of positions whether encoding and resizing can account for the signatures' difference."""
+    differences = signatures["sums"][first].astype(np.float32) - signatures["sums"][second]
     distances = np.sqrt(np.einsum("ij,ij->i", differences, differences) / SUMS) / UNITS_PER_LEVEL
+    is_near = distances <= max(_LOSSY_LEVELS) + _RESIZING_LEVELS
+    is_near[is_near] = distances[is_near] <= _tolerances(signatures[first[is_near]], signatures[second[is_near]])
+    return is_near
+
+
+def _tolerances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     is_resized = (first["size"] != second["size"]).any(axis=1)
     is_lossy = (first["is_lossy"] | second["is_lossy"]).astype(bool)
     side = np.minimum(first["size"], second["size"]).min(axis=1)
     lossy_levels = np.clip(_LOSSY_LEVELS_BY_SIDE / side, *_LOSSY_LEVELS) + _RESIZING_LEVELS * is_resized
     levels = np.where(is_lossy | is_resized, lossy_levels, _LOSSLESS_LEVELS)
     contrast = np.minimum(first["contrast"], second["contrast"]) / UNITS_PER_LEVEL
-    return distances <= np.minimum(levels, _SHARE_OF_CONTRAST * contrast)
+    return np.minimum(levels, _SHARE_OF_CONTRAST * contrast)
