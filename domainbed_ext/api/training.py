@@ -1,8 +1,9 @@
 """The function that trains one run."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from domainbed_ext import datasets, hparam
+from domainbed_ext import datasets
 from domainbed_ext.api.command import SPLIT, command, merge_split
 from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
@@ -40,9 +41,9 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
     """
     args = TrainArgs(**merge_split(options))
     if args.init_from:
-        from domainbed_ext.training import warm_start  # imports torch
+        from domainbed_ext.training import inheritance  # imports torch
 
-        args.hparams = hparam.format_overrides(warm_start.inherited(args.init_from, args.dataset, args.overrides))
+        args = inheritance.with_parents_settings(args)
     older_run = older_runs.find(args)
     domains = datasets.list_domains(args.dataset, args.data_dir, older_runs.data_overrides(args, older_run))
     # DomainBed's README spells the flag `--test_env`.
@@ -56,4 +57,6 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
     from domainbed_ext.training import session
     from domainbed_ext.training.config import RunConfig
 
-    return session.train_checked(RunConfig.of(args, older_run=older_run).with_domains(domains))
+    config = RunConfig.of(args, older_run=older_run).with_domains(domains)
+    has_default_target = targets is None and config.is_own_data and bool(args.test_envs)
+    return session.train_checked(replace(config, has_default_target=has_default_target))

@@ -56,7 +56,11 @@ class TrainArgs:
     device: str | None = option(
         None, "Where to compute: cpu, cuda or cuda:N. By default a GPU is used if there is one."
     )
-    metric: str = option(metrics.ACCURACY, "The metric that selects the best step, on the source domains.")
+    metric: str | None = option(
+        None,
+        "The metric that selects the best step, on the source domains. By default it is accuracy, or "
+        "balanced_accuracy if your own data is imbalanced.",
+    )
     log_to: list[LoggerName] = option([], "Also send each checkpoint's record to TensorBoard or to Weights & Biases.")
     parents: list[str] = option(
         [], "The runs that a soup, an ensemble or T3A is made from, as folders beside this one. A recipe sets this."
@@ -112,7 +116,8 @@ class TrainArgs:
             raise UserError("--task domain_adaptation needs a target domain, and --uda_holdout_fraction above 0.")
         if self.overrides.get("split") == "official" and self.holdout_fraction != TrainArgs.holdout_fraction:
             raise UserError("--holdout_fraction has no meaning under the official split. Give one of them.")
-        metrics.get_metric(self.metric)
+        if self.metric is not None:
+            metrics.get_metric(self.metric)
         for name in self.log_to:
             extras.require(name, f"--log_to {name}")
 

@@ -26,6 +26,8 @@ class Change(NamedTuple):
 
 CHANGES = {
     "class_balanced": Change(False, is_added=False, effect="the sources' unequal classes are balanced"),
+    # This is an argument, and part of the identity of derived runs alone.
+    "metric": Change("accuracy", is_added=False, effect="balanced accuracy selects among the parents"),
     "aug_preset": Change("domainbed", needs="data_augmentation"),
     "find_copies": Change(False, effect="copies of an image stay on one side of the split"),
     "inherit_split": Change(False, effect="the split respects the images that the starting model has seen"),

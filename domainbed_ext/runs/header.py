@@ -18,18 +18,26 @@ from domainbed_ext.utils.plugin_code import PluginCode
 _REQUIRED_ARGUMENTS = ("algorithm", "dataset", "test_envs")
 # The records hold null where one of these is empty or false.
 _NULL_IF_EMPTY = (
-    "plugin_modules", "grouped", "split_passed_over", "stand_in_domains", "not_validated", "not_trained",
+    "plugin_modules", "grouped", "stand_in_domains", "not_validated", "not_trained",
     "left_out_of_sources", "copied_counts", "unseen_classes",
 )  # fmt: skip
 
 
 class StartingModel(msgspec.Struct, frozen=True):
-    """The model that `--init_from` named. Its digest is in the run's `backbone`."""
+    """The model of ours that a run started from. Its digest is in the run's `backbone`."""
 
     # The domains that trained it, or that trained a model which it started from.
     sources: list[str]
-    # This run's targets that are among those domains or share images with them, with the number of shared images.
+    # This run's targets that are among those domains or share images with them, with the number of images left out.
     seen_targets: dict[str, int]
+
+
+class Majority(msgspec.Struct, frozen=True):
+    """The commonest class of the training images."""
+
+    name: str
+    # Its share of each source's validation images, and of each target's test images.
+    shares: list[float]
 
 
 class RunInfo(msgspec.Struct, frozen=True):
@@ -61,15 +69,15 @@ class RunInfo(msgspec.Struct, frozen=True):
     stand_in_holdout: float | None
     # The sources with such a split, if the others have the official one.
     stand_in_domains: list[str]
-    # Whether the user's folders have a split of their own, which was pooled and split anew.
-    split_passed_over: bool
     # Whether the splits kept groups, such as patients, together.
     grouped: bool
     # By source: the classes that lie in too few groups to have a validation image, or a training image.
     not_validated: dict[str, list[str]]
     not_trained: dict[str, list[str]]
-    # The number of source images that were not used, because their group is in a target too.
+    # The number of source images that were not used, because their group or a copy is in a target.
     left_out_of_sources: int
+    # This is recorded for the user's own data.
+    majority: Majority | None
 
     # The name of the network and of its weights.
     backbone: str

@@ -46,6 +46,14 @@ def _command_of(args: TrainArgs) -> tuple[object, ...]:
     return args.algorithm, args.dataset, overrides
 
 
+def former_overrides(header: RunHeader) -> Hparams:
+    """Returns the hyperparameters to give, beside a stored run's own, so that a new run has its defaults."""
+    if not header.info.older_defaults or header.is_foreign or header.args.dataset not in ("ImageFolder", "Manifest"):
+        return {}
+    names = {*changed_defaults.CHANGES, *_HOW_DATA_IS_READ} - set(changed_defaults.switched_off(header.hparams))
+    return {name: value for name, value in header.hparams.items() if name in names}
+
+
 def data_overrides(args: TrainArgs, older: RunHeader | None) -> Hparams:
     """Returns the given hyperparameters, on top of those with which an older run has read its data."""
     recorded = older.hparams if older else {}

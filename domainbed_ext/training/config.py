@@ -47,6 +47,8 @@ class RunConfig:
     domains: DomainList | None = None
     # The header of the run that these settings resume, if it keeps the defaults of another release.
     older_run: RunHeader | None = None
+    # Whether the first of the user's own sites is held out because no target was named.
+    has_default_target: bool = False
 
     @classmethod
     def of(
@@ -102,6 +104,10 @@ class RunConfig:
     def domains_per_step(self, domains: int) -> int:
         """Returns the number of sources in each step, on a dataset with this many domains."""
         return source_sampling.per_step(domains - len(self.args.test_envs), self.hparams.get("domains_per_batch", 0))
+
+    @property
+    def is_own_data(self) -> bool:
+        return issubclass(self.dataset_class, datasets.ImageFolder | datasets.Manifest)
 
     @property
     def gradient_steps(self) -> int:

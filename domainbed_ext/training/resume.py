@@ -1,18 +1,24 @@
 """Finds what a folder already holds, checks that it is this run, and restores its last checkpoint."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.runs import metrics, older_runs, selection
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import Identity
+from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import fingerprints, saved_files
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.setup import LoadedDataset
 from domainbed_ext.training.trainer import Trainer
 from domainbed_ext.utils.log import warn
+
+_MODELS = (run_folder.SELECTED_MODEL, run_folder.LAST_MODEL, "model_step*.pkl")
 
 
 def earlier_header(folder: Path) -> RunHeader | None:
@@ -42,7 +48,60 @@ def config_as_started(config: RunConfig, earlier: RunHeader) -> RunConfig:
         or not older_runs.is_same_command(config.args, earlier.args)
     ):
         return config
-    return RunConfig.of(config.args, older_run=earlier)
+    return replace(RunConfig.of(config.args, older_run=earlier), has_default_target=config.has_default_target)
+
+
+def changes_by_todays_defaults(config: RunConfig) -> list[str]:
+    """Returns a phrase for each way in which a new run of this command would differ from the older one."""
+    older = config.older_run
+    if not older or not (config.is_own_data or older.info.init_from):
+        return []
+    try:
+        return LoadedDataset(RunConfig.of(config.args)).identity.differences(older.identity)
+    except UserError as error:
+        return [f"it would be refused: {str(error).rstrip('.')}"]
+
+
+def check_holds_no_files_of_the_user(folder: Path) -> None:
+    """Raises UserError if no run has been started in a folder, and it holds a file that one would replace."""
+    with suppress(Damaged):
+        if (folder / run_folder.LOCK).exists() or run_folder.read_header(folder):
+            return
+    for pattern in (
+        *_MODELS,
+        run_folder.RESUME_STATE,
+        run_folder.RESUME_RECORDS,
+        run_folder.RECORDS,
+        "candidate_step*.pkl",
+    ):
+        for path in folder.glob(pattern):
+            if path.stat().st_size:
+                raise _would_be_lost(path)
+
+
+def check_holds_no_other_model(folder: Path, config: RunConfig) -> None:
+    """Raises UserError if an unfinished run's folder holds a model that is not of that run."""
+    identity = Identity.of(config.args, config.setting, DataFingerprints())
+    for pattern in _MODELS:
+        for path in folder.glob(pattern):
+            try:
+                is_ours = not identity.differences(RunHeader.of_model(torch_files.load_model(path)).identity)
+            except UserError as error:
+                is_ours = isinstance(error, Damaged)
+            if not is_ours:
+                raise _would_be_lost(path)
+
+
+def _would_be_lost(path: Path) -> UserError:
+    return UserError(f"{path} is not this run's, and would be overwritten. Move it, or choose another --output_dir.")
+
+
+def restart_if_paused_under_another_metric(folder: Path, earlier: RunHeader, args: TrainArgs) -> None:
+    """Removes the resume state of a run that halving has paused, since it has kept only its own metric's best model."""
+    is_paused = any((folder / mark).exists() for mark in (run_folder.PAUSED, run_folder.STOPPED))
+    if is_paused and replace(earlier, args=args).metric != earlier.metric:
+        warn(f"The run in {folder} has selected by {earlier.metric}, so it starts again from its first step.")
+        saved_files.remove_resume_state(folder)
 
 
 def check_same_run(folder: Path, earlier: RunHeader, config: RunConfig, identity: Identity) -> None:

@@ -1,33 +1,34 @@
 """Gathers the facts for a new run's header."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets import DomainList, ImageDataset
 from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.index import Index
 from domainbed_ext.datasets.loader.batches import RunData
+from domainbed_ext.datasets.splits import Split
 from domainbed_ext.runs import versions
-from domainbed_ext.runs.header import RunInfo
-from domainbed_ext.runs.identity import DataFingerprints
+from domainbed_ext.runs.header import Majority, RunInfo
 from domainbed_ext.training import fingerprints
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache
-from domainbed_ext.training.warm_start import Parent
+from domainbed_ext.utils.text import visible
 from domainbed_ext.version import __version__
+
+if TYPE_CHECKING:
+    from domainbed_ext.training.setup import LoadedDataset
 
 
 def describe(
-    config: RunConfig,
-    domains: DomainList,
-    dataset: MultipleDomainDataset,
-    data_fingerprints: DataFingerprints,
-    acting: frozenset[str],
-    data: RunData,
-    algorithm: Algorithm,
-    parent: Parent | None,
+    config: RunConfig, domains: DomainList, loaded: "LoadedDataset", data: RunData, algorithm: Algorithm
 ) -> RunInfo:
     """Returns what is known about a run before its first step. `RunContext` adds the speed settings and the lineage."""
-    args, splits = config.args, data.splits
+    args, splits, dataset, parent = config.args, data.splits, loaded.dataset, loaded.parent
     source_splits = {domains.names[env]: split for env, split in enumerate(splits) if env not in args.test_envs}
     seeded_sources = [name for name, split in source_splits.items() if split.stand_in_holdout]
     index = dataset.index if isinstance(dataset, ImageDataset) else None
@@ -44,15 +45,15 @@ def describe(
         inner_counts=[len(split.inner) for split in splits],
         copied_counts=copied_counts,
         unseen_classes=unseen_classes,
-        fingerprint=data_fingerprints.content,
-        size_fingerprint=data_fingerprints.sizes,
+        fingerprint=loaded.fingerprints.content,
+        size_fingerprint=loaded.fingerprints.sizes,
         stand_in_holdout=max(split.stand_in_holdout for split in splits),
         stand_in_domains=seeded_sources if len(seeded_sources) < len(source_splits) else [],
-        split_passed_over=index is not None and index.split_passed_over,
         grouped=index is not None and any(domain.groups is not None for domain in index.domains),
         not_validated={name: list(split.not_validated) for name, split in source_splits.items() if split.not_validated},
         not_trained={name: list(split.not_trained) for name, split in source_splits.items() if split.not_trained},
         left_out_of_sources=sum(split.left_out for split in splits),
+        majority=_majority(index, splits, args.test_envs) if index and config.is_own_data else None,
         backbone=config.backbone,
         trained_parameters=_trained_parameters(algorithm),
         # A derived run has no network until its parents are loaded.
@@ -65,17 +66,28 @@ def describe(
         checkpoint_freq=config.checkpoint_freq,
         chosen=sorted(config.setting.chosen),
         drawn=sorted(config.setting.drawn or ()),
-        acting=sorted(acting),
+        acting=sorted(loaded.acting),
         older_defaults=config.older_run is not None,
-        balances_selection=False,
+        balances_selection=loaded.balances_selection,
         device=devices.describe(data.device),
         precision="fp32",
         speed={},
         plugin_source=plugin_code.digest,
         plugin_modules=plugin_code.modules,
         lineage=None,
-        init_from=parent.describe(dataset, splits, domains.names, args.test_envs) if parent else None,
+        init_from=parent.describe(splits, domains.names, args.test_envs) if parent else None,
     )
+
+
+def _majority(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> Majority:
+    trained, scored = [], []
+    for env, (domain, split) in enumerate(zip(index.domains, splits, strict=True)):
+        scored.append(domain.labels[split.inner if env in targets else split.out])
+        if env not in targets:
+            trained.append(domain.labels[split.inner])
+    label = np.bincount(np.concatenate(trained)).argmax()
+    shares = [float((labels == label).sum() / max(len(labels), 1)) for labels in scored]
+    return Majority(visible(index.classes[label]), shares)
 
 
 def _trained_parameters(model: torch.nn.Module) -> int:

@@ -28,8 +28,8 @@ def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -
         "step": step,
         "run": fields["run"],
     }
-    if context.seen_images:
-        content["seen_images"] = {use: torch.from_numpy(digests) for use, digests in context.seen_images.items()}
+    for key, images in (("seen_images", context.seen_images), ("inherited_images", context.inherited_images)):
+        content[key] = {use: torch.from_numpy(rows) for use, rows in images.items()}
     for module in context.algorithm.modules():
         if isinstance(module, HubNetwork):
             content["backbone_config"] = module.saved_config

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +14,9 @@ from domainbed_ext import plugins
 from domainbed_ext.algorithms.derived import Derived
 from domainbed_ext.datasets.loader import stores
 from domainbed_ext.errors import EXIT_DIVERGED, Damaged, Diverged, NeedsNewProcess, UserError
-from domainbed_ext.runs import metrics, run, selection
+from domainbed_ext.runs import run
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.records import IN, Record, score_key
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import introduction, resume, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
@@ -28,6 +26,7 @@ from domainbed_ext.training.hooks.builtin import Checkpoints, Progress, Records
 from domainbed_ext.training.hooks.loggers import LOGGERS
 from domainbed_ext.training.init import derive
 from domainbed_ext.training.init.linear_probe import LinearProbe
+from domainbed_ext.training.result import TrainResult, result_of
 from domainbed_ext.training.setup import LoadedDataset, RunContext
 from domainbed_ext.training.speed import cuda_graphs, devices
 from domainbed_ext.training.speed.settings import SpeedSettingFailed, fallback_after
@@ -36,43 +35,6 @@ from domainbed_ext.utils import files, log, processes
 
 # `sweep status` takes a run's lock for an instant to see whether it is held, so a run waits this long for it.
 _LOCK_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    """A run's scores at the step that source validation selected. The built-in metrics are shares, from 0 to 1.
-
-    Attributes:
-        folder: The run's folder.
-        step: The selected step.
-        metric: The metric that selected it.
-        validation: That metric's value on the source domains.
-        scores: The test scores, by the name of the target domain and then by metric.
-    """
-
-    folder: Path
-    step: int
-    metric: str
-    validation: float
-    scores: dict[str, dict[str, float | None]]
-
-    def __fspath__(self) -> str:
-        """Lets the result stand for its folder, wherever a function takes a run or a model."""
-        return str(self.folder)
-
-    def __str__(self) -> str:
-        metric = metrics.get_metric(self.metric)
-        lines = [f"Selected step {self.step:,}: source validation {metric.title} {metric.text(self.validation)}."]
-        for name, scores in self.scores.items():
-            value = scores[self.metric]
-            text = "none" if value is None else metric.text(value)
-            lines.append(f"Target domain {name}: test {metric.title} {text}.")
-        if not self.scores:
-            lines.append(
-                f"No domain was held out, so there is no test {metric.title}. The validation score is no evidence "
-                "about a new site."
-            )
-        return "\n".join(lines)
 
 
 def train(args: TrainArgs) -> TrainResult:
@@ -87,13 +49,14 @@ def train_checked(config: RunConfig) -> TrainResult:
     except NeedsNewProcess:
         if processes.is_worker:
             raise
-    return _train_in_a_new_process(config.args)
+    return _train_in_a_new_process(config)
 
 
 def _train_in_this_process(config: RunConfig) -> TrainResult:
     args = config.args
     folder, device = Path(args.output_dir), devices.check(args.device)
     config.dataset_class.check_output_dir(args.data_dir, folder)
+    resume.check_holds_no_files_of_the_user(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         earlier, loaded = resume.earlier_header(folder), None
@@ -104,13 +67,16 @@ def _train_in_this_process(config: RunConfig) -> TrainResult:
             resume.check_same_run(folder, earlier, config, loaded.identity)
             resume.reopen_if_a_model_is_damaged(folder, earlier)
         if (folder / run_folder.DONE).exists():
-            return _report_finished(folder, args)
+            return _report_finished(folder, config)
+        resume.check_holds_no_other_model(folder, config)
+        if earlier:
+            resume.restart_if_paused_under_another_metric(folder, earlier, args)
 
         for mark in (run_folder.FAILED, run_folder.DIVERGED, run_folder.STOPPED, run_folder.PAUSED):
             (folder / mark).unlink(missing_ok=True)
         with _logged(folder):
             trainer = _train_with_fallbacks(config, device, earlier, loaded)
-            result = _result(folder, trainer.header, trainer.records)
+            result = result_of(folder, trainer.header, trainer.records, config.has_default_target)
             if trainer.step < config.steps - 1:
                 log.info(f"Paused after step {trainer.step:,}.")
                 (folder / run_folder.PAUSED).touch()
@@ -130,7 +96,7 @@ def _train_with_fallbacks(
     """
     folder, choice = Path(config.args.output_dir), None
     while True:
-        context = setup.prepare(config, device, loaded)
+        context = setup.prepare(config, device, loaded, resumes=earlier is not None)
         loaded = None
         starting_hooks = _starting_hooks(context)
         if choice is None:
@@ -201,7 +167,8 @@ def _read_handed_over(folder: Path, device: torch.device) -> SpeedChoice | None:
     return choice if name == devices.describe(device) else None
 
 
-def _train_in_a_new_process(args: TrainArgs) -> TrainResult:
+def _train_in_a_new_process(config: RunConfig) -> TrainResult:
+    args = config.args
     folder, names = Path(args.output_dir), (args.algorithm, args.dataset)
     log.info("A CUDA graph's capture has failed in this process, so the run goes on in another.")
     devices.release_cached_memory()
@@ -216,7 +183,7 @@ def _train_in_a_new_process(args: TrainArgs) -> TrainResult:
             f"The run's new process failed ({cause}). If the GPU is in exclusive-process mode, end this process and "
             "start the run again: it resumes without CUDA graphs."
         )
-    return _result(folder, *run_folder.read_records(folder))
+    return result_of(folder, *run_folder.read_records(folder), config.has_default_target)
 
 
 def _train_with_plugins(args: TrainArgs, modules: list[str], definitions: bytes) -> None:
@@ -225,24 +192,21 @@ def _train_with_plugins(args: TrainArgs, modules: list[str], definitions: bytes)
     train(args)
 
 
-def _report_finished(folder: Path, args: TrainArgs) -> TrainResult:
+def _report_finished(folder: Path, config: RunConfig) -> TrainResult:
     finished, _, detail = run.load(folder)
     if finished is None or not finished.finished:
         raise Damaged(f"{folder} is marked as done, but {detail.rstrip('.')}. Choose another --output_dir.")
-    if args.metric not in (None, finished.header.metric):
+    if config.args.metric not in (None, finished.header.metric):
         log.warn(f"The run in {folder} selected by {finished.header.metric}. collect_results takes any --metric.")
     saved_files.remove_resume_state(folder)
-    result = _result(folder, finished.header, finished.records)
+    result = result_of(folder, finished.header, finished.records, config.has_default_target)
     log.info(f"The run in {folder} is already done.\n{result}")
+    changes = resume.changes_by_todays_defaults(config)
+    if changes:
+        log.warn(
+            f"That run has earlier defaults. Now {'; '.join(changes)}. To train it so, choose another --output_dir."
+        )
     return result
-
-
-def _result(folder: Path, header: RunHeader, records: list[Record]) -> TrainResult:
-    selected, validation = selection.select_record(header, records, metrics.get_metric(header.metric))
-    scores = {}
-    for env in header.args.test_envs:
-        scores[header.info.domains[env]] = {name: selected.get(score_key(env, IN, name)) for name in metrics.METRICS}
-    return TrainResult(folder, selected["step"], header.metric, validation, scores)
 
 
 @contextmanager

@@ -1,29 +1,31 @@
 """Sets up a run: from its settings to its dataset, its algorithm and its header. Each is built once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import msgspec
-import numpy as np
 import torch
 
 from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, groups
+from domainbed_ext.datasets import MultipleDomainDataset, seen_images
 from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.loader.batches import RunData
-from domainbed_ext.datasets.splits import Split, split_domain
-from domainbed_ext.errors import UserError, is_out_of_memory, with_other_causes
+from domainbed_ext.datasets.seen_images import SeenImages
+from domainbed_ext.datasets.splits import Split, are_equal, make_splits
+from domainbed_ext.errors import UserError, examples, is_out_of_memory, with_other_causes
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import frozen
-from domainbed_ext.runs import selection
+from domainbed_ext.runs import lineage, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
 from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.lineage import Lineage
-from domainbed_ext.training import fingerprints, run_info, warm_start
+from domainbed_ext.training import fingerprints, run_info, unoptimised, warm_start
 from domainbed_ext.training.checkpoint import random_state
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache, optimize
@@ -49,7 +51,9 @@ class RunContext:
     algorithm: Algorithm
     sources: list[int]
     # The digests of the images that trained or validated the model, with those of the model that it started from.
-    seen_images: dict[str, np.ndarray]
+    seen_images: SeenImages
+    # Those of that model alone. The splits rest on them.
+    inherited_images: SeenImages
     speed: SpeedSettings = field(default_factory=SpeedSettings)
     # After `open(for_timing=True)`, the frozen blocks' features that the cache still lacks.
     missing_features: feature_cache.MissingFeatures | None = None
@@ -89,7 +93,7 @@ class RunContext:
         self.speed = speed
         self._replace_info(precision=speed.precision, speed=speed.as_hparams() | {"reason": reason})
 
-    def derive_from(self, lineage: Lineage, precision: str) -> None:
+    def derive_from(self, parents: Lineage, precision: str) -> None:
         """Records the parents of a derived run, once its algorithm holds their models.
 
         The run takes their precision if the device has it, so that its scores compare with theirs.
@@ -100,7 +104,7 @@ class RunContext:
             self.header = replace(self.header, hparams=hparams)
             self.data.hparams = hparams
         is_cached = feature_cache.is_cached(self.algorithm, self.dataset, self.header.hparams)
-        self._replace_info(lineage=lineage, cached_prefix=is_cached)
+        self._replace_info(lineage=parents, cached_prefix=is_cached)
 
     def update_lineage(self, **changes: Any) -> None:
         """Records what the source domains chose for a derived run, such as the number of `models` in a soup."""
@@ -135,7 +139,9 @@ class LoadedDataset:
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
-        self.dataset, self.splits = load_dataset(config.args, config.hparams)
+        self.parent = _parent_of(config.args, config.hparams)
+        self.parent_images = self.parent.seen_images if self.parent else {}
+        self.dataset, self.splits = load_dataset(config.args, config.hparams, self.parent_images)
 
     @cached_property
     def fingerprints(self) -> DataFingerprints:
@@ -143,41 +149,98 @@ class LoadedDataset:
 
     @cached_property
     def acting(self) -> frozenset[str]:
-        return acting_defaults(self._config.args, self._config.hparams, self.dataset)
+        config = self._config
+        return acting_defaults(config.args, config.hparams, self.dataset, self.parent_images, self.splits)
 
     @property
     def identity(self) -> Identity:
         return Identity.of(self._config.args, self._config.setting, self.fingerprints, acting=self.acting)
 
-
-def acting_defaults(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> frozenset[str]:
-    """Returns the changed defaults that make this run, on this data, differ from what their former values give."""
-    return frozenset()
+    @property
+    def balances_selection(self) -> bool:
+        """Whether balanced accuracy selects the step, unless a metric is given."""
+        if self._config.older_run:
+            return self._config.older_run.info.balances_selection
+        return balance.is_imbalanced(self.dataset, self._config.args.test_envs)
 
 
 def load_dataset(
-    args: TrainArgs, hparams: Hparams, inherited_images: Mapping[str, Any] | None = None
+    args: TrainArgs, hparams: Hparams, parent_images: SeenImages | None = None
 ) -> tuple[MultipleDomainDataset, list[Split]]:
-    """Seeds the random generators, and returns the dataset and its splits."""
+    """Seeds the random generators, and returns the dataset and its splits.
+
+    `parent_images` are those of the model that the run starts from. Without them, they are read from that model.
+    """
+    if parent_images is None:
+        parent_images = _parent_images(args, hparams)
     # Some datasets draw their images from the seed.
     random_state.seed_everything(args.seed)
     dataset = datasets.get_dataset_class(args.dataset)(args.data_dir, args.test_envs, hparams)
-    return dataset, split_domains(args, hparams, dataset)
+    return dataset, split_domains(args, hparams, dataset, parent_images)
 
 
-def split_domains(args: TrainArgs, hparams: Hparams, dataset: MultipleDomainDataset) -> list[Split]:
-    """Returns each domain's split for a run with these targets and this trial."""
-    fractions = args.holdout_fraction, args.uda_holdout_fraction
-    splits = [
-        split_domain(dataset, env, env in args.test_envs, hparams["split"], args.trial_seed, *fractions)
-        for env in range(len(dataset))
-    ]
-    if isinstance(dataset, ImageDataset):
-        return groups.keep_groups_whole(dataset.index, splits, args.test_envs)
-    return splits
+def split_domains(
+    args: TrainArgs,
+    hparams: Hparams,
+    dataset: MultipleDomainDataset,
+    parent_images: SeenImages | None = None,
+    quiet: bool = False,
+) -> list[Split]:
+    """Returns each domain's split for a run with these targets, this trial and this parent."""
+    if parent_images is None:
+        parent_images = _parent_images(args, hparams)
+    return make_splits(dataset, args, hparams, parent_images if hparams.get("inherit_split") else None, quiet=quiet)
 
 
-def prepare(config: RunConfig, device: torch.device, loaded: LoadedDataset | None = None) -> RunContext:
+def acting_defaults(
+    args: TrainArgs,
+    hparams: Hparams,
+    dataset: MultipleDomainDataset,
+    parent_images: SeenImages | None = None,
+    splits: Sequence[Split] | None = None,
+) -> frozenset[str]:
+    """Returns the changed defaults that make this run, on this data, differ from what their former values give."""
+    if parent_images is None:
+        parent_images = _parent_images(args, hparams)
+    acting = set()
+    if balance.is_imbalanced(dataset, args.test_envs):
+        if hparams["class_balanced"] == "auto":
+            acting.add("class_balanced")
+        if args.algorithm in lineage.ALGORITHMS and args.metric is None:
+            acting.add("metric")
+    for name in ("find_copies", "inherit_split") if parent_images else ("find_copies",):
+        if not hparams.get(name):
+            continue
+        try:
+            splits = splits or split_domains(args, hparams, dataset, parent_images, quiet=True)
+            former_splits = split_domains(args, hparams | {name: False}, dataset, parent_images, quiet=True)
+        except UserError:
+            former_splits = None
+        if not (splits and former_splits and are_equal(splits, former_splits)):
+            acting.add(name)
+    return frozenset(acting)
+
+
+def _parent_images(args: TrainArgs, hparams: Hparams) -> SeenImages:
+    parent = _parent_of(args, hparams) if hparams.get("inherit_split") else None
+    return parent.seen_images if parent else {}
+
+
+def _parent_of(args: TrainArgs, hparams: Hparams) -> warm_start.Parent | None:
+    """Returns the model that a run starts from. If it does not list its images, its unchanged data tells them."""
+    parent = warm_start.parent_of(args, hparams)
+    if parent and not parent.seen_images:
+        header = parent.header
+        with suppress(UserError, OSError):
+            dataset, splits = load_dataset(header.args, header.hparams, {})
+            if fingerprints.data_of(header.args, dataset).same(header.identity.data):
+                parent.seen_images = seen_images.record(dataset, header.args, header.hparams, splits)
+    return parent
+
+
+def prepare(
+    config: RunConfig, device: torch.device, loaded: LoadedDataset | None = None, resumes: bool = False
+) -> RunContext:
     """Builds a run on the host. Pass `loaded` if the dataset has just been loaded.
 
     The device stays unopened, because a GPU in exclusive-process mode must still be free for autotuning.
@@ -191,21 +254,20 @@ def prepare(config: RunConfig, device: torch.device, loaded: LoadedDataset | Non
     sources = [env for env in range(len(dataset)) if env not in args.test_envs]
 
     devices.check_batch_fits(config.domains_per_step(len(dataset)), hparams["batch_size"], dataset.input_shape, device)
-    parent = warm_start.parent_of(config)
+    parent = loaded.parent
+    if parent and not parent.seen_images and hparams["inherit_split"] and not config.older_run:
+        parent.check_by_names(args, domains.names, loaded.fingerprints)
     algorithm = _build_algorithm(config, dataset, parent)
-    data = RunData(dataset, loaded.splits, hparams, device, opened=False)
+    data = RunData(dataset, loaded.splits, hparams, device, opened=False, accepted=resumes)
     _check_splits(args, data.splits, sources, domains.names)
 
-    info = run_info.describe(config, domains, dataset, loaded.fingerprints, loaded.acting, data, algorithm, parent)
-    header = RunHeader(args, hparams, info)
+    header = RunHeader(args, hparams, run_info.describe(config, domains, loaded, data, algorithm))
     _warn_of_misleading_scores(header)
-
-    seen_images = {}
-    if isinstance(dataset, ImageDataset):
-        seen_images = overlap.seen_images(dataset.index, data.splits, args.test_envs)
-    if parent:
-        seen_images = parent.add_seen_images(seen_images)
-    return RunContext(config, header, dataset, data, algorithm, sources, seen_images)
+    left_out = unoptimised.names(algorithm)
+    if left_out:
+        warn(f"These parts of {args.algorithm} are in no optimiser, and will not train: {examples(left_out)}.")
+    seen = seen_images.record(dataset, args, hparams, data.splits, loaded.parent_images)
+    return RunContext(config, header, dataset, data, algorithm, sources, seen, loaded.parent_images)
 
 
 def _build_algorithm(config: RunConfig, dataset: MultipleDomainDataset, parent: warm_start.Parent | None) -> Algorithm:

@@ -1,92 +1,81 @@
-"""Starts a run from another run's model, head included: with `--init_from`, or with `"weights"` and `"keep_head"`."""
+"""Starts a run from another run's model: with `--init_from`, or with `"weights"` and perhaps `"keep_head"`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.algorithms.addons import averages, layers
 from domainbed_ext.algorithms.derived import Derived, Soup
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.images.digests import file_digests
-from domainbed_ext.datasets.index import name_key
+from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.datasets.index import Index, name_key
+from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import float_tensors
+from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, StartingModel
+from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.runs.storage import model_file
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.utils import log
 
-# These shape the weights, so the new run cannot change them.
-_FIXED = ("backbone", "lora_rank", "nonlinear_classifier")
-_NETWORK = (*_FIXED, "train_last_blocks", "freeze_bn")
-_PREPROCESSING = ("image_size", "pixel_mean", "pixel_std", "pixel_range")
 
-
-def inherited(run: str, dataset: str, overrides: Hparams) -> Hparams:
-    """Returns the given hyperparameters on top of the parent's network, preprocessing and classes.
-
-    Raises UserError if one of them contradicts the parent.
-    """
-    saved = _load(run)
-    parent_hparams = saved["model_hparams"]
-    for name in overrides.keys() & parent_hparams.keys() & set(_FIXED):
-        value = parent_hparams[name]
-        # A backbone may be given without the tag of its pretrained weights.
-        if overrides[name] not in (value, str(value).split(".")[0]):
-            raise UserError(f'{run} has "{name}": {value}, so a run that starts from it must have that too.')
-    for name in ("weights", "keep_head"):
-        if overrides.get(name):
-            raise UserError(f'--init_from gives all weights, so "{name}" has no meaning beside it.')
-    if overrides.get("head_init", "random") != "random":
-        raise UserError('--init_from gives the head, so "head_init" has no meaning beside it.')
-
-    hparams = {name: parent_hparams[name] for name in _NETWORK if name in parent_hparams}
-    if issubclass(datasets.get_dataset_class(dataset), ImageDataset):
-        hparams |= {name: parent_hparams[name] for name in _PREPROCESSING if name in parent_hparams}
-        hparams["class_order"] = saved["class_names"]
-    return hparams | overrides
-
-
-def _load(run: str) -> dict[str, Any]:
-    return torch_files.load_model(model_file.model_path(Path(run)))
-
-
-def parent_of(config: RunConfig) -> "Parent | None":
-    """Returns the model that a run starts from, if it takes a head from one."""
-    if config.args.init_from:
-        return Parent(config.args.init_from)
-    if not config.hparams.get("keep_head"):
-        return None
-    weights = config.hparams["weights"] or ""
-    if not weights.endswith(".pkl"):
+def parent_of(args: TrainArgs, hparams: Hparams) -> "Parent | None":
+    """Returns the model of ours that a run starts from, if there is one."""
+    if args.init_from:
+        return Parent(args.init_from)
+    weights = os.path.expanduser(hparams.get("weights") or "")
+    if os.path.isfile(weights) and _is_our_model(weights, os.stat(weights).st_ctime_ns):
+        return Parent(weights)
+    if hparams.get("keep_head"):
         raise UserError('"keep_head" needs "weights" to be the model of a run, such as its model_best.pkl.')
-    return Parent(os.path.expanduser(weights))
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _is_our_model(path: str, change_time: int) -> bool:
+    """Says whether a file of weights, under whatever name, is a run's model. The backbone reports a damaged one."""
+    try:
+        return not path.endswith(".safetensors") and bool(torch_files.load_model(Path(path)))
+    except UserError:
+        return False
 
 
 class Parent:
-    """The saved model that a run starts from."""
+    """The saved model that a run starts from.
+
+    Attributes:
+        header: The header of its run.
+        seen_images: What it and its own parents have trained and validated on. It is empty if the file does not say.
+    """
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._saved = _load(run)
-        self._seen_images = {use: digests.numpy() for use, digests in self._saved["seen_images"].items()}
+        self._saved = torch_files.load_model(model_file.model_path(Path(run)))
+        self.header = RunHeader.of_model(self._saved)
+        self.seen_images: SeenImages = {key: rows.numpy() for key, rows in self._saved["seen_images"].items()}
+
+    @property
+    def sources(self) -> list[str]:
+        """The domains that trained it, or that trained a model which it started from."""
+        info = self.header.info
+        earlier = info.init_from.sources if info.init_from else []
+        return list(dict.fromkeys([*earlier, *(info.domains[env] for env in self.header.sources)]))
 
     @torch.no_grad()
     def build_child(self, config: RunConfig, dataset: MultipleDomainDataset) -> Algorithm:
         """Builds the new run's algorithm, with the weights that the parent predicts with."""
+        takes_head = config.args.init_from or config.hparams.get("keep_head")
         # A derived run takes all its weights from the runs that it is made from.
-        if issubclass(config.algorithm_class, Derived):
+        if issubclass(config.algorithm_class, Derived) or not takes_head:
             return config.build_algorithm(dataset)
         parent = torch_files.algorithm_of(self._saved)
         if isinstance(parent, Soup):
@@ -133,35 +122,43 @@ class Parent:
     def _match_classes(self, parent_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
         """Returns the parent's label for each label whose class it has, and reports the other classes."""
         parent_labels = {name: label for label, name in enumerate(parent_classes)}
-        matched = {label: parent_labels[name] for label, name in enumerate(classes) if name in parent_labels}
-        new_classes = [name for name in classes if name not in parent_labels]
+        spelled = Index(list(classes), [])
+        spelled.put_first(parent_classes)
+        # What is left after the parent's classes has no other spelling among them.
+        new_classes = spelled.classes[len(parent_classes) :]
+        parent_labels = {name_key(name): label for name, label in parent_labels.items()} | parent_labels
+        matched = {
+            label: parent_labels[name if name in parent_labels else name_key(name)]
+            for label, name in enumerate(classes)
+            if name not in new_classes
+        }
         if new_classes:
             report = log.info if matched else log.warn
             report(f"Classes that {self._run} lacks, and that are added: {examples(new_classes)}.")
         return matched
 
-    def describe(
-        self, dataset: MultipleDomainDataset, splits: Sequence[Split], names: Sequence[str], targets: Sequence[int]
-    ) -> StartingModel:
-        """Returns the domains that trained the parent, and the new run's targets that it has seen."""
-        header = RunHeader.of_model(self._saved)
-        earlier_sources = header.info.init_from.sources if header.info.init_from else []
-        sources = list(dict.fromkeys([*earlier_sources, *(header.info.domains[env] for env in header.sources)]))
-        source_keys = {name_key(name) for name in sources}
-        seen_digests = np.concatenate([np.zeros(0, np.int64), *self._seen_images.values()]).view(np.uint64)
-        seen_targets = {}
-        for env in targets:
-            shared_images = 0
-            if isinstance(dataset, ImageDataset):
-                test_digests = file_digests(dataset.index.domains[env])[splits[env].inner]
-                shared_images = int(np.isin(test_digests, seen_digests).sum())
-            if shared_images or name_key(names[env]) in source_keys:
-                seen_targets[names[env]] = shared_images
-        return StartingModel(sources, seen_targets)
+    def describe(self, splits: Sequence[Split], names: Sequence[str], targets: Sequence[int]) -> StartingModel:
+        """Returns the domains that trained the parent, and the new run's targets that are not new to it."""
+        known = self._known_domains(names)
+        seen_targets = {names[env]: splits[env].seen_by_parent for env in targets}
+        return StartingModel(self.sources, {name: n for name, n in seen_targets.items() if n or name in known})
 
-    def add_seen_images(self, seen_images: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns the digests of the new run's images together with those that the parent has seen."""
-        return {use: np.union1d(digests, self._seen_images.get(use, digests)) for use, digests in seen_images.items()}
+    def check_by_names(self, args: TrainArgs, names: Sequence[str], data: DataFingerprints) -> None:
+        """Raises UserError if the run may score images that trained the parent, going by the domains' names alone."""
+        known, before = self._known_domains(names), self.header.args
+        is_same_split = (args.trial_seed, args.holdout_fraction) == (before.trial_seed, before.holdout_fraction)
+        if is_same_split and data.same(self.header.identity.data):
+            known = [names[env] for env in args.test_envs if names[env] in known]
+        if known:
+            raise UserError(
+                f"{self._run} was trained on {examples(known)}, and does not list its images, so this run might be "
+                "scored on them. Train on that run's data with its --test_envs, --trial_seed and --holdout_fraction. "
+                'If these are other images, set "inherit_split": false.'
+            )
+
+    def _known_domains(self, names: Sequence[str]) -> list[str]:
+        source_keys = {name_key(name) for name in self.sources}
+        return [name for name in names if name_key(name) in source_keys]
 
 
 def _linear_layers(algorithm: Algorithm, skipped: nn.Module | None) -> dict[str, nn.Linear]:

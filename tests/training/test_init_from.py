@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import domainbed_ext
+from domainbed_ext.training.checkpoint import torch_files
 from tests.support.helpers import (
+    ROOT,
     SMALL_RESNET,
     command,
     interrupted_after,
@@ -73,9 +75,6 @@ def test_the_parent_is_part_of_the_run_and_its_sources_are_marked(parent, data, 
     assert continue_from(data, parent, tmp_path / "sweep/art", test_envs="art") == 0
     (table,) = main_tables(tmp_path / "sweep")
     assert "trained on photo, sketch" in table.notes_text and "unseen domain" not in table.notes_text
-    assert continue_from(data, parent, tmp_path / "sweep/photo", test_envs="photo") == 0
-    assert "unseen domain" in main_tables(tmp_path / "sweep")[0].notes_text
-    assert records(tmp_path / "sweep/photo")[0]["run"]["init_from"]["seen_targets"] == {"photo": 12}
     assert train(data, tmp_path / "other", seed=1, hparams={"averaging": "ema"}) == 0
     assert (
         continue_from(data, tmp_path / "other", tmp_path / "sweep/art") == 2
@@ -83,10 +82,86 @@ def test_the_parent_is_part_of_the_run_and_its_sources_are_marked(parent, data, 
     )
 
 
-def test_a_renamed_source_is_known_by_its_images(parent, data, tmp_path, said):
+def seen(run, use):
+    return set(torch_files.load_model(run / "model_best.pkl")["seen_images"][use].tolist())
+
+
+def with_more_images(data, folder, domains, count=1):
+    shutil.copytree(data, folder)
+    for domain in domains:
+        for number in range(count):
+            write_picture(folder / domain / "cat" / f"-{number}.png", f"{folder.name}{domain}{number}")
+    return folder
+
+
+def test_an_image_keeps_its_side_through_a_chain_of_parents(parent, data, tmp_path):
+    more = with_more_images(data, tmp_path / "more", ["photo", "sketch"])
+    elsewhere = make_folder(tmp_path / "elsewhere", domains=("x", "y"))
+    assert continue_from(elsewhere, parent, tmp_path / "child") == 0
+    assert continue_from(more, tmp_path / "child", tmp_path / "last", trial_seed=3) == 0
+    assert seen(parent, "trained") < seen(tmp_path / "last", "trained")
+    assert not seen(tmp_path / "last", "trained") & seen(tmp_path / "last", "validated")
+    assert records(tmp_path / "last")[0]["run"]["acting"] == ["inherit_split"]
+    assert continue_from(more, parent, tmp_path / "anew", STILL | {"inherit_split": False}, trial_seed=3) == 0
+    assert seen(parent, "trained") & seen(tmp_path / "anew", "validated")
+
+
+def start(way, data, parent, output, **flags):
+    if way == "init_from":
+        return continue_from(data, parent, output, **flags)
+    weights = shutil.copy(parent / "model_best.pkl", output.with_suffix(".pth"))
+    return train(data, output, hparams={"weights": str(weights), "keep_head": way == "keep_head"}, steps=1, **flags)
+
+
+@pytest.mark.parametrize("way", ["init_from", "weights", "keep_head"])
+def test_a_target_is_tested_only_on_images_that_the_parent_has_not_seen(way, parent, data, tmp_path, said):
     renamed = make_folder(tmp_path / "data", domains=("a",))
     shutil.copytree(data / "photo", renamed / "b")
-    assert continue_from(renamed, parent, tmp_path / "child", test_envs="b") == 0 and "was trained on b, so" in said()
+    assert start(way, renamed, parent, tmp_path / "refused", test_envs="b") == 2 and "--test_envs" in said()
+    assert start(way, renamed, parent, tmp_path / "refused", test_envs=[]) == 0
+    more = with_more_images(renamed, tmp_path / "more", ["b"], count=10)
+    assert start(way, more, parent, tmp_path / "child", test_envs="b") == 0
+    info = records(tmp_path / "child")[0]["run"]
+    assert info["inner_counts"][1] <= 10 and info["inner_counts"][1] + info["init_from"]["seen_targets"]["b"] == 20
+    scores = domainbed_ext.evaluate(tmp_path / "child")["b (target)"]
+    assert scores["images"] == info["inner_counts"][1]
+
+
+def test_a_parent_that_lists_no_images_is_known_by_its_data_or_by_names(tmp_path, monkeypatch, said):
+    shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("sweep"))
+    monkeypatch.chdir(tmp_path)
+    assert continue_from("animals", "model", "first", trial_seed=4) == 0
+    assert records(tmp_path / "first")[0]["run"]["acting"] == ["inherit_split"]
+    shutil.move("animals", "moved")
+    assert continue_from("moved", "model", "second", trial_seed=4) == 2 and "--trial_seed" in said()
+    assert continue_from("moved", "model", "second", test_envs="photo") == 2
+    assert continue_from("moved", "model", "second") == 0
+
+
+def test_the_parents_settings_hold_unless_others_are_given(data, tmp_path):
+    given = {"data_augmentation": False, "lr": 0.02, "weight_decay": 0.1, "averaging": "ema", "ema_rate": 0.5}
+    assert train(data, tmp_path / "parent", hparams=SMALL_RESNET | given, metric="macro_f1", steps=1) == 0
+    for name, flags in {"same": {}, "other": {"algorithm": "CORAL"}, "chained": {}}.items():
+        parent = tmp_path / ("same" if name == "chained" else "parent")
+        assert continue_from(data, parent, tmp_path / name, {"lr": 0.5} if name != "chained" else {}, **flags) == 0
+        record = records(tmp_path / name)[0]
+        assert record["hparams"].items() >= (given | {"lr": 0.5, "batch_size": 4}).items()
+        assert record["args"]["metric"] == "macro_f1"
+    assert continue_from(data, tmp_path / "parent", tmp_path / "plain", {"averaging": "none"}) == 0
+    assert records(tmp_path / "plain")[0]["hparams"]["averaging"] == "none"
+
+
+def test_another_sheet_takes_the_parents_group_column_if_it_has_it(tmp_path):
+    def sheet(name, heading):
+        rows = [f"{write_picture(tmp_path / f'{name}{n}.png').name},{'ab'[n % 2]},{n // 2}\n" for n in range(20)]
+        (tmp_path / f"{name}.csv").write_text(f"path,label,{heading}\n" + "".join(rows))
+        return tmp_path / f"{name}.csv"
+
+    flags = {"dataset": "Manifest", "steps": 1}
+    assert train(sheet("old", "litter"), tmp_path / "parent", hparams={"group_column": "litter"}, **flags) == 0
+    for heading in ("litter", "remark"):
+        assert continue_from(sheet(heading, heading), tmp_path / "parent", tmp_path / heading, **flags) == 0
+        assert bool(records(tmp_path / heading)[0]["run"]["grouped"]) == (heading == "litter")
 
 
 def test_it_resumes_exactly(parent, data, tmp_path):

@@ -14,7 +14,7 @@ from domainbed_ext import algorithms
 from domainbed_ext.datasets.loader import stores
 from domainbed_ext.networks import cut
 from domainbed_ext.networks.styles import alignment
-from domainbed_ext.reporting.tables.presentation import COSTS
+from domainbed_ext.reporting.tables.costs import COSTS
 from domainbed_ext.runs import run as runs
 from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.training.speed import devices, optimize
