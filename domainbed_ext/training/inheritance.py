@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from domainbed_ext import datasets, hparam, hparams_registry, plugins
+from domainbed_ext import algorithms, datasets, hparam, hparams_registry, plugins
 from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.datasets.images import reading, transform
 from domainbed_ext.errors import UserError
@@ -67,23 +67,28 @@ def _check_overrides(run: str, overrides: Hparams, parent_hparams: Hparams) -> N
 
 
 def _training_settings(args: TrainArgs, parent: RunHeader, network: Hparams) -> Hparams:
-    """Returns the parent's hyperparameters that this run has too, and that are not its defaults anyway.
+    """Returns the parent's hyperparameters that this run has too, and that make a difference to it.
 
     Another algorithm keeps its own defaults, and takes only what the parent was given or has drawn.
     """
+    subject, given = (args.algorithm, args.dataset), network | args.overrides
     names = {*_IMAGES, *parent.args.overrides, *(parent.info.drawn or ())}
     if args.algorithm == parent.args.algorithm:
-        names |= parent.hparams.keys() - changed_defaults.DECIDED_BY_DATA
+        defaults = hparams_registry.resolve(*subject, 0, 0, network)
+        moved = {name for name, value in parent.hparams.items() if value != defaults.get(name)}
+        names |= moved - changed_defaults.DECIDED_BY_DATA
     if args.hparams_seed:
-        names -= hparams_registry.searched_names(args.algorithm, args.dataset, network | args.overrides)
+        names -= hparams_registry.searched_names(*subject, given)
     values = _values(parent, names - _NEVER - _OF_THE_DATA - SPEED_SPACE.keys())
-    space = hparams_registry.space(args.algorithm, args.dataset, values | network | args.overrides)
-    hparams = hparam.defaults(space) | values | network | args.overrides
-    return {
-        name: value
-        for name, value in values.items()
-        if name in space and value != space[name].default and (not (needs := space[name].needs) or needs.holds(hparams))
-    }
+    space = hparams_registry.space(*subject, values | given)
+    hparams = hparam.defaults(space) | values | given
+    hparams |= algorithms.get_algorithm_class(args.algorithm).settled(hparams, space)
+
+    def has_effect(name: str) -> bool:
+        needs = space[name].needs
+        return values[name] == hparams[name] != space[name].default and (needs is None or needs.holds(hparams))
+
+    return {name: value for name, value in values.items() if name in space and has_effect(name)}
 
 
 def _data_settings(args: TrainArgs, parent: RunHeader) -> Hparams:

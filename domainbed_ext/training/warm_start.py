@@ -121,17 +121,14 @@ class Parent:
 
     def _match_classes(self, parent_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
         """Returns the parent's label for each label whose class it has, and reports the other classes."""
-        parent_labels = {name: label for label, name in enumerate(parent_classes)}
-        spelled = Index(list(classes), [])
-        spelled.put_first(parent_classes)
-        # What is left after the parent's classes has no other spelling among them.
-        new_classes = spelled.classes[len(parent_classes) :]
-        parent_labels = {name_key(name): label for name, label in parent_labels.items()} | parent_labels
-        matched = {
-            label: parent_labels[name if name in parent_labels else name_key(name)]
-            for label, name in enumerate(classes)
-            if name not in new_classes
-        }
+        # An index knows which names are other spellings of one class.
+        both = Index(list(classes), [])
+        both.put_first(parent_classes)
+        new_classes = both.classes[len(parent_classes) :]
+        by_name = {name: label for label, name in enumerate(parent_classes)}
+        by_key = {name_key(name): label for name, label in by_name.items()}
+        known = {label: name for label, name in enumerate(classes) if name not in new_classes}
+        matched = {label: by_name.get(name, by_key[name_key(name)]) for label, name in known.items()}
         if new_classes:
             report = log.info if matched else log.warn
             report(f"Classes that {self._run} lacks, and that are added: {examples(new_classes)}.")
