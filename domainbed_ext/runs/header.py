@@ -18,7 +18,7 @@ from domainbed_ext.utils.plugin_code import PluginCode
 _REQUIRED_ARGUMENTS = ("algorithm", "dataset", "test_envs")
 # The records hold null where one of these is empty or false.
 _NULL_IF_EMPTY = (
-    "plugin_modules", "grouped", "stand_in_domains", "not_validated", "not_trained",
+    "plugin_modules", "grouped", "split_passed_over", "stand_in_domains", "not_validated", "not_trained",
     "left_out_of_sources", "copied_counts", "unseen_classes",
 )  # fmt: skip
 
@@ -69,6 +69,8 @@ class RunInfo(msgspec.Struct, frozen=True):
     stand_in_holdout: float | None
     # The sources with such a split, if the others have the official one.
     stand_in_domains: list[str]
+    # Whether an older run pooled the split of the user's folders without being asked to.
+    split_passed_over: bool
     # Whether the splits kept groups, such as patients, together.
     grouped: bool
     # By source: the classes that lie in too few groups to have a validation image, or a training image.

@@ -27,6 +27,7 @@ ABSENT_FIELDS: dict[str, Any] = {
     "cached_prefix": False,
     "restyled": [],
     "grouped": False,
+    "split_passed_over": False,
     "stand_in_domains": [],
     "not_validated": {},
     "not_trained": {},

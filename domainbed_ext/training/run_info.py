@@ -49,6 +49,7 @@ def describe(
         size_fingerprint=loaded.fingerprints.sizes,
         stand_in_holdout=max(split.stand_in_holdout for split in splits),
         stand_in_domains=seeded_sources if len(seeded_sources) < len(source_splits) else [],
+        split_passed_over=False,
         grouped=index is not None and any(domain.groups is not None for domain in index.domains),
         not_validated={name: list(split.not_validated) for name, split in source_splits.items() if split.not_validated},
         not_trained={name: list(split.not_trained) for name, split in source_splits.items() if split.not_trained},
