@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from domainbed_ext.errors import counted, examples
+from domainbed_ext.runs import equivalence
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.setup import RunContext
@@ -38,6 +39,9 @@ def introduce(context: RunContext) -> str:
         lines.append(f"Starts from the model of {args.init_from}.")
     if header.trained_part:
         lines.append(f"Trained: {header.trained_part}.")
+    why_erm = equivalence.why_erm(header)
+    if why_erm:
+        lines.append(f"This run equals ERM, because {why_erm}.")
     changed = _changed_hparams(context.config) | {name: args.given[name] for name in _ARGUMENTS if name in args.given}
     if changed:
         settings = ", ".join(f"{name}={_short(value)}" for name, value in sorted(changed.items()))

@@ -265,7 +265,7 @@ def prepare(
     _warn_of_misleading_scores(header)
     left_out = unoptimised.names(algorithm)
     if left_out:
-        warn(f"These parts of {args.algorithm} are in no optimiser, and will not train: {examples(left_out)}.")
+        warn(f"These parts of {args.algorithm} are in no optimiser, so none trains them: {examples(left_out)}.")
     seen = seen_images.record(dataset, args, hparams, data.splits, loaded.parent_images)
     return RunContext(config, header, dataset, data, algorithm, sources, seen, loaded.parent_images)
 
