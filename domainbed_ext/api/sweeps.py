@@ -69,6 +69,7 @@ def sweep(
     launcher.check(request.template)
     needs_data = launcher.TRAINS or command == "check"
     surveyed = survey.Survey(request, output_dir, needs_data, launcher, retrain_edited, resubmit)
+    surveyed.check_records()
     if command == "check":
         return estimate.check(surveyed, launcher, request.template.device)
 

@@ -1,5 +1,6 @@
 """The functions that turn runs into tables and figures."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -8,10 +9,11 @@ import msgspec
 from domainbed_ext.api.command import command, options_of
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import build_report
+from domainbed_ext.reporting.load import load_sweep
 from domainbed_ext.reporting.output import OutputOptions, write_report
 from domainbed_ext.reporting.tables.build import Rescoring
 from domainbed_ext.reporting.tables.presentation import Presentation
-from domainbed_ext.runs.metrics import ACCURACY, get_metric
+from domainbed_ext.runs.metrics import get_metric
 from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import log
 from domainbed_ext.utils.garbage import collector_paused
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 def collect_results(
     input_dir: Path,
     *,
-    metric: str = ACCURACY,
+    metric: str | None = None,
     recipe: str | None = None,
     plain: bool = False,
     images: Path | None = None,
@@ -39,7 +41,8 @@ def collect_results(
 
     Args:
         input_dir: The folder of a sweep, ours or DomainBed's, or of one run.
-        metric: The metric that selects the models and fills the cells, such as macro_f1.
+        metric: The metric that selects the models and fills the cells, such as macro_f1. By default it is accuracy,
+            and balanced accuracy on your own data if its classes are imbalanced.
         recipe: Make only this recipe's tables.
         plain: Make DomainBed's tables, under all three selection rules, for the runs of recipes too.
         images: Score the selected models on this labelled folder or manifest, in place of their targets.
@@ -62,11 +65,11 @@ def collect_results(
     if images is not None:
         from domainbed_ext.inference.rescore import Rescorer  # imports torch
 
-        rescoring = Rescoring(visible(images.resolve().name), Rescorer(images, metric))
+        rescoring = Rescoring(visible(images.resolve().name), partial(Rescorer, images))
         stem = f"results_{images.resolve().stem}"
 
     report = build_report(input_dir, recipe, plain, metric, presentation, rescoring)
-    write_report(report, output_options, stem)
+    write_report(report, output_options, stem, images)
     from domainbed_ext.reporting.render import frame  # pandas is slow to import
 
     return frame.as_frame(report)
@@ -100,7 +103,7 @@ def list_top_hparams(
     algorithm: str,
     test_env: int | str,
     top: Annotated[int, msgspec.Meta(ge=1)] = 3,
-    metric: str = ACCURACY,
+    metric: str | None = None,
 ) -> "pd.DataFrame":
     """Prints the hyperparameter samples that won for one target domain, and the commands that run them again.
 
@@ -110,7 +113,7 @@ def list_top_hparams(
         algorithm: The name of the algorithm.
         test_env: The target domain, by number or name.
         top: The number of samples to list for each trial.
-        metric: The metric that selects the step and the sample.
+        metric: The metric that selects the step and the sample. The default is that of `collect_results`.
 
     Returns:
         A line for each listed sample, with its `row`, `selection` rule, `trial`, `place`, `step`, `validation` and
@@ -124,8 +127,9 @@ def list_top_hparams(
     """
     from domainbed_ext.reporting import top_hparams  # pandas is slow to import
 
-    chosen_metric = get_metric(metric)
-    rankings = top_hparams.rank_samples(input_dir, dataset, algorithm, test_env, top, chosen_metric)
+    sweep = load_sweep(input_dir, metric)
+    chosen_metric = get_metric(sweep.metrics[dataset])
+    rankings = top_hparams.rank_samples(sweep, dataset, algorithm, test_env, top, chosen_metric)
     log.info(top_hparams.format_rankings(rankings, chosen_metric))
     return top_hparams.rankings_frame(rankings, chosen_metric)
 
@@ -162,6 +166,7 @@ def plot(
 
     paths = figures.paths_of(output) if output else []
     outputs.check(paths, runs or [])
+    figures.check_unnamed(path for path in paths if path != output)
     if figure == "lambdas":
         if input_dir is None:
             raise UserError("The figure lambdas needs `input_dir` (--input_dir).")

@@ -9,7 +9,6 @@ from domainbed_ext.reporting.load import StoredSweep, load_sweep
 from domainbed_ext.reporting.tables.build import Rescoring, build_tables
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.reporting.tables.table import Report
-from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.sweeping.planning.plans import Plan
 
@@ -18,7 +17,7 @@ def build_report(
     sweep_dir: Path,
     recipe: str | None = None,
     plain: bool = False,
-    metric: str = ACCURACY,
+    metric: str | None = None,
     presentation: Presentation | None = None,
     rescoring: Rescoring | None = None,
 ) -> Report:
@@ -28,20 +27,19 @@ def build_report(
         sweep_dir: The sweep's folder, or one run's.
         recipe: Make only this recipe's tables.
         plain: Tabulate all runs as if no recipe had launched them.
-        metric: The name of the metric that selects models and fills the cells.
+        metric: The name of the metric that selects models and fills the cells, if it is not the runs' default.
         presentation: Which rows and columns to show.
         rescoring: Scores the selected models on other images than their targets'.
     """
     if recipe is not None and plain:
         raise UserError("--recipe contradicts --plain. Give one of them.")
-    chosen_metric = get_metric(metric)
     sweep = load_sweep(sweep_dir, metric)
     recipe_plans = [] if plain else _recipe_plans(sweep, recipe)
     if not (sweep.runs or sweep.left_out or recipe_plans):
         raise UserError(f"{sweep_dir} holds no runs: none of its folders has a results.jsonl.")
 
-    specs = recipe_specs.describe_tables(sweep, recipe_plans)
-    left_out = set(sweep.left_out)
+    specs, repeats = recipe_specs.describe_tables(sweep, recipe_plans)
+    left_out = {*sweep.left_out, *repeats}
     if recipe is None:
         other_specs, repeats = domainbed_specs.describe_tables(sweep, _runs_outside(recipe_plans, sweep))
         specs += other_specs
@@ -49,7 +47,7 @@ def build_report(
     if not (specs or left_out):
         raise UserError(f"The runs in {sweep_dir} hold out no domain, so there is no test accuracy to tabulate.")
 
-    tables = build_tables(specs, chosen_metric, presentation or Presentation(), rescoring, sweep_dir)
+    tables = build_tables(specs, presentation or Presentation(), rescoring, sweep_dir)
     return Report(sweep, tables, sorted(left_out))
 
 

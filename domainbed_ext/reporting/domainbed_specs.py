@@ -1,7 +1,7 @@
 """Describes DomainBed's tables, for the runs that no recipe launched: one for each dataset and selection rule."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from domainbed_ext.reporting.load import LeftOut, StoredSweep, column_names
 from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import SPLIT_NAMES, describe_data
 from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
+from domainbed_ext.runs.metrics import Metric, get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import LEAVE_ONE_OUT, ORACLE, RULES, TRAINING_DOMAIN, Rule
 
@@ -21,6 +22,7 @@ class _DataVersion:
 
     title: str
     protocol: str
+    metric: Metric
     domains: Sequence[str]
     rows: list[list[Run]]
     # The run that was launched last, and the time of that launch.
@@ -35,13 +37,12 @@ class _DataVersion:
         """Returns the description of one of this data's tables, as yet without rows."""
         subject = f"{self.title}, {qualifier}" if qualifier else self.title
         title = f"Dataset: {subject}, model selection method: {rule.name}"
-        return TableSpec(title, self.domains, self.protocol, rule, notes=list(self.notes))
+        return TableSpec(title, self.domains, self.protocol, rule, self.metric, notes=list(self.notes))
 
 
 def describe_tables(sweep: StoredSweep, runs: Sequence[Run]) -> tuple[list[TableSpec], list[LeftOut]]:
     """Returns the descriptions of the tables of some of a sweep's runs, and the runs that repeat another."""
-    launch_times = {job.folder: plan.launched for plan in sweep.plans for job in plan.jobs}
-    all_versions, repeats = _data_versions(runs, launch_times)
+    all_versions, repeats = _data_versions(sweep, runs)
     specs: list[TableSpec | None] = []
     for protocol in SPLIT_NAMES:
         versions = [version for version in all_versions if version.protocol == protocol]
@@ -54,8 +55,9 @@ def describe_tables(sweep: StoredSweep, runs: Sequence[Run]) -> tuple[list[Table
     return [spec for spec in specs if spec], repeats
 
 
-def _data_versions(runs: Sequence[Run], launch_times: Mapping[str, float]) -> tuple[list[_DataVersion], list[LeftOut]]:
+def _data_versions(sweep: StoredSweep, runs: Sequence[Run]) -> tuple[list[_DataVersion], list[LeftOut]]:
     """Groups runs by protocol, dataset and fingerprint, in DomainBed's order of datasets. Also returns the repeats."""
+    launch_times = {job.folder: plan.launched for plan in sweep.plans for job in plan.jobs}
     places = {name: place for place, name in enumerate(datasets.DATASETS)}
     by_dataset = defaultdict(list)
     for run in runs:
@@ -67,10 +69,11 @@ def _data_versions(runs: Sequence[Run], launch_times: Mapping[str, float]) -> tu
         return launch_times.get(run.folder.name, 0)
 
     by_title, all_repeats = defaultdict(list), []
-    for (protocol, place, _, domains), dataset_runs in sorted(by_dataset.items()):
+    for (protocol, place, dataset, domains), dataset_runs in sorted(by_dataset.items()):
+        metric = get_metric(sweep.metrics[dataset])
         for same_data in grouping.group_by_data(dataset_runs):
             latest = max(same_data, key=launch_time)
-            version = _DataVersion(latest.header.title, protocol, domains, [], latest, launch_time(latest))
+            version = _DataVersion(latest.header.title, protocol, metric, domains, [], latest, launch_time(latest))
             for row in grouping.group_into_rows(same_data):
                 distinct_runs, repeats = grouping.separate_repeats(row)
                 version.rows.append(distinct_runs)
@@ -120,7 +123,7 @@ def _single_target_spec(version: _DataVersion, rule: Rule, sweep_dir: Path) -> T
         if needs_pairs and not _can_hold_out_pairs(runs[0], domain_count):
             row.cannot_fill_because = "holding out two domains leaves it too few sources"
         elif not version.is_replaced and _launch_would_add_to(runs, rows):
-            row.fill_commands = [fill_commands.command_for_row(runs, max(trial_seeds) + 1, sweep_dir, needs_pairs)]
+            row.fill_commands = [fill_commands.command_for_row(runs, spec, sweep_dir, max(trial_seeds) + 1)]
         spec.rows.append(row)
     spec.trials = len(trial_seeds)
     spec.summary_title = f"Averages, model selection method: {rule.name}"
@@ -147,11 +150,12 @@ def _can_hold_out_pairs(run: Run, domain_count: int) -> bool:
 
 def _launch_would_add_to(runs: Sequence[Run], all_rows: Sequence[Sequence[Run]]) -> bool:
     """Says whether a launch without a recipe could give a row the runs that it lacks."""
-    is_derived = bool(runs[0].header.args.parents)
+    # Its jobs start from the backbone's weights, and not from other runs.
+    starts_from_runs = any(run.header.args.parents or run.header.args.init_from for run in runs)
     # A launch does not repeat a finished run, whatever its records lack.
     has_unusable_runs = any(run.finished and not run.counts for run in runs)
     is_earlier_search = searches.search_name(runs, all_rows) not in (None, searches.LATEST)
-    return not (is_derived or has_unusable_runs or is_earlier_search)
+    return not (starts_from_runs or has_unusable_runs or is_earlier_search)
 
 
 def _folds_spec(version: _DataVersion, folds: int, sweep_dir: Path) -> TableSpec:
@@ -165,7 +169,7 @@ def _folds_spec(version: _DataVersion, folds: int, sweep_dir: Path) -> TableSpec
     for label, runs in zip(row_labels, rows, strict=True):
         row = RowSpec(label, runs, range(len(version.domains)))
         if not version.is_replaced and _launch_would_add_to(runs, rows):
-            row.fill_commands = [fill_commands.command_for_row(runs, spec.trials, sweep_dir, folds=folds)]
+            row.fill_commands = [fill_commands.command_for_row(runs, spec, sweep_dir, spec.trials)]
         spec.rows.append(row)
     return spec
 

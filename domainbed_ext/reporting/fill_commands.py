@@ -1,17 +1,19 @@
 """Writes the commands that fill a table's empty cells."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from domainbed_ext import datasets, hparam
+from domainbed_ext.reporting.tables.spec import TableSpec
 from domainbed_ext.runs.identity import ARGUMENTS
 from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.selection import LEAVE_ONE_OUT, TRAINING_DOMAIN
 from domainbed_ext.runs.storage.states import State
 from domainbed_ext.utils.options import as_flags
 
-_PASSED_ON_FROM_A_RUN = ("data_dir", "hparams", *ARGUMENTS, "plugins")
+_PASSED_ON_FROM_A_RUN = ("data_dir", "hparams", *ARGUMENTS, "metric", "plugins")
 
 
 def launch_command(options: Mapping[str, Any], sweep_dir: Path, package: str = "domainbed_ext") -> str:
@@ -20,9 +22,12 @@ def launch_command(options: Mapping[str, Any], sweep_dir: Path, package: str = "
     return shlex.join(["python", "-m", f"{package}.scripts.sweep", "launch", *flags])
 
 
-def command_for_row(
-    runs: Sequence[Run], trials: int, sweep_dir: Path, hold_out_pairs: bool = False, folds: int | None = None
-) -> str:
+def metric_option(runs: Iterable[Run], table: TableSpec) -> dict[str, str]:
+    """Returns the table's metric as an option, if some of these runs selected by another."""
+    return {"metric": table.metric.name} if any(run.header.metric != table.metric.name for run in runs) else {}
+
+
+def command_for_row(runs: Sequence[Run], table: TableSpec, sweep_dir: Path, trials: int) -> str:
     """Returns the launch of a whole row, worked out from the runs that it has. A launch skips the finished jobs."""
     # Sampled runs come last. The run of the defaults may have come from the command of another search.
     model_run = runs[-1]
@@ -35,17 +40,15 @@ def command_for_row(
         "n_hparams": max(samples) + 1,
         "n_hparams_from": min(samples) or None,
     }
-    if folds:
-        options["folds"] = folds
-    elif not hold_out_pairs:
+    if table.folds:
+        options["folds"] = table.folds
+    elif table.rule is not LEAVE_ONE_OUT:
         options["single_test_envs"] = True
 
-    # Without --halving the stopped runs would go on. Halving cannot hold out pairs of domains.
-    stopped = [run for run in runs if run.state is State.STOPPED]
-    if stopped and not hold_out_pairs:
-        options |= {"halving": True, "metric": stopped[-1].header.args.given.get("metric")}
-
     options |= {name: value for name, value in args.given.items() if name in _PASSED_ON_FROM_A_RUN}
+    # Without --halving the stopped runs go on, as the other selection rules need.
+    if table.rule is TRAINING_DOMAIN and any(run.state is State.STOPPED for run in runs):
+        options |= {"halving": True} | metric_option(runs, table)
     # DomainBed's sweep knows its jobs by the text of --hparams as it was typed, so that text is kept for its runs.
     if args.hparams and not header.is_foreign:
         options["hparams"] = hparam.format_overrides(args.overrides)

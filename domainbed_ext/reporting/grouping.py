@@ -47,11 +47,16 @@ def group_into_rows(runs: Iterable[Run]) -> list[list[Run]]:
     return [search for row in sorted(rows, key=_row_order) for search in searches.split_by_search(row)]
 
 
-def separate_repeats(runs: Sequence[Run]) -> tuple[list[Run], list[LeftOut]]:
-    """Returns a row's runs with one for each target, trial and sample, and those that repeat one of them."""
+def separate_repeats(runs: Sequence[Run], preferred: Sequence[str] = ()) -> tuple[list[Run], list[LeftOut]]:
+    """Returns a row's runs with one for each target, trial and sample, and those that repeat one of them.
+
+    Of such runs, the one whose folder is first in `preferred` stays, and otherwise the first by name.
+    """
+    places = {folder: place for place, folder in enumerate(preferred)}
     firsts: dict[tuple[object, ...], Run] = {}
     repeats: dict[Run, LeftOut] = {}
-    for run in sorted((run for run in runs if run.counts), key=lambda run: run.folder.name):
+    counted = [run for run in runs if run.counts]
+    for run in sorted(counted, key=lambda run: (places.get(run.folder.name, 0), run.folder.name)):
         identity = run.header.identity
         first = firsts.setdefault((identity.test_envs, identity.trial_seed, identity.hparams_seed), run)
         if first is not run:

@@ -1,15 +1,18 @@
 """Loads a sweep's runs and plans, and names the runs that cannot enter a table."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from domainbed_ext import datasets
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs.metrics import ACCURACY
+from domainbed_ext.runs.metrics import ACCURACY, get_metric
 from domainbed_ext.runs.run import Run, infer_drawn, load
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.runs.storage.states import SETTLED, State
@@ -28,6 +31,8 @@ class Problem(StrEnum):
     REPEATED = "repeated"
     WITHOUT_METRIC = "metric-less"
     OUTDATED = "outdated"
+    # A derived run that another metric than the table's has put together.
+    OTHER_METRIC = "otherwise selected"
 
 
 class LeftOut(NamedTuple):
@@ -48,10 +53,16 @@ class StoredSweep:
     # From the earliest launch to the latest.
     plans: list[Plan]
     left_out: list[LeftOut]
+    # The name of the metric of each dataset's tables.
+    metrics: dict[str, str]
 
 
-def load_sweep(sweep_dir: Path, metric: str = ACCURACY) -> StoredSweep:
-    """Reads each run and each plan of a sweep once. A single run's folder counts as a sweep of that run."""
+def load_sweep(sweep_dir: Path, metric: str | None = None) -> StoredSweep:
+    """Reads a sweep's runs and plans. A single run's folder counts as a sweep of that run.
+
+    Without a metric, each dataset takes the one that its runs select by when they are given none.
+    """
+    get_metric(metric or ACCURACY)  # refuses an unknown name
     if not sweep_dir.is_dir():
         raise UserError(f"{sweep_dir} is not a folder.")
     is_single_run = (sweep_dir / run_folder.RECORDS).exists()
@@ -61,9 +72,13 @@ def load_sweep(sweep_dir: Path, metric: str = ACCURACY) -> StoredSweep:
         names = sorted(entry.name for entry in os.scandir(sweep_dir) if entry.is_dir())
         folders = [sweep_dir / name for name in names]
 
-    sweep = StoredSweep(sweep_dir, {}, plans.load_all(sweep_dir), [])
+    sweep = StoredSweep(sweep_dir, {}, plans.load_all(sweep_dir), [], defaultdict(lambda: metric or ACCURACY))
     for folder in folders:
-        _add_run(sweep, folder, metric)
+        _add_run(sweep, folder, metric or ACCURACY)
+    if metric is None:
+        _follow_default_metrics(sweep)
+    for run in sweep.runs.values():
+        _check_metric(sweep, run)
     infer_drawn(list(sweep.runs.values()))
     _annotate_from_plans(sweep)
     if not is_single_run:
@@ -87,13 +102,40 @@ def _add_run(sweep: StoredSweep, folder: Path, metric: str) -> None:
     if run:
         sweep.runs[folder.name] = run
     if run and run.finished:
-        if metric != ACCURACY and not run.has(metric):
-            run.counts = False
-            sweep.left_out.append(LeftOut(folder.name, Problem.WITHOUT_METRIC, f"its records lack {metric}"))
         return
     problem = _problem_of(folder, run, state)
     if problem:
         sweep.left_out.append(LeftOut(folder.name, problem, detail))
+
+
+def _follow_default_metrics(sweep: StoredSweep) -> None:
+    """Gives a dataset the metric other than accuracy that some of its runs took by default, and reads its scores."""
+    headers = [run.header for run in sweep.runs.values()]
+    defaults = {each.args.dataset: each.metric for each in headers if not each.args.metric and each.metric != ACCURACY}
+    sweep.metrics.update(defaults)
+    for run in sweep.runs.values():
+        if run.header.args.dataset in defaults:
+            again, _, _ = load(run.folder, defaults[run.header.args.dataset])
+            run.records = again.records[: len(run.records)] if again else []
+
+
+def _check_metric(sweep: StoredSweep, run: Run) -> None:
+    """Leaves out a finished run that has no figure which its table's metric would have selected."""
+    header, metric = run.header, sweep.metrics[run.header.args.dataset]
+    if header.lineage:
+        # The derived runs of all metrics share a row, whose cells take those of the table's.
+        values = {name: value for name, value in run.setting.values.items() if name != "metric"}
+        run.setting = msgspec.structs.replace(run.setting, values=values, chosen=run.setting.chosen - {"metric"})
+    if not run.finished:
+        return
+    if header.lineage and header.metric != metric:
+        problem, detail = Problem.OTHER_METRIC, f"it was made by {header.metric}, and not by {metric}"
+    elif metric != ACCURACY and not run.has(metric):
+        problem, detail = Problem.WITHOUT_METRIC, f"its records lack {metric}"
+    else:
+        return
+    run.counts = False
+    sweep.left_out.append(LeftOut(run.folder.name, problem, detail))
 
 
 def _problem_of(folder: Path, run: Run | None, state: State) -> Problem | None:
@@ -144,7 +186,7 @@ def _leave_out_outdated(sweep: StoredSweep) -> None:
         return digests == run.header.lineage.parents and all(parent.state in SETTLED for parent in parents)
 
     for name, run in sweep.runs.items():
-        if run.finished and not is_current(run):
+        if run.counts and not is_current(run):
             run.counts = False
             detail = "a run that it was made from is missing, or has changed"
             sweep.left_out.append(LeftOut(name, Problem.OUTDATED, detail))

@@ -7,6 +7,7 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.render import latex, text
 from domainbed_ext.reporting.tables.note import ESSENTIAL, NoteKind
 from domainbed_ext.reporting.tables.table import Report
+from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import files, log
 from domainbed_ext.utils.options import option
 
@@ -33,8 +34,22 @@ class OutputOptions:
             self.text = not (self.latex or self.markdown or self.csv or self.html)
 
 
-def write_report(report: Report, options: OutputOptions, stem: str) -> None:
-    """Writes a file in each chosen format, and prints all of them but the page. The files' names start with `stem`."""
+def write_report(report: Report, options: OutputOptions, stem: str, images: Path | None = None) -> None:
+    """Writes a file in each chosen format, and prints all of them but the page.
+
+    The files' names start with `stem`. None may replace the runs' data, or the `images` that they were scored on.
+    """
+    endings = {
+        ".txt": options.text,
+        "_fragment.tex" if options.fragment else ".tex": options.latex,
+        ".md": options.markdown,
+        ".csv": options.csv,
+        ".html": options.html,
+    }
+    folder = report.sweep.folder
+    inputs = {images, *(run.header.args.data_dir for run in report.sweep.runs.values())}
+    outputs.check([folder / f"{stem}{ending}" for ending, wanted in endings.items() if wanted], filter(None, inputs))
+
     if options.notes:
         # The CSV and the page have room for the details, so they always carry them.
         complete = report
@@ -43,7 +58,6 @@ def write_report(report: Report, options: OutputOptions, stem: str) -> None:
         _warn_in_place_of_notes(report)
         complete = printed = report.without_notes()
 
-    folder = report.sweep.folder
     if options.text:
         _write_and_print(folder / f"{stem}.txt", text.as_text(printed))
     if options.latex and options.fragment:

@@ -3,12 +3,15 @@
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from domainbed_ext.reporting import grouping, labels
-from domainbed_ext.reporting.fill_commands import launch_command
-from domainbed_ext.reporting.load import StoredSweep
+from domainbed_ext.reporting.fill_commands import launch_command, metric_option
+from domainbed_ext.reporting.load import LeftOut, StoredSweep
 from domainbed_ext.reporting.tables.note import Note, caveat
 from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
+from domainbed_ext.runs import lineage
+from domainbed_ext.runs.metrics import get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.runs.storage.states import State
@@ -60,27 +63,32 @@ class _TableLaunch:
         return list(dict.fromkeys(differences))
 
 
-def describe_tables(sweep: StoredSweep, plans: Sequence[Plan]) -> list[TableSpec]:
-    """Returns the descriptions of the tables of some recipes' plans, which go from the earliest launch to the latest.
+def describe_tables(sweep: StoredSweep, plans: Sequence[Plan]) -> tuple[list[TableSpec], list[LeftOut]]:
+    """Returns the descriptions of the tables of some recipes' plans, and the runs that repeat another.
 
-    If launches of one table disagree, each version of it is a table of its own, and the current one is first.
+    The plans go from the earliest launch to the latest. If launches of one table disagree, each version of it is a
+    table of its own, and the current one is first.
     """
     specs = []
+    repeats: list[LeftOut] = []
     for current, *earlier_versions in _table_versions(plans):
-        spec = _describe_table(sweep, current, is_current=True)
+        spec = _describe_table(sweep, current, repeats)
+        commands = _fill_commands(sweep, current, spec)
+        for row in spec.rows:
+            row.fill_commands = commands
         if earlier_versions:
             spec.title += " (current)"
         specs.append(spec)
 
         for place, launches in enumerate(earlier_versions):
-            spec = _describe_table(sweep, launches, is_current=False)
+            spec = _describe_table(sweep, launches, repeats)
             number = len(earlier_versions) - place
             spec.title += " (an earlier launch)" if len(earlier_versions) == 1 else f" (earlier launch {number})"
             comparisons = (launch.differences(later) for launch in launches for later in current)
             differences = next(filter(None, comparisons))
             spec.notes.append(caveat("This is not the current table. Against that of the latest launch:", differences))
             specs.append(spec)
-    return specs
+    return specs, repeats
 
 
 def _table_versions(plans: Sequence[Plan]) -> list[list[list[_TableLaunch]]]:
@@ -103,32 +111,33 @@ def _table_versions(plans: Sequence[Plan]) -> list[list[list[_TableLaunch]]]:
     return [versions_by_table[key] for key in by_recipe]
 
 
-def _describe_table(sweep: StoredSweep, launches: Sequence[_TableLaunch], is_current: bool) -> TableSpec:
-    """Describes the table of some launches that agree with each other. The latest is first."""
+def _describe_table(sweep: StoredSweep, launches: Sequence[_TableLaunch], repeats: list[LeftOut]) -> TableSpec:
+    """Describes the table of some launches that agree with each other, the latest first, and adds to `repeats`."""
     latest, planned = launches[0], launches[0].table
     targets = {env for launch in launches for env in launch.targets}
-    most_trials = max(launches, key=lambda launch: len({job.args.trial_seed for job in launch.plan.jobs}))
-
-    rows = _describe_rows(sweep, launches, targets)
-    commands = _fill_commands(sweep, launches, most_trials) if is_current else []
-    for row in rows:
-        row.fill_commands = commands
     return TableSpec(
         title=f"{planned.title}; dataset: {latest.jobs[0].title}",
         domains=planned.environments,
         protocol=planned.protocol,
         rule=TRAINING_DOMAIN,
-        rows=rows,
+        metric=get_metric(sweep.metrics[planned.dataset]),
+        rows=_describe_rows(sweep, launches, targets, repeats),
         quoted=_read_quoted(planned.quoted) if planned.quoted else {},
         trials=len({job.args.trial_seed for launch in launches for job in launch.jobs}),
         folds=latest.plan.folds,
         ranked=len(latest.target_sets) < 2,
         recommend=planned.recommend,
-        notes=_recipe_notes(latest, len(targets), most_trials.table.departures),
+        notes=_recipe_notes(latest, len(targets), _with_most_trials(launches).table.departures),
     )
 
 
-def _describe_rows(sweep: StoredSweep, launches: Sequence[_TableLaunch], targets: set[int]) -> list[RowSpec]:
+def _with_most_trials(launches: Sequence[_TableLaunch]) -> _TableLaunch:
+    return max(launches, key=lambda launch: len({job.args.trial_seed for job in launch.plan.jobs}))
+
+
+def _describe_rows(
+    sweep: StoredSweep, launches: Sequence[_TableLaunch], targets: set[int], repeats: list[LeftOut]
+) -> list[RowSpec]:
     """Describes each row that was launched. A row whose runs differ in their settings is split into several."""
     domains, target_sets = launches[0].table.environments, launches[0].target_sets
     planned_rows = {row.label: row for launch in launches for row in launch.table.rows}
@@ -137,13 +146,15 @@ def _describe_rows(sweep: StoredSweep, launches: Sequence[_TableLaunch], targets
         jobs = [job for launch in launches for job in launch.jobs_by_label.get(planned.label, [])]
         if not jobs:
             continue
-        folders = dict.fromkeys(job.folder for job in jobs)
+        folders = list(dict.fromkeys(job.folder for job in jobs))
         groups = grouping.group_into_rows(sweep.runs[name] for name in folders if name in sweep.runs)
         # A row that has no run yet is shown all the same.
-        for runs in groups or [[]]:
+        for group in groups or [[]]:
             label = planned.label
             if len(groups) > 1:
-                label += f" ({', '.join(labels.notable_settings(runs, groups))})"
+                label += f" ({', '.join(labels.notable_settings(group, groups))})"
+            runs, row_repeats = grouping.separate_repeats(group, preferred=folders)
+            repeats += row_repeats
             for row_targets in target_sets or [tuple(sorted(targets))]:
                 row = RowSpec(label, runs, row_targets, together=bool(target_sets))
                 if len(target_sets) > 1:
@@ -171,31 +182,48 @@ def _recipe_notes(latest: _TableLaunch, target_count: int, departures: Sequence[
     return [caveat(text) for text in notes]
 
 
-def _fill_commands(sweep: StoredSweep, launches: Sequence[_TableLaunch], most_trials: _TableLaunch) -> list[str]:
+def _fill_commands(sweep: StoredSweep, launches: Sequence[_TableLaunch], table: TableSpec) -> list[str]:
     """Returns the commands that complete a table, if it turns out to be incomplete."""
     unfinished = [
-        launch for launch in launches if any(_launch_would_run(sweep.runs.get(job.folder)) for job in launch.jobs)
+        launch
+        for launch in launches
+        if any(_launch_would_run(sweep.runs.get(job.folder), table) for job in launch.jobs)
     ]
     if unfinished:
-        return [launch_command(launch.plan.options, sweep.folder) for launch in unfinished]
+        return [launch_command(_options_to_fill(sweep, launch, table), sweep.folder) for launch in unfinished]
 
     # A launch does not repeat a finished run, whatever its records lack.
     runs = [sweep.runs[job.folder] for launch in launches for job in launch.jobs]
     if any(run.finished and not run.counts for run in runs):
         return []
     # The launches are done, but asked for different cells. One launch of all rows and targets fills the rest.
-    all_rows_and_targets = most_trials.plan.options | {"algorithms": None, "test_envs": None}
-    return [launch_command(all_rows_and_targets, sweep.folder)]
+    options = _options_to_fill(sweep, _with_most_trials(launches), table)
+    return [launch_command(options | {"algorithms": None, "test_envs": None}, sweep.folder)]
 
 
-def _launch_would_run(run: Run | None) -> bool:
-    """Says whether launching a job again would do any work, given the run that is in its folder."""
+def _options_to_fill(sweep: StoredSweep, launch: _TableLaunch, table: TableSpec) -> dict[str, Any]:
+    """Returns a launch's options, changed so that halving and the derived runs select as the table does."""
+    options = dict(launch.plan.options)
+    if options.get("halving") or any(job.parents for job in launch.jobs):
+        selecting = [job for job in launch.jobs if job.parents or options.get("halving")]
+        runs = [sweep.runs[job.folder] for job in selecting if job.folder in sweep.runs]
+        if metric_option(runs, table) or options.get("metric", table.metric.name) != table.metric.name:
+            options["metric"] = table.metric.name
+    # An earlier release let these rows be halved.
+    if any(job.args.algorithm in (lineage.SOUP, lineage.ENSEMBLE) for job in launch.jobs):
+        options.pop("halving", None)
+    return options
+
+
+def _launch_would_run(run: Run | None, table: TableSpec) -> bool:
+    """Says whether launching a job again would do any work for a table, given the run that is in its folder."""
     if run is None:
         return True
     if run.finished:
-        is_outdated = run.header.lineage is not None and not run.counts
-        return is_outdated
-    return run.state is not State.STOPPED
+        return run.header.lineage is not None and not run.counts
+    if run.state is State.STOPPED:
+        return run.header.metric != table.metric.name
+    return run.state is not State.DIVERGED
 
 
 def _read_quoted(name: str) -> dict[str, list[float | None]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +9,7 @@ import pandas as pd
 from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.reporting import grouping, labels
-from domainbed_ext.reporting.load import column_names, load_sweep
+from domainbed_ext.reporting.load import StoredSweep, column_names
 from domainbed_ext.runs import selection
 from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
@@ -28,10 +27,10 @@ class Ranking(NamedTuple):
 
 
 def rank_samples(
-    sweep_dir: Path, dataset: str, algorithm: str, test_env: int | str, top: int, metric: Metric
+    sweep: StoredSweep, dataset: str, algorithm: str, test_env: int | str, top: int, metric: Metric
 ) -> list[Ranking]:
     """Returns the `top` samples of each row of an algorithm, for each selection rule and trial."""
-    runs = _finished_runs(sweep_dir, dataset, algorithm, metric)
+    runs = _finished_runs(sweep, dataset, algorithm, metric)
     rows = [row for same_data in grouping.group_by_data(runs) for row in grouping.group_into_rows(same_data)]
     row_labels, _ = labels.label_rows(rows)
     data_differs = len({row[0].header.identity.data for row in rows}) > 1
@@ -99,11 +98,11 @@ def rankings_frame(rankings: Sequence[Ranking], metric: Metric) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
-def _finished_runs(sweep_dir: Path, dataset: str, algorithm: str, metric: Metric) -> list[Run]:
+def _finished_runs(sweep: StoredSweep, dataset: str, algorithm: str, metric: Metric) -> list[Run]:
     """Returns the finished runs of an algorithm on a dataset, or raises an error that says what the sweep has."""
-    runs = [run for run in load_sweep(sweep_dir, metric.name).runs.values() if run.counts]
+    runs = [run for run in sweep.runs.values() if run.counts]
     if not runs:
-        raise UserError(f"{sweep_dir} holds no finished run with a recorded {metric.title}.")
+        raise UserError(f"{sweep.folder} holds no finished run with a recorded {metric.title}.")
     for argument, wanted in (("dataset", dataset), ("algorithm", algorithm)):
         present = {getattr(run.header.args, argument) for run in runs}
         if wanted not in present:

@@ -4,7 +4,7 @@ import copy
 import resource
 import shutil
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.runs import lineage
 from domainbed_ext.sweeping import time_left
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
@@ -31,6 +32,8 @@ from domainbed_ext.utils.progress import duration
 _STEPS_ASKED_ABOUT = 100_000
 # The size of a run's logs, and of its share of the plan.
 _OTHER_BYTES = 2000
+# While a derived run saves its model, its memory holds the weights so many times.
+_COPIES_WHILE_SAVING = 2
 _MODELS_KEPT = {"all": 2, "best": 1, "none": 0}
 
 
@@ -64,32 +67,49 @@ class _Estimate:
     """Adds up the cost of a survey's missing jobs."""
 
     def __init__(self, survey: Survey, device: torch.device) -> None:
-        self._jobs = [job for job in survey.missing if not job.parents]
+        self._jobs = survey.jobs
+        self._missing = {job.folder for job in survey.missing}
         self._device = device
         self._stopwatch = Stopwatch(device)
         # It is not yet known which of its search's lengths a halved job will have, so it counts with their mean.
         self._halved_lengths = {job.folder: search.lengths for search in survey.halved for job in search.jobs.values()}
-        # A derived job counts as the time to load and score each of its parents.
-        self._times_reused = Counter(parent for job in survey.missing for parent in job.args.parents)
+        # The measurement of each trained job, and the seconds of scoring it once, by its folder.
+        self._measured: dict[str, tuple[Measurement, float]] = {}
         self._job_seconds: list[float] = []
         self._disk_bytes = 0
         self._running_disk_bytes = 0
+        self._largest_derived_bytes = 0
 
     def cost(self, at_once: int) -> Cost:
         """Measures each kind of job, and returns the cost of all with so many side by side."""
+        missing = [job for folder, job in self._jobs.items() if folder in self._missing]
+        # The finished parents of a missing derived job are measured too.
+        trained = {each.folder: each for job in missing for each in self._trained_behind(job)}
         kinds = defaultdict(list)
-        for job in self._jobs:
+        for job in trained.values():
             args = job.args
             kinds[args.dataset, args.algorithm, args.hparams, job.steps, len(args.test_envs)].append(job)
         for jobs in kinds.values():
             self._add_kind(jobs)
+        for job in missing:
+            if job.parents:
+                self._add_derived_job(job)
         seconds = time_left.seconds_for(self._job_seconds, at_once)
         seconds += self._stopwatch.startup_seconds + self._seconds_for_features(at_once)
         # Linux gives the peak in KiB, and macOS in bytes.
         host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        gpu_bytes = torch.cuda.max_memory_reserved(self._device) if self._device.type == "cuda" else 0
+        host_bytes += _COPIES_WHILE_SAVING * self._largest_derived_bytes
+        gpu_bytes = 0
+        if self._device.type == "cuda":
+            gpu_bytes = torch.cuda.max_memory_reserved(self._device) + self._largest_derived_bytes
         missing_features = self._stopwatch.missing_features
         return Cost(seconds, self._disk_bytes, self._running_disk_bytes, host_bytes, gpu_bytes, missing_features)
+
+    def _trained_behind(self, job: Job) -> list[Job]:
+        """Returns the job itself if it trains, and otherwise the trained jobs that it is made from."""
+        if not job.parents:
+            return [job]
+        return [each for parent in job.args.parents for each in self._trained_behind(self._jobs[parent])]
 
     def _add_kind(self, jobs: Sequence[Job]) -> None:
         """Adds jobs that differ only in their targets, trial and sample.
@@ -109,6 +129,9 @@ class _Estimate:
         for job, config in zip(jobs, configs, strict=True):
             step = float(np.interp(config.hparams["batch_size"], batch_sizes, step_seconds))
             self._add_job(job, config.hparams, run, replace(measured, step_seconds=step + validation_seconds))
+        seconds = self._job_seconds[first:]
+        if not seconds:
+            return
         # An atomic write keeps two copies of the resume state for a moment.
         running_bytes = 2 * measured.resume_bytes + measured.partial_model_bytes
         self._running_disk_bytes = max(self._running_disk_bytes, running_bytes)
@@ -118,19 +141,21 @@ class _Estimate:
                 self._stopwatch.add_features_of(config)
         log.info(
             f"{jobs[0].args.algorithm} on {jobs[0].title} ({run.speed}): {1000 * measured.step_seconds:,.1f} ms a step "
-            f"of {run.domains_per_step} x {measured.batch_size}; {counted(len(jobs), 'job')} in "
-            f"{duration(sum(self._job_seconds[first:]))}"
+            f"of {run.domains_per_step} x {measured.batch_size}; {counted(len(seconds), 'job')} in "
+            f"{duration(sum(seconds))}"
         )
 
     def _add_job(self, job: Job, hparams: Hparams, run: setup.RunContext, measured: Measurement) -> None:
+        scoring_seconds = _images_scored(run, job, hparams) * measured.image_seconds
+        self._measured[job.folder] = measured, scoring_seconds
+        if job.folder not in self._missing:
+            return
         lengths = np.array(self._halved_lengths.get(job.folder, [job.steps]))
         checkpoints = np.maximum(1, np.ceil((lengths - 1) / run.checkpoint_freq) + hparams["score_first_step"]).mean()
         # A halved run starts again in each round that it reaches.
         starts = np.unique(lengths).searchsorted(lengths).mean() + 1
-        scoring_seconds = _images_scored(run, job, hparams) * measured.image_seconds
         seconds = starts * measured.start_seconds + lengths.mean() * measured.step_seconds
         seconds += checkpoints * (scoring_seconds + measured.saving_seconds)
-        seconds += self._times_reused[job.folder] * (measured.start_seconds + scoring_seconds / 2)
         self._job_seconds.append(float(seconds))
 
         share_finished = (lengths == job.steps).mean()
@@ -138,6 +163,21 @@ class _Estimate:
         stopped_bytes = measured.resume_bytes + measured.partial_model_bytes
         kept_bytes = share_finished * finished_bytes + (1 - share_finished) * stopped_bytes
         self._disk_bytes += int(kept_bytes + checkpoints * measured.record_bytes) + _OTHER_BYTES
+
+    def _add_derived_job(self, job: Job) -> None:
+        """Adds a job that loads and scores its parents. Only an ensemble keeps the weights of more than one."""
+        parents = [self._measured[each.folder] for each in self._trained_behind(job)]
+        self._job_seconds.append(sum(measured.start_seconds + scoring / 2 for measured, scoring in parents))
+
+        members = job.args.parents if job.args.algorithm == lineage.ENSEMBLE else job.args.parents[:1]
+        sizes = [self._measured[self._trained_behind(self._jobs[member])[0].folder][0] for member in members]
+        member_bytes = sum(measured.member_bytes for measured in sizes)
+        # The members share their frozen weights.
+        model_bytes = member_bytes + sizes[0].model_bytes - sizes[0].partial_model_bytes
+        self._disk_bytes += _MODELS_KEPT[job.args.models_kept] * model_bytes + sizes[0].record_bytes + _OTHER_BYTES
+        # Until it is done, the run also keeps its resume state and the candidate for its model.
+        self._running_disk_bytes = max(self._running_disk_bytes, 2 * member_bytes)
+        self._largest_derived_bytes = max(self._largest_derived_bytes, model_bytes)
 
     def _seconds_for_features(self, at_once: int) -> float:
         """Logs what it takes to fill the feature cache, and returns the time. Raises if its disk is too small."""

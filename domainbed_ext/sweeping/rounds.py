@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from domainbed_ext.errors import UserError, counted
-from domainbed_ext.runs import halving, metrics, run
+from domainbed_ext.errors import Damaged, UserError, counted, examples
+from domainbed_ext.runs import halving, metrics, run, selection
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
@@ -122,6 +122,29 @@ def _is_made_from_its_current_parents(job: Job, states: Mapping[str, State], swe
     return derived.header.lineage.parents == digests
 
 
+def parents_of_another_metric(jobs: Iterable[Job], states: Mapping[str, State], sweep_dir: Path) -> list[str]:
+    """Returns the folders of the jobs' finished parents that kept another step than the jobs' metric selects."""
+    metric_names = {parent: job.args.metric for job in jobs for parent in job.args.parents}
+    folders = []
+    for folder, metric_name in metric_names.items():
+        if states[folder] is State.DONE:
+            parent, _, _ = run.load(sweep_dir / folder)
+            if parent and parent.finished and not _has_kept_the_choice_of(metric_name, parent):
+                folders.append(folder)
+    return folders
+
+
+def _has_kept_the_choice_of(metric_name: str, parent: run.Run) -> bool:
+    def selected_step(name: str) -> int:
+        record, _ = selection.select_record(parent.header, parent.records, metrics.get_metric(name))
+        return record["step"]
+
+    own_metric = parent.header.args.metric
+    return own_metric == metric_name or (
+        parent.has(metric_name) and selected_step(own_metric) == selected_step(metric_name)
+    )
+
+
 def can_start(job: Job, states: Mapping[str, State], missing: Collection[str]) -> bool:
     """Says whether the job has no parents, or whether they have all ended and at least one of them is done."""
     parents = job.args.parents
@@ -129,6 +152,21 @@ def can_start(job: Job, states: Mapping[str, State], missing: Collection[str]) -
         return True
     have_ended = all(states[parent] in SETTLED and parent not in missing for parent in parents)
     return have_ended and any(states[parent] is State.DONE for parent in parents)
+
+
+def check_records(folders: Iterable[str], states: Mapping[str, State], sweep_dir: Path) -> None:
+    """Raises Damaged if one of these runs, whose records other jobs depend on, is done but has damaged records."""
+    damaged = []
+    for folder in sorted(folders):
+        if states[folder] is State.DONE:
+            _, state, detail = run.load(sweep_dir / folder)
+            if state is State.DAMAGED:
+                damaged.append(f"{sweep_dir / folder} ({detail.rstrip('.')})")
+    if damaged:
+        raise Damaged(
+            f"Other jobs depend on the damaged records of {counted(len(damaged), 'finished run')}: "
+            f"{examples(damaged, 20)}. Copy such a folder again, or delete it, and the next launch trains it anew."
+        )
 
 
 def check_parents_have_models(jobs: Iterable[Job], states: Mapping[str, State], sweep_dir: Path) -> None:

@@ -1,5 +1,6 @@
 """Compares a request with what the sweep's folder holds, to find the jobs that are still to run."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -36,7 +37,7 @@ class Survey:
         states: Their states, as they will be once the launch has moved `outdated` away and marked `to_stop`.
         missing: The jobs that are still to be trained.
         ready: Those of the missing jobs that need not wait for others.
-        outdated: The folders of the runs that are to be trained anew.
+        outdated: The reason why each run is to be trained anew, by its folder.
         to_stop: The folders of the unfinished runs that halving has dropped.
         halved: The searches that are halved.
     """
@@ -68,17 +69,21 @@ class Survey:
         self.jobs, self._changes, self._edits = self._matcher.match()
         self.states = job_states.states(self.jobs, self.sweep_dir)
         self._take_back_lost_jobs()
-        self.outdated: list[str] = []
+        self.outdated: dict[str, str] = {}
         if self._retrain_edited:
-            self._outdate([folder for folder in self._edits if self.states[folder] not in job_states.LIVE])
+            edited = [folder for folder in self._edits if self.states[folder] not in job_states.LIVE]
+            self._outdate(edited, "used code that has been edited since")
 
         next_steps, dropped = rounds.halve(self.halved, self.states, self.sweep_dir)
         self.to_stop = [folder for folder in dropped if self.states[folder] in job_states.TO_LAUNCH]
         self.states |= dict.fromkeys(self.to_stop, State.STOPPED)
         missing = {folder for folder, state in self.states.items() if state in job_states.TO_LAUNCH} - dropped
-        changed = rounds.with_changed_parents(self.jobs, self.states, missing, self.sweep_dir)
-        self._outdate(changed)
-        missing.update(changed)
+        missing |= self._outdate_with_changed_parents(missing)
+        to_reselect = rounds.parents_of_another_metric(map(self.jobs.__getitem__, missing), self.states, self.sweep_dir)
+        if to_reselect:
+            self._outdate(to_reselect, "kept the model that another metric selected")
+            missing.update(to_reselect)
+            missing |= self._outdate_with_changed_parents(missing)
 
         self.missing = [job for folder, job in self.jobs.items() if folder in missing]
         halved_folders = {job.folder for search in self.halved for job in search.jobs.values()}
@@ -122,10 +127,8 @@ class Survey:
             lines.append("DomainBed's unfinished runs cannot resume. Run delete_incomplete to have them trained anew.")
         if self._still_with_launcher:
             lines.append("Jobs that a launcher has queued are left alone. If it has lost them, add --resubmit.")
-        if self.outdated:
-            lines.append(
-                f"{counted(len(self.outdated), 'run')} of edited code or changed parents will move to {SUPERSEDED}/."
-            )
+        for reason, count in Counter(self.outdated.values()).items():
+            lines.append(f"{counted(count, 'run')} {reason}, and will move to {SUPERSEDED}/ and be made anew.")
         if self.halved:
             trained = sum(sum(search.lengths) for search in self.halved)
             whole = sum(len(search.jobs) * search.steps for search in self.halved)
@@ -137,6 +140,12 @@ class Survey:
                 f"The source of a plugin has been edited since {counted(len(self._edits), 'run')} here began "
                 f"({edited}). Tables mark them. If the edit changes results, --retrain_edited trains them anew."
             )
+
+    def check_records(self) -> None:
+        """Raises Damaged if halving or a derived job would read a finished run whose records are damaged."""
+        folders = {job.folder for search in self.halved for job in search.jobs.values()}
+        folders.update(parent for job in self.jobs.values() for parent in job.args.parents)
+        rounds.check_records(folders, self.states, self.sweep_dir)
 
     def check_data_and_weights(self) -> None:
         """Decodes the images and builds each setting's algorithm, so that a mistake stops the launch."""
@@ -177,6 +186,11 @@ class Survey:
             if job.folder not in self._still_with_launcher:
                 self.states[job.folder] = state_of(self.sweep_dir / job.folder)
 
-    def _outdate(self, folders: list[str]) -> None:
-        self.outdated += folders
+    def _outdate_with_changed_parents(self, missing: set[str]) -> set[str]:
+        changed = rounds.with_changed_parents(self.jobs, self.states, missing, self.sweep_dir)
+        self._outdate(changed, "came from parents that have changed, or are about to")
+        return set(changed)
+
+    def _outdate(self, folders: list[str], reason: str) -> None:
+        self.outdated |= dict.fromkeys(folders, reason)
         self.states |= dict.fromkeys(folders, State.NOT_STARTED)

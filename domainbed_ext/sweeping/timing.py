@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from domainbed_ext.networks import frozen
 from domainbed_ext.runs.records import Record
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import evaluator, saved_files, setup
@@ -38,6 +39,8 @@ class Measurement:
     # While a run is unfinished, it keeps its resume state and the part of its selected model that trains.
     resume_bytes: int = 0
     partial_model_bytes: int = 0
+    # The weights that a derived run takes from such a run, without the frozen ones.
+    member_bytes: int = 0
 
 
 class Stopwatch:
@@ -78,6 +81,7 @@ class Stopwatch:
             record_bytes=sizes[run_folder.RECORDS],
             resume_bytes=sizes[run_folder.RESUME_STATE],
             partial_model_bytes=sizes[run_folder.SELECTED_MODEL],
+            member_bytes=_member_bytes(run),
         )
 
     def add_features_of(self, config: RunConfig) -> None:
@@ -137,6 +141,14 @@ def time_scoring(run: setup.RunContext) -> tuple[float, Record]:
         if seconds > _SCORING_SECONDS or images >= len(longest.positions):
             return seconds / len(sample.positions), record
         images *= 3
+
+
+def _member_bytes(run: setup.RunContext) -> int:
+    """Returns the size of the weights that train. An average of them is not counted, since it replaces them."""
+    state = frozen.changing_state(run.algorithm)
+    weights = [value for key, value in state.items() if torch.is_tensor(value) and not key.startswith("average.")]
+    # Modules that share a tensor store it once.
+    return sum({weight.data_ptr(): weight.nbytes for weight in weights}.values())
 
 
 def _time_saving(run: setup.RunContext, record: Record) -> tuple[float, dict[str, int]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,13 @@ def paths_of(output: Path) -> list[Path]:
     """Returns the paths of the PDF and the PNG. `output` may have either suffix, or none."""
     stem = output.with_suffix("") if output.suffix.lower() in (".pdf", ".png") else output
     return [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("pdf", "png")]
+
+
+def check_unnamed(paths: Iterable[Path]) -> None:
+    """Raises if a path whose suffix the user did not give holds something other than an earlier figure."""
+    for path in paths:
+        if path.exists() and b"Matplotlib" not in path.read_bytes():
+            raise UserError(f"The figure is written as PDF and PNG, and {path} would be lost. Choose another name.")
 
 
 def save(figure: Figure, paths: Sequence[Path]) -> None:

@@ -1,6 +1,7 @@
 """Writes a report as one self-contained HTML page, with training curves and the state of the jobs."""
 
 import os
+import re
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,11 +16,27 @@ from domainbed_ext.reporting.tables.table import Report, Table
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.sweeping import status
 
+# The folders of an absolute path, up to its last name.
+_ABSOLUTE_FOLDERS = re.compile(r"""(?<![^\s"'(=:])(?:/[^\s/"']+)+/""")
+
 
 def as_page(report: Report) -> str:
-    """Returns the page. Its cells link to their runs, so it belongs in the sweep's folder."""
+    """Returns the page. Its cells link to their runs, so it belongs in the sweep's folder.
+
+    A page is passed on to others, so it shows no absolute path, and no command that holds one.
+    """
     sweep = report.sweep
+    # These are replaced as they stand, since they may hold spaces.
+    given = {sweep.folder, *(Path(run.header.args.data_dir or "") for run in sweep.runs.values())}
+    known_folders = sorted({f"{path.parent}/" for path in given if path.is_absolute()}, key=len, reverse=True)
+
+    def shorten_paths(text: str) -> str:
+        for folder in known_folders:
+            text = text.replace(folder, ".../")
+        return _ABSOLUTE_FOLDERS.sub(".../", text)
+
     job_lines = status.describe_sweep(sweep.folder, sweep.plans, sweep.runs)
+    run_lines = [*job_lines, f"{report.finished_runs:,} finished runs count.", *left_out_lines(report)]
 
     def link_to(run_folder: Path) -> str:
         return f"./{quote(os.fsencode(run_folder.relative_to(sweep.folder)))}/"
@@ -28,7 +45,8 @@ def as_page(report: Report) -> str:
         __package__,
         "results.html",
         title=f"Results of {sweep.folder.resolve().name}",
-        run_lines=[*job_lines, f"{report.finished_runs:,} finished runs count.", *left_out_lines(report)],
+        run_lines=list(map(shorten_paths, run_lines)),
+        shorten_paths=shorten_paths,
         tables=report.tables,
         folded_kinds=(NoteKind.DETAIL, NoteKind.LEGEND),
         lay_out=lay_out,

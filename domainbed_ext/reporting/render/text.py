@@ -16,6 +16,7 @@ _MAX_RUNS_NAMED = 50
 _REMEDIES = {
     Problem.UNFINISHED: "Launching again resumes those of domainbed_ext.",
     Problem.OUTDATED: "A launch makes them again.",
+    Problem.OTHER_METRIC: "A derived row needs a launch with the table's --metric.",
     Problem.DIVERGED: "A launch does not repeat them.",
     Problem.DAMAGED: "Delete their folders, and a launch trains them anew.",
     Problem.UNREADABLE: (

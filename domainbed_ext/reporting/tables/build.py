@@ -10,7 +10,7 @@ from domainbed_ext.reporting.tables.costs import COSTS
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.reporting.tables.spec import TableSpec
 from domainbed_ext.reporting.tables.table import AVERAGE, Row, Table
-from domainbed_ext.runs.metrics import ACCURACY, Metric
+from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.selection import TRAINING_DOMAIN, Selection
 
 
@@ -19,35 +19,35 @@ class Rescoring(NamedTuple):
 
     # What the tables' titles call the images.
     name: str
-    # Returns a choice with its model's score on those images, given the choice and its target.
-    score: Callable[[Selection, int], Selection]
+    # Given a metric's name, returns the function from a choice and its target to the choice with its new score.
+    scorer: Callable[[str], Callable[[Selection, int], Selection]]
 
 
 def build_tables(
-    specs: Sequence[TableSpec], metric: Metric, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
+    specs: Sequence[TableSpec], presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
 ) -> list[Table]:
     """Returns the table of each description, with the summaries that the descriptions ask for."""
     if rescoring:
         # A run keeps only the model that training-domain validation selects.
         specs = [spec for spec in specs if spec.rule is TRAINING_DOMAIN]
-    tables = [_build_table(spec, metric, presentation, rescoring, sweep_dir) for spec in specs]
+    tables = [_build_table(spec, presentation, rescoring, sweep_dir) for spec in specs]
     presentation.check_names(tables)
     return summary.insert_summaries(specs, tables)
 
 
-def _build_table(
-    spec: TableSpec, metric: Metric, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path
-) -> Table:
+def _build_table(spec: TableSpec, presentation: Presentation, rescoring: Rescoring | None, sweep_dir: Path) -> Table:
     """Works out a table's rows, arranges and compares them, and then writes what stands under them."""
+    metric = spec.metric
     table = Table(spec.title, [*spec.domains, AVERAGE], [], spec.protocol, spec.rule.name, metric, folds=spec.folds)
     if not spec.rows:
         table.notes = spec.notes
         return table
 
-    measured = _measured_rows(spec, metric, presentation.replay_halving)
+    measured = _measured_rows(spec, presentation.replay_halving)
     if rescoring:
         table.title += f"; tested on {rescoring.name}"
-        measured = [rows.rescore(row, rescoring.score) for row in measured]
+        score = rescoring.scorer(metric.name)
+        measured = [rows.rescore(row, score) for row in measured]
     quoted = []
     # The papers give accuracies on each domain's own images, with that domain alone held out.
     if metric.name == ACCURACY and not rescoring and not spec.folds:
@@ -73,9 +73,9 @@ def _build_table(
     return table
 
 
-def _measured_rows(spec: TableSpec, metric: Metric, replay_halving: bool) -> list[Row]:
+def _measured_rows(spec: TableSpec, replay_halving: bool) -> list[Row]:
     """Returns the rows that have runs behind them, each followed by its halved search if that is to be replayed."""
-    described = [rows.measured_row(row_spec, spec, metric) for row_spec in spec.rows]
+    described = [rows.measured_row(row_spec, spec) for row_spec in spec.rows]
     # The best of more samples tends to be better, whatever the method, so unequal searches are labelled.
     trained = [row for row in described if row.runs and not row.is_derived]
     if len({row.sample_count for row in trained}) > 1:

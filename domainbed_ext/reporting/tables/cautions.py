@@ -15,6 +15,7 @@ from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_ra
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, selection
 from domainbed_ext.runs.foreign import UNKNOWN
+from domainbed_ext.runs.metrics import ACCURACY, METRICS
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.storage.states import State
 
@@ -38,7 +39,7 @@ def caution_notes(table: Table, measured: Sequence[Row]) -> list[Note]:
         notes += _on_starting_models(rows)
         notes += _on_small_domains(runs)
         notes += _on_failed_training(table, measured)
-        notes += _on_halving(table, rows)
+        notes += _on_halving(rows)
         notes += _on_the_methods(rows)
         notes += _on_foreign_runs(runs)
         notes += _on_other_test_images(rows)
@@ -177,10 +178,15 @@ def _on_failed_training(table: Table, measured: Sequence[Row]) -> Iterator[Note]
     """Names selected runs that learnt little. A collapsed run with a finite loss counts, and flatters the others."""
     accuracies: dict[tuple[Row, Run], float] = {}
     best_by_targets: dict[tuple[int, ...], float] = defaultdict(float)
+    # On imbalanced data, a model that always answers with the commonest class has a high plain accuracy.
+    metric = table.metric if table.metric.name == "balanced_accuracy" else METRICS[ACCURACY]
     # Hidden rows count towards the best, or hiding the rows that trained well would silence the warning.
     for row in measured:
+        # T3A does not train, and its source score is that of adapting to a few validation images.
+        if row.saw_target:
+            continue
         for run in dict.fromkeys(choice.run for target in row.held_out for choice in row.winners(target)):
-            _, accuracies[row, run] = selection.select_record(run.header, run.records)
+            _, accuracies[row, run] = selection.select_record(run.header, run.records, metric)
             targets = run.header.identity.test_envs
             best_by_targets[targets] = max(best_by_targets[targets], accuracies[row, run])
 
@@ -198,13 +204,13 @@ def _on_failed_training(table: Table, measured: Sequence[Row]) -> Iterator[Note]
         items.append(f"{len(failures) - len(items):,} more")
     yield warning(
         f"the cells include {counted(len(failures), 'run')} that may have failed to train, with a source validation "
-        "accuracy far below the best on the same domains:",
+        f"{metric.title} far below the best on the same domains:",
         items,
     )
 
 
-def _on_halving(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
-    """Says which searches were halved, and warns if the table selects by another rule or metric than halving did."""
+def _on_halving(rows: Sequence[Row]) -> Iterator[Note]:
+    """Says which searches were halved."""
     halved = [row for row in rows if row.stopped]
     launched = [row for row in halved if any(run.state is State.STOPPED for run in row.stopped)]
     replayed = [row for row in halved if row not in launched]
@@ -214,12 +220,6 @@ def _on_halving(table: Table, rows: Sequence[Row]) -> Iterator[Note]:
         yield caveat(
             "Halving is replayed from the records of the whole search: source validation would have stopped "
             f"{_count_stopped(replayed)} early."
-        )
-    halving_metrics = {run.header.args.metric for row in launched for run in row.stopped}
-    if halved and (table.rule != selection.TRAINING_DOMAIN.name or halving_metrics - {table.metric.name}):
-        yield warning(
-            "this table selects otherwise than halving did, but only among the runs that it kept, so its figures are "
-            "not those of the whole search."
         )
 
 
@@ -237,8 +237,11 @@ def _on_the_methods(rows: Sequence[Row]) -> Iterator[Note]:
         if any(header.own_hparams.get("swad_final") is False for header in headers):
             swad_with_selection.append(row.label)
         uses_swad |= any(header.own_hparams.get("averaging") == "swad" for header in headers)
-        if row.algorithm == lineage.ENSEMBLE:
-            models = describe_range(header.lineage.models for header in headers if header.lineage)
+        lineages = [header.lineage for header in headers if header.lineage]
+        if row.is_derived and not row.saw_target and all(len(origin.parents) == 1 for origin in lineages):
+            yield caveat(f"Each model of {row.label} is made from a single run, so nothing is averaged.")
+        elif row.algorithm == lineage.ENSEMBLE:
+            models = describe_range(origin.models for origin in lineages)
             yield caveat(f"{row.label} takes {models} models for each prediction, and averages their probabilities.")
 
     if without_style:
@@ -278,6 +281,12 @@ def _on_what_is_missing(table: Table) -> Iterator[Note]:
     unmatched = [row.label for row in table.rows if controls.needs_control(row) and not row.against_control]
     if unmatched:
         yield caveat(f"No finished ERM row has the gradient steps and shared settings of {join_labels(unmatched)}.")
+    undecided = [row.label for row in table.rows if row.undecided]
+    if undecided:
+        yield caveat(
+            f"Halving by another rule or metric stopped runs of {join_labels(undecided)} that this table could "
+            "select, so those searches give no figure."
+        )
     for row in table.rows:
         if row.spec.cannot_fill_because:
             yield caveat(f"{row.label} cannot fill this table: {row.spec.cannot_fill_because}.")

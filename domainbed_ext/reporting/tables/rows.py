@@ -15,7 +15,7 @@ from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import fold_choices
 
 
-def measured_row(spec: RowSpec, table: TableSpec, metric: Metric) -> Row:
+def measured_row(spec: RowSpec, table: TableSpec) -> Row:
     """Returns the row in which the table's selection rule has chosen a model for each target and trial."""
     domain_count = len(table.domains)
     blank = set(range(domain_count)).difference(spec.targets)
@@ -23,8 +23,10 @@ def measured_row(spec: RowSpec, table: TableSpec, metric: Metric) -> Row:
     if blank and not spec.together:
         blank.add(domain_count)
     held_out = {target: _held_out_with(target, spec, table) for target in sorted(spec.targets)}
-    stopped = {run: run.records[-1]["step"] + 1 for run in spec.runs if run.state is State.STOPPED and run.records}
-    return _select(Row(spec, spec.label, metric, blank=frozenset(blank), held_out=held_out, stopped=stopped), table)
+    row = Row(spec, spec.label, table.metric, blank=frozenset(blank), held_out=held_out)
+    if any(run.state is State.STOPPED for run in spec.runs):
+        _apply_halving(row, table)
+    return _select(row, table)
 
 
 def quoted_row(label: str, figures: Sequence[float | None], metric: Metric) -> Row:
@@ -38,18 +40,7 @@ def replay_halving(row: Row, table: TableSpec) -> Row | None:
     """Returns the row that `sweep launch --halving` would have given, or None unless this is a whole search of ours."""
     if row.sample_count < 2 or row.stopped or not row.ranked_runs or row.ranked_runs[0].header.is_foreign:
         return None
-    info = row.ranked_runs[0].header.info
-    searches: dict[object, dict[int, Run]] = defaultdict(dict)
-    for run in row.runs:
-        identity = run.header.identity
-        searches[identity.test_envs, identity.trial_seed][identity.hparams_seed] = run
-
-    stopped = {}
-    for runs_by_sample in searches.values():
-        rungs = halving.rungs(len(runs_by_sample), info.steps, info.checkpoint_freq or info.steps)
-        diverged = [sample for sample, run in runs_by_sample.items() if run.state is State.DIVERGED]
-        for sample, step in halving.decide(runs_by_sample, rungs, row.metric, diverged).stopped.items():
-            stopped[runs_by_sample[sample]] = step + 1
+    stopped = {run: steps for search in _searches(row.runs) for run, steps in _halve(search, row.metric).items()}
     return _select(replace(row, label=f"{row.label}, halved", stopped=stopped), table)
 
 
@@ -61,6 +52,41 @@ def rescore(row: Row, score: Callable[[Selection, int], Selection]) -> Row:
     return _with_rankings(row, rankings)
 
 
+def _searches(runs: Sequence[Run]) -> list[dict[int, Run]]:
+    """Returns the runs of each target and trial, by their sample."""
+    searches: dict[object, dict[int, Run]] = defaultdict(dict)
+    for run in runs:
+        identity = run.header.identity
+        searches[identity.test_envs, identity.trial_seed][identity.hparams_seed] = run
+    return list(searches.values())
+
+
+def _halve(search: dict[int, Run], metric: Metric) -> dict[Run, int]:
+    """Returns the runs of a search that halving by this metric drops, each with the steps that it trains."""
+    info = next(iter(search.values())).header.info
+    rungs = halving.rungs(len(search), info.steps, info.checkpoint_freq or info.steps)
+    diverged = [sample for sample, run in search.items() if run.state is State.DIVERGED]
+    decision = halving.decide(search, rungs, metric, diverged)
+    return {search[sample]: step + 1 for sample, step in decision.stopped.items()}
+
+
+def _apply_halving(row: Row, table: TableSpec) -> None:
+    """Marks the runs that halving stopped, and the searches in which it stopped a run that this table needs."""
+    for search in _searches(row.runs):
+        runs = search.values()
+        stopped = {run: run.records[-1]["step"] + 1 for run in runs if run.state is State.STOPPED and run.records}
+        if not stopped:
+            continue
+        is_decided = table.rule is selection.TRAINING_DOMAIN and all(run.has(row.metric.name) for run in runs)
+        if is_decided and any(run.header.metric != row.metric.name for run in runs):
+            dropped = _halve(search, row.metric)
+            is_decided = all(run in dropped or run.state in (State.DONE, State.DIVERGED) for run in runs)
+            stopped = dropped if is_decided else stopped
+        row.stopped |= stopped
+        if not is_decided:
+            row.undecided.update(runs)
+
+
 def _held_out_with(target: int, spec: RowSpec, table: TableSpec) -> frozenset[int]:
     """Returns the domains that a run must hold out to give a target's figure."""
     if table.folds:
@@ -70,7 +96,7 @@ def _held_out_with(target: int, spec: RowSpec, table: TableSpec) -> frozenset[in
 
 def _select(row: Row, table: TableSpec) -> Row:
     """Returns the row with its runs ranked for each target."""
-    competing = [run for run in row.runs if run.counts and run not in row.stopped]
+    competing = [run for run in row.runs if run.counts and run not in row.stopped and run not in row.undecided]
     rankings: list[CellRanking] = [{} for _ in table.domains]
     for target, held_out in row.held_out.items():
         rankings[target] = selection.rank(competing, table.rule, target, row.metric, held_out)

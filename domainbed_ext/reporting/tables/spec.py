@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from domainbed_ext.reporting.tables.note import Note
+from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Rule
 
@@ -38,6 +39,7 @@ class TableSpec:
     domains: Sequence[str]
     protocol: str
     rule: Rule
+    metric: Metric
     rows: list[RowSpec] = field(default_factory=list)
     # Published accuracies by method: one for each domain, and then their average. None is a gap in the paper's table.
     quoted: dict[str, list[float | None]] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class TableSpec:
     shared_settings: list[str] = field(default_factory=list)
     # Notes that cannot be worked out from the rows' runs.
     notes: list[Note] = field(default_factory=list)
-    # Tables of one protocol with the same `summary_title` are followed by a table of their averages. Each that has a
-    # `summary_column` gives it a column with that heading.
+    # Tables of one protocol and metric with the same `summary_title` are followed by a table of their averages. Each
+    # that has a `summary_column` gives it a column with that heading.
     summary_title: str | None = None
     summary_column: str | None = None

@@ -11,10 +11,10 @@ from domainbed_ext.reporting.tables.table import AVERAGE, Cell, Row, Table
 
 def insert_summaries(specs: Sequence[TableSpec], tables: Sequence[Table]) -> list[Table]:
     """Returns the tables, with each summary that their descriptions ask for after the last table of its kind."""
-    parts: dict[tuple[str, str | None], dict[str, Table]] = defaultdict(dict)
+    parts: dict[tuple[str, str, str | None], dict[str, Table]] = defaultdict(dict)
     last_places = {}
     for place, (spec, table) in enumerate(zip(specs, tables, strict=True)):
-        key = spec.protocol, spec.summary_title
+        key = spec.protocol, spec.metric.name, spec.summary_title
         last_places[key] = place
         if spec.summary_column and table.rows:
             parts[key][spec.summary_column] = table
@@ -22,7 +22,7 @@ def insert_summaries(specs: Sequence[TableSpec], tables: Sequence[Table]) -> lis
     with_summaries = []
     for place, (spec, table) in enumerate(zip(specs, tables, strict=True)):
         with_summaries.append(table)
-        key = spec.protocol, spec.summary_title
+        key = spec.protocol, spec.metric.name, spec.summary_title
         if spec.summary_title and place == last_places[key] and parts[key]:
             with_summaries.append(_summarize(spec.summary_title, parts[key]))
     return with_summaries

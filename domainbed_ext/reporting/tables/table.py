@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from domainbed_ext.runs.lineage import ADAPTED
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Selection
+from domainbed_ext.runs.storage.states import State
 
 AVERAGE = "Avg"
 # A table of folds with more sites than this shows only their mean and the worst.
@@ -70,6 +72,8 @@ class Row:
     held_out: dict[int, frozenset[int]] = field(default_factory=dict)
     # The runs that halving stopped, each with the number of steps that it trained.
     stopped: dict[Run, int] = field(default_factory=dict)
+    # The runs of the searches that were halved by another rule or metric, and lack a run that this table needs.
+    undecided: set[Run] = field(default_factory=set)
     # Whether the figures are a paper's.
     quoted: bool = False
     # Whether the table recommends this row for its own figures, which makes them optimistic.
@@ -152,21 +156,25 @@ class Row:
 
     def samples_tried(self, target: int, trial: int) -> int:
         """Returns the number of samples behind one trial of a cell, including those that halving stopped."""
-        stopped = [
-            run
-            for run in self.stopped
-            if run.header.args.trial_seed == trial and self.held_out[target] == set(run.header.args.test_envs)
-        ]
-        return len(self.rankings[target][trial]) + len(stopped)
+        return len(self.rankings[target][trial]) + self._count_in_cell(self.stopped, target)[trial]
 
     def is_complete(self, trials: int) -> bool:
-        """Says whether each cell has this many trials, and each trial all of the row's samples."""
+        """Says whether each cell has this many trials, and each trial all of the row's samples.
+
+        A sample that diverged is not missing, since no launch repeats it.
+        """
+        ended_early = {*self.stopped, *(run for run in self.runs if run.state is State.DIVERGED)} - self.undecided
         for target in self.held_out:
-            if len(self.rankings[target]) < trials:
-                return False
-            if any(self.samples_tried(target, trial) < self.sample_count for trial in self.rankings[target]):
+            samples = self._count_in_cell(ended_early, target)
+            samples.update({trial: len(choices) for trial, choices in self.rankings[target].items()})
+            if len(samples) < trials or any(count < self.sample_count for count in samples.values()):
                 return False
         return True
+
+    def _count_in_cell(self, runs: Iterable[Run], target: int) -> Counter[int]:
+        """Counts, by trial, those of the runs that are for a target's cell."""
+        held_out = self.held_out[target]
+        return Counter(run.header.args.trial_seed for run in runs if held_out == set(run.header.args.test_envs))
 
 
 class Closing(NamedTuple):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -60,14 +60,15 @@ def _digest(configs: Iterable[RunConfig], search: Search) -> str:
     """Returns a digest of the parents' settings and searches. Stored runs are known by it, so it must not change."""
     described = []
     for config in configs:
-        values = {name: value for name, value in config.setting.values.items() if name not in ADDED_HPARAMS}
+        left_out = (*ADDED_HPARAMS, "metric")
+        values = {name: value for name, value in config.setting.values.items() if name not in left_out}
         setting = msgspec.structs.replace(config.setting, values=values)
         described.append((setting.canonical_text, config.search_digest if search.is_random else False, search.samples))
     return hashlib.sha256(repr(described).encode()).hexdigest()[:6]
 
 
-def make_jobs(shared_args: TrainArgs, planned: Sequence[Job], parent_rows: Sequence[Sequence[int]]) -> list[Job]:
-    """Returns a job for each target and trial that every parent row has.
+def make_jobs(shared_args: TrainArgs, planned: Sequence[Job], parent_rows: Sequence[Sequence[int]]) -> Iterator[Job]:
+    """Yields a job for each target and trial that every parent row has.
 
     `parent_rows` holds, for each parent row, the positions of its jobs in `planned`.
     """
@@ -76,7 +77,6 @@ def make_jobs(shared_args: TrainArgs, planned: Sequence[Job], parent_rows: Seque
         for position in positions:
             args = planned[position].args
             by_cell[args.trial_seed, tuple(args.test_envs)][row_number].append(position)
-    derived = []
     for (trial, test_envs), positions_by_row in by_cell.items():
         if not all(positions_by_row):
             continue
@@ -84,5 +84,4 @@ def make_jobs(shared_args: TrainArgs, planned: Sequence[Job], parent_rows: Seque
         title = planned[parents[0]].title
         job = jobs.make_job(shared_args, title, steps=1, trial=trial, test_envs=list(test_envs), sample=0)
         job.parents = parents
-        derived.append(job)
-    return derived
+        yield job

@@ -1,8 +1,9 @@
 """Turns a request into plans. Every name and value is checked here, no image is decoded, and nothing is written."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from domainbed_ext import algorithms, datasets, hparam, plugins
 from domainbed_ext.errors import UserError, counted
@@ -32,14 +33,27 @@ def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan
         refuse_unused(request.template.overrides, pairs)
     else:
         plans = [planner.without_recipe()]
+    planner.make_jobs()
     plans = [plan for plan in plans if plan.jobs]
     if not plans:
         raise UserError("\n".join(["These options leave no job to run.", *planner.explanation]))
     return plans, planner.explanation
 
 
+class _RowJobs(NamedTuple):
+    """The jobs of one row, which have been counted but not yet made."""
+
+    # Each set of domains that the row holds out together.
+    held_out: set[tuple[int, ...]]
+    # The positions that the jobs will have in their plan.
+    positions: range
+
+
 class Planner:
-    """Makes the plans of one request. `explanation` says, line by line, how the number of jobs comes about."""
+    """Makes the plans of one request. `explanation` says, line by line, how the number of jobs comes about.
+
+    The plans have no jobs until `make_jobs` is called, so that too many are refused before any is made.
+    """
 
     def __init__(self, request: Request, stored: Sequence[Plan] = ()) -> None:
         self.explanation: list[str] = []
@@ -47,6 +61,12 @@ class Planner:
         self._scope = request.scope
         self._stored = stored
         self._job_count = 0
+        self._unmade: list[tuple[Plan, range, Iterator[Job]]] = []
+
+    def make_jobs(self) -> None:
+        """Gives each plan its jobs."""
+        for plan, _, row_jobs in self._unmade:
+            plan.jobs += row_jobs
 
     def without_recipe(self) -> Plan:
         """Returns the plan that trains each algorithm on each dataset, with DomainBed's seeds."""
@@ -63,7 +83,7 @@ class Planner:
             accepted = accepted_by(overrides, algorithm, dataset)
             if accepted != overrides:  # otherwise the text stays as typed, which DomainBed's folder names depend on
                 template.hparams = hparam.format_overrides(accepted)
-            plan.jobs += self._jobs(algorithm, template, search, shared_seeds=False)
+            self._add_trained_row(plan, algorithm, template, search, shared_seeds=False)
         return plan
 
     def from_recipe(self, recipe: Recipe) -> Plan:
@@ -102,22 +122,25 @@ class Planner:
         self.explanation.append(f"{title}:")
         rows: list[PlannedRow] = []
         templates: dict[str, TrainArgs] = {}
+        added: dict[str, _RowJobs] = {}
         for row in recipe.rows:
             is_picked = not self._scope.algorithms or row.algorithm in self._scope.algorithms
             if is_picked:
                 self._explain_kept_hparams(row)
             for label, varied in row.variants():
+                added[label] = _RowJobs(set(), range(0))
                 if row.parents:
                     template = derived_jobs.template(row, {name: templates[name] for name in row.parents}, search)
-                    row_jobs = self._derived_jobs(row, template, plan, rows)
+                    parents = [row_jobs for name, row_jobs in added.items() if name in row.parents]
+                    added[label] = self._add_derived_row(plan, row, template, parents, search)
                 else:
                     template = settings.row_args(row, varied)
-                    row_jobs = self._jobs(label, template, search, shared_seeds) if is_picked else []
+                    if is_picked:
+                        added[label] = self._add_trained_row(plan, label, template, search, shared_seeds)
                 templates[label] = template
-                positions = list(range(len(plan.jobs), len(plan.jobs) + len(row_jobs)))
-                plan.jobs += row_jobs
-                setting = RunConfig.of(template).setting
-                rows.append(PlannedRow(label, positions, setting, row.quoted_as or label, varied))
+                # One row holds the derived runs of every metric, and a table takes those of its own.
+                setting = RunConfig.of(replace(template, metric=TrainArgs.metric)).setting
+                rows.append(PlannedRow(label, list(added[label].positions), setting, row.quoted_as or label, varied))
         if table.quoted:
             self._explain_quoted_rows(table.quoted)
         if not any(row.jobs for row in rows):
@@ -149,17 +172,36 @@ class Planner:
             f"The paper's {counted(len(lines), 'row')}, its rivals among them, are only quoted: no job runs them."
         )
 
-    def _derived_jobs(self, row: RecipeRow, template: TrainArgs, plan: Plan, rows: list[PlannedRow]) -> list[Job]:
-        parent_rows = [other.jobs for other in rows if other.label in row.parents]
-        row_jobs = derived_jobs.make_jobs(template, plan.jobs, parent_rows)
-        self.explanation.append(
-            f"{row.label}: {counted(len(row_jobs), 'job')}, one for each target and trial of "
-            f"{' and '.join(row.parents)}"
-        )
-        return row_jobs
+    def _add_jobs(self, plan: Plan, count: int, row_jobs: Iterator[Job]) -> range:
+        """Counts a row's jobs towards the limit, and returns the positions that they will have in the plan."""
+        self._job_count += count
+        limits.check("The number of jobs", self._job_count, limits.JOBS, "Launch the sweep in parts.")
+        first = next((positions.stop for other, positions, _ in reversed(self._unmade) if other is plan), 0)
+        positions = range(first, first + count)
+        self._unmade.append((plan, positions, row_jobs))
+        return positions
 
-    def _jobs(self, label: str, template: TrainArgs, search: Search, shared_seeds: bool) -> list[Job]:
-        """Returns one setting's job for each trial, choice of held-out domains and hyperparameter sample."""
+    def _add_derived_row(
+        self, plan: Plan, row: RecipeRow, template: TrainArgs, parents: Sequence[_RowJobs], search: Search
+    ) -> _RowJobs:
+        """Adds a job for each trial and choice of held-out domains that all parent rows have."""
+        held_out = set.intersection(*(parent.held_out for parent in parents))
+        count = search.n_trials * len(held_out)
+        if count and search.halving and not row.adapted_from:
+            raise UserError(
+                f"{row.label} is made from all samples of a search, and --halving would stop most of them. Launch "
+                "without --halving, or take that row out."
+            )
+        self.explanation.append(
+            f"{row.label}: {counted(count, 'job')}, one for each target and trial of {' and '.join(row.parents)}"
+        )
+        row_jobs = derived_jobs.make_jobs(template, plan.jobs, [parent.positions for parent in parents])
+        return _RowJobs(held_out, self._add_jobs(plan, count, row_jobs))
+
+    def _add_trained_row(
+        self, plan: Plan, label: str, template: TrainArgs, search: Search, shared_seeds: bool
+    ) -> _RowJobs:
+        """Adds one setting's job for each trial, choice of held-out domains and hyperparameter sample."""
         template.check()
         config = RunConfig.of(template)
         template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
@@ -169,8 +211,6 @@ class Planner:
         possible = [test_envs for test_envs in choices if len(domains.names) - len(test_envs) >= min_sources]
 
         count = search.n_trials * len(search.samples) * len(possible)
-        self._job_count += count
-        limits.check("The number of jobs", self._job_count, limits.JOBS, "Launch the sweep in parts.")
         line = (
             f"{domains.title}, {config.hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
             f"{counted(len(search.samples), 'sample')} x {counted(len(possible), 'choice')} of held-out domains = "
@@ -181,12 +221,13 @@ class Planner:
             line += f" ({left_out} left out: {template.algorithm} needs {counted(min_sources, 'source domain')})"
         self.explanation.append(line)
 
-        new_jobs = []
-        for trial, test_envs, sample in itertools.product(range(search.n_trials), possible, search.samples):
-            job = jobs.make_job(template, domains.title, config.steps, trial, test_envs, sample, shared_seeds)
-            job.search = config.search_digest if sample else None
-            new_jobs.append(job)
-        return new_jobs
+        def row_jobs() -> Iterator[Job]:
+            for trial, test_envs, sample in itertools.product(range(search.n_trials), possible, search.samples):
+                job = jobs.make_job(template, domains.title, config.steps, trial, test_envs, sample, shared_seeds)
+                job.search = config.search_digest if sample else None
+                yield job
+
+        return _RowJobs(set(map(tuple, possible)), self._add_jobs(plan, count, row_jobs()))
 
 
 def _benchmark_names() -> list[str]:
