@@ -112,6 +112,18 @@ def test_the_command_under_an_empty_cell_fills_it(tmp_path, said):
     assert all(table.rows[0].cells) and not table.commands
 
 
+def test_no_command_is_given_for_cells_that_no_launch_fills(data, tmp_path):
+    assert train(data, tmp_path / "parent", steps=1) == 0
+    assert train(data, tmp_path / "sweep/child", steps=1, init_from=tmp_path / "parent") == 0
+    table = first_table(tmp_path / "sweep")
+    assert not all(table.rows[0].cells) and not table.commands
+
+    (tmp_path / "diverged").mkdir()
+    write_row(tmp_path / "diverged", 0.5)[0].joinpath("done").replace(tmp_path / "diverged/run000/diverged")
+    table = first_table(tmp_path / "diverged")
+    assert not table.rows[0].cells[0] and not table.commands
+
+
 @pytest.mark.parametrize(
     "table", sorted(ROOT.glob("results/*/results*.*")), ids=lambda path: f"{path.parent.name}/{path.name}"
 )

@@ -116,3 +116,26 @@ def test_each_run_and_plan_is_read_once_for_all_formats(has_plans, tmp_path):
     opened = collections.Counter(json.loads(python(code, sweep)))
     stored = [*sweep.glob("*/results.jsonl"), *sweep.glob("plans/*.json")]
     assert len(stored) >= 12 and {opened[str(path)] for path in stored} == {1}
+
+
+def test_the_page_shows_no_absolute_path(tmp_path):
+    sweep = tmp_path / "my private sweep" / "runs"
+    sweep.mkdir(parents=True)
+    for fingerprint in "fg":
+        write_run(sweep, [0], flat(0.5), {"fingerprint": fingerprint}, data_dir=str(tmp_path / "my private data/pacs"))
+    (write_run(sweep, [1], flat(0.5), {}, done=False) / "failed").write_text(f"{tmp_path}/weights.pt is missing.")
+    domainbed_ext.collect(sweep, html=True, text=True)
+    page, text = ((sweep / name).read_text() for name in ("results.html", "results.txt"))
+    assert str(tmp_path) in text and "weights.pt" in page
+    assert tmp_path.name not in page and "private" not in page
+
+
+def test_tables_and_figures_are_not_written_over_the_users_files(tmp_path):
+    write_run(tmp_path, [0], flat(0.5), {}, data_dir=str(tmp_path / "results.csv"))
+    for name in ("results.csv", "paper.pdf"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=r"results\.csv"):
+        domainbed_ext.collect(tmp_path, csv=True)
+    with pytest.raises(UserError, match=r"paper\.pdf"):
+        domainbed_ext.plot("lambdas", input_dir=tmp_path, output=tmp_path / "paper.png")
+    assert (tmp_path / "results.csv").read_text() == (tmp_path / "paper.pdf").read_text() == "mine"

@@ -16,7 +16,7 @@ from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
 from tests.reporting.helpers import QUICK, copy_of_results, notes
 from tests.support import layouts
-from tests.support.helpers import TINY, command
+from tests.support.helpers import TINY, command, run_folders
 
 
 def test_one_target_of_a_recipe_has_no_average_and_later_launches_complete_its_table(tmp_path):
@@ -108,3 +108,15 @@ def test_a_replayed_halving_is_compared_with_the_paper_by_its_own_average(tmp_pa
     rows = {row.name: row for row in build_report(sweep, presentation=Presentation(replay_halving=True)).tables[0].rows}
     halved, quoted = rows["VAUE, halved"], rows["VAUE (quoted)"]
     assert halved.against_paper == halved.cells[-1].mean - quoted.cells[-1].mean != rows["VAUE"].against_paper
+
+
+def test_of_two_runs_that_differ_only_in_their_seed_the_latest_counts_and_the_other_is_named(data, tmp_path):
+    recipe, sweep, folders = tmp_path / "mine.toml", tmp_path / "sweep", []
+    for version in (4, 3):
+        recipe.write_text(f'format_version = {version}\n[[tables]]\ndataset = "ImageFolder"\n[[rows]]\nalgorithm = "CORAL"')
+        flags = QUICK | {"data_dir": data, "hparams": TINY, "steps": 1, "n_trials": 1, "test_envs": 0}
+        assert command("sweep", "launch", recipe=recipe, output_dir=sweep, **flags) == 0
+        folders += [folder for folder in run_folders(sweep) if folder not in folders]
+    report, (earlier, latest) = build_report(sweep), folders
+    assert report.tables[0].rows[0].folders(0) == [latest]
+    assert [run.folder for run in report.left_out] == [earlier.name]

@@ -15,6 +15,7 @@ from domainbed_ext import algorithms
 from domainbed_ext.command_launchers import Launcher, register_launcher
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import build_report
+from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import halving
 from domainbed_ext.sweeping import timing
 from tests.support.helpers import (
@@ -79,7 +80,9 @@ def test_status_and_tables_say_so_and_a_replay_gives_the_same_cell(sweeps, said)
     report = build_report(sweeps / "halved")
     (table,), oracle = main_tables(sweeps / "halved"), next(t for t in report.tables if "oracle" in t.rule)
     assert "14 of 16 runs" in table.notes_text and not report.left_out
-    assert "samples per trial: 16" in table.notes_text and "selects otherwise than halving" in oracle.notes_text
+    assert "samples per trial: 16" in table.notes_text
+    # The oracle could have chosen a stopped run.
+    assert oracle.rows[0].cells[0] is None and "--halving" not in oracle.commands[0]
 
     def cells(sweep, **options):
         frame = domainbed_ext.collect(sweeps / sweep, columns=["steps"], **options)
@@ -145,12 +148,58 @@ def test_a_launch_without_the_flag_continues_the_stopped_runs(sweeps, data, tmp_
 
 def test_the_command_under_a_halved_table_halves_the_missing_cells_and_leaves_the_others(data, tmp_path):
     assert launch(data, tmp_path, halving=True, metric="macro_f1", **SEARCH | {"n_hparams": 2}) == 0
-    before, (table,) = [untimed(run) for run in run_folders(tmp_path)], main_tables(tmp_path)
+    before, (table,) = [untimed(run) for run in run_folders(tmp_path)], main_tables(tmp_path, metric="macro_f1")
     (line,), earlier = table.commands, run_folders(tmp_path)
     assert command("sweep", *shlex.split(line)[3:], command_launcher="in_process", skip_confirmation=True) == 0
     assert [untimed(run) for run in earlier] == before
     assert (len(run_folders(tmp_path)), len(finished(tmp_path))) == (6, 3)
     assert {records(run)[0]["args"]["metric"] for run in run_folders(tmp_path)} == {"macro_f1"}
+
+
+def test_a_halved_search_gives_another_metric_only_the_figure_that_halving_by_it_gives(sweeps, tmp_path):
+    sweep, metric = shutil.copytree(sweeps / "halved", tmp_path / "sweep"), "calibration_error"
+    (table,) = main_tables(sweep, metric=metric)
+    assert table.rows[0].cells[0] is None
+    words = [word for word in shlex.split(table.commands[0])[3:] if word != "--single_test_envs"]
+    assert command("sweep", *words, test_envs=0, command_launcher="in_process", skip_confirmation=True) == 0
+    for name in (metric, "accuracy"):
+        (replay,) = main_tables(sweeps / "whole", metric=name, presentation=Presentation(replay_halving=True))
+        assert main_tables(sweep, metric=name)[0].rows[0].cells[0] == replay.rows[1].cells[0]
+
+
+def test_the_runner_up_goes_on_if_the_last_survivor_diverges(data, tmp_path, own_registries):
+    lengths = []
+
+    class FirstToFinishDiverges(algorithms.ERM):
+        steps_taken = 0
+
+        def step(self, *batch):
+            self.steps_taken += 1
+            lengths.append(self.steps_taken)
+            diverges = self.steps_taken == 12 and lengths.count(12) == 1
+            return super().step(*batch) | ({"loss": float("nan")} if diverges else {})
+
+    result = sweep_from_python(
+        data, tmp_path, halving=True, **SEARCH | {"n_hparams": 4, "algorithms": FirstToFinishDiverges}
+    )
+    by_state = {state: tmp_path / folder for folder, state in result.states.items()}
+    assert sorted(result.states.values()) == ["diverged", "done", "stopped early", "stopped early"]
+    assert sorted(run_folders(tmp_path), key=partial(rank_at, 2))[-2:] in (
+        [by_state["done"], by_state["diverged"]],
+        [by_state["diverged"], by_state["done"]],
+    )
+    assert main_tables(tmp_path)[0].rows[0].folders(0) == [by_state["done"]]
+
+
+def test_cut_records_are_written_again_or_named(sweeps, data, tmp_path, said):
+    sweep = shutil.copytree(sweeps / "halved", tmp_path / "sweep")
+    survivor, stopped = sweep / finished(sweep)[0], min(sweep.glob("*/stopped")).parent
+    for folder in (survivor, stopped):
+        os.truncate(folder / "results.jsonl", (folder / "results.jsonl").stat().st_size - 100)
+    assert launch(data, sweep, halving=True, **SEARCH) == 2 and str(survivor) in said()
+    shutil.rmtree(survivor)
+    assert launch(data, sweep, halving=True, **SEARCH) == 0 and finished(sweep) == finished(sweeps / "halved")
+    assert not build_report(sweep).left_out
 
 
 def test_sweep_check_counts_the_steps_that_halving_trains(data, tmp_path, monkeypatch):
