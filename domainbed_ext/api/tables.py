@@ -8,6 +8,7 @@ import msgspec
 
 from domainbed_ext.api.command import command, options_of
 from domainbed_ext.errors import UserError
+from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.load import load_sweep
 from domainbed_ext.reporting.output import OutputOptions, write_report
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@command(Presentation, OutputOptions)
+@command(Presentation, OutputOptions, ScoringOptions)
 @collector_paused()
 def collect_results(
     input_dir: Path,
@@ -65,7 +66,8 @@ def collect_results(
     if images is not None:
         from domainbed_ext.inference.rescore import Rescorer  # imports torch
 
-        rescoring = Rescoring(visible(images.resolve().name), partial(Rescorer, images))
+        scoring_options = ScoringOptions(**values_for(ScoringOptions, options))
+        rescoring = Rescoring(visible(images.resolve().name), partial(Rescorer, images, options=scoring_options))
         stem = f"results_{images.resolve().stem}"
 
     report = build_report(input_dir, recipe, plain, metric, presentation, rescoring)

@@ -7,6 +7,7 @@ from typing import Any
 
 from domainbed_ext import datasets, hparam
 from domainbed_ext.reporting.tables.spec import TableSpec
+from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.identity import ARGUMENTS
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import LEAVE_ONE_OUT, TRAINING_DOMAIN
@@ -50,8 +51,10 @@ def command_for_row(runs: Sequence[Run], table: TableSpec, sweep_dir: Path, tria
     if table.rule is TRAINING_DOMAIN and any(run.state is State.STOPPED for run in runs):
         options |= {"halving": True} | metric_option(runs, table)
     # DomainBed's sweep knows its jobs by the text of --hparams as it was typed, so that text is kept for its runs.
-    if args.hparams and not header.is_foreign:
-        options["hparams"] = hparam.format_overrides(args.overrides)
+    if not header.is_foreign:
+        has_only_older_runs = all(run.header.info.older_defaults for run in runs)
+        overrides = (older_runs.former_overrides(header) if has_only_older_runs else {}) | args.overrides
+        options["hparams"] = hparam.format_overrides(overrides) if overrides else None
 
     needs_their_code = header.is_foreign and (header.extra_args or not datasets.find_dataset_class(args.dataset))
     if not needs_their_code:

@@ -50,12 +50,20 @@ def group_into_rows(runs: Iterable[Run]) -> list[list[Run]]:
 def separate_repeats(runs: Sequence[Run], preferred: Sequence[str] = ()) -> tuple[list[Run], list[LeftOut]]:
     """Returns a row's runs with one for each target, trial and sample, and those that repeat one of them.
 
-    Of such runs, the one whose folder is first in `preferred` stays, and otherwise the first by name.
+    A run gives way to the one that today's defaults put in its place, even while that is unfinished. Of other repeats,
+    the one whose folder is first in `preferred` stays, and otherwise the first by name.
     """
+    replacements = {run.header.identity.place: run for run in runs if run.header.info.acting}
+    repeats: dict[Run, LeftOut] = {}
+    for run in runs if replacements else ():
+        replacement = replacements.get(run.header.identity.place)
+        if replacement and run.header.info.older_defaults:
+            detail = f"{replacement.folder.name} has today's defaults, and takes its place"
+            repeats[run] = LeftOut(run.folder.name, Problem.REPEATED, detail)
+
     places = {folder: place for place, folder in enumerate(preferred)}
     firsts: dict[tuple[object, ...], Run] = {}
-    repeats: dict[Run, LeftOut] = {}
-    counted = [run for run in runs if run.counts]
+    counted = [run for run in runs if run.counts and run not in repeats]
     for run in sorted(counted, key=lambda run: (places.get(run.folder.name, 0), run.folder.name)):
         identity = run.header.identity
         first = firsts.setdefault((identity.test_envs, identity.trial_seed, identity.hparams_seed), run)

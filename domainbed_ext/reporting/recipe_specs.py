@@ -209,6 +209,8 @@ def _options_to_fill(sweep: StoredSweep, launch: _TableLaunch, table: TableSpec)
         runs = [sweep.runs[job.folder] for job in selecting if job.folder in sweep.runs]
         if metric_option(runs, table) or options.get("metric", table.metric.name) != table.metric.name:
             options["metric"] = table.metric.name
+    if options.get("test_envs") and any(name.isdigit() for name in table.domains):
+        options["test_envs"] = [f"index:{env}" for env in sorted(launch.targets)]
     # An earlier release let these rows be halved.
     if any(job.args.algorithm in (lineage.SOUP, lineage.ENSEMBLE) for job in launch.jobs):
         options.pop("halving", None)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from domainbed_ext import hparam
 from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.reporting import grouping, labels
 from domainbed_ext.reporting.load import StoredSweep, column_names
-from domainbed_ext.runs import selection
+from domainbed_ext.runs import older_runs, selection
 from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
 
@@ -113,5 +114,10 @@ def _finished_runs(sweep: StoredSweep, dataset: str, algorithm: str, metric: Met
 
 def _rerun_command(run: Run) -> str:
     """Returns the command that trains a run again in a new folder, with the program that trained it."""
-    command = replace(run.header.args, output_dir=f"rerun_{run.folder.name[:8]}").command()
-    return command.replace("domainbed_ext.", "domainbed.", 1) if run.header.is_foreign else command
+    args = replace(run.header.args, output_dir=f"rerun_{run.folder.name[:8]}")
+    if run.header.is_foreign:
+        return args.command().replace("domainbed_ext.", "domainbed.", 1)
+    overrides = older_runs.former_overrides(run.header) | args.overrides
+    if overrides != args.overrides:
+        args.hparams = hparam.format_overrides(overrides)
+    return args.command(domains=run.header.info.domains)

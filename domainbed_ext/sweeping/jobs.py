@@ -46,6 +46,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     parents: list[int] = []
     # The Slurm jobs that must end before this one starts.
     after: list[str] = []
+    # The names of its domains, which decide how its command spells the targets. A plan does not store them.
+    domains: list[str] = []
 
     @property
     def description(self) -> str:
@@ -67,7 +69,7 @@ class Job(msgspec.Struct, omit_defaults=True):
                 f"{', '.join(unimportable)} is defined in the running script, where a command cannot import it. Move "
                 "it, with its registration, into a module, or use the local, multi_gpu or slurm launcher."
             )
-        return self.args.command(sys.executable)
+        return self.args.command(sys.executable, self.domains)
 
     def run(self) -> int:
         """Trains or resumes the job in this process, and returns the exit code that `train` would give."""

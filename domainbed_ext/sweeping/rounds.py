@@ -1,7 +1,7 @@
 """Decides which jobs can start now. A derived job waits for its parents, and a halved search goes round by round."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.plans import Plan
 from domainbed_ext.training.config import RunConfig
+
+# It returns the metric that a job selects by.
+MetricOf = Callable[[Job], metrics.Metric]
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,14 @@ class HalvedSearch:
         """The steps that the samples train, from the first to be stopped to the last."""
         return halving.lengths(len(self.jobs), self.steps, self.rungs)
 
-    def decide(self, states: Mapping[str, State], sweep_dir: Path) -> halving.Decision:
+    def decide(self, states: Mapping[str, State], sweep_dir: Path, metric_of: MetricOf) -> halving.Decision:
         """Returns which samples train next, and which are stopped, by the records so far."""
         runs: dict[int, run.Run | None] = dict.fromkeys(self.jobs)
         for sample, job in self.jobs.items():
             if states[job.folder] is not State.NOT_STARTED:
                 runs[sample], _, _ = run.load(sweep_dir / job.folder)
         diverged = [sample for sample, job in self.jobs.items() if states[job.folder] is State.DIVERGED]
-        metric = metrics.get_metric(self.jobs[min(self.jobs)].args.metric)
-        return halving.decide(runs, self.rungs, metric, diverged)
+        return halving.decide(runs, self.rungs, metric_of(self.jobs[min(self.jobs)]), diverged)
 
 
 def halved_searches(plans: Sequence[Plan]) -> list[HalvedSearch]:
@@ -59,13 +61,13 @@ def halved_searches(plans: Sequence[Plan]) -> list[HalvedSearch]:
 
 
 def halve(
-    searches: Iterable[HalvedSearch], states: Mapping[str, State], sweep_dir: Path
+    searches: Iterable[HalvedSearch], states: Mapping[str, State], sweep_dir: Path, metric_of: MetricOf
 ) -> tuple[dict[str, int | None], set[str]]:
     """Returns the step that each job of the next round must reach, where None is its end, and the stopped jobs."""
     next_steps: dict[str, int | None] = {}
     stopped = set()
     for search in searches:
-        decision = search.decide(states, sweep_dir)
+        decision = search.decide(states, sweep_dir, metric_of)
         next_steps |= {search.jobs[sample].folder: step for sample, step in decision.to_train.items()}
         stopped |= {search.jobs[sample].folder for sample in decision.stopped}
     return next_steps, stopped
@@ -122,27 +124,25 @@ def _is_made_from_its_current_parents(job: Job, states: Mapping[str, State], swe
     return derived.header.lineage.parents == digests
 
 
-def parents_of_another_metric(jobs: Iterable[Job], states: Mapping[str, State], sweep_dir: Path) -> list[str]:
+def parents_of_another_metric(
+    jobs: Iterable[Job], states: Mapping[str, State], sweep_dir: Path, metric_of: MetricOf
+) -> list[str]:
     """Returns the folders of the jobs' finished parents that kept another step than the jobs' metric selects."""
-    metric_names = {parent: job.args.metric for job in jobs for parent in job.args.parents}
+    children = {parent: job for job in jobs for parent in job.args.parents if states[parent] is State.DONE}
     folders = []
-    for folder, metric_name in metric_names.items():
-        if states[folder] is State.DONE:
-            parent, _, _ = run.load(sweep_dir / folder)
-            if parent and parent.finished and not _has_kept_the_choice_of(metric_name, parent):
-                folders.append(folder)
+    for folder, child in children.items():
+        parent, _, _ = run.load(sweep_dir / folder)
+        if parent and parent.finished and not _has_kept_the_choice_of(metric_of(child), parent):
+            folders.append(folder)
     return folders
 
 
-def _has_kept_the_choice_of(metric_name: str, parent: run.Run) -> bool:
-    def selected_step(name: str) -> int:
-        record, _ = selection.select_record(parent.header, parent.records, metrics.get_metric(name))
-        return record["step"]
-
-    own_metric = parent.header.args.metric
-    return own_metric == metric_name or (
-        parent.has(metric_name) and selected_step(own_metric) == selected_step(metric_name)
-    )
+def _has_kept_the_choice_of(metric: metrics.Metric, parent: run.Run) -> bool:
+    if not parent.has(metric.name):
+        return parent.header.metric == metric.name
+    kept, _ = selection.select_record(parent.header, parent.records, metrics.get_metric(parent.header.metric))
+    wanted, _ = selection.select_record(parent.header, parent.records, metric)
+    return kept is wanted
 
 
 def can_start(job: Job, states: Mapping[str, State], missing: Collection[str]) -> bool:

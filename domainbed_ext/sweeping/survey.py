@@ -10,7 +10,7 @@ import msgspec
 
 from domainbed_ext import datasets, plugins
 from domainbed_ext.datasets.loader.cached_dataset import cached_images
-from domainbed_ext.errors import NeedsGpu, counted, examples
+from domainbed_ext.errors import NeedsGpu, UserError, counted, examples
 from domainbed_ext.runs.storage.states import State, state_of
 from domainbed_ext.sweeping import claims, job_states, rounds, status
 from domainbed_ext.sweeping.jobs import Job
@@ -74,12 +74,13 @@ class Survey:
             edited = [folder for folder in self._edits if self.states[folder] not in job_states.LIVE]
             self._outdate(edited, "used code that has been edited since")
 
-        next_steps, dropped = rounds.halve(self.halved, self.states, self.sweep_dir)
+        next_steps, dropped = rounds.halve(self.halved, self.states, self.sweep_dir, self._matcher.metric_of)
         self.to_stop = [folder for folder in dropped if self.states[folder] in job_states.TO_LAUNCH]
         self.states |= dict.fromkeys(self.to_stop, State.STOPPED)
         missing = {folder for folder, state in self.states.items() if state in job_states.TO_LAUNCH} - dropped
         missing |= self._outdate_with_changed_parents(missing)
-        to_reselect = rounds.parents_of_another_metric(map(self.jobs.__getitem__, missing), self.states, self.sweep_dir)
+        to_make = [self.jobs[folder] for folder in missing]
+        to_reselect = rounds.parents_of_another_metric(to_make, self.states, self.sweep_dir, self._matcher.metric_of)
         if to_reselect:
             self._outdate(to_reselect, "kept the model that another metric selected")
             missing.update(to_reselect)
@@ -113,7 +114,8 @@ class Survey:
             if kind not in definitions:
                 definitions[kind] = plugins.pack(*kind)
             args = replace(job.args, output_dir=str(self.sweep_dir / job.folder))
-            copies.append(msgspec.structs.replace(job, args=args, definitions=definitions[kind]))
+            domains = self._matcher.domain_names(job)
+            copies.append(msgspec.structs.replace(job, args=args, definitions=definitions[kind], domains=domains))
         return copies
 
     def report(self) -> None:
@@ -150,11 +152,12 @@ class Survey:
     def check_data_and_weights(self) -> None:
         """Decodes the images and builds each setting's algorithm, so that a mistake stops the launch."""
         rounds.check_parents_have_models(self.missing, self.states, self.sweep_dir)
+        self._check_parents_share_a_split()
         decoded = set()
         for job in self._one_job_per_setting():
             config = RunConfig.checked(job.args)
             hparams = config.hparams
-            dataset = self._matcher.dataset(job.args, hparams)
+            dataset = self._matcher.dataset(job)
             # Every domain that some job trains on must be large enough to split.
             targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
             setup.split_domains(replace(job.args, test_envs=sorted(set.intersection(*targets))), hparams, dataset)
@@ -163,6 +166,16 @@ class Survey:
                 cached_images(dataset, hparams["image_size"])
             with suppress(NeedsGpu):  # a login node has none
                 feature_cache.is_cached(config.build_algorithm(dataset), dataset, hparams)
+
+    def _check_parents_share_a_split(self) -> None:
+        """Raises UserError if only some parents of a job split imbalanced classes each by itself."""
+        for job in self.missing:
+            given = {self.jobs[parent].args.overrides.get("class_balanced", "auto") for parent in job.args.parents}
+            if "auto" in given and len(given) > 1 and self._matcher.is_imbalanced(job):
+                raise UserError(
+                    f'{job.description} is made from rows that differ in "class_balanced", and so in their split of '
+                    "these imbalanced classes. Give them the same value."
+                )
 
     def _one_job_per_setting(self) -> list[Job]:
         """Returns, of each setting's missing jobs, the one with the fewest sources and then the first sample."""

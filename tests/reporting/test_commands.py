@@ -20,7 +20,7 @@ from tests.support.helpers import (
     python,
     untimed,
 )
-from tests.support.written_runs import write_row, write_run
+from tests.support.written_runs import flat, write_row, write_run
 
 
 def test_an_earlier_table_is_never_emptied(tmp_path, said):

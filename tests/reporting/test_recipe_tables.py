@@ -113,7 +113,9 @@ def test_a_replayed_halving_is_compared_with_the_paper_by_its_own_average(tmp_pa
 def test_of_two_runs_that_differ_only_in_their_seed_the_latest_counts_and_the_other_is_named(data, tmp_path):
     recipe, sweep, folders = tmp_path / "mine.toml", tmp_path / "sweep", []
     for version in (4, 3):
-        recipe.write_text(f'format_version = {version}\n[[tables]]\ndataset = "ImageFolder"\n[[rows]]\nalgorithm = "CORAL"')
+        recipe.write_text(
+            f'format_version = {version}\n[[tables]]\ndataset = "ImageFolder"\n[[rows]]\nalgorithm = "CORAL"'
+        )
         flags = QUICK | {"data_dir": data, "hparams": TINY, "steps": 1, "n_trials": 1, "test_envs": 0}
         assert command("sweep", "launch", recipe=recipe, output_dir=sweep, **flags) == 0
         folders += [folder for folder in run_folders(sweep) if folder not in folders]

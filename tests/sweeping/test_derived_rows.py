@@ -14,7 +14,9 @@ from domainbed_ext.sweeping import jobs
 from tests.support.helpers import TINY, command, records, run_folders
 from tests.sweeping.support import ERM_RECIPE, launch_recipe, plan_of
 
-SEARCH = 'n_trials = 1\nn_hparams = 2\nsteps = 3\ncheckpoint_freq = 1\n[hparams]\nhead_init = "linear_probe"\n' + ERM_RECIPE
+SEARCH = (
+    'n_trials = 1\nn_hparams = 2\nsteps = 3\ncheckpoint_freq = 1\n[hparams]\nhead_init = "linear_probe"\n' + ERM_RECIPE
+)
 SOUP = '[[rows]]\nlabel = "soup"\nsoup_of = "ERM"\n'
 ENSEMBLE = '[[rows]]\nlabel = "ensemble"\nensemble_of = "ERM"\n'
 T3A = '[[rows]]\nlabel = "T3A"\nadapted_from = "ERM"\n'

@@ -1,7 +1,7 @@
 """Writes the warnings and caveats under a table: whatever in its runs could make its figures mislead."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from domainbed_ext import datasets
@@ -13,9 +13,9 @@ from domainbed_ext.reporting.tables import controls
 from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
 from domainbed_ext.reporting.tables.table import Row, Table
-from domainbed_ext.runs import lineage, selection
+from domainbed_ext.runs import lineage, older_runs, selection
 from domainbed_ext.runs.foreign import UNKNOWN
-from domainbed_ext.runs.metrics import ACCURACY, METRICS
+from domainbed_ext.runs.metrics import ACCURACY, BALANCED_ACCURACY, METRICS
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.storage.states import State
 
@@ -34,6 +34,7 @@ def caution_notes(table: Table, measured: Sequence[Row]) -> list[Note]:
         notes += _on_backbones_and_precision(rows)
         notes += _on_edited_code(rows)
         notes += _on_the_data(runs)
+        notes += _on_older_defaults(runs)
         notes += _on_the_splits(runs)
         notes += _on_the_targets(runs)
         notes += _on_starting_models(rows)
@@ -106,14 +107,28 @@ def _on_the_data(runs: Sequence[Run]) -> Iterator[Note]:
         yield warning(f"this is not the official split. {text}")
 
 
-def _on_the_splits(runs: Sequence[Run]) -> Iterator[Note]:
-    """Warns if the user's own split was not kept, or if a split by group left a class on one side."""
-    infos = [run.header.info for run in runs]
-    if any(info.split_passed_over for info in infos):
+def _on_older_defaults(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns of what an earlier release did by default to the user's own data."""
+    faults: Counter[str] = Counter()
+    for run in runs:
+        former = older_runs.former_overrides(run.header)
+        if former and run.header.info.split_passed_over:
+            faults["pooled the folders' own split"] += 1
+        if former and run.header.protocol != "official":
+            faults["did not keep the copies of an image on one side of the split"] += 1
+        if former.get("aug_preset"):
+            faults["flipped the images and changed their colours"] += 1
+    if faults:
         yield warning(
-            "the folders' own split was pooled and split anew, so copies of one photo may lie on both sides. "
-            "--split official keeps it."
+            "some runs had an earlier release's defaults. Launching the sweep again trains anew those that today's "
+            "defaults change:",
+            [f"{counted(count, 'run')} {fault}" for fault, count in faults.items()],
         )
+
+
+def _on_the_splits(runs: Sequence[Run]) -> Iterator[Note]:
+    """Warns if a split by group left a class on one side."""
+    infos = [run.header.info for run in runs]
     lacking: dict[str, set[str]] = {"validation": set(), "training": set()}
     for info in infos:
         for side, classes_by_domain in (("validation", info.not_validated), ("training", info.not_trained)):
@@ -144,15 +159,18 @@ def _on_the_targets(runs: Sequence[Run]) -> Iterator[Note]:
 
 
 def _on_starting_models(rows: Sequence[Row]) -> Iterator[Note]:
-    """Warns if a row started from a model that had trained on its target."""
+    """Says where a row started from a model that had seen its target, and whether those images were scored."""
     for row in rows:
-        starting_models = [run.header.info.init_from for run in row.ranked_runs]
-        seen_targets = sorted({name for model in starting_models if model for name in model.seen_targets})
-        if seen_targets:
-            yield warning(
-                f"{row.label} started from a model that had trained on {examples(seen_targets)}, so there its figure "
-                "is not that of an unseen domain."
-            )
+        scored, left_out = set[str](), set[str]()
+        for run in row.ranked_runs:
+            if run.header.info.init_from:
+                targets = left_out if run.header.hparams.get("inherit_split") else scored
+                targets.update(run.header.info.init_from.seen_targets)
+        start = f"{row.label} started from a model that had trained on"
+        if scored:
+            yield warning(f"{start} {examples(sorted(scored))}, so there its figure is not that of an unseen domain.")
+        if left_out:
+            yield caveat(f"{start} {examples(sorted(left_out))}. Only the images that it had not seen are tested.")
 
 
 def _on_small_domains(runs: Sequence[Run]) -> Iterator[Note]:
@@ -179,7 +197,7 @@ def _on_failed_training(table: Table, measured: Sequence[Row]) -> Iterator[Note]
     accuracies: dict[tuple[Row, Run], float] = {}
     best_by_targets: dict[tuple[int, ...], float] = defaultdict(float)
     # On imbalanced data, a model that always answers with the commonest class has a high plain accuracy.
-    metric = table.metric if table.metric.name == "balanced_accuracy" else METRICS[ACCURACY]
+    metric = table.metric if table.metric.name == BALANCED_ACCURACY else METRICS[ACCURACY]
     # Hidden rows count towards the best, or hiding the rows that trained well would silence the warning.
     for row in measured:
         # T3A does not train, and its source score is that of adapting to a few validation images.

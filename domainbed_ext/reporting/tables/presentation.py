@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting.tables.costs import COSTS, CostName  # noqa: F401
+from domainbed_ext.reporting.tables.costs import CostName
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.utils.options import option
 

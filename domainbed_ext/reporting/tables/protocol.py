@@ -91,6 +91,10 @@ def _split_and_selection(table: Table, rows: Sequence[Row]) -> Iterator[str]:
 
     yield f"Protocol: {describe_by_row(rows, describe)}."
     yield _selection(table, rows)
+    unused_counts = [run.header.info.left_out_of_sources for row in rows for run in row.ranked_runs]
+    if any(unused_counts):
+        counts = describe_range(unused_counts)
+        yield f"Source images left out of a run, since their group or a copy is in its target too: {counts}."
     if table.folds:
         yield f"The {len(table.columns) - 1:,} sites were held out in {table.folds} folds."
 
@@ -107,13 +111,14 @@ def _split(run: Run) -> str:
             f" (a domain with no val rows validates on a seeded {holdout:.0%} of its train rows)" if holdout else ""
         )
         return f"the manifest's split{stand_in}"
+    name = "the folders' own split" if dataset == datasets.ImageFolder.__name__ else SPLIT_NAMES["official"]
     if info.stand_in_domains:
-        return f"{SPLIT_NAMES['official']} (a source without one validates on a seeded {holdout:.0%})"
+        return f"{name} (a source without one validates on a seeded {holdout:.0%})"
     if holdout:
         return f"a seeded split with {holdout:.0%} for validation, in place of the official one"
     if holdout is None:
         return f"the official split or a seeded stand-in ({UNKNOWN} which)"
-    return SPLIT_NAMES["official"]
+    return name
 
 
 def _tested_part(run: Run) -> str:
@@ -262,10 +267,6 @@ def _details(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     if any(run.header.own_hparams.get("domains_per_batch") for run in runs):
         counts = describe_by_row(rows, lambda run: str(run.header.own_hparams.get("domains_per_batch") or "all"))
         yield f"Source domains in each step: {counts}."
-    unused_counts = [run.header.info.left_out_of_sources for run in runs]
-    if any(unused_counts):
-        counts = describe_range(unused_counts)
-        yield f"Source images left out of a run, since their group is in its target too: {counts}."
     searched = sorted({name for run in runs for name in run.drawn_with_effect})
     if searched:
         yield f"The samples differ in {', '.join(searched)}."

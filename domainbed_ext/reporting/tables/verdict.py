@@ -110,13 +110,14 @@ def _final_arguments(row: Row, sweep_dir: Path) -> TrainArgs:
     """Returns the arguments that train a row on all domains, in a folder beside the sweep's."""
     if sweep_dir.name in ("", ".."):
         sweep_dir = sweep_dir.resolve()
+    header = row.ranked_runs[0].header
     return replace(
-        row.ranked_runs[0].header.args,
+        header.args,
         test_envs=[],
         trial_seed=0,
         seed=0,
         output_dir=f"{sweep_dir}_final",
-        metric=row.metric.name,
+        metric=header.args.metric if header.metric == row.metric.name else row.metric.name,
         keep_models="best",
         skip_model_save=False,
         task=TrainArgs.task,

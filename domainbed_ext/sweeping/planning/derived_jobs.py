@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from domainbed_ext import hparam, hparams_registry
+from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.migrate import ADDED_HPARAMS
@@ -17,8 +18,12 @@ from domainbed_ext.sweeping.planning.recipes import RecipeRow
 from domainbed_ext.sweeping.planning.request import Search
 from domainbed_ext.training.config import RunConfig
 
-# The members of an ensemble all get the same batch, so they must agree on these.
-_SHARED_BY_PARENTS = ("backbone", "weights", "image_size", "pixel_mean", "pixel_std", "pixel_range")
+# The members of an ensemble all get the same batch, and none may have trained on an image that it is scored on.
+_SHARED_BY_PARENTS = (
+    "backbone", "weights", "image_size", "pixel_mean", "pixel_std", *reading.NAMES,
+    "find_copies", "split_dir", "split_column", "split_values",
+    "domain_column", "group_column", "groups_within_domains", "stratify_groups",
+)  # fmt: skip
 
 
 def template(row: RecipeRow, parents: Mapping[str, TrainArgs], search: Search) -> TrainArgs:

@@ -7,14 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from domainbed_ext import algorithms, datasets
 from domainbed_ext.datasets import MultipleDomainDataset
+from domainbed_ext.datasets.loader import balance
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
+from domainbed_ext.runs import metrics, older_runs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
+from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.runs.storage.states import SETTLED, state_of
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.planning.plans import Plan, kind_of, load_all
 from domainbed_ext.training import fingerprints, setup
@@ -40,6 +45,15 @@ class _PlannedJob(NamedTuple):
     identity: Identity
 
 
+class _Resolved(NamedTuple):
+    """What the jobs of one setting and sample share."""
+
+    config: RunConfig
+    # None if the data cannot be read.
+    dataset: MultipleDomainDataset | None
+    data: DataFingerprints
+
+
 class RunMatcher:
     """Finds each job's folder. It also completes the plans with the data's fingerprints and the plugins' code.
 
@@ -51,12 +65,14 @@ class RunMatcher:
         self._sweep_dir = sweep_dir
         self._needs_data = needs_data
         self._datasets: dict[str, tuple[MultipleDomainDataset | None, DataFingerprints]] = {}
-        self._resolved: dict[tuple[object, ...], tuple[Setting, DataFingerprints]] = {}
+        self._resolved: dict[tuple[object, ...], _Resolved] = {}
+        self._acting: dict[tuple[object, ...], frozenset[str]] = {}
         self._headers: dict[str, RunHeader] = {}
         self._code: dict[str, plugin_code.PluginCode] = {}
         self._planned: list[_PlannedJob] = []
         for job in in_launch_order(job for plan in plans for job in plan.jobs):
-            identity = Identity.of(job.args, *self._resolve(job.args))
+            config, _, data = self._resolve(job.args)
+            identity = Identity.of(job.args, config.setting, data)
             job.digest = identity.digest
             self._planned.append(_PlannedJob(job, job.folder, identity))
         for plan in plans:
@@ -72,11 +88,12 @@ class RunMatcher:
         changes: Counter[str] = Counter()
         edits = {}
         for job, usual_folder, identity in self._planned:
-            differences = {
-                folder: identity.differences(self._headers[folder].identity)
-                for folder in folders_by_place[identity.place]
-            }
-            same_runs = [folder for folder in differences if not differences[folder]]
+            folders = folders_by_place[identity.place]
+            if folders:
+                identity = msgspec.structs.replace(identity, acting=self._acting_defaults(job.args))
+            differences = {folder: identity.differences(self._headers[folder].identity) for folder in folders}
+            same_runs = [folder for folder in folders if not differences[folder]]
+            same_runs = same_runs or [folder for folder in folders if self._resumes_as_it_began(job, folder)]
             if same_runs:
                 job.folder = max(same_runs, key=self._is_done) if len(same_runs) > 1 else same_runs[0]
                 edited = self._code_of(job.args).edits_since(self._headers[job.folder].plugin_code)
@@ -94,18 +111,32 @@ class RunMatcher:
         ]
         return Matches({planned.job.folder: planned.job for planned in self._planned}, sentences, edits)
 
-    def dataset(self, args: TrainArgs, hparams: Hparams) -> MultipleDomainDataset:
+    def dataset(self, job: Job) -> MultipleDomainDataset:
         """Returns a job's dataset, which is loaded once for all jobs that share it."""
-        dataset, _ = self._load(args, hparams)
+        dataset = self._resolve(job.args).dataset
         assert dataset is not None
         return dataset
+
+    def domain_names(self, job: Job) -> list[str]:
+        """Returns the names of a job's domains, if they come from its files and those can be read."""
+        dataset = self._resolve(job.args).dataset
+        return [domain.name for domain in dataset.index.domains] if isinstance(dataset, datasets.ImageDataset) else []
+
+    def is_imbalanced(self, job: Job) -> bool:
+        dataset = self._resolve(job.args).dataset
+        return dataset is not None and balance.is_imbalanced(dataset, job.args.test_envs)
+
+    def metric_of(self, job: Job) -> metrics.Metric:
+        """Returns the metric that a job selects by."""
+        default = metrics.BALANCED_ACCURACY if self.is_imbalanced(job) else metrics.ACCURACY
+        return metrics.get_metric(job.args.metric or default)
 
     def _complete(self, plan: Plan) -> None:
         code = {kind_of(job.args): self._code_of(job.args) for job in plan.jobs}
         plan.code = {kind: plugin for kind, plugin in code.items() if plugin.modules}
         for table in plan.tables:
             first_job = next(plan.jobs[row.jobs[0]] for row in table.rows if row.jobs)
-            _, table.data = self._resolve(first_job.args)
+            table.data = self._resolve(first_job.args).data
 
     def _code_of(self, args: TrainArgs) -> plugin_code.PluginCode:
         kind = kind_of(args)
@@ -128,6 +159,27 @@ class RunMatcher:
     def _is_done(self, folder: str) -> bool:
         return (self._sweep_dir / folder / run_folder.DONE).exists()
 
+    def _acting_defaults(self, args: TrainArgs) -> frozenset[str] | None:
+        """Returns the changed defaults that have an effect on a job's data, or None if that cannot be read."""
+        config, dataset, _ = self._resolve(args)
+        if dataset is None:
+            return None
+        key = args.algorithm, args.dataset, args.hparams, args.holdout_fraction, args.trial_seed, *args.test_envs
+        if key not in self._acting:
+            self._acting[key] = setup.acting_defaults(args, config.hparams, dataset)
+        return self._acting[key]
+
+    def _resumes_as_it_began(self, job: Job, folder: str) -> bool:
+        """Says whether a folder holds the job as another release began it, and left it unfinished."""
+        header = self._headers[folder]
+        if not (older_runs.is_older(header) and older_runs.is_same_command(job.args, header.args)):
+            return False
+        if state_of(self._sweep_dir / folder) in SETTLED:
+            return False
+        config = RunConfig.of(job.args, older_run=header)
+        _, data = self._load(job.args, config.hparams)
+        return not Identity.of(job.args, config.setting, data).differences(header.identity)
+
     def _changes(self, job: Job, differences: dict[str, list[str]]) -> set[str]:
         """Describes how the job differs from each earlier run that had the same hyperparameters and length given."""
         changes = set()
@@ -135,28 +187,27 @@ class RunMatcher:
             header = self._headers[folder]
             if (job.args.overrides, job.args.steps) != (header.args.overrides, header.args.steps):
                 continue
-            _, data = self._resolve(job.args)
-            if not header.identity.data.same(data):
-                dataset = self.dataset(job.args, RunConfig.of(job.args).hparams)
-                now = _describe_size([len(domain) for domain in dataset.datasets])
+            if job.parents and job.args.metric and job.args.metric != header.metric:
+                continue
+            if not header.identity.data.same(self._resolve(job.args).data):
+                now = _describe_size([len(domain) for domain in self.dataset(job).datasets])
                 differing = [*differing, f"it has {now}, and had {_describe_size(header.info.counts)}"]
             changes.add("; ".join(differing))
         return changes
 
-    def _resolve(self, args: TrainArgs) -> tuple[Setting, DataFingerprints]:
-        """Returns a job's setting and the fingerprint of its data. Many jobs share them."""
+    def _resolve(self, args: TrainArgs) -> _Resolved:
+        """Returns a job's settings and its data. Many jobs share them."""
         # The trial changes the hyperparameters only where they are sampled.
         sample = (args.hparams_seed, args.trial_seed) if args.hparams_seed else None
         lengths = args.steps, args.checkpoint_freq
         key = args.algorithm, args.dataset, args.hparams, args.holdout_fraction, lengths, sample
         if key not in self._resolved:
             config = RunConfig.of(args)
-            _, data = self._load(args, config.hparams)
-            self._resolved[key] = config.setting, data
+            self._resolved[key] = _Resolved(config, *self._load(args, config.hparams))
         return self._resolved[key]
 
     def _load(self, args: TrainArgs, hparams: Hparams) -> tuple[MultipleDomainDataset | None, DataFingerprints]:
-        dataset_hparams = [hparams[name] for name in datasets.get_dataset_class(args.dataset).hparam_space()]
+        dataset_hparams = [hparams.get(name) for name in datasets.get_dataset_class(args.dataset).hparam_space()]
         key = repr([args.dataset, hparams["split"], dataset_hparams])
         if key not in self._datasets:
             try:
@@ -182,7 +233,9 @@ class _NewFolders:
     def name_for(self, digest: str, usual_folder: str) -> str:
         """Returns DomainBed's name for the folder, with the job's digest added if another run has taken that name."""
         if digest not in self._by_digest:
-            folder = f"{usual_folder}-{digest}" if usual_folder in self._taken else usual_folder
+            folder = usual_folder
+            while folder in self._taken:
+                folder += f"-{digest}"
             self._by_digest[digest] = folder
             self._taken.add(folder)
         return self._by_digest[digest]

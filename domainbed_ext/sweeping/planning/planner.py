@@ -248,7 +248,7 @@ def _held_out_choices(domains: datasets.DomainList, search: Search) -> list[list
     """Returns each set of domains that the search holds out together."""
     count = len(domains.names)
     if count == 1:  # this raises, and says why the one domain cannot be held out
-        domains.resolve_targets([0])
+        domains.check_targets([0])
     if search.single_source:
         return [[env for env in range(count) if env != source] for source in range(count)]
     if search.folds is not None:
