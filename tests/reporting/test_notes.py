@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+import domainbed_ext
 from domainbed_ext.reporting.collect import build_report
+from domainbed_ext.reporting.render.grid import lay_out
 from domainbed_ext.reporting.tables.note import NoteKind
 from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.runs import selection
@@ -114,15 +116,14 @@ def test_rows_of_mixed_precision_share_one_warning(tmp_path, mixed, named):
     assert re.findall("the runs of (.*) were not all in the same precision", notes(tmp_path)) == [named]
 
 
-def test_target_images_that_a_source_has_are_counted(tmp_path, said):
-    root = make_folder(tmp_path / "data", ["b", "c"])
-    shutil.copytree(root / "b", root / "a")
-    assert launch(root, tmp_path / "sweep") == 0
-    assert "12 of the target a's 12 test images are in a source" in notes(tmp_path / "sweep")
-    assert "target c's" not in notes(tmp_path / "sweep")
-    said()
-    assert command("inspect_data", dataset="ImageFolder", data_dir=root, output_dir=tmp_path, hparams=TINY) == 0
-    assert "15 of the target a's 15 test images are in a source" in said()
+def test_target_images_that_a_source_has_are_left_out_or_else_warned_of(tmp_path):
+    root = make_folder(tmp_path / "data")
+    shutil.copytree(root / "art/cat", root / "photo/cat/from_art")
+    assert launch(root, tmp_path / "default", test_envs=0) == 0
+    assert not notes_of_kind(first_table(tmp_path / "default"), NoteKind.WARNING)
+    assert "in its target too: 5." in notes(tmp_path / "default")
+    assert launch(root, tmp_path / "kept", test_envs=0, hparams=TINY | {"find_copies": False}) == 0
+    assert "of the target art's 12 test images are in a source" in notes(tmp_path / "kept")
 
 
 def test_classes_that_no_source_has_and_the_test_sizes_stand_under_the_table(tmp_path):
@@ -170,3 +171,20 @@ def test_data_that_two_formats_fingerprint_differently_is_named_once(tmp_path):
     write_row(tmp_path, 0.6, algorithm="CORAL", info={"format_version": 2, "fingerprint": "g", "size_fingerprint": "f"})
     (note,) = [note.text for note in first_table(tmp_path).notes if note.text.startswith("Data:")]
     assert "Data: 36 images in 4 domains, fingerprint g (4 of 8 runs recorded only its classes and file sizes)." in note
+
+
+@pytest.mark.parametrize(("domains_per_batch", "equals_erm"), [(1, True), (2, False)])
+def test_a_row_says_if_it_equals_erm(domains_per_batch, equals_erm, tmp_path):
+    write_row(tmp_path, 0.5, algorithm="CORAL", info={}, hparams={"domains_per_batch": domains_per_batch})
+    assert ("equals ERM" in lay_out(first_table(tmp_path)).rows[0].label) == equals_erm
+    assert ("equals_erm" in domainbed_ext.collect(tmp_path)) == equals_erm
+
+
+def test_imbalanced_classes_are_tabulated_by_balanced_accuracy(tmp_path):
+    root = make_folder(tmp_path / "data", per_class=8)
+    for path in [path for folder in root.glob("*/cat") for path in sorted(folder.iterdir())[2:]]:
+        path.unlink()
+    assert launch(root, tmp_path / "sweep", test_envs=0) == 0
+    by_default = domainbed_ext.collect(tmp_path / "sweep")
+    assert by_default.equals(domainbed_ext.collect(tmp_path / "sweep", metric="balanced_accuracy"))
+    assert "accuracy" not in by_default and "accuracy" in domainbed_ext.collect(tmp_path / "sweep", metric="accuracy")

@@ -251,7 +251,9 @@ def test_digits4_has_the_rows_and_settings_of_cmcls_first_table(tmp_path):
     for domain in ("mnist", "mnist_m", "svhn", "syn_drawn"):
         (tmp_path / domain).mkdir()
     ours, papers = (plan_of(name, data_dir=str(tmp_path)).tables[0].rows for name in ("digits4", "cmcl_table1"))
-    assert [(row.label, row.setting.values) for row in ours] == [(row.label, row.setting.values) for row in papers]
+    # A benchmark never looks for copies, and has no setting for it.
+    expected = [(row.label, row.setting.values | {"find_copies": False}) for row in papers]
+    assert [(row.label, row.setting.values) for row in ours] == expected
     assert [row.setting.values["steps"] for row in ours] == [5001, 5001, 28_000, 60_000]
 
 

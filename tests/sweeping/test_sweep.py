@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 
@@ -231,3 +232,11 @@ def test_a_sweep_goes_on_when_nobody_reads_its_output(data, tmp_path):
 def test_a_launch_ends_without_a_word_of_leaked_semaphores(data, tmp_path):
     process = spawn("sweep", "launch", **sweep_flags(data, tmp_path, command_launcher="local", test_envs=0))
     assert "semaphore" not in process.communicate()[0] and process.returncode == 0
+
+
+def test_printed_commands_run_on_sites_that_are_named_by_numbers(tmp_path, said):
+    root, sweep = make_folder(tmp_path / "data", ["1", "2", "3"]), tmp_path / "sweep"
+    assert launch(root, sweep, test_envs="name:2", command_launcher="dummy") == 0
+    (words,) = [shlex.split(line)[5:] for line in said().splitlines() if line.startswith("Dummy")]
+    assert command("train", *words) == 0
+    assert records(run_folders(sweep)[0])[0]["args"]["test_envs"] == [1]

@@ -57,6 +57,7 @@ def _line(table: Table, row: Row, column: int) -> dict[str, Any]:
 def _whole_row_values(row: Row) -> dict[str, Any]:
     values: dict[str, Any] = {"vs_paper": row.against_paper, **row.costs}
     marks = {"optimistic": row.optimistic, "saw_target": row.saw_target, "offline": row.is_offline}
+    marks["equals_erm"] = bool(row.equals_erm_because)
     values |= {name: True for name, applies in marks.items() if applies}
     for name, difference in (("vs_control", row.against_control), ("vs_baseline", row.against_baseline)):
         if difference:

@@ -68,6 +68,8 @@ def _label(row: Row) -> str:
         return f"{name} (offline; saw the target's images)"
     if row.saw_target:
         return f"{name} (saw the target's images)"
+    if row.equals_erm_because:
+        return f"{name} (equals ERM)"
     return name
 
 

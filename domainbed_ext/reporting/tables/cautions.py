@@ -255,6 +255,8 @@ def _on_the_methods(rows: Sequence[Row]) -> Iterator[Note]:
         if any(header.own_hparams.get("swad_final") is False for header in headers):
             swad_with_selection.append(row.label)
         uses_swad |= any(header.own_hparams.get("averaging") == "swad" for header in headers)
+        if row.equals_erm_because:
+            yield caveat(f"{row.label} equals ERM, because {row.equals_erm_because}.")
         lineages = [header.lineage for header in headers if header.lineage]
         if row.is_derived and not row.saw_target and all(len(origin.parents) == 1 for origin in lineages):
             yield caveat(f"Each model of {row.label} is made from a single run, so nothing is averaged.")

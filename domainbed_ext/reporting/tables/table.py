@@ -12,6 +12,7 @@ from typing import NamedTuple
 from domainbed_ext.reporting.load import LeftOut, StoredSweep
 from domainbed_ext.reporting.tables.note import Note, NoteKind
 from domainbed_ext.reporting.tables.spec import RowSpec
+from domainbed_ext.runs.equivalence import why_erm
 from domainbed_ext.runs.lineage import ADAPTED
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
@@ -112,6 +113,17 @@ class Row:
     def is_offline(self) -> bool:
         """Whether its models saw all of the target's test images before they classified the first."""
         return self.saw_target and not self.runs[0].header.hparams["t3a_batch_size"]
+
+    @cached_property
+    def equals_erm_because(self) -> str | None:
+        """The reason why another method's runs all train as ERM does, if they do."""
+        reasons: dict[str, None] = {}
+        for run in self.ranked_runs:
+            reason = why_erm(run.header)
+            if reason is None:
+                return None
+            reasons[reason] = None
+        return ", or ".join(reasons) or None
 
     @property
     def worst(self) -> int | None:
