@@ -111,7 +111,7 @@ def _split(run: Run) -> str:
             f" (a domain with no val rows validates on a seeded {holdout:.0%} of its train rows)" if holdout else ""
         )
         return f"the manifest's split{stand_in}"
-    name = "the folders' own split" if dataset == datasets.ImageFolder.__name__ else SPLIT_NAMES["official"]
+    name = "the data's own split" if dataset == datasets.ImageFolder.__name__ else SPLIT_NAMES["official"]
     if info.stand_in_domains:
         return f"{name} (a source without one validates on a seeded {holdout:.0%})"
     if holdout:
