@@ -1,5 +1,6 @@
 """Runs that DomainBed or one of its forks wrote."""
 
+import itertools
 import json
 import random
 
@@ -56,10 +57,28 @@ def test_arguments_that_name_a_run_or_a_machine_are_no_settings(tmp_path):
 def test_what_a_search_drew_is_inferred_from_its_samples(tmp_path):
     for env in (0, 1):
         for sample in (0, 1, 2):
-            write_run(tmp_path, [env], flat(0.5), hparams={"lr": 0.1**sample, "target": env}, hparams_seed=sample)
+            write_run(tmp_path, [env], flat(0.5), hparams={"lr": 0.1**sample}, hparams_seed=sample)
     runs = [run.load(folder)[0] for folder in sorted(tmp_path.iterdir())]
     run.infer_drawn(runs)
     assert [each.setting.drawn for each in runs] == [set(), {"lr"}, {"lr"}] * 2
+
+
+@pytest.mark.parametrize("default_is_drawn_too", [False, True])
+def test_runs_of_one_command_are_one_row_although_a_fork_draws_unseeded(default_is_drawn_too, tmp_path):
+    chance = random.Random(0)
+    for trial, sample, env, penalty in itertools.product(range(2), range(3), range(4), (1, 2)):
+        hparams = {"lr": 0.1**sample, "noise": chance.random() if sample or default_is_drawn_too else 0.5}
+        accuracies = [([0.9 if sample == 1 else 0.5] * 4, [0.1 * sample + 0.1 * penalty] * 4)]
+        write_run(tmp_path, [env], accuracies, hparams=hparams, hparams_seed=sample, trial_seed=trial, penalty=penalty)
+    means = {row.label: row.cells[-1].mean for row in main_tables(tmp_path)[0].rows}
+    assert means == pytest.approx({"ERM (penalty=1)": 20, "ERM (penalty=2)": 30})
+    assert not build_report(tmp_path).left_out
+
+
+def test_runs_before_and_after_a_fork_changed_a_default_are_two_rows(tmp_path):
+    for env, noise in itertools.product(range(4), (0.2, 0.4)):
+        write_run(tmp_path, [env], flat(noise), hparams={"noise": noise})
+    assert [row.cells[-1].mean for row in main_tables(tmp_path)[0].rows] == pytest.approx([20, 40])
 
 
 @pytest.mark.parametrize("steps", [1000, None])
