@@ -27,7 +27,7 @@ DOMAINBEDS = [
 ]
 DIFFERENT = [
     ("CORAL", 2, {}),
-    ("MixStyle", 1, {"tau": 1}),
+    ("MixStyle", 1, {"tau": 1, "mix_alpha": 1}),
     ("SAGM", 3, {"sagm_alpha": 0}),
     ("VAUE", 3, {"ensemble": False, "tau": 1, "optimizer": "adam", "weight_decay": 0}),
 ]
@@ -45,8 +45,10 @@ def test_a_reason_is_given_where_the_steps_are_erms(name, sources, hparams, tmp_
     method, erm = make_algorithm(name, domains=sources, **hparams).double(), make_algorithm("ERM").double()
     erm.network.load_state_dict(copy.deepcopy(method.network.state_dict()))
     for step in range(2):
-        for algorithm in (method, erm):
-            algorithm.update(minibatches(step, [2] * sources, dtype=torch.float64))
+        # FACT clips pixels, so these stay between black and white.
+        batch = [(x.tanh(), y) for x, y in minibatches(step, [4] * sources, dtype=torch.float64)]
+        method.update(batch)
+        erm.update(batch)
     takes_erms_steps = torch.allclose(method.classifier.weight, erm.classifier.weight, rtol=0, atol=1e-6)
     reason = equivalence.why_erm(header_of(tmp_path, method, name, list(range(4 - sources))))
     assert bool(reason) == takes_erms_steps == ((name, sources, hparams) not in DIFFERENT)

@@ -32,7 +32,7 @@ def in_a_closure_that_a_closure_holds(algorithm):
 
 
 def in_a_default(algorithm):
-    return lambda seen=[]: seen.append(0) or len(seen)  # noqa: B006
+    return lambda seen=[]: seen.append(0) or len(seen)
 
 
 def add_one(total):
