@@ -105,7 +105,8 @@ def resolve(
         hparams = sample(algorithm, dataset, seed_hash(hparams_seed, trial_seed), overrides, valid)
     backbone = build.full_name(hparams | overrides, _image_side(dataset, overrides))
     if "pixel_mean" in hparams:
-        hparams |= build.pixel_statistics(backbone)
+        # Only own data has `find_copies`. The benchmarks keep their backbone's normalisation, whatever a file states.
+        hparams |= build.pixel_statistics(backbone, overrides.get("weights") if "find_copies" in hparams else None)
     implied = algorithm_class.implied_by(overrides)
     hparams |= overrides | implied | {"backbone": backbone}
     hparams |= algorithm_class.settled(hparams, valid)

@@ -47,6 +47,8 @@ def checkout_module(name: str) -> ModuleType:
         return importlib.import_module(f"domainbed.{name}")
     except ImportError as error:
         raise UserError(f"DomainBed's {name}.py needs a package that is not installed: {error}") from None
+    except (AttributeError, SyntaxError) as error:
+        raise UserError(f"DomainBed's {name}.py does not import with the versions installed here: {error}") from None
 
 
 def defines(name: str) -> bool:

@@ -14,6 +14,7 @@ from tests.support.helpers import assert_resumes_exactly, command, records, trai
 FORK = {
     "config.yaml": "swad: valley\nmodel: resnet50\npull: 1e-2\n",
     "domainbed/trainer.py": "def train(hparams): return hparams['swad'], hparams['cutout']",
+    "domainbed/script.py": "hparams = {'self_supervised': True}",
     "domainbed/networks.py": """
 def pick(hparams):
     return hparams.model, hparams["pretrained"], hparams["self_supervised"], hparams.get("arch")
@@ -82,6 +83,10 @@ class NeedsViews(Lists):
 class NeedsCuda(Lists):
     def update(self, x, y, **kwargs):
         torch.zeros(1).cuda()
+
+class NeedsAnArgument(Lists):
+    def update(self, x, y, **kwargs):
+        return self.hparams["from_argparse"]
 
 class OwnNetwork(Algorithm):
     def update(self, x, y, **kwargs): ...
@@ -159,7 +164,12 @@ def test_a_default_that_chooses_the_forks_network_is_refused_until_a_backbone_is
 
 @pytest.mark.parametrize(
     ("algorithm", "cause"),
-    [("NeedsDomains", "domain_labels"), ("NeedsViews", "x_strong"), ("OwnNetwork", "Featurizer")],
+    [
+        ("NeedsDomains", "domain_labels"),
+        ("NeedsViews", "x_strong"),
+        ("OwnNetwork", "Featurizer"),
+        ("NeedsAnArgument", "from_argparse"),
+    ],
 )
 def test_what_our_loop_cannot_give_is_refused_by_name(algorithm, cause, data, tmp_path, said):
     assert train(data, tmp_path / "run", algorithm=algorithm) == 2

@@ -5,7 +5,7 @@ import re
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -38,14 +38,24 @@ _ADVICE = {
 _CHOOSE_A_NETWORK = '"backbone" and "weights" choose the network here.'
 
 
+class MissingHparam(UserError, KeyError, AttributeError):
+    """A fork's code reads a hyperparameter that only its own script defines."""
+
+    def __str__(self) -> str:
+        return (
+            f'The algorithm reads the hyperparameter "{self.args[0]}". Add it to the checkout\'s hparams_registry.py.'
+        )
+
+
 class AttributeHparams(dict[str, Any]):
     """Lets SWAD's family read a hyperparameter as `hparams.lr` too."""
 
     __slots__ = ()
 
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingHparam(name)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"There is no hyperparameter {name!r}.")
         return self[name]
 
 

@@ -1,6 +1,7 @@
 """Reads a DomainBed checkout's source, to find the hyperparameters that only its own networks or loop would read."""
 
 import ast
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -10,7 +11,7 @@ from torch import nn
 
 
 class CheckoutSource:
-    """Holds the top-level definitions of a checkout's package, without those of its registry and its tests.
+    """Holds the source of a checkout's package, without its registry and its tests. Import its algorithms first.
 
     Definitions are matched by their bare names, so code may seem to reach more than it does.
     """
@@ -19,16 +20,17 @@ class CheckoutSource:
         self._definitions: dict[str, list[ast.AST]] = defaultdict(list)
         self._outside_algorithms: list[ast.AST] = []
         for path in package.rglob("*.py"):
-            part = path.relative_to(package).parts[0].removesuffix(".py")
-            if part in ("hparams_registry", "test"):
+            parts = path.relative_to(package).with_suffix("").parts
+            if parts[0] in ("hparams_registry", "test"):
                 continue
             try:
                 with warnings.catch_warnings(action="ignore"):
                     module = ast.parse(path.read_bytes())
             except SyntaxError:  # no algorithm can have imported it
                 continue
-            self._add_definitions(module)
-            if part != "algorithms":
+            if ".".join((package.name, *parts)).removesuffix(".__init__") in sys.modules:
+                self._add_definitions(module)
+            if parts[0] != "algorithms":
                 self._outside_algorithms.append(module)
 
     def _add_definitions(self, module: ast.Module) -> None:
