@@ -1,7 +1,7 @@
 """Measures what finding copies costs beside indexing and caching, and how well it tells copies from other images.
 
-python benchmarks/copies.py cost 10000 100000
-python benchmarks/copies.py accuracy data/digits4
+python -m benchmarks.copies cost 10000 100000
+python -m benchmarks.copies accuracy data/digits4
 """
 
 import argparse
@@ -21,8 +21,6 @@ from domainbed_ext import hparams_registry
 from domainbed_ext.datasets import ImageFolder, folders, groups
 from domainbed_ext.datasets.checks import copies, signatures
 from domainbed_ext.datasets.images.digests import all_digests
-from domainbed_ext.datasets.splits import make_splits
-from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils import cache_dir
 
 # Small images are the quickest to cache, so the search's share is the largest with them.
@@ -54,7 +52,8 @@ def measure_cost(count: int, all_equal: bool, folder: Path) -> list[object]:
     first = jpeg(picture(random))
     for number in range(count):
         file = folder / f"data/site{number % 2}/class{number // 2 % 10}/{number}.jpg"
-        file.parent.mkdir(parents=True, exist_ok=True)
+        if number < 20:
+            file.parent.mkdir(parents=True)
         file.write_bytes(first + str(number).encode() if all_equal else jpeg(picture(random)))
     os.environ[cache_dir.VARIABLE] = str(folder / "cache")
     hparams = hparams_registry.resolve("ERM", "ImageFolder", 0, 0, {"image_size": _SIDE, "backbone": "convnet"})
@@ -72,8 +71,6 @@ def measure_cost(count: int, all_equal: bool, folder: Path) -> list[object]:
     )
     searching = seconds(lambda: groups.related_sets(domains, described))
     later = seconds(lambda: groups.related_sets(domains, groups.signatures_of(dataset)))
-    if not all_equal:
-        later = seconds(lambda: make_splits(dataset, TrainArgs(), hparams))
 
     tracemalloc.start()
     set_count = len(np.unique(copies.number_copies(described)))

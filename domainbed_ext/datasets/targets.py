@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.text import visible
 
 
@@ -42,15 +41,11 @@ class DomainList:
             raise UserError(f"--test_envs holds out all of {self.title}'s domains, and leaves none to train on.")
         return list(envs)
 
-    def spelling(self, env: int) -> str:
-        """Returns how a command names a domain: by its number, with `index:` if a bare number would be refused."""
-        return str(env) if _domain_named(str(env), self.names, self.short_names) in (None, env) else f"index:{env}"
-
 
 def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence[str], dataset: str) -> int:
     """Returns the number of a domain that is given by its number, its full name or its short name.
 
-    Where the names are numbers too, `name:1` and `index:1` say which is meant.
+    A number that is another domain's name is refused. `name:1` and `index:1` say which is meant.
     """
     kind, _, text = visible(str(given)).partition(":")
     if kind not in ("name", "index") or not text:
@@ -58,10 +53,10 @@ def resolve_domain(given: int | str, names: Sequence[str], short_names: Sequence
     by_name = None if kind == "index" else _domain_named(text, names, short_names)
     may_be_index = kind != "name" and _is_number(text)
     if may_be_index and 0 <= int(text) < len(names):
-        if isinstance(given, str) and by_name not in (None, int(text)):
-            warn_once(
-                f"{text} is taken as the domain at index {text}, which is named {names[int(text)]!r}. Write "
-                f"name:{text} for the domain named {text!r}, or index:{text} to say that the index is meant."
+        if by_name is not None and by_name != int(text):
+            raise UserError(
+                f"{text} could mean two domains of {dataset}. Write name:{text} for the one named {names[by_name]!r}, "
+                f"or index:{text} for the one named {names[int(text)]!r}, which has that number."
             )
         return int(text)
     if by_name is not None:

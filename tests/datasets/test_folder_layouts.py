@@ -53,14 +53,28 @@ def test_images_that_are_left_out_are_named_and_a_looping_link_is_refused(tmp_pa
         index_of("ImageFolder", root)
 
 
-@pytest.mark.parametrize(
-    ("given", "held_out", "warns"),
-    [("1", "2", True), ("name:1", "1", False), ("index:1", "2", False), ("3", "3", False)],
-)
-def test_domains_that_are_named_by_numbers(given, held_out, warns, tmp_path, said):
-    assert train(make_folder(tmp_path / "data", "123"), tmp_path / "run", test_envs=given, steps=1) == 0
+def test_a_number_that_is_another_domains_name_is_refused_with_both_spellings(tmp_path, said):
+    data = make_folder(tmp_path / "data", "123")
+    assert train(data, tmp_path / "run", test_envs="1", steps=1) == 2
     output = said()
-    assert f"Target domain {held_out}:" in output and ("Write name:1" in output) == warns
+    assert "name:1" in output and "index:1" in output
+    assert train(data, tmp_path / "run", test_envs="index:1", steps=1) == 0 and "Target domain 2:" in said()
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "env"),
+    [
+        ("1 2 3", "name:1", 0), ("1 2 3", "index:1", 1), ("1 2 3", "3", 2), ("1 2 3", 0, 0), ("0 1 2", "1", 1),
+        ("1 2 3", 1, None), ("01 02 03", "1", None), ("01 02 03", "02", None), ("0 1 10 2", "2", None),
+    ],
+)  # fmt: skip
+def test_domains_that_are_named_by_numbers(names, given, env):
+    domains = datasets.DomainList("Sites", names.split(), names.split())
+    if env is None:
+        with pytest.raises(UserError, match=f"name:{given}"):
+            domains.resolve_targets([given])
+    else:
+        assert domains.resolve_targets([given]) == [env]
 
 
 def test_an_archive_with_two_copies_is_refused_until_one_is_chosen_and_its_lists_are_installed(tmp_path, said):

@@ -5,6 +5,7 @@ are too few to restore a picture from. Models store them and splits depend on th
 """
 
 import math
+import struct
 
 import numpy as np
 from PIL import Image
@@ -54,9 +55,9 @@ def signature(image: Image.Image, file_format: str | None = None) -> bytes:
     brightness = pixels.reshape(-1, 3) @ _BRIGHTNESS
     variance = brightness @ brightness / _SIDE**2 - (brightness.sum() / _SIDE**2) ** 2
     contrast = UNITS_PER_LEVEL * math.sqrt(max(variance, 0)) / _WEIGHT_OF_GRAY
-    others = [contrast, *image.size, file_format not in _LOSSLESS_FORMATS]
-    numbers = np.concatenate([_WEIGHTS @ pixels / _WEIGHT_OF_GRAY, others])
-    return numbers.clip(-_LARGEST, _LARGEST).astype("<i2").tobytes()
+    sums = (_WEIGHTS @ pixels / _WEIGHT_OF_GRAY).astype(np.int32).astype("<i2")
+    width, height = (min(side, _LARGEST) for side in image.size)
+    return sums.tobytes() + struct.pack("<4h", int(contrast), width, height, file_format not in _LOSSLESS_FORMATS)
 
 
 def are_blank(signatures: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from domainbed_ext.datasets.base import ImageDataset, copies_space, data_folder
 from domainbed_ext.datasets.benchmarks import split_lists
 from domainbed_ext.datasets.index import Domain, Index, Part, name_key
 from domainbed_ext.datasets.names import LIST_ENDINGS
+from domainbed_ext.datasets.sheets import file_types
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams, Space
 from domainbed_ext.utils.text import visible
@@ -113,7 +114,10 @@ def _stray_images(folder: Path) -> list[str]:
 
 
 def _domain_folders(root: str | None, split_dir: str | None) -> list[Path]:
-    domains = folders.subfolders(data_folder(root, "ImageFolder"))
+    home = data_folder(root, "ImageFolder")
+    if file_types.is_sheet(home):
+        raise UserError(f"{root} holds Parquet files, and no images. Read it with --dataset Manifest.")
+    domains = folders.subfolders(home)
     if split_dir:
         list_folder = Path(split_dir).expanduser().resolve()
         domains = [folder for folder in domains if folder.resolve() != list_folder or folders.holds_images(folder)]
