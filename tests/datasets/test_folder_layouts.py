@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from domainbed_ext.datasets import DomainList
 from domainbed_ext.datasets.index import Part
 from domainbed_ext.errors import UserError
 from tests.support import layouts
@@ -69,7 +70,7 @@ def test_a_number_that_is_another_domains_name_is_refused_with_both_spellings(tm
     ],
 )  # fmt: skip
 def test_domains_that_are_named_by_numbers(names, given, env):
-    domains = datasets.DomainList("Sites", names.split(), names.split())
+    domains = DomainList("Sites", names.split(), names.split())
     if env is None:
         with pytest.raises(UserError, match=f"name:{given}"):
             domains.resolve_targets([given])

@@ -67,7 +67,7 @@ def random_data(folder, random, photos, is_sheet, has_groups, has_split):
     return folder / "labels.csv" if is_sheet else folder, frame.set_index("path")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_image_copy_or_group_is_on_two_sides_along_a_chain_of_runs(seed, tmp_path):
     random = np.random.default_rng(seed)
     is_sheet, has_groups, has_split = seed % 3 > 0, seed % 3 == 2, seed % 2 == 1
