@@ -87,8 +87,6 @@ class Index:
     absent: list[str] = field(default_factory=list)
     # The manifest, or the split lists.
     lists: list[Path] = field(default_factory=list)
-    # Whether the user's folders have a split of their own, which the protocol pools and splits anew.
-    split_passed_over: bool = False
     # Whether the classes are a sheet's labels, in which 1 and -1 differ, and not folder names.
     exact_classes: bool = False
 
