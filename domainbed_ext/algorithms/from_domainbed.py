@@ -96,7 +96,7 @@ def _adapt(name: str, their_class: Any) -> type[Algorithm]:
             _check_can_train(name, num_domains, hparams)
             hparams = AttributeHparams(their_hparams.unused | hparams)
             self._init_traits(num_classes, num_domains)
-            vars(self).update(hparams=hparams, _steps_taken=0)  # a fork's class need not keep its hparams
+            self.__dict__.update(hparams=hparams, _steps_taken=0)  # a fork's class need not keep its hparams
             # URM asserts that its featurizer is one of DomainBed's classes, and Fishr that BackPACK is there.
             resnet = networks.Featurizer if name == "URM" else STAND_INS["ResNet"]
             with (
