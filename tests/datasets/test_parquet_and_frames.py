@@ -12,11 +12,12 @@ import pytest
 import domainbed_ext
 from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.datasets.sheets import frames, parquet_tables
+from domainbed_ext.errors import UserError
 from domainbed_ext.utils import cache_dir
 from tests.datasets.test_label_sheets import advice_in, write_workbook
 from tests.datasets.test_manifest import rows_of, saved
 from tests.datasets.test_sheet_headings import CLASSES, SPLITS, fingerprint, read, refusal
-from tests.support.helpers import TINY, untimed
+from tests.support.helpers import TINY, interrupted_after, run_folders, sweep_flags, untimed
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,28 @@ def test_every_form_gives_the_run_of_the_csv_file(rows, home, tmp_path, monkeypa
     assert list(answers.probability) == pytest.approx(list(from_files.probability), abs=1e-5)
     labelled = list_images(pd.read_parquet(saved_frames[2]), class_names=CLASSES).index
     assert [len(domain) for domain in labelled.domains] == [15, 15, 15]
+
+
+def test_a_run_from_a_frame_resumes_and_is_evaluated_from_another_folder(rows, home, tmp_path, monkeypatch):
+    expected = scores(train(saved(home, rows), tmp_path / "csv").folder)
+    monkeypatch.chdir(home)
+    with interrupted_after(3), pytest.raises(OSError, match="space"):
+        train(rows, tmp_path / "run")
+    assert scores(train(rows.copy(), tmp_path / "run").folder) == expected
+    assert "Resuming" in (tmp_path / "run/out.txt").read_text()
+    with pytest.raises(UserError, match="data has changed"):
+        train(rows[1:], tmp_path / "run")
+    with pytest.raises(UserError, match=r"gone.png \(row 7\)"):
+        train(rows.replace(rows.path[7], "gone.png")[5:], tmp_path / "other")
+
+    flags = sweep_flags(rows, tmp_path / "sweep", datasets="Manifest", test_envs=0)
+    domainbed_ext.sweep(**flags)
+    domainbed_ext.sweep(**flags)
+    (job,) = run_folders(tmp_path / "sweep")
+    assert domainbed_ext.inspect_data("Manifest", rows, hparams=TINY, output_dir=tmp_path / "sheets").is_trainable
+    monkeypatch.chdir(tmp_path)
+    cache_dir.clear_cache()
+    assert domainbed_ext.evaluate(job) and domainbed_ext.evaluate(tmp_path / "run")
 
 
 def test_shards_keep_the_split_and_the_sites_that_their_names_give(rows, home, tmp_path):
