@@ -1,18 +1,15 @@
-"""One site, patients at several sites, and near duplicates."""
+"""One site, and patients at several sites."""
 
-import io
 import re
 
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
-from domainbed_ext.datasets.checks import near_duplicates
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.config import RunConfig
-from tests.support.helpers import TINY, command, launch, main_tables, make_folder, records, train, write_picture
+from tests.support.helpers import launch, main_tables, records, train, write_picture
 
 
 def sheet(folder, **columns):
@@ -66,26 +63,3 @@ def test_the_images_left_out_are_counted_under_the_table(tmp_path, said):
     assert "in its target too: 3." in main_tables(tmp_path / "run")[0].notes_text
     own = {"groups_within_domains": True}
     assert train(labels, tmp_path / "run", dataset="Manifest", hparams=own) == 2 and "the data has changed" in said()
-
-
-def test_the_search_finds_the_pairs_that_comparing_all_does():
-    random = np.random.default_rng(0)
-    bits = random.random((400, near_duplicates.BITS)) < 0.5
-    bits[300:] = bits[:100] ^ (random.random((100, near_duplicates.BITS)) < np.linspace(0, 0.05, 100)[:, None])
-    bits[200:210] = bits[200]
-    close = (bits[:, None] != bits).sum(2) <= near_duplicates.MOST_DIFFERENT_BITS
-    expected = {tuple(np.flatnonzero(row)) for row in close if row.sum() > 1}
-    assert set(map(tuple, near_duplicates.groups(np.packbits(bits, axis=1)))) == expected and len(expected) == 101
-
-
-def test_a_smaller_jpeg_copy_in_another_domain_is_listed(tmp_path, said):
-    data = make_folder(tmp_path / "data")
-    pixels = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
-    original, content = Image.fromarray(pixels).resize((200, 200), Image.Resampling.BICUBIC), io.BytesIO()
-    original.save(data / "art/cat/big.png")
-    original.resize((120, 120)).save(content, "JPEG", quality=70)
-    (data / "photo/dog/=small.jpg").write_bytes(content.getvalue())
-    flags = {"dataset": "ImageFolder", "data_dir": data, "hparams": TINY | {"image_size": 64}}
-    assert command("inspect_data", output_dir=tmp_path / "out", **flags) == 0 and "1 set of near duplicates" in said()
-    listed = pd.read_csv(tmp_path / "out/ImageFolder_near_duplicates.csv")
-    assert listed[["domain", "label"]].values.tolist() == [["art", "cat"], ["photo", "dog"]]

@@ -12,8 +12,8 @@ import pytest
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.custom import label_kinds
+from domainbed_ext.datasets.domain_split import shuffled_split, split_domain
 from domainbed_ext.datasets.sheets import frames
-from domainbed_ext.datasets.splits import shuffled_split, split_domain
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs import migrate
 from domainbed_ext.runs.arguments import TrainArgs
@@ -269,11 +269,10 @@ def source_splits(name, root, **given):
 
 
 @pytest.mark.parametrize("others", [["valid", "test"], ["test"]])
-def test_folders_whose_split_is_passed_over_are_told_a_way_that_works(others, tmp_path, caplog):
+def test_the_split_of_folders_trains_on_train_alone(others, tmp_path):
     make_folder(tmp_path, [f"{site}/{part}" for site in "ab" for part in ["train", *others]], ["cat", "dog"])
-    assert source_splits("ImageFolder", tmp_path)[0].split_passed_over and "--split official" in caplog.text
     index, splits = source_splits("ImageFolder", tmp_path, split="official")
-    assert not index.split_passed_over and len(splits[0].out) == (10 if "valid" in others else 2)
+    assert len(splits[0].out) == (10 if "valid" in others else 2)
     assert {index.domains[0].paths[at].split("/")[0] for at in splits[0].inner} == {"train"}
 
 

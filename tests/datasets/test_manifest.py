@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from domainbed_ext import datasets, hparams_registry
-from domainbed_ext.datasets.splits import split_domain
+from domainbed_ext.datasets.domain_split import split_domain
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils import limits
 from tests.support.helpers import ROOT, command, index_of, launch, main_tables, records, train, untimed, write_picture
