@@ -57,7 +57,7 @@ def calibrate_model(
 
     if images is None:
         name = "source validation"
-        splits = RunSplits(model, data_dir)
+        splits = RunSplits(model, data_dir, options)
         outputs.check(written, splits.input_files(), is_default)
         samples = _source_validation_samples(splits)
     else:

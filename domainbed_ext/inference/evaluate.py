@@ -67,7 +67,7 @@ def evaluate_models(
     thresholds = {coverage: loading.abstention_threshold(models, coverage) for coverage in coverages}
 
     if images is None:
-        member_splits = splits_of_ensemble(models, data_dir)
+        member_splits = splits_of_ensemble(models, data_dir, options)
         outputs.check(written, (file for splits in member_splits for file in splits.input_files()))
         domains = _score_run_splits(member_splits)
     else:

@@ -1,9 +1,11 @@
 """Turns the images that a command is given into batches, with the checks that training applies."""
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.folders import files_below
+from domainbed_ext.datasets.images import decoding, reading
 from domainbed_ext.datasets.images.decoding import Decoded
+from domainbed_ext.datasets.images.findings import Findings, check_images
+from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.datasets.listing import ImageList, Place, list_images
 from domainbed_ext.datasets.loader.augment import to_unit_range
-from domainbed_ext.datasets.loader.contrast import Contrast
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
@@ -30,12 +34,14 @@ class ImageSet:
     Attributes:
         name: What messages call the set.
         paths: The path of each file. A PIL image has a name such as "image 3" here.
+        sites: The name of each image's site. Sites may differ in how their files are read, and are checked apart.
         in_memory: The PIL images, if the set has no files.
         listing: The sheets and folders that the files were found in, if they have no labels.
     """
 
     name: str
     paths: Sequence[str]
+    sites: Sequence[str]
     in_memory: Sequence[Image.Image] | None = None
     listing: ImageList | None = None
 
@@ -47,11 +53,19 @@ class ImageSet:
         if self.listing is not None:
             yield from self.listing.index.files()
 
-    def decode(self, positions: Sequence[int], side: int, pixel_range: Sequence[float] | None) -> list[Decoded]:
-        """Decodes the images at these positions, and resizes them to side x side."""
-        if self.in_memory is not None:
-            return [decoding.decode_image(self.in_memory[position], side, pixel_range) for position in positions]
-        return list(decoding.decode_all(Path(), [self.paths[position] for position in positions], side, pixel_range))
+    def decode(self, positions: Sequence[int], model: TrainedModel, options: ScoringOptions) -> dict[int, Decoded]:
+        """Returns the image at each of these positions, as the model reads it."""
+        by_reading = defaultdict(list)
+        for position in positions:
+            by_reading[Reading.of(model.hparams, self.sites[position], options)].append(position)
+        side, decoded = model.input_shape[-1], {}
+        for how, chosen in by_reading.items():
+            if self.in_memory is None:
+                images = list(decoding.decode_all(Path(), [self.paths[position] for position in chosen], side, how))
+            else:
+                images = [decoding.decode_image(self.in_memory[position], side, how) for position in chosen]
+            decoded.update(zip(chosen, images, strict=True))
+        return decoded
 
     def with_answers(self, positions: Sequence[int], answers: Mapping[str, Any]) -> pd.DataFrame:
         """Returns the user's rows with a column for each kind of answer. PIL images get a row each, in their order."""
@@ -67,11 +81,18 @@ def list_unlabelled(given: Any, model: TrainedModel, options: ScoringOptions) ->
         raise UserError("`images` is empty.")
     are_in_memory = [isinstance(item, Image.Image) for item in items]
     if all(are_in_memory):
-        return ImageSet("the PIL images", [f"image {number}" for number in range(len(items))], in_memory=items)
+        name = "the PIL images"
+        return ImageSet(name, [f"image {number}" for number in range(len(items))], [name] * len(items), in_memory=items)
     if any(are_in_memory):
         raise UserError("`images` mixes PIL images with paths or tables. Give one kind at a time.")
     listing = list_images(items, options, trained=model.hparams)
-    return ImageSet(short_name(items), listing.paths, listing=listing)
+    name = short_name(items)
+    site_of_file = {}
+    if len(items) > 1:
+        folders = [Path(item) for item in items if isinstance(item, str | os.PathLike) and os.path.isdir(item)]
+        site_of_file = {file.path: str(folder) for folder in folders for _, file in files_below(folder)}
+    sites = [model.site_of(path) or site_of_file.get(path, name) for path in listing.paths]
+    return ImageSet(name, listing.paths, sites, listing=listing)
 
 
 def short_name(places: Sequence[Place]) -> str:
@@ -90,21 +111,53 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if is_collection else [given]
 
 
-class _InputFormat(NamedTuple):
-    """How images are decoded for one model. The members of an ensemble may differ in it."""
+class ImageChecker:
+    """Refuses what training refuses: files that cannot be decoded, and images that may not be read as they were meant.
 
-    side: int
-    pixel_range: tuple[float, ...] | None
+    It gathers its findings over all sites, so that one message can name the settings for all of them.
+    """
 
+    def __init__(self, models: Sequence[TrainedModel], options: ScoringOptions) -> None:
+        self.options = options
+        # The members of an ensemble may differ in how they read images. One model stands for each way.
+        self.readers = {_input_format(model): model for model in models}
+        self._findings: dict[str, dict[str, Findings]] = {key: defaultdict(Findings) for key in self.readers}
+        self._truncated: list[str] = []
+        self._unreadable: list[str] = []
 
-def pixel_range_for(model: TrainedModel, options: ScoringOptions) -> tuple[float, ...] | None:
-    """Returns the range of values in which images of more than 8 bits are read, or None for the default."""
-    pixel_range = options.pixel_range or model.hparams["pixel_range"]
-    return tuple(pixel_range) if pixel_range else None
+    def accepts(self, path: str, site: str, versions: Mapping[str, Decoded]) -> bool:
+        """Says whether an image was decoded for every reader. It raises for a bad one, unless those are skipped."""
+        for version in versions.values():
+            if version.pixels is not None:
+                continue
+            if not self.options.skip_bad_files:
+                raise UserError(
+                    f"{path} cannot be decoded ({version.problem}). To leave such files out, give --skip_bad_files."
+                )
+            self._unreadable.append(path)
+            return False
+        if any(version.problem for version in versions.values()):
+            self._truncated.append(path)
+        for key, version in versions.items():
+            self._findings[key][site].add(os.path.basename(path), version)
+        return True
+
+    def finish(self) -> None:
+        """Reports the problem files, and raises if the images as a whole cannot be used."""
+        if self._truncated:
+            count = counted(len(self._truncated), "truncated file")
+            warn(f"Read {count} as far as possible: {examples(sorted(self._truncated))}.")
+        if self._unreadable:
+            count = counted(len(self._unreadable), "file")
+            warn(f"Left out {count} that cannot be decoded: {examples(sorted(self._unreadable))}.")
+            if not any(self._findings.values()):
+                raise UserError("None of the images can be decoded.")
+        for key, model in self.readers.items():
+            check_images(self._findings[key], model.hparams, self.options)
 
 
 def shuffled_batches(
-    images: ImageSet, models: Sequence[TrainedModel], options: ScoringOptions
+    images: ImageSet, models: Sequence[TrainedModel], checker: ImageChecker
 ) -> Iterator[tuple[list[Tensor], Tensor]]:
     """Yields each batch's input for every model, and the positions of its images. It holds one batch at a time.
 
@@ -115,64 +168,26 @@ def shuffled_batches(
         model.check_reads_files()
     device = models[0].device
     batch_size = min(optimize.evaluation_batch_size(model.algorithm, model.input_shape, device) for model in models)
-    formats = [_InputFormat(model.input_shape[-1], pixel_range_for(model, options)) for model in models]
-    checker = _ImageChecker(images.name, options)
     order = np.random.default_rng(0).permutation(len(images)).tolist()
 
     for start in range(0, len(order), batch_size):
         positions = order[start : start + batch_size]
-        decoded = {input_format: images.decode(positions, *input_format) for input_format in dict.fromkeys(formats)}
-        rows = []
-        for row, position in enumerate(positions):
-            if checker.accepts(images.paths[position], [batch[row] for batch in decoded.values()]):
-                rows.append(row)
-        if rows:
-            inputs = [_as_input([decoded[input_format][row] for row in rows], device) for input_format in formats]
-            yield inputs, torch.tensor([positions[row] for row in rows])
-
-    allow_constant = options.allow_constant_images or models[0].hparams.get("allow_constant_images", False)
-    checker.finish(formats[0].pixel_range, allow_constant)
+        decoded = {key: images.decode(positions, model, checker.options) for key, model in checker.readers.items()}
+        accepted = []
+        for position in positions:
+            versions = {key: batch[position] for key, batch in decoded.items()}
+            if checker.accepts(images.paths[position], images.sites[position], versions):
+                accepted.append(position)
+        if accepted:
+            inputs = [_as_input(decoded[_input_format(model)], accepted, device) for model in models]
+            yield inputs, torch.tensor(accepted)
 
 
-def _as_input(images: Sequence[Decoded], device: torch.device) -> Tensor:
-    pixels = np.array([image.pixels for image in images])
+def _input_format(model: TrainedModel) -> str:
+    """Returns a key that is equal for models which read images in the same way."""
+    return repr([model.input_shape, *map(model.hparams.get, reading.NAMES)])
+
+
+def _as_input(images: Mapping[int, Decoded], positions: Sequence[int], device: torch.device) -> Tensor:
+    pixels = np.array([images[position].pixels for position in positions])
     return to_unit_range(torch.from_numpy(pixels).to(device))
-
-
-class _ImageChecker:
-    """Refuses what training refuses: files that cannot be decoded, and images that are mostly constant."""
-
-    def __init__(self, name: str, options: ScoringOptions) -> None:
-        self._name = name
-        self._skip_bad_files = options.skip_bad_files
-        self._truncated: list[str] = []
-        self._unreadable: list[str] = []
-        self._contrast = Contrast()
-
-    def accepts(self, path: str, versions: Sequence[Decoded]) -> bool:
-        """Says whether an image was decoded for every model. It raises for a bad one, unless those are skipped."""
-        for version in versions:
-            if version.pixels is not None:
-                continue
-            if not self._skip_bad_files:
-                raise UserError(
-                    f"{path} cannot be decoded ({version.problem}). To leave such files out, give --skip_bad_files."
-                )
-            self._unreadable.append(path)
-            return False
-        if versions[0].problem:
-            self._truncated.append(path)
-        self._contrast.add(versions[0])
-        return True
-
-    def finish(self, pixel_range: Sequence[float] | None, allow_constant: bool) -> None:
-        """Reports the problem files, and raises if the images as a whole cannot be used."""
-        if self._truncated:
-            count = counted(len(self._truncated), "truncated file")
-            warn(f"Read {count} as far as possible: {examples(sorted(self._truncated))}.")
-        if self._unreadable:
-            count = counted(len(self._unreadable), "file")
-            warn(f"Left out {count} that cannot be decoded: {examples(sorted(self._unreadable))}.")
-        if not self._contrast.images:
-            raise UserError(f"None of the images of {self._name} can be decoded.")
-        self._contrast.check(self._name, pixel_range, refuse=not allow_constant, as_flags=True)

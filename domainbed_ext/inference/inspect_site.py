@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from domainbed_ext.datasets.images import digests
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.calibration import USUAL_COVERAGES, Calibration, uncertainty_quantiles, write_calibration
@@ -16,6 +15,7 @@ from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.reports.relative_paths import report_root, with_relative_paths
 from domainbed_ext.inference.scoring import score_images
+from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.inference.site import shift
 from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs.storage import outputs
@@ -83,13 +83,21 @@ def inspect_images(
     _check_enough_images(len(images), images.name)
     answers = _answer(model, reference, images, options)
     _check_enough_images(len(answers.positions), images.name)
-    site_calibration = msgspec.structs.replace(
-        source_calibration, quantiles=uncertainty_quantiles(answers.uncertainty), thresholds_from=images.name
+    is_trained = _find_trained(model, images, options)
+    unseen_uncertainty = (
+        answers.uncertainty if is_trained is None else answers.uncertainty[~is_trained[answers.positions]]
     )
+    if save_calibration and len(unseen_uncertainty) < shift.MIN_IMAGES:
+        raise UserError(
+            f"--save_calibration needs at least {shift.MIN_IMAGES} images that did not train the model, and "
+            f"{images.name} has {len(unseen_uncertainty)}."
+        )
+    quantiles = uncertainty_quantiles(unseen_uncertainty) if len(unseen_uncertainty) else source_calibration.quantiles
+    site_calibration = msgspec.structs.replace(source_calibration, quantiles=quantiles, thresholds_from=images.name)
     report = {
         "site": images.name,
         "images": len(answers.positions),
-        "trained_on": _count_trained_on(model, images, answers.positions),
+        "trained_on": None if is_trained is None else len(answers.positions) - len(unseen_uncertainty),
         "reference": source_calibration.fitted_on,
         "reference_images": source_calibration.images,
         **_compare_with_sources(answers, reference, model.class_names),
@@ -146,12 +154,12 @@ def _answer(model: TrainedModel, reference: Reference, images: ImageSet, options
     return _Answers(*map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _count_trained_on(model: TrainedModel, images: ImageSet, positions: np.ndarray) -> int | None:
-    """Returns how many of the images trained the model, or None if it lists none or the images have no files."""
-    if not model.seen_images or images.in_memory is not None:
+def _find_trained(model: TrainedModel, images: ImageSet, options: ScoringOptions) -> np.ndarray | None:
+    """Returns a mask of the images that trained the model, or None if it lists none or the images have no files."""
+    if not model.seen_images or images.listing is None:
         return None
-    file_digests = digests.digests_of_files([images.paths[position] for position in positions])
-    return int(np.isin(file_digests, model.seen_images["trained"]).sum())
+    (overlap,) = find_overlaps([model], images.listing.index, options).values()
+    return overlap.trained
 
 
 def _compare_with_sources(answers: _Answers, reference: Reference, class_names: list[str]) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """A saved run as an `nn.Module`, and the step from class scores to probabilities and uncertainty."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms.derived import Ensemble, class_columns, ensemble_scores, mean_uncertainty_mass
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images.findings import Findings, check_images
+from domainbed_ext.datasets.images.reading import PixelOptions, Reading
 from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.calibration import Calibration, UncertaintyMeasure, read_calibration
@@ -57,8 +59,9 @@ class TrainedModel(nn.Module):
         self.class_names: list[str] = saved["class_names"]
         self.input_shape = tuple(saved["model_input_shape"])
         self.step: int = saved["step"]
-        # The digests of the files that it "trained" and "validated" on, or nothing if the file does not list them.
-        self.seen_images = {use: digests.numpy().view(np.uint64) for use, digests in saved["seen_images"].items()}
+        # What it has trained and validated on, and what the model that it started from had. Older files lack them.
+        self.seen_images = {key: values.numpy() for key, values in saved["seen_images"].items()}
+        self.inherited_images = {key: values.numpy() for key, values in saved["inherited_images"].items()}
         self.algorithm = torch_files.algorithm_of(saved)
         self._has_mass = self.algorithm.uncertainty_mass(torch.zeros(1, len(self.class_names))) is not None
         self.precision = "fp32"
@@ -110,22 +113,39 @@ class TrainedModel(nn.Module):
         """The device that the weights are on."""
         return next(self.parameters()).device
 
-    def read_images(self, paths: Sequence[str | os.PathLike[str]]) -> Tensor:
-        """Reads and resizes image files as the run's evaluation did.
+    def read_images(self, paths: Sequence[str | os.PathLike[str]], **options: Any) -> Tensor:
+        """Reads, checks and resizes image files as the commands do.
 
         Args:
             paths: The image files.
+            **options: Any of `pixel_range`, `pages`, `alpha_band` and `allow_constant_images`, in place of the run's.
 
         Returns:
             Floats in [0, 1], of shape (len(paths), *input_shape), on the model's device.
+
+        Raises:
+            UserError: If a file cannot be decoded, or may not be read as it was meant.
         """
         self.check_reads_files()
-        resized = []
+        given, pixels = PixelOptions(**options), []
+        findings: dict[str, Findings] = defaultdict(Findings)
         with decoding.truncated_files(allowed=True):
-            for path in paths:
-                image = decoding.open_rgb(Path(path), self.hparams["pixel_range"])
-                resized.append(image.resize(self.input_shape[1:], Image.Resampling.BILINEAR))
-        return to_unit_range(torch.from_numpy(np.array(resized)).to(self.device))
+            for path in map(Path, paths):
+                site = self.site_of(path) or "these files"
+                image = decoding.decode_image(path, self.input_shape[-1], Reading.of(self.hparams, site, given))
+                if image.pixels is None:
+                    raise UserError(f"{path} cannot be decoded ({image.problem}).")
+                findings[site].add(path.name, image)
+                pixels.append(image.pixels)
+        check_images(findings, self.hparams, given)
+        return to_unit_range(torch.from_numpy(np.array(pixels)).to(self.device))
+
+    def site_of(self, path: str | os.PathLike[str]) -> str:
+        """Returns the first folder in a path that is named like a site with a `pixel_range` of its own, if any."""
+        ranges = self.hparams.get("pixel_range")
+        if not isinstance(ranges, dict):
+            return ""
+        return next((folder for folder in Path(path).parent.parts if folder in ranges), "")
 
     def check_reads_files(self) -> None:
         """Raises UserError if the model was trained on tensors, and so has no way to read image files."""

@@ -6,22 +6,20 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, list_domains
+from domainbed_ext.datasets import ImageDataset, list_domains
 from domainbed_ext.datasets.images.digests import file_digests
+from domainbed_ext.datasets.images.findings import check_images
+from domainbed_ext.datasets.index import Index
 from domainbed_ext.datasets.loader.batches import RunData
-from domainbed_ext.datasets.splits import Split
-from domainbed_ext.errors import UserError
+from domainbed_ext.datasets.loader.cached_dataset import open_cache
+from domainbed_ext.errors import UserError, counted
+from domainbed_ext.inference import seen
 from domainbed_ext.inference.model import TrainedModel
-from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import fingerprints, setup
+from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.training import fingerprints
 from domainbed_ext.training.speed import feature_cache, optimize
 from domainbed_ext.utils.log import warn
 from domainbed_ext.utils.text import visible
-
-
-def load_run_data(model: TrainedModel, args: TrainArgs) -> tuple[MultipleDomainDataset, list[Split]]:
-    """Returns a run's dataset and splits. Checks that the data has passed in training are not made again."""
-    return setup.load_dataset(args, model.hparams | {"allow_constant_images": True, "labels_are_classes": True})
 
 
 class RunSplits:
@@ -34,24 +32,48 @@ class RunSplits:
         data_has_changed: Whether the images differ from the run's, so that the splits differ too.
     """
 
-    def __init__(self, model: TrainedModel, data_dir: str | None = None) -> None:
+    def __init__(self, model: TrainedModel, data_dir: str | None = None, options: ScoringOptions | None = None) -> None:
         args = replace(model.args, data_dir=data_dir or model.args.data_dir)
-        dataset, splits = load_run_data(model, args)
+        options, defaults = options or ScoringOptions(), vars(ScoringOptions())
+        given = {name: value for name, value in vars(options).items() if value != defaults[name]}
+        dataset, splits = seen.load_run_data(model, args, given)
         self.model = model
-        self.names = list(list_domains(args.dataset, args.data_dir, model.hparams).names)
+        self.names = list(list_domains(args.dataset, args.data_dir, model.hparams | given).names)
         self.targets = args.test_envs
         same_domains = list(map(visible, self.names)) == list(map(visible, model.info.domains))
         if dataset.class_names != model.class_names or not same_domains:
             raise UserError(f"The data in {args.data_dir} has other domains or classes than the run was trained with.")
 
         self._index = dataset.index if isinstance(dataset, ImageDataset) else None
-        self._data = RunData(dataset, splits, model.hparams, model.device)
+        self._data = RunData(dataset, splits, model.hparams | given, model.device, accepted=True)
         self._batch_size = optimize.evaluation_batch_size(model.algorithm, model.input_shape, model.device)
         self.data_has_changed = not fingerprints.data_of(args, dataset).same(model.header.identity.data)
         if self.data_has_changed:
-            warn("The images differ from those of the run, so the splits differ too, and may hold training images.")
+            warn("The images differ from those of the run, so the splits and the figures differ too.")
+        self._positions = [
+            split.inner if env in self.targets else split.out for env, split in enumerate(self._data.splits)
+        ]
+        if isinstance(dataset, ImageDataset):
+            if self.data_has_changed:
+                cached = zip(self.names, open_cache(dataset, model.hparams["image_size"]), strict=True)
+                check_images({name: images.findings for name, images in cached}, model.hparams, options)
+            ignored_its_parent = model.info.init_from is not None and not model.hparams.get("inherit_split")
+            may_leak = self.data_has_changed or ignored_its_parent or seen.predates_copies(model)
+            if may_leak and not options.score_trained_images:
+                self._leave_out_trained(dataset.index, options)
         if model.info.cached_prefix:
             feature_cache.serve_if_cached(model.algorithm, self._data, model.info.backbone, model.precision)
+
+    def _leave_out_trained(self, index: Index, options: ScoringOptions) -> None:
+        overlaps = seen.find_overlaps([self.model], index, options).values()
+        before = sum(map(len, self._positions))
+        for env, overlap in enumerate(overlaps):
+            self._positions[env] = self._positions[env][~overlap.is_leaked[self._positions[env]]]
+        left_out = before - sum(map(len, self._positions))
+        if left_out == before:
+            raise UserError("All of the run's validation and test images trained the model. Give --images.")
+        if left_out:
+            warn(f"Left out {counted(left_out, 'image')} whose content or group trained the model.")
 
     def envs(self) -> list[int]:
         """Returns the numbers of the domains that have images to score."""
@@ -64,8 +86,7 @@ class RunSplits:
 
     def positions(self, env: int) -> np.ndarray:
         """Returns the positions in a domain of the images to score."""
-        split = self._data.splits[env]
-        return split.inner if env in self.targets else split.out
+        return self._positions[env]
 
     def paths(self, env: int) -> list[str]:
         """Returns the files of the images to score. Data without files has the images' numbers instead."""
@@ -82,7 +103,7 @@ class RunSplits:
     def batches(self, env: int, limit: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the algorithm's inputs and the labels. A split is shuffled, so its first `limit` images are a sample.
 
-        The inputs are normalised images, or the frozen blocks' features if the cache has them all.
+        The inputs are normalised images, or the frozen blocks' features if the run cached them.
         """
         return self._data.evaluation_batches(env, self.positions(env)[:limit], self._batch_size)
 
@@ -110,9 +131,11 @@ class RunSplits:
         raise UserError(f"This ensemble needs --images: {reason}.")
 
 
-def splits_of_ensemble(models: Sequence[TrainedModel], data_dir: str | None) -> list[RunSplits]:
+def splits_of_ensemble(
+    models: Sequence[TrainedModel], data_dir: str | None, options: ScoringOptions
+) -> list[RunSplits]:
     """Returns each model's splits, and raises unless they hold the same images."""
-    first, *others = [RunSplits(model, data_dir) for model in models]
+    first, *others = [RunSplits(model, data_dir, options) for model in models]
     for other in others:
         first.check_same_images(other)
     return [first, *others]

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from domainbed_ext.algorithms.derived import T3A
 from domainbed_ext.datasets.index import Domain, Index, name_key
 from domainbed_ext.errors import UserError, counted, examples
-from domainbed_ext.inference.images import ImageSet, shuffled_batches
+from domainbed_ext.inference.images import ImageChecker, ImageSet, shuffled_batches
 from domainbed_ext.inference.model import Prediction, TrainedModel, check_finite, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits
@@ -36,6 +36,7 @@ class ScoredDomain:
     """The labelled images of one domain, with the class scores of one model or of each member of an ensemble.
 
     Attributes:
+        site: The domain's name.
         models: The models.
         scores: Each model's class scores.
         labels: Each image's class, as the models number it.
@@ -47,6 +48,7 @@ class ScoredDomain:
         unknown_classes: The number of further images, which were not scored, of each class that the models lack.
     """
 
+    site: str
     models: Sequence[TrainedModel]
     scores: Sequence[Tensor]
     labels: np.ndarray
@@ -88,7 +90,9 @@ def score_split(splits: RunSplits, env: int, *, with_features: bool = False, as_
             scored = Scorer([algorithm], model.device).score(forward, splits.batches(env), bar)
     check_finite(scored.scores)
     labels, features = scored.labels.numpy(), scored.features.numpy()
-    return ScoredDomain([model], [scored.scores], labels, splits.paths(env), features, splits.groups(env))
+    return ScoredDomain(
+        splits.names[env], [model], [scored.scores], labels, splits.paths(env), features, splits.groups(env)
+    )
 
 
 def _forward_split(model: TrainedModel, with_features: bool, x: Tensor) -> Output:
@@ -114,7 +118,14 @@ def score_images(
     Each image's label is its position in `images`. The scores have the shape (images, models, classes). The features
     are the projected features of the one model.
     """
+    checker = ImageChecker(models, options)
+    yield from _score_batches(models, images, checker, with_features)
+    checker.finish()
 
+
+def _score_batches(
+    models: Sequence[TrainedModel], images: ImageSet, checker: ImageChecker, with_features: bool
+) -> Iterator[Scored]:
     def forward(inputs: list[Tensor]) -> Output:
         if with_features:
             (model,) = models
@@ -124,7 +135,7 @@ def score_images(
 
     scorer = Scorer([model.algorithm for model in models], models[0].device)
     with progress("Predicting", " images", total=len(images)) as bar:
-        for batch in scorer.score_batches(forward, shuffled_batches(images, models, options), bar):
+        for batch in scorer.score_batches(forward, shuffled_batches(images, models, checker), bar):
             check_finite(batch.scores)
             yield batch.on_host()
 
@@ -141,6 +152,7 @@ def score_index(
     The classes are matched to the models' by name.
     """
     model_labels = _match_classes(index, models[0].class_names)
+    checker = ImageChecker(models, options)
     results = {}
     for domain in index.domains:
         labels, overlap = model_labels[domain.labels], overlaps.get(domain.name)
@@ -149,8 +161,9 @@ def score_index(
         if overlap is not None and not options.score_trained_images:
             is_left_out = is_known & overlap.is_leaked
         chosen = np.flatnonzero(is_known & ~is_left_out)
-        scores, features, positions = _score_domain(models, domain, chosen, options, with_features)
+        scores, features, positions = _score_domain(models, domain, chosen, checker, with_features)
         results[domain.name] = ScoredDomain(
+            domain.name,
             models,
             scores.unbind(1),
             labels[positions],
@@ -161,6 +174,7 @@ def score_index(
             left_out=int(is_left_out.sum()),
             unknown_classes=dict(Counter(index.classes[label] for label in domain.labels[~is_known])),
         )
+    checker.finish()
     if not any(len(domain.labels) for domain in results.values()):
         raise UserError(_explain_nothing_unseen(list(results.values())))
     return results
@@ -175,14 +189,14 @@ def _explain_nothing_unseen(domains: Sequence[ScoredDomain]) -> str:
 
 
 def _score_domain(
-    models: Sequence[TrainedModel], domain: Domain, positions: np.ndarray, options: ScoringOptions, with_features: bool
+    models: Sequence[TrainedModel], domain: Domain, positions: np.ndarray, checker: ImageChecker, with_features: bool
 ) -> tuple[Tensor, np.ndarray, np.ndarray]:
     """Returns the scores, features and positions of those of the images that can be decoded, in the domain's order."""
-    if not len(positions):
+    images = ImageSet(domain.name, _paths(domain, positions), [domain.name] * len(positions))
+    scored = Scored.concatenate(list(_score_batches(models, images, checker, with_features)))
+    if not len(scored.labels):
         no_scores = torch.zeros(0, len(models), len(models[0].class_names), dtype=torch.float64)
-        return no_scores, np.zeros(0), positions
-    images = ImageSet(f"the domain {domain.name}", _paths(domain, positions))
-    scored = Scored.concatenate(list(score_images(models, images, options, with_features)))
+        return no_scores, np.zeros(0), positions[:0]
     decoded, order = scored.labels.sort()
     features = scored.features[order] if with_features else scored.features
     return scored.scores[order], features.numpy(), positions[decoded.numpy()]

@@ -1,28 +1,42 @@
 """Finds the images that a model has met in its run. They are recognised by content, whatever they are called now."""
 
+import hashlib
+import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from domainbed_ext.datasets import ImageDataset
-from domainbed_ext.datasets.checks import overlap
+from domainbed_ext import datasets
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, groups, seen_images
+from domainbed_ext.datasets.checks import signatures
+from domainbed_ext.datasets.images.decoding import decode_all
 from domainbed_ext.datasets.images.digests import file_digests
-from domainbed_ext.datasets.index import Domain, Index, name_key
+from domainbed_ext.datasets.images.reading import Reading
+from domainbed_ext.datasets.index import Domain, Index
+from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.inference.run_splits import load_run_data
-from domainbed_ext.training import fingerprints
-from domainbed_ext.utils.log import warn
+from domainbed_ext.runs import changed_defaults
+from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.training import fingerprints, setup
+from domainbed_ext.utils import row_file
+from domainbed_ext.utils.cache_dir import digests_dir
+from domainbed_ext.utils.log import warn_once
+from domainbed_ext.utils.progress import progress
 
 
 class Overlap(NamedTuple):
     """Boolean masks over a domain's images. An image is in at most one of the first two.
 
     Attributes:
-        trained: The image trained a model.
+        trained: The image, or a copy of it, trained a model.
         validated: The image selected a model, as a validation image.
         group_trained: The image did not train a model, but another of its group, such as of its patient, did.
     """
@@ -42,93 +56,85 @@ class Overlap(NamedTuple):
 
 
 def find_overlaps(models: Sequence[TrainedModel], index: Index, options: ScoringOptions) -> dict[str, Overlap]:
-    """Returns each domain's overlap with the models' runs, by name. It warns and returns none if that is unknown."""
-    seen_by_model = []
-    for model in models:
-        seen = model.seen_images or _seen_images_from_data(model)
-        if seen is None:
-            warn(
-                "It cannot be checked whether these images trained the model: its file does not list its images, and "
-                f"its data ({model.args.data_dir}) is not there, or has changed. If they did, the figures are too good."
-            )
-            return {}
-        seen_by_model.append(seen)
-    trained_digests = np.concatenate([seen["trained"] for seen in seen_by_model])
-    validated_digests = np.concatenate([seen["validated"] for seen in seen_by_model])
-    in_trained_group = _in_trained_groups(models, index, trained_digests)
-
-    overlaps = {}
-    for domain in index.domains:
-        digests = file_digests(domain)
-        trained = np.isin(digests, trained_digests)
-        validated = np.isin(digests, validated_digests)
-        overlaps[domain.name] = Overlap(trained, validated & ~trained, in_trained_group[domain.name] & ~trained)
-    return overlaps
-
-
-def _in_trained_groups(
-    models: Sequence[TrainedModel], index: Index, trained_digests: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Returns, for each domain, a mask of the images whose group has an image that trained a model.
-
-    A model's file holds no names of groups. They are looked up in these images' own sheet, and in the runs' sheets.
-    """
-    masks = {domain.name: np.zeros(len(domain), bool) for domain in index.domains}
-    grouped_domains = [domain for domain in index.domains if domain.groups is not None]
-    if not grouped_domains:
-        return masks
-    searched_domains = list(grouped_domains)
-    for model in models:
-        searched_domains += _grouped_domains_of_run(model)
-
+    """Returns each domain's overlap with the models' runs, by name. It is empty if no model's images are known."""
+    domains = index.domains
+    has_groups = any(domain.groups is not None for domain in domains)
+    seen = reduce(seen_images.joined, [_seen_by(model, has_groups) for model in models])
+    if not seen:
+        return {}
+    signed = None
+    if "trained_signatures" in seen:
+        readings = [Reading.of(models[0].hparams, domain.name, options) for domain in domains]
+        signed = np.concatenate(list(map(_signatures, domains, readings)))
     within_domains = all(model.hparams.get("groups_within_domains") for model in models)
-    trained_groups: set[tuple[str, str]] = set()
-    for domain in searched_domains:
-        keys = _group_keys(domain, within_domains)
-        trained_positions = np.flatnonzero(np.isin(file_digests(domain), trained_digests))
-        trained_groups.update(keys[position] for position in trained_positions)
-    for domain in grouped_domains:
-        masks[domain.name] = np.array([key in trained_groups for key in _group_keys(domain, within_domains)])
-    return masks
+    known = seen_images.recognise(seen, domains, signed, within_domains)
+
+    # These images' own sheet may put a trained image in a group that training did not know.
+    sets = np.concatenate(groups.related_sets(domains, None))
+    group_trained = np.isin(sets, sets[known.trained | known.group_trained]) & ~known.trained
+    masks = [
+        groups.by_domain(mask, domains) for mask in (known.trained, known.validated & ~known.trained, group_trained)
+    ]
+    return {domain.name: Overlap(*of_domain) for domain, *of_domain in zip(domains, *masks, strict=True)}
 
 
-def _group_keys(domain: Domain, within_domains: bool) -> list[tuple[str, str]]:
-    """Returns what identifies each image's group: its name, and its domain if each site numbers its own groups."""
-    assert domain.groups is not None
-    scope = name_key(domain.name) if within_domains else ""
-    return [(scope, domain.group_names[number]) for number in domain.groups]
+def load_run_data(model: TrainedModel, args: TrainArgs, given: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
+    """Returns a run's dataset and splits. The `given` settings replace the run's."""
+    return setup.load_dataset(args, model.hparams | given | {"labels_are_classes": True}, model.inherited_images)
 
 
-def _grouped_domains_of_run(model: TrainedModel) -> list[Domain]:
-    """Returns those domains of a run's data that have groups. It warns if the data is no longer there."""
-    if not model.info.grouped:
-        return []
-    data = _try_run_data(model)
-    if data is None:
-        warn(
-            "It cannot be checked whether the groups of these images trained the model, because its data "
-            f"({model.args.data_dir}) is not there. If they did, the figures are too good."
+def predates_copies(model: TrainedModel) -> bool:
+    """Says whether a model is from a release that knew nothing of copies, and was trained on the user's own data."""
+    dataset_class = datasets.find_dataset_class(model.args.dataset)
+    is_own_data = dataset_class is not None and "find_copies" in dataset_class.hparam_space()
+    return is_own_data and model.info.format_version < changed_defaults.FORMAT_VERSION
+
+
+def _signatures(domain: Domain, reading: Reading) -> np.ndarray:
+    """Returns the signature of each of a domain's images. The cache keeps these, and none of the pixels."""
+    key = f"signatures\0{domain.location}\0{domain.name}\0{reading.cache_key}"
+    folder = digests_dir() / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+    content = row_file.load_value(folder, domain.stamp)
+    if content is None:
+        decoded = decode_all(domain.folder, domain.paths, 1, reading, signatures.signature)
+        images = progress("Looking for copies", " images", decoded, total=len(domain))
+        rows = [image.signature for image in images]
+        content = b"".join(row or bytes(signatures.BYTES) for row in rows)
+        # A file may become readable without any change to the stamp.
+        if all(rows):
+            with suppress(OSError):
+                row_file.store_value(folder, domain.stamp, content)
+    return np.frombuffer(content, np.uint8).reshape(-1, signatures.BYTES)
+
+
+def _seen_by(model: TrainedModel, needs_groups: bool) -> SeenImages:
+    """Returns what a model has seen. What an older file does not list comes from its run's data, if that is there."""
+    seen = model.seen_images
+    if seen and not predates_copies(model):
+        return seen
+    with suppress(UserError, OSError):
+        seen = seen_images.joined(seen, _seen_in_run_data(model))
+    if not seen or (needs_groups and model.info.grouped and "trained_groups" not in seen):
+        subject = "the groups of these images" if seen else "these images"
+        warn_once(
+            f"It cannot be checked whether {subject} trained the model: its file does not list them, and its data "
+            f"({model.args.data_dir}) is not there, or has changed. If they did, the figures are too good."
         )
-        return []
-    dataset, _ = data
-    return [domain for domain in dataset.index.domains if domain.groups is not None]
+    return seen
 
 
-def _seen_images_from_data(model: TrainedModel) -> dict[str, np.ndarray] | None:
-    """Returns the digests that a model's file does not list, if its data is still there and unchanged."""
-    data = _try_run_data(model)
-    if data is None:
-        return None
-    dataset, splits = data
-    if not fingerprints.data_of(model.args, dataset).same(model.header.identity.data):
-        return None
-    seen = overlap.seen_images(dataset.index, splits, model.args.test_envs)
-    return {use: digests.view(np.uint64) for use, digests in seen.items()}
-
-
-def _try_run_data(model: TrainedModel) -> tuple[ImageDataset, list[Split]] | None:
-    try:
-        dataset, splits = load_run_data(model, model.args)
-    except (UserError, OSError):
-        return None
-    return (dataset, splits) if isinstance(dataset, ImageDataset) else None
+def _seen_in_run_data(model: TrainedModel) -> SeenImages:
+    args = model.args
+    dataset, splits = load_run_data(model, args, {})
+    if not isinstance(dataset, ImageDataset):
+        return {}
+    if model.seen_images:
+        # The digests find the images also in data that has changed.
+        args = replace(args, test_envs=[])
+        for env, domain in enumerate(dataset.index.domains):
+            digests = file_digests(domain).view(np.int64)
+            inner, out = (np.flatnonzero(np.isin(digests, model.seen_images[use])) for use in ("trained", "validated"))
+            splits[env] = replace(splits[env], inner=inner, out=out)
+    elif not fingerprints.data_of(args, dataset).same(model.header.identity.data):
+        return {}
+    return seen_images.record(dataset, args, model.hparams | {"find_copies": predates_copies(model)}, splits)

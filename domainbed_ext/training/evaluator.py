@@ -83,11 +83,16 @@ def validation_loss(run: RunContext) -> float:
 
 
 def score(run: RunContext, chosen_passes: list[Pass], step: int) -> Record:
-    """Returns every metric of every pass, under the record's keys."""
+    """Returns every metric of every pass under the record's keys, and the classes that validation never predicts."""
     augment_seed = (run.header.args.seed, step) if run.header.hparams.get("augment_validation") else None
     record: Record = {}
+    labelled, predicted = set(), set()
     for one_pass, scored in _score_passes(run, chosen_passes, "Evaluating", augment_seed):
         record |= as_record(run, one_pass, scored.scores, scored.labels)
+        if is_source_validation(run, one_pass) and not one_pass.online and len(scored.labels):
+            labelled.update(scored.labels.tolist())
+            predicted.update(scored.scores.argmax(1).tolist())
+    record["never_predicted"] = [run.dataset.class_names[label] for label in sorted(labelled - predicted)]
     return record
 
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import domainbed_ext
 from domainbed_ext.algorithms import ERM
@@ -121,6 +122,43 @@ def test_images_that_trained_a_member_are_left_out_whatever_they_are_called(proj
         assert command(name, model="run", images="new") == 2 and "24 images" in said()
 
 
+def reencode(folder, target):
+    """Saves the PNG files below a folder again, so that their bytes differ."""
+    for file in folder.rglob("*.png"):
+        copy = (target / file.relative_to(folder)).with_suffix(".jpg")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(file).save(copy, quality=95, subsampling=0)
+    return target
+
+
+def test_copies_of_the_images_that_trained_a_model_or_its_parent_are_left_out(project):
+    copies = reencode(project / "data/photo", project / "copies")
+    make_folder(project / "later", domains=["north", "south"])
+    assert train("later", "child", init_from="run", steps=1) == 0
+    shutil.rmtree("data")
+    for run in ("run", "child"):
+        scores = evaluate(run, copies)["copies"]
+        assert (scores["images"], scores["trained_on"]) == (6, 24)
+
+
+def test_changed_data_moves_no_training_image_into_the_runs_validation_split(project):
+    trained = {str(path) for path in project.glob("data/photo/*/*")}
+    trained -= {str(project / path) for path in RunSplits(domainbed_ext.load_model("run")).paths(1)}
+    write_picture(project / "data/photo/cat/00.png")
+    write_sheet(project)
+    paths = RunSplits(domainbed_ext.load_model("run")).paths(1)
+    assert len(paths) < 6 and trained.isdisjoint(str(project / path) for path in paths)
+
+
+@pytest.mark.parametrize("version", ["v1", "v3"])
+def test_an_older_models_data_shows_the_copies_of_its_images(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/fixtures/v1/animals", "animals")
+    stored = ROOT / "tests/fixtures" / version / "model"
+    of_copies = evaluate(stored, reencode(tmp_path / "animals/photo", tmp_path / "new"))["new"]
+    assert of_copies["trained_on"] == evaluate(stored, "animals/photo")["photo"]["trained_on"] > 0
+
+
 def test_a_model_that_lists_no_images_is_checked_against_its_data(tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tests/fixtures/v1/animals", "animals")
@@ -145,7 +183,7 @@ def patients(tmp_path, monkeypatch):
     return rows[is_new]
 
 
-def test_new_images_of_the_patients_that_trained_the_model_are_left_out(patients, tmp_path, said):
+def test_new_images_of_the_patients_that_trained_the_model_are_left_out(patients, tmp_path):
     patients.to_csv("new.csv", index=False)
     scores = evaluated(tmp_path, "run", images="new.csv")
     counts = {name: (s["groups"], s["trained_on"], s["group_trained_on"]) for name, s in scores.items()}
@@ -155,8 +193,7 @@ def test_new_images_of_the_patients_that_trained_the_model_are_left_out(patients
     assert evaluate("run")["photo (source validation)"]["groups"] == 3
 
     (tmp_path / "labels.csv").unlink()
-    evaluated(tmp_path, "run", images="new.csv")
-    assert "cannot be checked" in said()
+    assert evaluated(tmp_path, "run", images="new.csv") == scores
 
 
 def test_a_pages_intervals_resample_whole_groups(patients, tmp_path):

@@ -26,7 +26,17 @@ def test_a_report_needs_no_training_images_and_finds_the_odd_ones(deployed, tmp_
     assert alike["nearest_source"] in ("photo", "sketch")
     first = inspect_site(deployed, write_site(tmp_path / "mixed", 45, grey=3))["least_familiar"][:3]
     assert sorted(image["path"][-5] for image in first) == ["0", "1", "2"]
-    assert inspect_site(deployed, deployed.parent / "moved/photo")["trained_on"] == 96
+
+
+def test_images_that_trained_the_model_set_no_threshold(deployed, tmp_path):
+    photo, saved = deployed.parent / "moved/photo", tmp_path / "photo.json"
+    assert inspect_site(deployed, photo, save_calibration=saved)["trained_on"] == 96
+    assert (
+        domainbed_ext.evaluate(deployed, photo, calibration=saved, coverage=0.5)["photo"]["coverage"][0]["reached"]
+        == 0.5
+    )
+    with pytest.raises(UserError, match="--save_calibration"):
+        inspect_site(deployed, photo / "dog", save_calibration=saved)
 
 
 def test_each_image_goes_through_the_model_once(deployed, tmp_path, monkeypatch):

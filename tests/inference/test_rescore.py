@@ -2,13 +2,15 @@
 
 import shutil
 
+import pandas as pd
 import pytest
 
 import domainbed_ext
 from domainbed_ext.api.models import evaluate
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import scoring
-from tests.support.helpers import command, launch, make_folder
+from domainbed_ext.inference.rescore import Rescorer
+from tests.support.helpers import command, launch, main_tables, make_folder
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +32,16 @@ def test_each_cell_is_its_selected_models_score_on_its_targets_copies(sweep, tmp
     shutil.rmtree(copies / "art")
     with pytest.raises(UserError, match="lacks the target art"):
         domainbed_ext.collect(sweep, images=copies)
+
+
+def test_kept_scores_are_not_taken_for_those_of_other_labels(sweep, tmp_path):
+    folder = make_folder(tmp_path, domains=["new"], per_class=2) / "new"
+    (folder / "cat").rename(folder / "c-at")
+    rows = pd.DataFrame({"path": file, "label": file.parent.name, "domain": "new"} for file in folder.glob("*/*"))
+    rows.to_csv(tmp_path / "new.csv", index=False)
+    choice = main_tables(sweep)[0].rows[0].rankings[0][0][0]
+    # The folder c-at is the class cat, and the label c-at is not.
+    assert [Rescorer(place, "accuracy")(choice, 0).tested.images for place in (folder, tmp_path / "new.csv")] == [6, 4]
 
 
 def test_the_protocol_names_no_share_of_the_target_that_was_not_scored(sweep, data, said):

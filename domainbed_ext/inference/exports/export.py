@@ -8,7 +8,7 @@ from torch import nn
 
 from domainbed_ext.algorithms import Algorithm, BatchedAlgorithm
 from domainbed_ext.algorithms.addons import averages
-from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference.exports import onnx_export, pt2_export
 from domainbed_ext.inference.model import TrainedModel, check_finite, load
@@ -87,17 +87,12 @@ def metadata(model: TrainedModel) -> dict[str, Any]:
 
 def _describe_preprocessing(model: TrainedModel) -> dict[str, Any]:
     """Returns the steps from an image file to the model's input."""
+    steps = ["depth", "color", "resize", "values"]
     return {
-        "color": "RGB, turned by its EXIF orientation, with transparency on white",
+        **reading.describe(model.hparams),
         "resize": "to the input's height and width, whatever its aspect, with Pillow's bilinear filter",
         "values": "float32 in [0, 1], as (batch, channel, height, width); the model normalises them itself",
-        "pixel_range": model.hparams["pixel_range"] or list(decoding.FULL_RANGE),
-        "depth": (
-            "a grayscale file of more than 8 bits becomes floor(256 * (value - low) / (high - low + 1)), clipped to 0 "
-            "to 255, with low and high from pixel_range; floating-point files have no + 1, and NaN is low; 16-bit "
-            "colour files keep their upper 8 bits"
-        ),
-        "order": ["depth", "color", "resize", "values"],
+        "order": ["page_choice", *steps] if model.hparams.get("pages") else steps,
         "normalization_in_the_model": {"mean": model.hparams["pixel_mean"], "std": model.hparams["pixel_std"]},
     }
 

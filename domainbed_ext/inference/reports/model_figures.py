@@ -102,7 +102,7 @@ def _score_sources_and_targets(splits: RunSplits) -> dict[str, list[ScoredDomain
     """Returns the domains of each curve by its label: all sources together, and then each target."""
     domains = {env: score_split(splits, env, as_recorded=True) for env in splits.envs()}
     curves = {"source validation": [domain for env, domain in domains.items() if env not in splits.targets]}
-    for env in splits.targets:
+    for env in sorted(domains.keys() & set(splits.targets)):
         curves[f"unseen: {splits.names[env]}"] = [domains[env]]
     return curves
 

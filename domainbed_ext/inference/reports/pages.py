@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.errors import examples
 from domainbed_ext.inference.evaluate import Evaluation
-from domainbed_ext.inference.images import pixel_range_for
 from domainbed_ext.inference.inspect_site import Inspection
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
@@ -67,7 +67,8 @@ def site_page(inspection: Inspection, options: ScoringOptions, thumbnails: bool)
     pictures = []
     for image in report["least_familiar"][:_IMAGES_SHOWN]:
         path = image["path"]
-        thumbnail = _thumbnail(in_memory.get(path, Path(path)), model, options) if thumbnails else None
+        reading = Reading.of(model.hparams, model.site_of(path), options)
+        thumbnail = _thumbnail(in_memory.get(path, Path(path)), reading) if thumbnails else None
         caption = f"Predicted as {image['class']} ({image['probability']:.1%})"
         pictures.append(_Picture(relative_path(path, inspection.root), caption, thumbnail))
     return render_html(
@@ -144,15 +145,16 @@ def _error_pictures(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     pictures = []
     for error in errors[:_IMAGES_SHOWN]:
         caption = "{domain}: labelled {label}, predicted as {class} ({probability:.1%})".format_map(error)
-        thumbnail = _thumbnail(Path(error["path"]), model, options) if thumbnails and has_files else None
+        reading = Reading.of(model.hparams, evaluation.domains[error["domain"]].site, options)
+        thumbnail = _thumbnail(Path(error["path"]), reading) if thumbnails and has_files else None
         pictures.append(_Picture(relative_path(error["path"], evaluation.root), caption, thumbnail))
     return pictures
 
 
-def _thumbnail(image: Path | Image.Image, model: TrainedModel, options: ScoringOptions) -> bytes:
+def _thumbnail(image: Path | Image.Image, reading: Reading) -> bytes:
     """Returns a small JPEG of an image. It is made from the pixels alone, so that no metadata goes along."""
     with decoding.truncated_files(allowed=True):
-        rgb = decoding.open_rgb(image, pixel_range_for(model, options))
+        rgb = decoding.open_rgb(image, reading)
     rgb.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     content = io.BytesIO()
     Image.fromarray(np.asarray(rgb)).save(content, "JPEG", quality=85)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from domainbed_ext.algorithms.addons import layers
 from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
 from domainbed_ext.runs import versions
@@ -28,7 +29,7 @@ from domainbed_ext.utils.progress import progress
 _MAX_IMAGES = 50_000
 # The weight of the L2 penalty, for features of unit variance.
 _PENALTY = 1e-2
-_PREPROCESSING = ("image_size", "cache_size", "pixel_mean", "pixel_std", "pixel_range")
+_PREPROCESSING = ("image_size", "cache_size", "pixel_mean", "pixel_std", *reading.NAMES)
 
 
 def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
