@@ -45,7 +45,6 @@ def test_domainbeds_recorded_hyperparameters_can_be_passed_back(tmp_path, said):
         ("ERM", {"momentum": 0.5}, "momentum"),
         ("ERM", {"resnet_dropout": 0.5}, "resnet_dropout"),
         ("ERM", {"cache_size": 20}, "cache_size"),
-        ("ERM", {"split_dir": "lists"}, "split_dir"),
         ("ERM", {"pixel_range": [0, 9]}, "pixel_range"),
         ("ERM", {"lars": True}, "lars"),
         ("ERM", {"averaging": "sma", "ema_rate": 0.1}, "ema_rate"),
