@@ -97,7 +97,7 @@ REFUSED = {
     "one label, 'x'": lambda rows: rows.assign(label="x"),
     "no rows": lambda rows: rows[:0],
     "'later' in line 6": lambda rows: changed(rows.assign(split="train"), 6, split="later"),
-    "groups of photo": lambda rows: rows.assign(group="p"),
+    "groups_within_domains": lambda rows: rows.assign(group="p"),
     "art ('train' in line 2, 'val' in line 3)": lambda rows: changed(
         rows.assign(split="train", group=rows.domain), 3, split="val"
     ),

@@ -87,9 +87,6 @@ class Manifest(ImageDataset):
         if len(index.domains) == 1:
             note = f"{sheet.name} has one site, so no score on it is evidence about a new one."
             index.notes.append(f"{note} {_how_to_name_domains(sheet)}".strip())
-        test_count = index.count(Part.TEST)
-        if test_count:
-            index.notes.append(f"The {test_count:,} rows marked test are used only where their domain is the target.")
         return index
 
     def stand_in_pool(self, domain: Domain) -> np.ndarray:
