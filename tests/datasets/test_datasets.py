@@ -10,9 +10,9 @@ from PIL import Image
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets.benchmarks import split_lists
+from domainbed_ext.datasets.domain_split import split_domain
 from domainbed_ext.datasets.images import digests
 from domainbed_ext.datasets.index import Part
-from domainbed_ext.datasets.splits import split_domain
 from domainbed_ext.errors import UserError
 from domainbed_ext.utils import limits
 from tests.support import layouts

@@ -76,15 +76,8 @@ class ImageFolder(ImageDataset):
         stray_images = _stray_images(data_folder(root, "ImageFolder"))
         if stray_images:
             index.notes.append(f"Ignored images in no domain folder: {examples(stray_images)}.")
-        if hparams.get("split") != "official":
-            return index
-        if split_dir:
+        if split_dir and cls.reads_lists(hparams):
             _assign_listed_parts(index, Path(split_dir).expanduser(), hparams["allow_missing_files"])
-        test_count = index.count(Part.TEST)
-        if test_count:
-            index.notes.append(
-                f"The {test_count:,} images of test folders are used only where their domain is the target."
-            )
         return index
 
 
