@@ -33,16 +33,6 @@ def target_overlap(index: Index, splits: Sequence[Split], targets: Sequence[int]
     return copied, unseen
 
 
-def seen_images(index: Index, splits: Sequence[Split], targets: Sequence[int]) -> dict[str, np.ndarray]:
-    """Returns the digests of the files that a run trains and validates on, as int64 for its model to store."""
-    sources = [(file_digests(index.domains[env]), split) for env, split in enumerate(splits) if env not in targets]
-    digests_by_use = {
-        "trained": np.concatenate([digests[split.inner] for digests, split in sources]),
-        "validated": np.concatenate([digests[split.out] for digests, split in sources]),
-    }
-    return {use: np.unique(digests[digests != UNREADABLE]).view(np.int64) for use, digests in digests_by_use.items()}
-
-
 def under_two_labels(index: Index) -> list[str]:
     """Describes each image whose copies have different labels, by one file for each label."""
     digests_by_domain = [file_digests(domain) for domain in index.domains]
