@@ -35,7 +35,8 @@ from tests.support.helpers import (
 @pytest.mark.parametrize("name", METHODS)
 def test_the_stored_loss_curves(name, data, tmp_path):
     stored = json.loads((ROOT / "tests/fixtures/loss_curves.json").read_text())[name]
-    assert train(data, tmp_path, algorithm=name, steps=12, checkpoint_freq=1, hparams=stored["hparams"]) == 0
+    hparams = stored["hparams"] | {"aug_preset": "domainbed"}
+    assert train(data, tmp_path, algorithm=name, steps=12, checkpoint_freq=1, hparams=hparams) == 0
     assert [record["loss"] for record in records(tmp_path)] == pytest.approx(stored["losses"], rel=1e-3)
 
 

@@ -40,7 +40,7 @@ def test_the_last_lines_expose_a_model_that_knows_one_class(imbalanced, tmp_path
     result = train_on(imbalanced, tmp_path, {"class_balanced": False, "lr": 0.1}, metric="accuracy", steps=2)
     majority = run_folder.read_header(tmp_path).info.majority
     assert majority.name == "healthy" and majority.shares[0] == result.scores["north"]["accuracy"]
-    assert records(tmp_path)[-1]["never_predicted"] == ["ill"]
+    assert records(tmp_path)[result.step]["never_predicted"] == ["ill"]
     assert "50.0%" in result.notes[1] and result.notes[1].count(f"{majority.shares[0]:.1%}") == 2
     assert " ill " in result.notes[2]
 

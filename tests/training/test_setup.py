@@ -67,8 +67,8 @@ def test_each_part_of_a_run_is_built_once(resumes, calls, data, tmp_path, monkey
 
     domainbed_ext.train(**flags)
     assert calls == ONCE
-    # The first listing gives the names that --test_envs may use, and the second is part of the index.
-    assert listed.count(str(data)) <= 2
+    # One listing gives the names that --test_envs may use, one looks for split folders, and one is part of the index.
+    assert listed.count(str(data)) <= 3
     assert ("Resuming" in (tmp_path / "out.txt").read_text()) == resumes
 
 
