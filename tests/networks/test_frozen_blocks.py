@@ -1,5 +1,6 @@
 """Training the last blocks, and the cache of what comes before them."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -186,6 +187,9 @@ def test_nothing_that_changed_is_served_from_the_cache(data, last_block, compute
         (lambda: hparams.update(train_last_blocks=2), 46),
         (lambda: hparams.update(image_size=18), 46),
         (lambda: hparams.update(pixel_mean=[0.1, 0.1, 0.1]), 46),
+        (lambda: hparams.update(pixel_range={"photo": [0, 4095]}), 16),
+        (lambda: hparams.update(pages=[1]), 46),
+        (lambda: hparams.update(alpha_band="ignore"), 46),
     ]
     for change, count in changes:
         change()
@@ -194,6 +198,29 @@ def test_nothing_that_changed_is_served_from_the_cache(data, last_block, compute
     half = served(open_run(root, "ERM", **hparams | {"precision": "bf16"}))
     assert computed() == 46
     torch.testing.assert_close(half, served(open_run(root, "ERM", **hparams)), rtol=0.1, atol=0.1)
+
+
+def test_views_are_kept_apart_by_their_augmentation_and_domainbeds_keep_their_keys(data, last_block, computed):
+    for settings, count in (({}, 75), ({}, 0), ({"aug_flip": True}, 30), ({"aug_preset": "domainbed"}, 30)):
+        views = open_run(data, "ERM", **last_block, cached_views=1, **settings).data.needed_views([1])[3 + 1]
+        assert computed() == count
+    for view in (0, 1):
+        salt = int.from_bytes(hashlib.sha256(f"{view} 16".encode()).digest()[:8], "little")
+        assert np.array_equal(views.keys(view), views.digests ^ np.uint64(salt))
+
+
+def test_scores_and_features_do_not_depend_on_what_the_cache_held(data, last_block, tmp_path):
+    hparams = last_block | {"train_last_blocks": 0}
+    whole = served(open_run(data, "ERM", **hparams), env=2)
+    (keys,) = features_dir().glob("*/keys")
+    keys.write_bytes(keys.read_bytes()[:-1])
+    assert torch.equal(served(open_run(data, "ERM", **hparams), env=2), whole)
+
+    assert train(data, tmp_path / "run", hparams=last_block | {"precision": "bf16"}) == 0
+    for name in ("warm", "cold"):
+        assert command("evaluate", model=tmp_path / "run", output=tmp_path / f"{name}.json") == 0
+        assert command("cache", "clear") == 0
+    assert (tmp_path / "warm.json").read_text() == (tmp_path / "cold.json").read_text()
 
 
 def test_a_view_has_the_features_of_an_augmented_image_and_keeps_its_label(data, last_block):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from domainbed_ext import hparam
 from domainbed_ext.datasets.loader import image_cache
@@ -70,8 +71,28 @@ def test_evaluation_batches_are_domainbeds_evaluation_transform(data):
     assert not torch.allclose(next(run.evaluation_batches(0, np.arange(15), 64, augment_seed=(0, 0)))[0], x)
 
 
-def test_class_balanced_evens_out_the_classes(tmp_path):
-    make_folder(make_folder(tmp_path, classes=["cat", "dog"]), classes=["cat"], per_class=45)
-    for balanced, share in ((True, 0.5), (False, 0.1)):
-        (batch,) = run_data(tmp_path, class_balanced=balanced, batch_size=2000)[1].training_batches([1], 0, range(1))
-        assert batch.labels.float().mean() == pytest.approx(share, abs=0.05)
+def test_imbalanced_sources_are_sampled_evenly_by_default_whatever_the_target_holds(tmp_path):
+    def share_of_dogs(**overrides):
+        (batch,) = run_data(tmp_path, batch_size=2000, **overrides)[1].training_batches([1, 2], 0, range(1))
+        return pytest.approx(batch.labels.float().mean().item(), abs=0.06)
+
+    make_folder(make_folder(tmp_path, classes=["cat", "dog"], per_class=10), classes=["cat"], per_class=30)
+    make_folder(tmp_path, domains=["art"], classes=["cat"], per_class=90)
+    assert share_of_dogs() == 0.25 and share_of_dogs(class_balanced=True) == 0.5
+    make_folder(tmp_path, classes=["cat"], per_class=90)
+    assert share_of_dogs() == 0.5 and share_of_dogs(class_balanced=False) == 0.1
+
+
+@pytest.mark.parametrize("preset", [{}, {"aug_preset": "domainbed"}])
+def test_own_data_keeps_its_direction_and_colour_by_default_in_both_loaders(preset, tmp_path):
+    pixels = np.zeros((20, 20, 3), np.uint8)
+    pixels[:, :10, 0] = 200
+    for path in make_folder(tmp_path).rglob("*.png"):
+        Image.fromarray(pixels + np.asarray(Image.open(path)) // 8).save(path)
+    dataset, run = run_data(tmp_path, data_augmentation=True, batch_size=60, **preset)
+    (batch,) = run.training_batches([1], 0, range(1))
+    torch.manual_seed(0)
+    for images in (run.prepare(batch.inputs, batch.draws), torch.stack([dataset[1][0][0] for _ in range(60)])):
+        left, right = images[..., :4].mean((2, 3)), images[..., -4:].mean((2, 3))
+        is_kept = ((left - right)[:, 0] > 2) & ((left - right)[:, 1:].abs() < 1).all(1)
+        assert is_kept.all() == (not preset) and len(images.flatten(1).unique(dim=0)) == 60
