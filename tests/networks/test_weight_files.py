@@ -10,6 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
+from domainbed_ext import hparams_registry
 from domainbed_ext.errors import UserError
 from domainbed_ext.networks import Featurizer
 from tests.support.helpers import (
@@ -104,3 +105,10 @@ def test_weights_that_do_not_load_get_their_true_cause(state, tmp_path):
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             loaded(tmp_path / f"{name}.pth")
+
+
+def test_own_data_is_normalised_as_the_weights_were_and_a_benchmark_as_published(state, tmp_path):
+    torch.save({"state_dict": state, "args": argparse.Namespace(mean=[0.25], std=[0.5])}, tmp_path / "weights.pth")
+    overrides = {"backbone": "test_resnet", "weights": str(tmp_path / "weights.pth")}
+    own, published = (hparams_registry.resolve("ERM", name, 0, 0, overrides) for name in ("ImageFolder", "PACS"))
+    assert own["pixel_mean"] == [0.25] * 3 != published["pixel_mean"] and own["pixel_std"] == [0.5] * 3
