@@ -120,8 +120,6 @@ def _decode_truncated(file: Path, decode: Callable[[Path], Decoded]) -> Decoded:
 
 
 def _load(source: Path | Image.Image, reading: Reading) -> tuple[Image.Image, Traits]:
-    if not isinstance(reading, Reading):  # TEMPORARY
-        reading = Reading(reading)
     traits = Traits()
     if isinstance(source, Image.Image):
         if not _needs_its_file(source):

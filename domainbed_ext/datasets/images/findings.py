@@ -21,6 +21,7 @@ _FLAT_LEVELS = 16
 _ENOUGH_IMAGES = 8
 # If this share of a site's deep images is flat, its files may differ in their range.
 _MIXED_SHARE = 0.2
+_SITES_DESCRIBED = 4
 
 
 class Findings(Struct):
@@ -134,7 +135,7 @@ def _range_problems(sites: Mapping[str, Findings], settings: _Settings) -> Itera
             better[site] = suggested
     if not better:
         return
-    for site in better:
+    for site in list(better)[:_SITES_DESCRIBED]:
         low, high = ranges[site] or FULL_RANGE
         yield (
             f"The values of {site} run from {extremes[site].min():g} to {extremes[site].max():g}. With {low:g} as "
