@@ -52,11 +52,11 @@ def test_deep_images_are_refused_until_their_range_is_set(top, dtype, suffix, ad
 def test_dim_and_constant_images_are_named_whatever_their_depth(tmp_path, said):
     assert train(write_deep(tmp_path / "dim", 2**13, np.uint16, "png"), tmp_path / "first") == 2
     assert "[0, 8191]" in said()
-    root = write_deep(tmp_path / "masks", 2, np.uint8, "png")
+    root = write_deep(tmp_path / "masks", 8, np.uint8, "png")
     assert train(root, tmp_path / "second") == 2 and "allow_constant_images" in said()
     assert train(root, tmp_path / "second", hparams={"allow_constant_images": True}) == 0
     for number, path in enumerate(sorted(root.rglob("*.png"))):
-        Image.new("L", (16, 16), number % 10 * 25).save(path)
+        Image.new("L", (16, 16), number * 8).save(path)
     said()
     assert train(root, tmp_path / "shades") == 0 and "nearly constant" in said()
 
