@@ -15,10 +15,10 @@ from tabulate import tabulate
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.datasets import ImageDataset, groups
 from domainbed_ext.datasets.checks import copies, overlap
-from domainbed_ext.datasets.domain_split import OnlyATarget, Split, split_domain
+from domainbed_ext.datasets.domain_split import OnlyATarget, split_domain
 from domainbed_ext.datasets.images import digests
 from domainbed_ext.datasets.images.transform import Augmentation
-from domainbed_ext.datasets.index import Domain, Part
+from domainbed_ext.datasets.index import Domain, Part, Split
 from domainbed_ext.datasets.loader import augment, cached_dataset
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.datasets.splits import make_splits

@@ -1,43 +1,17 @@
 """Splits one domain on its own, under either protocol. Stored runs depend on the exact result."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from domainbed_ext.datasets import stratifying
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checks.copies import first_equal
-from domainbed_ext.datasets.index import Part
+from domainbed_ext.datasets.index import Part, Split
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.seeding import seed_hash
 from domainbed_ext.utils.text import visible
-
-
-@dataclass(frozen=True)
-class Split:
-    """The positions of one domain's images, divided into parts.
-
-    `inner` is DomainBed's `in`: a source trains on it, and a target is tested on it. A source validates on `out`.
-    """
-
-    inner: np.ndarray
-    out: np.ndarray
-    unlabeled: np.ndarray
-    # The validation share of a seeded split that stands in for a missing official one.
-    stand_in_holdout: float = 0.0
-    # If a source is split by group: its classes with no validation image, and those with no training image.
-    not_validated: tuple[str, ...] = ()
-    not_trained: tuple[str, ...] = ()
-    # The number of a source's images that are in no part, because a target has a copy of them or their group.
-    left_out: int = 0
-    # The number of a target's test images that are in no part, because the run's parent model has seen them.
-    seen_by_parent: int = 0
-
-    def without(self, positions: Sequence[int] | np.ndarray) -> "Split":
-        inner, out, unlabeled = (part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled))
-        return replace(self, inner=inner, out=out, unlabeled=unlabeled)
 
 
 class OnlyATarget(UserError):

@@ -1,4 +1,4 @@
-"""The index of a dataset: each image's file, domain, class and official split."""
+"""The index of a dataset: each image's file, domain, class and official split. A `Split` refers to its positions."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -129,6 +129,31 @@ class Index:
             kept = np.setdiff1d(np.arange(len(domain)), np.fromiter(skipped, dtype=int))
             digest.update(np.stack([domain.labels[kept], domain.file_sizes[kept]]).astype("<i8").tobytes())
         return digest.hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The positions of one domain's images, divided into parts.
+
+    `inner` is DomainBed's `in`: a source trains on it, and a target is tested on it. A source validates on `out`.
+    """
+
+    inner: np.ndarray
+    out: np.ndarray
+    unlabeled: np.ndarray
+    # The validation share of a seeded split that stands in for a missing official one.
+    stand_in_holdout: float = 0.0
+    # If a source is split by group: its classes with no validation image, and those with no training image.
+    not_validated: tuple[str, ...] = ()
+    not_trained: tuple[str, ...] = ()
+    # The number of a source's images that are in no part, because a target has a copy of them or their group.
+    left_out: int = 0
+    # The number of a target's test images that are in no part, because the run's parent model has seen them.
+    seen_by_parent: int = 0
+
+    def without(self, positions: Sequence[int] | np.ndarray) -> "Split":
+        inner, out, unlabeled = (part[~np.isin(part, positions)] for part in (self.inner, self.out, self.unlabeled))
+        return replace(self, inner=inner, out=out, unlabeled=unlabeled)
 
 
 def name_key(name: str) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 from domainbed_ext.datasets import groups
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checks import copies
-from domainbed_ext.datasets.domain_split import Split
 from domainbed_ext.datasets.images.digests import UNREADABLE, all_digests
-from domainbed_ext.datasets.index import Domain, name_key
+from domainbed_ext.datasets.index import Domain, Split, name_key
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 
@@ -91,7 +90,9 @@ def recognise(
         numbers = copies.number_copies(np.concatenate([signatures, *known]))
         ours, *theirs = np.split(numbers, [len(signatures), len(signatures) + len(known[0])])
         masks = [mask | np.isin(ours, sets) for mask, sets in zip(masks, theirs, strict=True)]
-    masks += [np.isin(group_digests, seen.get(f"{use}_groups", nothing).view(np.uint64)).any(axis=1) for use in _USES]
+    for use in _USES:
+        at_site, anywhere = np.isin(group_digests, seen.get(f"{use}_groups", nothing).view(np.uint64)).T
+        masks.append(at_site | anywhere)
     return Recognised(*masks)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from domainbed_ext.datasets import groups, seen_images
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
-from domainbed_ext.datasets.domain_split import Split, shuffled_split, split_domain
-from domainbed_ext.datasets.index import Domain, Part
+from domainbed_ext.datasets.domain_split import split_domain
+from domainbed_ext.datasets.index import Domain, Part, Split
 from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.errors import UserError, counted
@@ -19,7 +19,7 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.log import warn_once
 
-__all__ = ["Split", "are_equal", "make_splits", "shuffled_split", "split_domain"]
+__all__ = ["Split", "are_equal", "make_splits", "split_domain"]
 
 
 def make_splits(

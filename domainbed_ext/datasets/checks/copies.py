@@ -24,7 +24,7 @@ def number_copies(signatures: np.ndarray, digests: np.ndarray | None = None) -> 
         digests: The digests of the images' files. Only they can show that two blank images are copies.
     """
     signatures = as_records(signatures)
-    content = xxhash.xxh3_128(signatures.view(np.uint8))
+    content = xxhash.xxh3_128(signatures.view(np.uint8).data)
     content.update(b"" if digests is None else digests.tobytes())
     folder = digests_dir() / f"copies-{content.hexdigest()}"
     cached = row_file.load_value(folder, "")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_ext.datasets.domain_split import Split
 from domainbed_ext.datasets.images.digests import UNREADABLE, file_digests
-from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.index import Index, Split
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.utils.text import visible
 
