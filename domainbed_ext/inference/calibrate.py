@@ -1,6 +1,7 @@
 """The command `calibrate`: fits a model's calibration to labelled images that it did not train on."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,10 +22,11 @@ from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.inference.site import shift
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.storage import model_file, outputs
-from domainbed_ext.utils import log
+from domainbed_ext.utils import files, log
 
 # With fewer errors than this, single images move the temperature.
 _FEW_ERRORS = 10
+_SOURCES = "source validation"
 
 
 class _Samples(NamedTuple):
@@ -56,7 +58,7 @@ def calibrate_model(
         check_replaceable(output, is_calibration=True)
 
     if images is None:
-        name = "source validation"
+        name = _SOURCES
         splits = RunSplits(model, data_dir, options)
         outputs.check(written, splits.input_files(), is_default)
         samples = _source_validation_samples(splits)
@@ -78,12 +80,24 @@ def calibrate_model(
         is_default = not default_output.exists()
         if is_default:
             calibration.write_calibration(fitted, default_output)
+    elif is_default:
+        _keep_site_calibration(file, model)
     calibration.write_calibration(fitted, output)
     if is_default:
         log.info(f"Wrote {output}. The other commands use this calibration by default.")
     else:
         log.info(f"Wrote {output}. Give it to predict, evaluate or export as --calibration.")
     return fitted
+
+
+def _keep_site_calibration(file: Path, model: TrainedModel) -> None:
+    """If the calibration beside a model is a site's, copies it to a name of its own before it is replaced."""
+    with suppress(UserError):  # it is damaged, or of another model
+        earlier = calibration.read_calibration(file, None, model.uncertainty_measure)
+        if earlier and earlier.fitted_on != _SOURCES:
+            copy = calibration.site_calibration_path(file, earlier)
+            files.write_text(copy, calibration.default_calibration_path(file).read_text())
+            log.info(f"The earlier calibration, on {earlier.fitted_on}, is kept as {copy}.")
 
 
 def _source_validation_samples(splits: RunSplits) -> _Samples:

@@ -165,6 +165,8 @@ def test_a_sites_calibration_is_a_file_of_its_own(project, said):
     assert domainbed_ext.load_model("trial", calibration=file).calibration == of_site
     assert calibrate("trial", "north/images", output="trial/model_best.calibration.json") == of_site
     assert domainbed_ext.load_model("trial").calibration == of_site
+    file.unlink()
+    assert calibrate("trial") != domainbed_ext.load_model("trial", calibration=file).calibration == of_site
 
 
 def test_a_stored_calibration_and_a_stored_hub_model_predict_the_same(tmp_path):
