@@ -132,7 +132,11 @@ def _migrate(stored: dict[str, Any], former_measure: UncertaintyMeasure) -> dict
 
     Format 1 has nothing about new sites. Formats 1 and 2 name no measure, and may name images by their whole path.
     """
-    current = {"reference": None, "thresholds_from": None, "uncertainty_measure": former_measure} | stored
+    current: dict[str, Any] = {
+        "reference": None,
+        "thresholds_from": None,
+        "uncertainty_measure": former_measure,
+    } | stored
     for key in ("fitted_on", "thresholds_from"):
         if stored["format_version"] < 3 and isinstance(current.get(key), str):
             current[key] = Path(current[key]).name or current[key]

@@ -15,7 +15,7 @@ from domainbed_ext.inference.calibration import USUAL_COVERAGES, count_for_cover
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
-from domainbed_ext.inference.reports.relative_paths import report_root, with_relative_paths
+from domainbed_ext.inference.relative_paths import report_root, with_relative_paths
 from domainbed_ext.inference.run_splits import RunSplits, splits_of_ensemble
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
 from domainbed_ext.inference.seen import find_overlaps

@@ -58,7 +58,8 @@ class ImageSet:
         by_reading = defaultdict(list)
         for position in positions:
             by_reading[Reading.of(model.hparams, self.sites[position], options)].append(position)
-        side, decoded = model.input_shape[-1], {}
+        side = model.input_shape[-1]
+        decoded: dict[int, Decoded] = {}
         for how, chosen in by_reading.items():
             if self.in_memory is None:
                 images = list(decoding.decode_all(Path(), [self.paths[position] for position in chosen], side, how))

@@ -13,7 +13,7 @@ from domainbed_ext.inference.images import ImageSet, as_list, list_unlabelled
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
-from domainbed_ext.inference.reports.relative_paths import report_root, with_relative_paths
+from domainbed_ext.inference.relative_paths import report_root, with_relative_paths
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.inference.site import shift

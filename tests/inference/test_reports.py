@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from domainbed_ext.api.models import evaluate
+from domainbed_ext.inference.relative_paths import relative_path, report_root
 from domainbed_ext.inference.reports import model_figures
-from domainbed_ext.inference.reports.relative_paths import relative_path, report_root
 from tests.inference.helpers import MARKUP_NAME
 from tests.support.helpers import command
 

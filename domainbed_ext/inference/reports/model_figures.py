@@ -1,5 +1,6 @@
 """The figures of `plot` that need a run's weights."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from domainbed_ext.utils.progress import progress
 _TSNE_IMAGES_PER_DOMAIN = 400
 _MAX_LEGEND_ENTRIES = 20
 _HISTOGRAM_BINS = 40
+_TITLE_WIDTH = 45
 
 
 def tsne(runs: Sequence[Path], data_dir: str | None, written: Sequence[Path] = ()) -> Figure:
@@ -108,7 +110,9 @@ def _score_sources_and_targets(splits: RunSplits) -> dict[str, list[ScoredDomain
 
 
 def _title(model: TrainedModel) -> str:
-    return literal(f"{model.args.algorithm} on {model.info.title}", f"{model.info.backbone}, step {model.step:,}")
+    backbone = model.info.backbone.partition(" (SHA-256")[0]
+    lines = f"{model.args.algorithm} on {model.info.title}", f"{backbone}, step {model.step:,}"
+    return literal(*(part for line in lines for part in textwrap.wrap(line, _TITLE_WIDTH)))
 
 
 def _scatter(axes: Axes, points: np.ndarray, categories: np.ndarray, names: Sequence[str]) -> None:

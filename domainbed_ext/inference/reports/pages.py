@@ -15,9 +15,9 @@ from domainbed_ext.inference.evaluate import Evaluation
 from domainbed_ext.inference.inspect_site import Inspection
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.relative_paths import relative_path
 from domainbed_ext.inference.reports import curves, evaluation_text, site_text
 from domainbed_ext.inference.reports.intervals import Interval, metric_intervals
-from domainbed_ext.inference.reports.relative_paths import relative_path
 from domainbed_ext.inference.scoring import ScoredDomain
 from domainbed_ext.reporting.render.markup import render_html
 from domainbed_ext.runs import metrics
