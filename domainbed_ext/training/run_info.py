@@ -1,34 +1,39 @@
 """Gathers the facts for a new run's header."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import DomainList, ImageDataset
+from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.header import Majority, RunInfo
+from domainbed_ext.runs.identity import Identity
 from domainbed_ext.training import fingerprints
 from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache
+from domainbed_ext.training.warm_start import Parent
 from domainbed_ext.utils.text import visible
 from domainbed_ext.version import __version__
 
-if TYPE_CHECKING:
-    from domainbed_ext.training.setup import LoadedDataset
-
 
 def describe(
-    config: RunConfig, domains: DomainList, loaded: "LoadedDataset", data: RunData, algorithm: Algorithm
+    config: RunConfig,
+    domains: DomainList,
+    dataset: MultipleDomainDataset,
+    identity: Identity,
+    data: RunData,
+    algorithm: Algorithm,
+    parent: Parent | None,
 ) -> RunInfo:
     """Returns what is known about a run before its first step. `RunContext` adds the speed settings and the lineage."""
-    args, splits, dataset, parent = config.args, data.splits, loaded.dataset, loaded.parent
+    args, splits, older = config.args, data.splits, config.older_run
     source_splits = {domains.names[env]: split for env, split in enumerate(splits) if env not in args.test_envs}
     seeded_sources = [name for name, split in source_splits.items() if split.stand_in_holdout]
     index = dataset.index if isinstance(dataset, ImageDataset) else None
@@ -45,8 +50,8 @@ def describe(
         inner_counts=[len(split.inner) for split in splits],
         copied_counts=copied_counts,
         unseen_classes=unseen_classes,
-        fingerprint=loaded.fingerprints.content,
-        size_fingerprint=loaded.fingerprints.sizes,
+        fingerprint=identity.data.content,
+        size_fingerprint=identity.data.sizes,
         stand_in_holdout=max(split.stand_in_holdout for split in splits),
         stand_in_domains=seeded_sources if len(seeded_sources) < len(source_splits) else [],
         split_passed_over=False,
@@ -67,9 +72,9 @@ def describe(
         checkpoint_freq=config.checkpoint_freq,
         chosen=sorted(config.setting.chosen),
         drawn=sorted(config.setting.drawn or ()),
-        acting=sorted(loaded.acting),
-        older_defaults=config.older_run is not None,
-        balances_selection=loaded.balances_selection,
+        acting=sorted(identity.acting or ()),
+        older_defaults=older is not None,
+        balances_selection=older.info.balances_selection if older else balance.is_imbalanced(dataset, args.test_envs),
         device=devices.describe(data.device),
         precision="fp32",
         speed={},

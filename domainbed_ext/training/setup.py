@@ -156,13 +156,6 @@ class LoadedDataset:
     def identity(self) -> Identity:
         return Identity.of(self._config.args, self._config.setting, self.fingerprints, acting=self.acting)
 
-    @property
-    def balances_selection(self) -> bool:
-        """Whether balanced accuracy selects the step, unless a metric is given."""
-        if self._config.older_run:
-            return self._config.older_run.info.balances_selection
-        return balance.is_imbalanced(self.dataset, self._config.args.test_envs)
-
 
 def load_dataset(
     args: TrainArgs, hparams: Hparams, parent_images: SeenImages | None = None
@@ -261,7 +254,9 @@ def prepare(
     data = RunData(dataset, loaded.splits, hparams, device, opened=False, accepted=resumes)
     _check_splits(args, data.splits, sources, domains.names)
 
-    header = RunHeader(args, hparams, run_info.describe(config, domains, loaded, data, algorithm))
+    header = RunHeader(
+        args, hparams, run_info.describe(config, domains, dataset, loaded.identity, data, algorithm, parent)
+    )
     _warn_of_misleading_scores(header)
     left_out = unoptimised.names(algorithm)
     if left_out:
