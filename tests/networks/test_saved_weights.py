@@ -77,7 +77,9 @@ def test_a_folder_that_timm_wrote_gives_its_network_and_normalisation(tmp_path, 
     torch.testing.assert_close(Featurizer((3, 32, 32), {"backbone": f"hf:{tmp_path}"}).eval()(x), network(x))
     assert build.pixel_statistics(f"hf:{tmp_path}")["pixel_mean"] == [0.1, 0.2, 0.3]
     make_algorithm("ERM", 32, backbone="test_resnet", weights=str(tmp_path / "model.safetensors"))
-    assert '"pixel_mean": [0.1, 0.2, 0.3]' in caplog.text
+    given = {"backbone": "test_resnet", "weights": str(tmp_path / "model.safetensors")}
+    hparams = hparams_registry.resolve("ERM", "ImageFolder", 0, 0, given)
+    assert hparams["pixel_mean"] == [0.1, 0.2, 0.3] and "pixel_mean" not in caplog.text
 
 
 def test_an_adapter_is_named_before_training_and_the_advice_works(folder, data, tmp_path, said):
@@ -122,10 +124,10 @@ def test_a_checkpoints_own_preprocessing_is_named(key, tmp_path, caplog):
     torch.save(
         {"state_dict": state, key: argparse.Namespace(**settings) if key == "args" else settings}, tmp_path / "w"
     )
-    make_algorithm("ERM", 32, backbone="test_resnet", weights=str(tmp_path / "w"))
+    make_algorithm("ERM", 32, backbone="test_resnet", weights=str(tmp_path / "w"), pixel_mean=[0.5] * 3)
     assert '"pixel_mean": [0.25, 0.25, 0.25], "image_size": 48' in caplog.text
     caplog.clear()
-    make_algorithm("ERM", 48, backbone="test_resnet", weights=str(tmp_path / "w"), pixel_mean=[0.25] * 3)
+    make_algorithm("ERM", 48, backbone="test_resnet", weights=str(tmp_path / "w"))
     assert not caplog.text
 
 
