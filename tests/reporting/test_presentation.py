@@ -60,7 +60,8 @@ def test_a_fragment_compiles_inside_a_two_column_article(rivals, said):
 def test_a_baseline_that_is_the_control_has_one_column_and_a_table_can_stand_alone(data, tmp_path, capsys):
     shutil.copytree(data, tmp_path / "data")
     shutil.copytree(data / "art", tmp_path / "data/copy")
-    sweep = launch_two_rows(tmp_path, tmp_path / "data", "", 'algorithm = "CORAL"', test_envs="copy")
+    with_a_warning = "hparams = { find_copies = false }"
+    sweep = launch_two_rows(tmp_path, tmp_path / "data", with_a_warning, 'algorithm = "CORAL"', test_envs="copy")
     capsys.readouterr()
     assert command("collect_results", input_dir=sweep, baseline="ERM", latex=True, fragment=True, no_notes=True) == 0
     fragment, warnings = capsys.readouterr()
