@@ -220,7 +220,7 @@ def _domain_names(dataset: ImageDataset) -> pd.Index:
 
 def _contrast_errors(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> list[str]:
     try:
-        cached_dataset.check_contrast(dataset, cached)
+        cached_dataset.check_reading(dataset, cached)
     except UserError as error:
         return [str(error)]
     return []

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from domainbed_ext import hparam
+from domainbed_ext.datasets import balance
 from domainbed_ext.datasets.images import reading, transform
 from domainbed_ext.datasets.index import Domain, Index
-from domainbed_ext.datasets.loader import balance
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparam, Hparams, Needs, Space
 from domainbed_ext.utils import limits
@@ -178,7 +178,7 @@ def digits_space() -> Space:
     }
 
 
-def copies_space() -> Space:
+def own_data_space() -> Space:
     """Returns the settings in which a user's own data differs from the benchmarks, which stay as published."""
     return {"find_copies": Hparam(True)} | transform.OWN_DATA_SPACE | balance.OWN_DATA_SPACE
 

@@ -8,18 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from domainbed_ext.datasets import groups, seen_images
+from domainbed_ext.datasets import balance, groups, seen_images
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.domain_split import split_domain
 from domainbed_ext.datasets.index import Domain, Part, Split
-from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.log import warn_once
 
-__all__ = ["Split", "are_equal", "make_splits", "split_domain"]
 
 
 def make_splits(

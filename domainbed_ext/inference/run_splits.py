@@ -62,7 +62,7 @@ class RunSplits:
             if may_leak and not options.score_trained_images:
                 self._leave_out_trained(dataset.index, options)
         if model.info.cached_prefix:
-            feature_cache.serve_if_cached(model.algorithm, self._data, model.info.backbone, model.precision)
+            feature_cache.serve_to_model(model.algorithm, self._data, model.info.backbone, model.precision)
 
     def _leave_out_trained(self, index: Index, options: ScoringOptions) -> None:
         overlaps = seen.find_overlaps([self.model], index, options).values()

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset, balance
 from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.datasets.index import Index
-from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.splits import Split
 from domainbed_ext.runs import versions

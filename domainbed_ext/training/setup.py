@@ -11,9 +11,8 @@ import torch
 
 from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
-from domainbed_ext.datasets import MultipleDomainDataset, seen_images
+from domainbed_ext.datasets import MultipleDomainDataset, balance, seen_images
 from domainbed_ext.datasets.checks import overlap
-from domainbed_ext.datasets.loader import balance
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.datasets.splits import Split, are_equal, make_splits

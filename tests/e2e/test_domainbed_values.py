@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from domainbed_ext import datasets, hparams_registry
-from domainbed_ext.datasets.splits import split_domain
+from domainbed_ext.datasets.domain_split import split_domain
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.utils.seeding import seed_hash

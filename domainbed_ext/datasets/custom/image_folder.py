@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from domainbed_ext.datasets import folders
-from domainbed_ext.datasets.base import ImageDataset, copies_space, data_folder
+from domainbed_ext.datasets.base import ImageDataset, data_folder, own_data_space
 from domainbed_ext.datasets.benchmarks import split_lists
 from domainbed_ext.datasets.index import Domain, Index, Part, name_key
 from domainbed_ext.datasets.names import LIST_ENDINGS
@@ -36,7 +36,7 @@ class ImageFolder(ImageDataset):
 
     @classmethod
     def hparam_space(cls) -> Space:
-        return super().hparam_space() | copies_space()
+        return super().hparam_space() | own_data_space()
 
     @classmethod
     def reads_lists(cls, hparams: Hparams) -> bool:
@@ -108,9 +108,9 @@ def _stray_images(folder: Path) -> list[str]:
 
 def _domain_folders(root: str | None, split_dir: str | None) -> list[Path]:
     home = data_folder(root, "ImageFolder")
-    if file_types.is_sheet(home):
-        raise UserError(f"{root} holds Parquet files, and no images. Read it with --dataset Manifest.")
     domains = folders.subfolders(home)
+    if not (domains and folders.holds_images(domains[0])) and file_types.is_sheet(home):
+        raise UserError(f"{root} holds Parquet files, and no images. Read it with --dataset Manifest.")
     if split_dir:
         list_folder = Path(split_dir).expanduser().resolve()
         domains = [folder for folder in domains if folder.resolve() != list_folder or folders.holds_images(folder)]

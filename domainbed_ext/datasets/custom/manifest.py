@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from domainbed_ext.datasets import folders
-from domainbed_ext.datasets.base import ImageDataset, copies_space
+from domainbed_ext.datasets.base import ImageDataset, own_data_space
 from domainbed_ext.datasets.custom import label_kinds
 from domainbed_ext.datasets.index import Domain, Index, Part
 from domainbed_ext.datasets.sheets import parquet_tables
@@ -46,7 +46,7 @@ class Manifest(ImageDataset):
             "stratify_groups": Hparam(True),
             "labels_are_classes": Hparam(False),
         }
-        return super().hparam_space() | copies_space() | SPACE | switches
+        return super().hparam_space() | own_data_space() | SPACE | switches
 
     @classmethod
     def configured(cls, hparams: Hparams) -> type["Manifest"]:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset
+from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, balance
 from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.images.transform import Augmentation
 from domainbed_ext.datasets.index import Split
-from domainbed_ext.datasets.loader import augment, balance, source_sampling, stores
+from domainbed_ext.datasets.loader import augment, source_sampling, stores
 from domainbed_ext.datasets.loader.cached_dataset import cached_images, open_cache
 from domainbed_ext.datasets.loader.feature_store import DomainViews, FrozenBlocks
 from domainbed_ext.hparam import Hparams

@@ -37,11 +37,11 @@ def cached_images(dataset: ImageDataset, side: int, accepted: bool = False) -> l
             )
         warn(f"{message} They are left out.")
     if not accepted:
-        check_contrast(dataset, cached)
+        check_reading(dataset, cached)
     return cached
 
 
-def check_contrast(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> None:
+def check_reading(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> None:
     """Raises UserError if a domain's images may not have been read as they were meant."""
     hparams = dataset.hparams
     if hparams["pixel_range"] and not any(images.findings.extremes for images in cached):

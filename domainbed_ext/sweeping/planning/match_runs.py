@@ -10,8 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from domainbed_ext import algorithms, datasets
-from domainbed_ext.datasets import MultipleDomainDataset
-from domainbed_ext.datasets.loader import balance
+from domainbed_ext.datasets import MultipleDomainDataset, balance
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import metrics, older_runs

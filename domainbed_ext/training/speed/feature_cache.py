@@ -106,7 +106,7 @@ def serve(algorithm: Algorithm, data: RunData, sources: Sequence[int], for_timin
     return missing
 
 
-def serve_if_cached(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> None:
+def serve_to_model(algorithm: Algorithm, data: RunData, backbone: str, precision: str) -> None:
     """Makes the data's batches hold the features that a finished run read, and first computes those that are missing.
 
     Scoring the pixels instead would round in another way, so that a score would depend on what the cache holds.
