@@ -19,7 +19,6 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.log import warn_once
 
 
-
 def make_splits(
     dataset: MultipleDomainDataset,
     args: TrainArgs,
