@@ -16,9 +16,8 @@ from domainbed_ext.datasets.checks import signatures
 from domainbed_ext.datasets.images.decoding import decode_all
 from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.images.reading import Reading
-from domainbed_ext.datasets.index import Domain, Index
+from domainbed_ext.datasets.index import Domain, Index, Split
 from domainbed_ext.datasets.seen_images import SeenImages
-from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference.model import TrainedModel

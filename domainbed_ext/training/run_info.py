@@ -8,9 +8,8 @@ import torch
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDataset, balance
 from domainbed_ext.datasets.checks import overlap
-from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.index import Index, Split
 from domainbed_ext.datasets.loader.batches import RunData
-from domainbed_ext.datasets.splits import Split
 from domainbed_ext.runs import versions
 from domainbed_ext.runs.header import Majority, RunInfo
 from domainbed_ext.runs.identity import Identity

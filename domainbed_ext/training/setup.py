@@ -13,9 +13,10 @@ from domainbed_ext import datasets
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.datasets import MultipleDomainDataset, balance, seen_images
 from domainbed_ext.datasets.checks import overlap
+from domainbed_ext.datasets.index import Split
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.seen_images import SeenImages
-from domainbed_ext.datasets.splits import Split, are_equal, make_splits
+from domainbed_ext.datasets.splits import are_equal, make_splits
 from domainbed_ext.errors import UserError, examples, is_out_of_memory, with_other_causes
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import frozen

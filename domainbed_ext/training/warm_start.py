@@ -12,9 +12,8 @@ from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.algorithms.addons import averages, layers
 from domainbed_ext.algorithms.derived import Derived, Soup
 from domainbed_ext.datasets import MultipleDomainDataset
-from domainbed_ext.datasets.index import Index, name_key
+from domainbed_ext.datasets.index import Index, Split, name_key
 from domainbed_ext.datasets.seen_images import SeenImages
-from domainbed_ext.datasets.splits import Split
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
