@@ -119,10 +119,11 @@ def unseeded_names(runs: Iterable[tuple[TrainArgs, dict[str, Any], Hparams]]) ->
     """Returns the hyperparameters that a fork set anew for each run, given the runs' arguments of both kinds.
 
     They differ between the targets of one sample. One that differs between two runs of the very same arguments is
-    not among them, since the fork's code has then changed.
+    not among them, since the fork's code has then changed. Neither is a constant that was edited between targets.
     """
     of_sample: dict[str, Hparams] = {}
     of_arguments: dict[str, Hparams] = {}
+    of_target: dict[str, list[Hparams]] = {}
     unseeded, edited = set(), set()
     for args, extra_args, hparams in runs:
         ignored = ignored_arguments(extra_args)
@@ -130,7 +131,16 @@ def unseeded_names(runs: Iterable[tuple[TrainArgs, dict[str, Any], Hparams]]) ->
         sample = repr((args.trial_seed, args.hparams_seed, args.steps, args.holdout_fraction, settings))
         unseeded |= _differing(of_sample.setdefault(sample, hparams), hparams)
         edited |= _differing(of_arguments.setdefault(f"{sample}{args.test_envs}{args.seed}", hparams), hparams)
-    return unseeded - edited
+        of_target.setdefault(repr(args.test_envs), []).append(hparams)
+    return {name for name in unseeded - edited if not _is_edited_constant(name, list(of_target.values()))}
+
+
+def _is_edited_constant(name: str, by_target: list[list[Hparams]]) -> bool:
+    """Says whether all of a target's several runs have one value, which other targets may share but not all do."""
+    values = [{repr(hparams.get(name)) for hparams in runs} for runs in by_target]
+    is_constant = any(len(runs) > 1 for runs in by_target) and all(len(of_target) == 1 for of_target in values)
+    # A value that differs for every target only records which target that is.
+    return is_constant and len(set().union(*values)) < len(values)
 
 
 def _differing(first: Hparams, second: Hparams) -> set[str]:

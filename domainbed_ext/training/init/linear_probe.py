@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_ext.algorithms.addons import layers
-from domainbed_ext.datasets import ImageDataset
+from domainbed_ext.datasets import ImageDataset, balance
 from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
@@ -32,8 +32,8 @@ _PENALTY = 1e-2
 _PREPROCESSING = ("image_size", "cache_size", "pixel_mean", "pixel_std", *reading.NAMES)
 
 
-def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Returns the weight and the bias of a penalised logistic regression.
+def fit(features: Tensor, labels: Tensor, classes: int, is_balanced: bool = False) -> tuple[Tensor, Tensor]:
+    """Returns the weight and the bias of a penalised logistic regression. If balanced, its classes weigh equally.
 
     Stored runs depend on its exact output, so no library replaces it.
     """
@@ -43,10 +43,11 @@ def fit(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]
     weight = features.new_zeros(classes, len(mean)).requires_grad_()
     bias = features.new_zeros(classes).requires_grad_()
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+    class_weights = 1 / labels.bincount(minlength=classes).clamp_min(1).to(features) if is_balanced else None
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        value = F.cross_entropy(F.linear(standardized, weight, bias), labels)
+        value = F.cross_entropy(F.linear(standardized, weight, bias), labels, class_weights)
         # The bias is penalised too. Otherwise that of a class without images would fall without end.
         value = value + _PENALTY / 2 * (weight.square().sum() + bias.square().sum())
         value.backward()
@@ -76,25 +77,28 @@ def _cached_fit(run: RunContext) -> tuple[Tensor, Tensor]:
     (featurizer,) = layers.trained_featurizers(run.algorithm)
     images_per_source = max(1, _MAX_IMAGES // len(run.sources))
     positions = {env: _evenly_spaced(run.data.splits[env].inner, images_per_source) for env in run.sources}
-    file = _cache_file(run, featurizer, positions)
+    # On the user's own imbalanced data, a plain fit would never predict the rare classes.
+    is_automatic = run.header.hparams["class_balanced"] == "auto"
+    is_balanced = is_automatic and balance.is_imbalanced(run.dataset, run.header.args.test_envs)
+    file = _cache_file(run, featurizer, positions, is_balanced)
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")):
         with suppress(Damaged):  # a missing file counts as damaged
             return torch_files.load(file, versions.MODEL)["head"]
         scored = _extract_features(run, featurizer, positions)
-        head = fit(scored.features, scored.labels, run.dataset.num_classes)
+        head = fit(scored.features, scored.labels, run.dataset.num_classes, is_balanced)
         torch_files.save(file, {"head": head}, versions.MODEL)
         return head
 
 
-def _cache_file(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray]) -> Path:
+def _cache_file(run: RunContext, featurizer: nn.Module, positions: dict[int, np.ndarray], is_balanced: bool) -> Path:
     """Returns a path that depends on all that the fit does: the network, the images, and how features are computed."""
     args, hparams = run.header.args, run.header.hparams
     network = frozen.digest(featurizer.state_dict().values()), hparams.get("backbone")
     listed_positions = {env: env_positions.tolist() for env, env_positions in positions.items()}
     # Data without files may be drawn from the seed.
     seed = None if isinstance(run.dataset, ImageDataset) else args.seed
-    images = args.dataset, run.info.fingerprint, listed_positions, seed
+    images = args.dataset, run.info.fingerprint, listed_positions, seed, is_balanced
     preprocessing = [hparams.get(name) for name in _PREPROCESSING]
     machine = run.info.device, torch.__version__, torch.get_num_threads()
     arithmetic = run.speed.precision, run.speed.fold_bn, run.info.cached_prefix, evaluator.batch_size(run), machine

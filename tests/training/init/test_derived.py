@@ -384,3 +384,22 @@ def test_the_recipe_pacs_soups_fills_its_table(hub_model, tmp_path):
     assert len(rows) == 10 and all(row.cells[0] for row in rows.values())
     accuracy = domainbed_ext.evaluate(rows["VAUE, ensemble"].folders(0)[0])["art_painting (target)"]["accuracy"]
     assert accuracy == records(rows["VAUE, ensemble"].folders(0)[0])[0]["env0_in_acc"]
+
+
+def test_a_probe_on_imbalanced_data_predicts_the_rare_class(tmp_path, monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    labels = (torch.arange(1000) < 30).long()
+    features = torch.randn(1000, 2, generator=random) + 0.7 * labels[:, None]
+
+    def rare_recall(is_balanced):
+        scores = torch.nn.functional.linear(features, *linear_probe.fit(features, labels, 2, is_balanced))
+        return scores.argmax(1)[labels == 1].float().mean()
+
+    assert rare_recall(is_balanced=False) < 0.1 and rare_recall(is_balanced=True) > 0.6
+    root = make_folder(make_folder(tmp_path / "data"), classes=["cat"], per_class=20)
+    balanced, fit = [], linear_probe.fit
+    monkeypatch.setattr(linear_probe, "fit", lambda *arguments: balanced.append(arguments[-1]) or fit(*arguments))
+    for setting in ("auto", False):
+        hparams = {"head_init": "linear_probe", "class_balanced": setting}
+        assert train(root, tmp_path / str(setting), steps=1, hparams=hparams) == 0
+    assert balanced == [True, False]
