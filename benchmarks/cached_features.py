@@ -19,8 +19,8 @@ import domainbed_ext
 from domainbed_ext import datasets, networks
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils.cache_dir import VARIABLE
 
 _MODEL = "google/siglip-base-patch16-224"

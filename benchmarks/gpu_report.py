@@ -24,9 +24,9 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.autotuning import autotune, verdicts
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices
 from domainbed_ext.training.speed.settings import SpeedSettings, candidates
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import files, log
 from domainbed_ext.utils.cache_dir import VARIABLE
 from domainbed_ext.version import __version__

@@ -134,7 +134,7 @@ def fill_sweep(sweep_dir: Path, trained_run: Path) -> int:
     from domainbed_ext.sweeping.planning import plans
     from domainbed_ext.sweeping.planning.request import Request
     from domainbed_ext.sweeping.survey import Survey
-    from domainbed_ext.training.config import RunConfig
+    from domainbed_ext.training.start.config import RunConfig
 
     survey = Survey(Request.of(_TEN_THOUSAND_JOBS), sweep_dir, needs_data=True)
     plans.save(survey.plans[0], sweep_dir)

@@ -14,9 +14,9 @@ from domainbed_ext.algorithms import CMCL
 from domainbed_ext.datasets.loader.batches import Batch
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices
 from domainbed_ext.training.speed.settings import without_autotuning
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.stepper import Stepper
 
 # VAUE's and CMCL's optimiser and averaging, so that the ratios show the methods' own cost.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from domainbed_ext.api.command import command
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.utils import files
 from domainbed_ext.utils.options import OnCommandLine, options_of_class
 
@@ -55,7 +55,7 @@ def predict(
         >>> len(answers), list(answers.columns)
         (2, ['class', 'probability', 'uncertainty'])
     """
-    from domainbed_ext.inference.predict import predict_images  # imports torch
+    from domainbed_ext.inference.commands.predict import predict_images  # imports torch
 
     scoring_options = ScoringOptions(**options)
     return predict_images(model, images, scoring_options, output=output, coverage=coverage, calibration=calibration)
@@ -95,7 +95,7 @@ def evaluate(
         True
     """
     _check_one_source_of_images(images, data_dir)
-    from domainbed_ext.inference.evaluate import evaluate_models  # imports torch
+    from domainbed_ext.inference.commands.evaluate import evaluate_models  # imports torch
 
     scoring_options = ScoringOptions(**options)
     evaluation = evaluate_models(
@@ -140,7 +140,7 @@ def calibrate(
         True
     """
     _check_one_source_of_images(images, data_dir)
-    from domainbed_ext.inference.calibrate import calibrate_model  # imports torch
+    from domainbed_ext.inference.commands.calibrate import calibrate_model  # imports torch
 
     return calibrate_model(model, images, ScoringOptions(**options), data_dir=data_dir, output=output)
 
@@ -180,7 +180,7 @@ def inspect_site(
         >>> domainbed_ext.inspect_site("runs/erm", noise, calibration="runs/erm.json")["images"]
         20
     """
-    from domainbed_ext.inference.inspect_site import inspect_images  # imports torch
+    from domainbed_ext.inference.commands.inspect_site import inspect_images  # imports torch
 
     scoring_options = ScoringOptions(**options)
     inspection = inspect_images(

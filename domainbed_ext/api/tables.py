@@ -64,7 +64,7 @@ def collect_results(
     presentation = Presentation(**values_for(Presentation, options))
     rescoring, stem = None, "results"
     if images is not None:
-        from domainbed_ext.inference.rescore import Rescorer  # imports torch
+        from domainbed_ext.inference.commands.rescore import Rescorer  # imports torch
 
         scoring_options = ScoringOptions(**values_for(ScoringOptions, options))
         rescoring = Rescoring(visible(images.resolve().name), partial(Rescorer, images, options=scoring_options))

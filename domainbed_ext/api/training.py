@@ -41,7 +41,7 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
     """
     args = TrainArgs(**merge_split(options))
     if args.init_from:
-        from domainbed_ext.training import inheritance  # imports torch
+        from domainbed_ext.training.start import inheritance  # imports torch
 
         args = inheritance.with_parents_settings(args)
     older_run = older_runs.find(args)
@@ -55,7 +55,7 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
     args.check()
     # These import torch, which a command that is refused need not wait for.
     from domainbed_ext.training import session
-    from domainbed_ext.training.config import RunConfig
+    from domainbed_ext.training.start.config import RunConfig
 
     config = RunConfig.of(args, older_run=older_run).with_domains(domains)
     has_default_target = targets is None and config.is_own_data and bool(args.test_envs)

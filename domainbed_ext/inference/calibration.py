@@ -12,7 +12,7 @@ from scipy import optimize, special
 
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.inference.site.shift import Reference
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage.model_file import digest
 from domainbed_ext.runs.storage.outputs import CALIBRATION_SUFFIX
 

@@ -16,8 +16,8 @@ from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import seen
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.training import fingerprints
 from domainbed_ext.training.speed import feature_cache, optimize
+from domainbed_ext.training.start import fingerprints
 from domainbed_ext.utils.log import warn
 from domainbed_ext.utils.text import visible
 

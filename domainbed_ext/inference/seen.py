@@ -22,9 +22,10 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.runs import changed_defaults
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import fingerprints, setup
+from domainbed_ext.runs.formats import changed_defaults
+from domainbed_ext.training import setup
+from domainbed_ext.training.start import fingerprints
 from domainbed_ext.utils import row_file
 from domainbed_ext.utils.cache_dir import digests_dir
 from domainbed_ext.utils.log import warn_once

@@ -9,8 +9,9 @@ import msgspec
 
 from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import foreign, metrics, migrate, versions
+from domainbed_ext.runs import metrics
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import foreign, migrate, versions
 from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.utils.plugin_code import PluginCode

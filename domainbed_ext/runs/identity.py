@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import changed_defaults, lineage, metrics
+from domainbed_ext.runs import lineage, metrics
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.runs.settings import INCIDENTAL
 
 # The arguments that change a result, beside the seeds and the names of the algorithm, the dataset and the targets.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import changed_defaults, migrate
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults, migrate
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage import run_folder

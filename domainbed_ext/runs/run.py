@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import foreign, lineage, migrate
+from domainbed_ext.runs import lineage
+from domainbed_ext.runs.formats import foreign, migrate
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import Setting
 from domainbed_ext.runs.records import IN, OUT, Record, score_key

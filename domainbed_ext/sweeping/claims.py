@@ -13,7 +13,7 @@ import msgspec
 from filelock import FileLock
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.sweeping import slurm_queue
 from domainbed_ext.utils import files, log

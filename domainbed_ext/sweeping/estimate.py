@@ -23,8 +23,8 @@ from domainbed_ext.sweeping.result import Cost, SweepResult
 from domainbed_ext.sweeping.survey import Survey
 from domainbed_ext.sweeping.timing import Measurement, Stopwatch
 from domainbed_ext.training import evaluator, setup
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import cache_dir, log
 from domainbed_ext.utils.progress import duration
 

@@ -11,7 +11,7 @@ from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.plans import Plan
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 
 # It returns the metric that a job selects by.
 MetricOf = Callable[[Job], metrics.Metric]

@@ -20,8 +20,8 @@ from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.plans import load_all
 from domainbed_ext.sweeping.planning.request import Request
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import feature_cache
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import log
 from domainbed_ext.utils.garbage import collector_paused
 

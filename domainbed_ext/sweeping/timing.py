@@ -15,9 +15,9 @@ from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import evaluator, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.measure import Probe
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import feature_cache
 from domainbed_ext.training.speed.settings import fallback_after
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.trainer import Trainer
 
 # Scoring is timed on more and more images, until it takes this long.

@@ -10,8 +10,8 @@ import torch
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.runs import equivalence
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.setup import RunContext
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.version import __version__
 
 _WIDTH = 100

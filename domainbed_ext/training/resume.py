@@ -11,10 +11,11 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.storage import run_folder, states
-from domainbed_ext.training import fingerprints, saved_files
+from domainbed_ext.training import saved_files
 from domainbed_ext.training.checkpoint import torch_files
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.setup import LoadedDataset
+from domainbed_ext.training.start import fingerprints
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.trainer import Trainer
 from domainbed_ext.utils.log import warn
 

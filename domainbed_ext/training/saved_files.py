@@ -8,7 +8,7 @@ import torch
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones.hub import HubNetwork
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training.checkpoint.torch_files import load, save
 from domainbed_ext.training.setup import RunContext

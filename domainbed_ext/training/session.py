@@ -21,7 +21,6 @@ from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import introduction, resume, saved_files, setup
 from domainbed_ext.training.autotuning import chooser
 from domainbed_ext.training.autotuning.chooser import SpeedChoice
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.hooks.builtin import Checkpoints, Progress, Records
 from domainbed_ext.training.hooks.loggers import LOGGERS
 from domainbed_ext.training.init import derive
@@ -30,6 +29,7 @@ from domainbed_ext.training.result import TrainResult, result_of
 from domainbed_ext.training.setup import LoadedDataset, RunContext
 from domainbed_ext.training.speed import cuda_graphs, devices
 from domainbed_ext.training.speed.settings import SpeedSettingFailed, fallback_after
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.trainer import HOOKS, Hook, Trainer
 from domainbed_ext.utils import files, log, processes
 

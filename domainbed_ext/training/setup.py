@@ -25,11 +25,11 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
 from domainbed_ext.runs.identity import DataFingerprints, Identity
 from domainbed_ext.runs.lineage import Lineage
-from domainbed_ext.training import fingerprints, run_info, unoptimised, warm_start
 from domainbed_ext.training.checkpoint import random_state
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache, optimize
 from domainbed_ext.training.speed.settings import SpeedSettings
+from domainbed_ext.training.start import fingerprints, run_info, unoptimised, warm_start
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils.log import warn
 
 # A run is warned if the initial weights will make up more than this share of its final average.

@@ -8,7 +8,7 @@ import torch
 from domainbed_ext import hparams_registry
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import SMALL_RESNET, launch, main_tables, make_algorithm, open_run, records, train, weights
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import launch, main_tables, records, train, write_picture
 
 

@@ -15,10 +15,10 @@ from domainbed_ext.datasets.custom import label_kinds
 from domainbed_ext.datasets.domain_split import shuffled_split, split_domain
 from domainbed_ext.datasets.sheets import frames
 from domainbed_ext.errors import UserError
-from domainbed_ext.runs import migrate
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import migrate
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.datasets.test_manifest import content_of, csv, rows_of, saved
 from tests.support.helpers import TINY, command, index_of, launch, make_folder, write_picture
 

@@ -13,7 +13,7 @@ from domainbed_ext.datasets import seen_images
 from domainbed_ext.datasets.splits import are_equal, make_splits
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support import layouts
 from tests.support.helpers import make_folder, picture, records, train, write_picture
 

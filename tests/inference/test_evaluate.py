@@ -12,7 +12,7 @@ import domainbed_ext
 from domainbed_ext.algorithms import ERM
 from domainbed_ext.api.models import calibrate, evaluate
 from domainbed_ext.errors import UserError
-from domainbed_ext.inference.evaluate import error_auroc
+from domainbed_ext.inference.commands.evaluate import error_auroc
 from domainbed_ext.inference.reports import intervals
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.runs.metrics import Predictions

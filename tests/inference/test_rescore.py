@@ -9,7 +9,7 @@ import domainbed_ext
 from domainbed_ext.api.models import evaluate
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import scoring
-from domainbed_ext.inference.rescore import Rescorer
+from domainbed_ext.inference.commands.rescore import Rescorer
 from tests.support.helpers import command, launch, main_tables, make_folder
 
 

@@ -10,7 +10,7 @@ from domainbed_ext.runs import selection
 from domainbed_ext.runs.storage.run_folder import read_records
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.reporting.helpers import launch_two_rows
 from tests.support.helpers import TINY, command, compile_latex, main_tables, make_folder, records, run_folders, train
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from domainbed_ext.runs import changed_defaults
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.runs.storage import run_folder
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import (
     TINY,
     interrupted_after,

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from domainbed_ext.reporting.collect import build_report
-from domainbed_ext.runs import foreign, run
+from domainbed_ext.runs import run
+from domainbed_ext.runs.formats import foreign
 from tests.support.helpers import command, main_tables, records
 from tests.support.written_runs import flat, write_run
 

@@ -28,7 +28,7 @@ from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.checkpoint import random_state
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.stepper import Stepper
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 
 from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.tables.note import NoteKind
-from domainbed_ext.runs import changed_defaults
+from domainbed_ext.runs.formats import changed_defaults
 from tests.reporting.helpers import first_table, notes_of_kind
 from tests.support.helpers import TINY, command, launch, make_folder, records, run_folders
 

@@ -5,7 +5,7 @@ import pytest
 from domainbed_ext import algorithms
 from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.sweeping.planning import recipes
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support import layouts
 from tests.support.helpers import TINY, command, compile_latex, records, run_folders
 from tests.sweeping.support import launch_recipe, plan_of

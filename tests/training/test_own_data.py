@@ -9,7 +9,7 @@ from torch import nn
 
 import domainbed_ext
 from domainbed_ext.runs.storage import run_folder
-from domainbed_ext.training import unoptimised
+from domainbed_ext.training.start import unoptimised
 from tests.support.helpers import TINY, interrupted_after, records, train, write_picture
 
 

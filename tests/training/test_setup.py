@@ -9,8 +9,8 @@ import pytest
 import domainbed_ext
 from domainbed_ext import datasets, hparam, hparams_registry, plugins
 from domainbed_ext.runs import arguments
-from domainbed_ext.training import fingerprints, run_info
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start import fingerprints, run_info
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.training.trainer import Trainer
 from tests.support.helpers import make_folder, open_run, records, train, train_flags
 

@@ -14,7 +14,7 @@ from domainbed_ext.inference.exports import onnx_export, pt2_export
 from domainbed_ext.inference.model import TrainedModel, check_finite, load
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.networks.backbones import adapters
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage import outputs
 from domainbed_ext.training.checkpoint.snapshot import Snapshot
 from domainbed_ext.utils import extras, files, log

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from domainbed_ext.inference.evaluate import error_auroc
+from domainbed_ext.inference.commands.evaluate import error_auroc
 from domainbed_ext.inference.loading import load_models
 from domainbed_ext.inference.model import TrainedModel, check_finite
 from domainbed_ext.inference.protected import protected_files

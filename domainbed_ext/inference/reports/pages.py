@@ -11,8 +11,8 @@ from PIL import Image
 from domainbed_ext.datasets.images import decoding
 from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.errors import examples
-from domainbed_ext.inference.evaluate import Evaluation
-from domainbed_ext.inference.inspect_site import Inspection
+from domainbed_ext.inference.commands.evaluate import Evaluation
+from domainbed_ext.inference.commands.inspect_site import Inspection
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.relative_paths import relative_path

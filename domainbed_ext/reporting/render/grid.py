@@ -8,7 +8,7 @@ from domainbed_ext.errors import counted
 from domainbed_ext.reporting.render.escape import readable
 from domainbed_ext.reporting.tables.costs import CostColumn, cost_columns
 from domainbed_ext.reporting.tables.table import Difference, Row, Table
-from domainbed_ext.runs.foreign import UNKNOWN
+from domainbed_ext.runs.formats.foreign import UNKNOWN
 
 
 class GridEntry(NamedTuple):

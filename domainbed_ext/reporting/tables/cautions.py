@@ -14,7 +14,7 @@ from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, older_runs, selection
-from domainbed_ext.runs.foreign import UNKNOWN
+from domainbed_ext.runs.formats.foreign import UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY, BALANCED_ACCURACY, METRICS
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.storage.states import State

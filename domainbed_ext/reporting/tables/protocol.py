@@ -15,7 +15,7 @@ from domainbed_ext.reporting.tables.costs import cost_columns
 from domainbed_ext.reporting.tables.note import RANK_LEGEND, Note, detail, protocol_line
 from domainbed_ext.reporting.tables.table import MAX_SITE_COLUMNS, Row, Table
 from domainbed_ext.runs import lineage
-from domainbed_ext.runs.foreign import UNKNOWN
+from domainbed_ext.runs.formats.foreign import UNKNOWN
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN

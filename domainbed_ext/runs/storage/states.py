@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import foreign
+from domainbed_ext.runs.formats import foreign
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files

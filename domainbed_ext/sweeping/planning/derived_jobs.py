@@ -11,12 +11,12 @@ from domainbed_ext import hparam, hparams_registry
 from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.migrate import ADDED_HPARAMS
+from domainbed_ext.runs.formats.migrate import ADDED_HPARAMS
 from domainbed_ext.sweeping import jobs
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.planning.recipes import RecipeRow
 from domainbed_ext.sweeping.planning.request import Search
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 
 # The members of an ensemble all get the same batch, and none may have trained on an image that it is scored on.
 _SHARED_BY_PARENTS = (

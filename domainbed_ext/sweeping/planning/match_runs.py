@@ -21,8 +21,9 @@ from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import SETTLED, state_of
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.planning.plans import Plan, kind_of, load_all
-from domainbed_ext.training import fingerprints, setup
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training import setup
+from domainbed_ext.training.start import fingerprints
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import plugin_code
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext.runs import run, versions
+from domainbed_ext.runs import run
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.sweeping.planning.request import OPTIONS
 
 

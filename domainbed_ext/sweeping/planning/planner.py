@@ -16,7 +16,7 @@ from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.planning.request import Request, Search
 from domainbed_ext.sweeping.planning.table_settings import TableSettings
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import limits
 
 

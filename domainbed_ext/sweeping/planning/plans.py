@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from domainbed_ext.errors import Damaged
-from domainbed_ext.runs import versions
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.identity import DataFingerprints, Setting
 from domainbed_ext.sweeping.jobs import Job, seed_of
 from domainbed_ext.sweeping.planning import older_formats

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.runs import lineage, versions
+from domainbed_ext.runs import lineage
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.sweeping.planning import older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.utils import limits

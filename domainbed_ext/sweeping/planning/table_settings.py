@@ -17,7 +17,7 @@ from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.sweeping.planning.overrides import accepted_by, refuse_unused
 from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable, Varied
 from domainbed_ext.sweeping.planning.request import Request
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import limits
 
 # The least length that `epochs` can give. With fewer steps, the heads are still near their random start.

@@ -13,9 +13,9 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
 from domainbed_ext.training.autotuning.measure import Probe, Trace
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices
 from domainbed_ext.training.speed.settings import SpeedSettingFailed, SpeedSettings, first_line
+from domainbed_ext.training.start.config import RunConfig
 
 # A candidate may be this many times as far from the plain steps as half precision is from full precision. The relative
 # error that is allowed stays within the bounds below. Adam's first steps follow the signs of the gradients, so updates

@@ -13,9 +13,9 @@ from domainbed_ext.errors import Damaged, UnknownName, UserError, raise_if_out_o
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones import hub_files
 from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
-from domainbed_ext.runs import migrate, versions
+from domainbed_ext.runs.formats import migrate, versions
+from domainbed_ext.runs.formats.versions import Format
 from domainbed_ext.runs.storage import run_folder
-from domainbed_ext.runs.versions import Format
 from domainbed_ext.utils import files
 
 _REMEDY = (

@@ -17,7 +17,7 @@ from domainbed_ext.datasets import ImageDataset, balance
 from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import Damaged
 from domainbed_ext.networks import frozen
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.training import evaluator
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.scorer import Output, Scored, Scorer

@@ -10,7 +10,7 @@ from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.training import setup
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import TINY, index_of, make_folder, records, train, write_picture
 
 

@@ -23,7 +23,7 @@ from domainbed_ext.runs.header import RunHeader, StartingModel
 from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.runs.storage import model_file
 from domainbed_ext.training.checkpoint import torch_files
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import log
 
 

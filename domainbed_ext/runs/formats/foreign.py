@@ -10,8 +10,8 @@ from typing import Any, get_args
 import msgspec
 
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import migrate
 from domainbed_ext.runs.arguments import Task, TrainArgs
+from domainbed_ext.runs.formats import migrate
 from domainbed_ext.runs.records import Record, environment_count
 
 UNKNOWN = "unknown"

@@ -10,13 +10,13 @@ from domainbed_ext.datasets import DomainList, ImageDataset, MultipleDomainDatas
 from domainbed_ext.datasets.checks import overlap
 from domainbed_ext.datasets.index import Index, Split
 from domainbed_ext.datasets.loader.batches import RunData
-from domainbed_ext.runs import versions
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.header import Majority, RunInfo
 from domainbed_ext.runs.identity import Identity
-from domainbed_ext.training import fingerprints
-from domainbed_ext.training.config import RunConfig
 from domainbed_ext.training.speed import devices, feature_cache
-from domainbed_ext.training.warm_start import Parent
+from domainbed_ext.training.start import fingerprints
+from domainbed_ext.training.start.config import RunConfig
+from domainbed_ext.training.start.warm_start import Parent
 from domainbed_ext.utils.text import visible
 from domainbed_ext.version import __version__
 

@@ -16,7 +16,8 @@ from domainbed_ext.errors import Damaged, UserError, counted
 from domainbed_ext.inference import loading, scoring, seen
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.runs import metrics, versions
+from domainbed_ext.runs import metrics
+from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.selection import Selection, Tested
 from domainbed_ext.runs.storage.model_file import digest, model_path
 from domainbed_ext.training.init import parents

@@ -15,7 +15,7 @@ from domainbed_ext.datasets.loader.cached_dataset import open_cache
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import DataFingerprints
 from domainbed_ext.training.checkpoint import random_state
-from domainbed_ext.training.config import RunConfig
+from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import plugin_code
 from domainbed_ext.utils.plugin_code import PluginCode
 

@@ -9,8 +9,9 @@ from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.datasets.images import reading, transform
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import changed_defaults, older_runs
+from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.settings import INCIDENTAL, SPEED_SPACE
 from domainbed_ext.runs.storage import model_file

@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.runs import changed_defaults, lineage
+from domainbed_ext.runs import lineage
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.runs.settings import SPEED_SPACE
 
 # Runs from before release 0.4 lack these hyperparameters.

@@ -1,0 +1,1 @@
+"""The work of the commands that score images with a trained model."""
