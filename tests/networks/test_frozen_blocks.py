@@ -397,3 +397,11 @@ def test_a_frozen_tower_stays_in_evaluation_mode_and_the_dropout_after_it_does_n
         assert featurizer.training == featurizer.dropout.training == mode
         assert not any(module.training for module in featurizer.network.modules())
         featurizer.network.train(not mode)
+
+
+def test_the_domains_share_one_short_batch(data, last_block, monkeypatch):
+    real, sizes = feature_cache._FrozenBlocksRunner.__call__, []
+    monkeypatch.setattr(feature_cache, "_batch_size", lambda *_: 4)
+    monkeypatch.setattr(feature_cache._FrozenBlocksRunner, "__call__", lambda *a: sizes.append(len(a[1])) or real(*a))
+    open_run(data, "ERM", **last_block)
+    assert sizes == [4] * 11 + [1]

@@ -145,13 +145,17 @@ class FeatureStore:
             for chunk in chunks:
                 try:
                     with FileLock(self.file.folder / chunk.lock_name, timeout=0):
-                        self._add(chunk, show_progress)
+                        self._add([chunk], show_progress)
                 except Timeout:
                     busy_chunks.append(chunk)
             # The job that holds such a chunk may be killed before it has finished.
             for chunk in busy_chunks:
                 with FileLock(self.file.folder / chunk.lock_name):
-                    self._add(chunk, show_progress)
+                    self._add([chunk], show_progress)
+            # A short batch costs as much as a full one, so what is left of all chunks is computed together.
+            with FileLock(self.file.folder / "remainders.lock"):
+                self._add([chunk for chunk in chunks if not chunk.view], show_progress, to_the_end=True)
+                self._add([chunk for chunk in chunks if chunk.view], show_progress, to_the_end=True)
 
     def time_one_batch(self, domain: DomainViews) -> float:
         """Computes and stores a domain's first batch, missing or not, and returns the seconds that one image takes."""
@@ -160,7 +164,7 @@ class FeatureStore:
         seconds = []
         for _ in range(_TIMED_BATCHES):
             started = time.perf_counter()
-            rows = self._compute(domain, view, positions)
+            rows = self._compute([(domain, view, position) for position in positions])
             seconds.append((time.perf_counter() - started) / len(positions))
         keys = domain.keys(view)[positions]
         is_missing = self.file.find(keys) == MISSING
@@ -192,15 +196,23 @@ class FeatureStore:
         groups = np.split(missing, starts) if len(missing) else []
         return [_Chunk(domain, view, positions, keys[positions]) for positions in groups]
 
-    def _add(self, chunk: _Chunk, on_batch: Callable[[], None]) -> None:
-        is_missing = self.file.find(chunk.keys) == MISSING
-        keys, positions = chunk.keys[is_missing], chunk.positions[is_missing]
-        for start in range(0, len(keys), self.blocks.batch_size):
-            batch = slice(start, start + self.blocks.batch_size)
-            self.file.add(keys[batch], self._compute(chunk.domain, chunk.view, positions[batch]))
+    def _add(self, chunks: Sequence[_Chunk], on_batch: Callable[[], None], to_the_end: bool = False) -> None:
+        """Computes the chunks' missing features in full batches and, with `to_the_end`, in a last short one."""
+        by_key = {}  # Copies of an image have one key.
+        for chunk in chunks:
+            is_missing = self.file.find(chunk.keys) == MISSING
+            for key, position in zip(chunk.keys[is_missing], chunk.positions[is_missing], strict=True):
+                by_key[key] = chunk.domain, chunk.view, position
+        keys, images = np.array(list(by_key)), list(by_key.values())
+        size = self.blocks.batch_size
+        count = len(images) if to_the_end else len(images) - len(images) % size
+        for start in range(0, count, size):
+            self.file.add(keys[start : start + size], self._compute(images[start : start + size]))
             on_batch()
 
-    def _compute(self, domain: DomainViews, view: int, positions: np.ndarray) -> np.ndarray:
-        draws = domain.draws(view, positions) if view else None
-        output = self.blocks.compute(domain.pixels.read(positions), draws)
+    def _compute(self, images: Sequence[tuple[DomainViews, int, int]]) -> np.ndarray:
+        """Returns the rows of images, each given by its domain, view and position. All or none are augmented views."""
+        pixels = np.concatenate([domain.pixels.read(np.array([position])) for domain, _, position in images])
+        draws = [domain.draws(view, np.array([position])) for domain, view, position in images if view]
+        output = self.blocks.compute(pixels, np.concatenate(draws) if draws else None)
         return output.to(self.blocks.dtype).contiguous().flatten(1).view(torch.uint8).cpu().numpy()
