@@ -14,4 +14,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():
+                # This moves the block's objects to the oldest generation, so that they are not all searched at once.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

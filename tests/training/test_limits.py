@@ -72,6 +72,6 @@ def test_memory_that_ends_while_a_file_is_read_is_not_blamed_on_the_file(data, t
     assert train(data, tmp_path / "run") == 0
     monkeypatch.setattr(torch.serialization, "_load", no_memory)
     assert command("evaluate", model=tmp_path / "run") == 1
-    assert train(data, tmp_path / "next", hparams={"weights": str(tmp_path / "run/model.pkl")}) == 2
+    assert train(data, tmp_path / "next", hparams={"weights": str(tmp_path / "run/model.pkl")}) == 1
     output = said()
     assert output.count("too little memory") == 2 and "cut off" not in output

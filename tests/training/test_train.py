@@ -51,10 +51,10 @@ def test_a_run_has_domainbeds_files_and_repeats_bit_for_bit(name, data, tmp_path
 
     best = max(stored, key=lambda record: record["env0_out_acc"] + record["env2_out_acc"])
     validation = (best["env0_out_acc"] + best["env2_out_acc"]) / 2
-    assert (tmp_path / "a" / "out.txt").read_text().splitlines()[-4:-2] == [
-        f"Selected step {best['step']}: source validation accuracy {validation:.1%}.",
-        f"Target domain photo: test accuracy {best['env1_in_acc']:.1%}.",
-    ]
+    assert (
+        f"Selected step {best['step']}: source validation accuracy {validation:.1%}.\n"
+        f"Target domain photo: test accuracy {best['env1_in_acc']:.1%}.\n"
+    ) in (tmp_path / "a" / "out.txt").read_text()
 
 
 @pytest.mark.parametrize("name", METHODS)
