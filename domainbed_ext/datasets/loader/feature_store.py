@@ -164,7 +164,7 @@ class FeatureStore:
         seconds = []
         for _ in range(_TIMED_BATCHES):
             started = time.perf_counter()
-            rows = self._compute([(domain, view, position) for position in positions])
+            rows = self._compute([(domain, view, position) for position in positions.tolist()])
             seconds.append((time.perf_counter() - started) / len(positions))
         keys = domain.keys(view)[positions]
         is_missing = self.file.find(keys) == MISSING
