@@ -9,7 +9,7 @@ import reprlib
 import textwrap
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -99,11 +99,6 @@ def command(*groups: Group) -> Callable[[Callable[..., Result]], Callable[..., R
 def options_of(function: Callable[..., Any], with_plugins: bool = True) -> list[Option]:
     """Returns all options of a command. `with_plugins` adds those that depend on what is registered."""
     return vars(function)["declaration"].options(with_plugins)
-
-
-def optional(options: Sequence[Option]) -> list[Option]:
-    """Returns the options without their defaults, for a command in which something else may set them."""
-    return [replace(option, default=None) for option in options]
 
 
 def merge_split(options: dict[str, Any]) -> dict[str, Any]:
