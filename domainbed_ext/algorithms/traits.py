@@ -166,6 +166,19 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
         """Raises if a run with these hyperparameters would not be what it claims to be."""
 
     @classmethod
+    def why_unsuited(cls, hparams: Hparams, has_parent: bool = False) -> str | None:
+        """Says why the method has no meaning on a run's backbone, if so. Then `train` refuses, and a sweep skips it.
+
+        Args:
+            hparams: All of the run's hyperparameters.
+            has_parent: Whether the run starts from another run's model, with `--init_from`.
+
+        Returns:
+            Whole sentences that name the method, the cause and the remedy, or None.
+        """
+        return None
+
+    @classmethod
     def implied_by(cls, given: Hparams) -> Hparams:
         """Returns the values that other hyperparameters must have for the given ones to take effect."""
         return {}
