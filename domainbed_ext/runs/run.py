@@ -50,6 +50,11 @@ class Run:
         """Whether the run may enter a table's cells."""
         return self.finished
 
+    @cached_property
+    def sample(self) -> int:
+        """The number of its hyperparameter sample in its row. A recipe's row sets it for a point of its grid."""
+        return self.header.args.hparams_seed
+
     @property
     def domain_count(self) -> int:
         return len(self.header.info.domains)

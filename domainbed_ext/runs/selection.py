@@ -155,7 +155,7 @@ def rank(
     for run in runs:
         args = run.header.args
         if target in args.test_envs:
-            siblings[args.trial_seed, args.hparams_seed][frozenset(args.test_envs)] = run
+            siblings[args.trial_seed, run.sample][frozenset(args.test_envs)] = run
     trials = defaultdict(list)
     for (trial, _), group in sorted(siblings.items()):
         choice = rule.choose(group, held_out or frozenset([target]), target, metric)

@@ -31,7 +31,7 @@ class PlannedRow(Struct):
     # The label of the paper's row that this one is compared with.
     quoted_as: str | None = None
     # The hyperparameter and its value, for a row of a sensitivity study.
-    varied: tuple[str, float] | None = None
+    varied: tuple[str, bool | int | float | str] | None = None
 
 
 class PlannedTable(Struct):

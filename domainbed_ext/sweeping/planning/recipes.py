@@ -25,7 +25,7 @@ _PAPER_PREFIXES = ("cmcl_", "vaue_")
 _OPTION_KEYS = ("n_trials", "n_hparams", "steps", "checkpoint_freq", "holdout_fraction")
 _OPTION_DEFAULTS = {"n_hparams": 1, "single_test_envs": True}
 # The fields of Recipe that are filled in on loading, and are no keys of the file.
-_FILLED_IN = ("name", "options", "shares_seeds")
+_FILLED_IN = ("name", "folder", "options", "shares_seeds")
 
 # TOML also has dates and times, which no hyperparameter takes.
 _Scalar = bool | int | float | str
@@ -38,12 +38,15 @@ class RecipeTable(Struct):
     # A table without a dataset stands for one table on each of --datasets.
     dataset: str = ""
     title: str | None = None
+    caption: str | None = None
+    label: str | None = None
     quoted: str | None = None
     hparams: _Hparams = {}
 
 
 class RecipeRow(Struct):
     label: str = ""
+    latex_label: str | None = None
     algorithm: str = ""
     control_for: str | None = None
     steps: int | None = None
@@ -78,6 +81,9 @@ class Recipe(Struct):
     rows: Annotated[list[RecipeRow], Meta(min_length=1)]
     title: str = ""
     remark: str | None = None
+    caption: str | None = None
+    label: str | None = None
+    quoted: str | None = None
     steps_are_gradient_steps: bool = False
     # A length in passes over the data. `steps` is then its limit.
     epochs: Annotated[float, Meta(gt=0, le=limits.STEPS)] | None = None
@@ -85,8 +91,9 @@ class Recipe(Struct):
     # Whether each table ends by choosing a row.
     recommend: bool = False
     hparams: _Hparams = {}
-    # The file's name without its ending.
+    # The file's name without its ending, and the folder that it is in.
     name: str = ""
+    folder: str = ""
     # The recipe's values for options of `sweep`, which a launch may override.
     options: dict[str, Any] = {}
     # Whether all rows of a trial have one seed.
@@ -137,7 +144,7 @@ def load(name: str) -> Recipe:
     # Text that was copied from a web page has no-break spaces.
     text = read_typed_text(path).replace("\u00a0", " ")
     try:
-        recipe = _convert(tomllib.loads(text), path.stem)
+        recipe = _convert(tomllib.loads(text), path)
         _check_tables(recipe)
         for number, row in enumerate(recipe.rows, 1):
             _check_row(row, f"row {number}")
@@ -150,7 +157,7 @@ def load(name: str) -> Recipe:
     return recipe
 
 
-def _convert(content: dict[str, Any], name: str) -> Recipe:
+def _convert(content: dict[str, Any], path: Path) -> Recipe:
     """Checks the keys and types of a file's content, and returns it as a recipe."""
     options = {key: content[key] for key in _OPTION_KEYS if key in content}
     try:
@@ -161,7 +168,9 @@ def _convert(content: dict[str, Any], name: str) -> Recipe:
         recipe = msgspec.convert(older_formats.current_recipe(content), Recipe)
     except msgspec.ValidationError as error:
         raise UserError(f"{error}. Numbers, true and false take no quotes, and text does.") from None
-    return msgspec.structs.replace(recipe, name=name, title=recipe.title or name, options=_OPTION_DEFAULTS | options)
+    recipe.name, recipe.folder, recipe.options = path.stem, str(path.parent), _OPTION_DEFAULTS | options
+    recipe.title = recipe.title or recipe.name
+    return recipe
 
 
 class _Versioned(Struct):
@@ -217,8 +226,8 @@ def _check_row(row: RecipeRow, where: str) -> None:
         raise UserError(f"{where} sets `greedy`, which goes with `soup_of`.")
     if row.parents and (row.hparams or row.vary or row.steps):
         raise UserError(f"{where} is made from other rows, so it takes no `hparams`, `vary` or `steps`.")
-    if row.control_for is not None and row != RecipeRow(row.label, control_for=row.control_for):
-        raise UserError(f"{where} is a control, which copies its settings: it takes only `control_for` and `label`.")
+    if row.control_for is not None and row != RecipeRow(row.label, row.latex_label, control_for=row.control_for):
+        raise UserError(f"{where} is a control, which copies its settings: it takes only `label` and `latex_label`.")
     if "split" in row.hparams:
         raise UserError(f"{where} sets `split`, but a table has one split. Set it for the recipe or the table.")
 
