@@ -20,7 +20,10 @@ FORMAT_VERSION = 0
 # The length of DomainBed's runs on all its datasets, unless --steps is given.
 DOMAINBED_STEPS = 5001
 # The arguments that we have added to DomainBed's. A fork may use these names for something else.
-ADDED_ARGUMENTS = {"plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after", "init_from"}
+ADDED_ARGUMENTS = {
+    "plugins", "keep_models", "device", "metric", "log_to", "parents", "stop_after", "init_from", "parent_data",
+    "without_parent_data",
+}  # fmt: skip
 
 _NAMES_A_NETWORK = re.compile(
     r"(^|_)(arch|architecture|backbone|model|net|network|encoder|featurizer)(_?name|_?type)?$"
