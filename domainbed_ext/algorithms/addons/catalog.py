@@ -10,6 +10,7 @@ from domainbed_ext.utils import limits
 # The rate of CMCL's and VAUE's moving average, which `"averaging": "ema"` also takes if it is given none.
 PAPERS_EMA_RATE = 0.001
 EMA_SPACE: Space = {"ema_rate": Hparam(0.0, low=0, high=1), "ema_warmup": Hparam(True)}
+PROMPT = Hparam("a photo of a {}.")
 # The add-ons that even a class with only `update` takes. The first name of each switches it on.
 _FOR_EVERY_ALGORITHM = (("averaging", *EMA_SPACE), ("lr_schedule", "lr_warmup"), ("head_init",))
 
@@ -22,14 +23,15 @@ def space(context: Context, style: str = "none", averaging: str = "auto") -> Spa
     """
     averaging_spaces = {"sma": {"sma_start": Hparam(100, low=0, high=limits.STEPS)}, "swad": _swad_space(context)}
     step_space = {"lr_step_at": Hparam([0.8], low=0, high=1), "lr_step_factor": Hparam(0.1, low=0, high=1)}
-    probe_space = {"mild_search": Hparam(False)}
+    shared_start_space = {"mild_search": Hparam(False)}
+    start_spaces = {"linear_probe": shared_start_space, "text": shared_start_space | {"prompt": PROMPT}}
     return {
         "style": Hparam(style, choices=("none", *STYLES), brings=_style_spaces()),
         "fourier_mix": Hparam(0.0, low=0, high=1),
         "averaging": Hparam(averaging, choices=("auto", "none", "ema", "sma", "swad"), brings=averaging_spaces),
         "lr_schedule": Hparam("constant", choices=("constant", "cosine", "step"), brings={"step": step_space}),
         "lr_warmup": Hparam(0, low=0, high=limits.STEPS),
-        "head_init": Hparam("random", choices=("random", "linear_probe"), brings={"linear_probe": probe_space}),
+        "head_init": Hparam("random", choices=("random", *start_spaces), brings=start_spaces),
     }
 
 

@@ -137,7 +137,7 @@ def build(name: str, input_shape: Sequence[int], pretrained: bool) -> HubNetwork
     """Returns the image tower of a Hugging Face model. Raises UserError if it cannot take images of this shape."""
     settings = hub_files.config(name)
     family, channels, side = settings["model_type"], input_shape[0], input_shape[-1]
-    model, config = _create_model(name, settings, pretrained)
+    model, config = create_model(name, settings, pretrained)
     if "pixel_values" not in inspect.signature(model.forward).parameters:
         raise UserError(f"{name} is a model of the type {family}, which takes no images.")
     if getattr(config, "num_channels", channels) != channels:
@@ -150,7 +150,7 @@ def build(name: str, input_shape: Sequence[int], pretrained: bool) -> HubNetwork
     return HubNetwork(model, settings, input_shape).train()
 
 
-def _create_model(name: str, settings: dict[str, Any], pretrained: bool) -> tuple[nn.Module, Any]:
+def create_model(name: str, settings: dict[str, Any], pretrained: bool) -> tuple[nn.Module, Any]:
     """Returns transformers' model and its configuration."""
     import transformers  # it takes seconds to import
 
@@ -172,6 +172,20 @@ def _create_model(name: str, settings: dict[str, Any], pretrained: bool) -> tupl
     except Exception as error:  # transformers and the readers under it raise many unrelated types
         raise_if_out_of_memory(error)
         raise UserError(f"{name} cannot be loaded: {' '.join(str(error).split())[:300]}") from None
+
+
+def load_tokenizer(name: str) -> Any:
+    """Returns the tokenizer of a model's text tower."""
+    import transformers
+
+    folder = hub_files.tokenizer_folder(name)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # as above, and SigLIP's own tokenizer needs a package that transformers does not bring
+        raise UserError(
+            f"The tokenizer of {name} cannot be loaded: {hub_files.first_line(error)} If it lacks sentencepiece or "
+            'protobuf, run in the checkout: pip install ".[hf]"'
+        ) from None
 
 
 def _remove_dense_pooler(model: Any) -> None:

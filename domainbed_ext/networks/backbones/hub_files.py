@@ -21,6 +21,8 @@ FAMILIES = (
     "dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "clip_vision_model", "siglip_vision_model", *CONVOLUTIONAL,
 )  # fmt: skip
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
+_TOKENIZER = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # The first four could make transformers fetch or run something. The rest say nothing of the features.
 _DROPPED = ("_", "auto_map", "quantization_config", "attn_impl", "id2label", "label2id", "dtype", "torch_dtype")
@@ -54,6 +56,12 @@ def config(name: str) -> dict[str, Any]:
     return settings
 
 
+def image_text_config(name: str) -> dict[str, Any] | None:
+    """Returns the configuration of a whole CLIP or SigLIP, with its text tower, or None for any other model."""
+    content = _read_json(folder(name) / _CONFIG)
+    return _without_dropped(content) if content.get("model_type") in ("clip", "siglip") else None
+
+
 @contextmanager
 def described_by(name: str, saved_config: str | None) -> Iterator[None]:
     """Makes `config` return a saved model's configuration during the block, so that no file of the model is needed."""
@@ -84,6 +92,21 @@ def weight_paths(name: str) -> list[Path]:
     if not paths:
         raise UserError(f"{name} has no weights: there is no {' or '.join(_WEIGHTS)} in {place}.")
     return paths
+
+
+def tokenizer_folder(name: str) -> Path:
+    """Returns the folder with the model's tokenizer, and first downloads any of its files that are missing."""
+    place = folder(name)
+    if not _local_folder(name):
+        # Without a network, the files that an earlier run has fetched will do.
+        with suppress(UserError):
+            _download(name, _TOKENIZER, place.name)
+    if not any((place / file).is_file() for file in _VOCABULARIES):
+        raise UserError(
+            f"{name} has no tokenizer in {place}. On a machine with a network, run `hf download NAME --local-dir "
+            'FOLDER`, and give "hf:FOLDER". For a model of your own, call save_pretrained on its tokenizer too.'
+        )
+    return place
 
 
 def folder(name: str) -> Path:
