@@ -41,6 +41,8 @@ class MultipleDomainDataset:
     datasets: list[Any]
     input_shape: tuple[int, ...]
     num_classes: int
+    # The same domains without augmentation, for scoring. Without them, `datasets` are scored as they are.
+    plain_datasets: Sequence[Any] = ()
 
     def __init__(self, root: str | None = None, test_envs: Sequence[int] = (), hparams: Hparams | None = None) -> None:
         pass

@@ -118,24 +118,29 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: Mapping[str,
     """
     scanned = []
     ignored: list[str] = []
+    unread: list[str] = []
     repeats = 0
     with progress("Indexing", " images") as bar:
         for name, folder in domains:
             part_of_folder = split_folders(folder)
             entries = []
-            skipped: list[str] = []
-            for entry in _scan_domain(folder, part_of_folder, class_names or {}, skipped):
+            in_no_class: list[str] = []
+            no_images: list[str] = []
+            for entry in _scan_domain(folder, part_of_folder, class_names or {}, in_no_class, no_images):
                 entries.append(entry)
                 bar.update()
-            other_types.refuse_if_most(skipped, len(entries))
-            ignored += skipped
+            if not entries:
+                other_types.refuse(in_no_class + no_images)
+            unread += other_types.unread(no_images, (os.path.join(folder, entry.path) for entry in entries))
+            ignored += in_no_class + no_images
             kept = _without_repeats(entries) if Part.NONE in part_of_folder.values() else entries
             repeats += len(entries) - len(kept)
             scanned.append((name, folder, kept))
     notes = []
     if ignored:
-        note = f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."
-        notes.append(f"{note} {other_types.advice(ignored)}".strip())
+        notes.append(
+            f"Ignored {counted(len(ignored), 'file')} (no image type, or in no class folder): {examples(ignored)}."
+        )
     if repeats:
         notes.append(
             f"Ignored {counted(repeats, 'image')} in folders such as full/ that repeat those of another split."
@@ -144,15 +149,20 @@ def index_folders(domains: Sequence[tuple[str, Path]], class_names: Mapping[str,
     if hidden:
         notes.append(f"Ignored folders of images whose names are reserved or hidden: {examples(hidden)}.")
     index = make_index(scanned, notes)
+    index.unread = unread
     _, _, first_entries = scanned[0]
     _check_classes(index, first_entries)
     return index
 
 
 def _scan_domain(
-    folder: Path, part_of_folder: Mapping[str, Part], class_names: Mapping[str, str], ignored: list[str]
+    folder: Path,
+    part_of_folder: Mapping[str, Part],
+    class_names: Mapping[str, str],
+    in_no_class: list[str],
+    no_images: list[str],
 ) -> Iterator[Entry]:
-    """Yields an entry for each image in a class folder, and appends the other files to `ignored`."""
+    """Yields an entry for each image in a class folder, and appends each other file to one of the two lists."""
     last_prefix = None
     for prefix, file in files_below(folder):
         if prefix != last_prefix:
@@ -163,7 +173,7 @@ def _scan_domain(
                 part = part_of_folder.get(steps.pop(0), Part.NONE)
             subfolder = "/".join(steps[1:])
         if not steps or not is_image(file.name):
-            ignored.append(file.path)
+            (no_images if steps else in_no_class).append(file.path)
             continue
         class_name = class_names.get(steps[0], steps[0])
         file_marks = _marks_of_file(file.path) or BROKEN_LINK

@@ -85,6 +85,8 @@ class Index:
     notes: list[str] = field(default_factory=list)
     # Files that are listed, but are not on the disk.
     absent: list[str] = field(default_factory=list)
+    # Files in class folders that hold images of a type which cannot be read.
+    unread: list[str] = field(default_factory=list)
     # The manifest, or the split lists.
     lists: list[Path] = field(default_factory=list)
     # Whether the classes are a sheet's labels, in which 1 and -1 differ, and not folder names.

@@ -134,6 +134,8 @@ def list_images(
 
     with naming_all_settings(check, {}, as_flags=True):
         images = list_with({})
+    if not options.skip_bad_files:
+        other_types.refuse(images.index.unread, "--skip_bad_files")
     for note in images.index.notes:
         warn(note)
     return images
@@ -197,7 +199,7 @@ def _list_unlabelled(
     for source in sources:
         if isinstance(source, Path) and not file_types.is_sheet(source):
             images, others = _files_at(source)
-            other_types.refuse_if_most(others, len(images))
+            index.unread += other_types.unread(others, images)
             places.append(_PlaceRows(images))
             ignored += others
             marks = [file or folders.BROKEN_LINK for file in folders.marks_of_files(images)]
@@ -212,9 +214,9 @@ def _list_unlabelled(
             index.absent += missing
             index.notes.append(f"{indexing.explain_missing(sheet, missing)} Their rows get no answer.")
     if ignored:
-        note = f"Ignored {counted(len(ignored), 'file')} of no image type: {examples(ignored)}."
-        index.notes.append(f"{note} {other_types.advice(ignored)}".strip())
+        index.notes.append(f"Ignored {counted(len(ignored), 'file')} of no image type: {examples(ignored)}.")
     if not marks_by_file:
+        other_types.refuse(index.unread)
         raise UserError(" ".join([f"There are no images in {name}.", *index.notes]))
     entries = [Entry("", "", "", path, Part.NONE, *marks) for path, marks in marks_by_file.items()]
     index.domains.append(make_domain(name, Path(), entries, np.full(len(entries), -1)))

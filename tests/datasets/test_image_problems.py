@@ -12,12 +12,13 @@ import pytest
 from PIL import Image, features
 
 import domainbed_ext
-from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images import decoding, other_types
 from domainbed_ext.datasets.images.findings import Findings, check_images
 from domainbed_ext.datasets.images.reading import PixelOptions, Reading
+from domainbed_ext.datasets.listing import ImageOptions, list_images
 from domainbed_ext.errors import UserError
 from tests.support import layouts
-from tests.support.helpers import TINY, command, launch, make_folder, picture, records, train
+from tests.support.helpers import TINY, command, launch, make_folder, picture, records, train, write_picture
 
 
 def write_deep(root, top, dtype, suffix):
@@ -196,6 +197,40 @@ def test_files_of_other_types_are_named_and_their_conversions_train(suffix, cont
     assert name in said()
     shutil.copytree(data, root, dirs_exist_ok=True)
     assert train(root, tmp_path / "run") == 0
+
+
+def test_one_file_of_another_type_is_refused_until_it_is_converted_or_skipped(tmp_path, said):
+    root = make_folder(tmp_path / "data")
+    assert train(root, tmp_path / "earlier") == 0
+    (root / "photo/cat/phone.HEIC").touch()
+    assert command("evaluate", model=tmp_path / "earlier") == 0
+    for classes in (None, ["cat", "dog", "fox"]):
+        with pytest.raises(UserError, match=r"phone\.HEIC.*--skip_bad_files"):
+            list_images(root, class_names=classes)
+        assert len(list_images(root, ImageOptions(skip_bad_files=True), class_names=classes).paths) == 45
+    said()
+    assert train(root, tmp_path / "run") == 2 and "skip_bad_files" in said()
+    assert train(root, tmp_path / "skipped", hparams={"skip_bad_files": True}) == 0
+    write_picture(root / "photo/cat/phone.png")
+    assert train(root, tmp_path / "run") == 0
+
+
+@pytest.mark.parametrize(
+    ("other", "image", "is_companion"),
+    [
+        ("IMG_1.MOV", "img_1.jpg", True),
+        ("scan.dcm", "scan.dcm.png", True),
+        ("head.nii.gz", "head_012.png", True),
+        ("clip.mp4", "clip/001.jpg", True),
+        ("a_mask.npy", "a.png", True),
+        ("IMG_1.heic", "IMG_1_2.jpg", False),
+        ("clip1.mp4", "clip12.jpg", False),
+        ("a_2.npy", "a.png", False),
+        ("cat/1.dcm", "dog/1.png", False),
+    ],
+)
+def test_only_the_companions_of_images_are_passed_over(other, image, is_companion):
+    assert other_types.unread([other, "notes.txt"], [image, "z.png"]) == ([] if is_companion else [other])
 
 
 def test_a_file_of_another_type_is_named_whatever_it_is_called(tmp_path):

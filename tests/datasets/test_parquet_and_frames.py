@@ -4,7 +4,6 @@ import json
 import shutil
 import tracemalloc
 
-import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -74,7 +73,7 @@ def test_every_form_gives_the_run_of_the_csv_file(rows, home, tmp_path, monkeypa
     assert list(answers.image) == [image["path"] for image in with_images(rows, home).image]
     from_files = domainbed_ext.predict(tmp_path / "inside", home / "labels.csv").sample(frac=1, random_state=0)
     assert list(answers.probability) == pytest.approx(list(from_files.probability), abs=1e-5)
-    labelled = list_images(pd.read_parquet(saved_frames[2]), class_names=CLASSES).index
+    labelled = list_images(with_images(rows, home), class_names=CLASSES).index
     assert [len(domain) for domain in labelled.domains] == [15, 15, 15]
 
 
@@ -156,3 +155,32 @@ def test_one_row_group_is_never_held_whole(tmp_path):
     in_python = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak - before + in_python < size / 2
+
+
+@pytest.mark.parametrize("holds_images", [False, True])
+def test_only_the_columns_that_runs_use_are_saved_with_them(holds_images, rows, home, tmp_path, monkeypatch):
+    monkeypatch.chdir(home)
+    private = {"surname": "Quill", "location": "Elmway", "second_opinion": list(rows.label[::-1])}
+    rows = rows.assign(**private, patient_id=[100 + number // 2 for number in range(45)])
+    frame = (with_images(rows, home) if holds_images else rows).set_axis([f"Ada{n}" for n in range(45)])
+    with pytest.raises(UserError, match="location"):
+        fingerprint(frames.save(frame.drop(columns="domain"), tmp_path / "refused"))
+    assert not (tmp_path / "refused").exists()
+
+    sheet = frames.save(frame, tmp_path)
+    first = fingerprint(sheet)
+    assert not any(word.encode() in sheet.read_bytes() for word in ("Quill", "Elmway", "Ada1", *private))
+    second = fingerprint(sheet, label_column="second_opinion")
+    cache_dir.clear_cache()
+    assert first != second and [fingerprint(sheet), fingerprint(sheet, label_column="second_opinion")] == [
+        first,
+        second,
+    ]
+    assert b"Quill" not in sheet.read_bytes()
+
+
+def test_an_image_inside_parquet_is_shown_by_its_stored_name(rows, home, tmp_path):
+    inside = with_images(rows, home)
+    sheet = write_as_the_hub(tmp_path / "hub.parquet", inside)
+    shown = list(map(parquet_tables.shown_path, list_images(sheet).paths))
+    assert shown == [f"{sheet}/{image['path']} (row {row})" for row, image in enumerate(inside.image)]

@@ -1,7 +1,7 @@
 """The base class of datasets with known domains, which finds them under a data folder."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from domainbed_ext.datasets import folders, names
@@ -19,10 +19,14 @@ class NotDownloaded(UserError):
     def __init__(self, dataset: "type[Benchmark]", root: Path) -> None:
         domains = ", ".join(dataset.domain_names(None))
         self.expected = f"expected {dataset.FOLDERS[0]}/<domain>/<class>/<image>, with the domains {domains}."
-        super().__init__(
-            f"{dataset.__name__} is not in {root}: {self.expected} To fetch it: python -m "
-            f"domainbed_ext.scripts.download --data_dir {shlex.quote(str(root))} --datasets {dataset.__name__}"
-        )
+        name = dataset.__name__
+        super().__init__(f"{name} is not in {root}: {self.expected} {how_to_download([name], root)}")
+
+
+def how_to_download(datasets: Sequence[str], root: Path) -> str:
+    """Returns a sentence with the command that installs these datasets."""
+    flags = f"--data_dir {shlex.quote(str(root))} --datasets {' '.join(datasets)}"
+    return f"To fetch the data: python -m domainbed_ext.scripts.download {flags}"
 
 
 class Benchmark(ImageDataset):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from domainbed_ext.datasets.base import MultipleDomainDataset, data_folder
+from domainbed_ext.datasets.benchmarks.base import how_to_download
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 
@@ -105,7 +106,4 @@ def _read_mnist(root: str | None, dataset: str) -> tuple[Tensor, Tensor]:
         if (home / "MNIST" / "raw" / "t10k-labels-idx1-ubyte").is_file():
             halves = [MNIST(home, train=train) for train in (True, False)]
             return torch.cat([half.data for half in halves]), torch.cat([half.targets for half in halves])
-    raise UserError(
-        f"MNIST is not in {folder / 'MNIST' / 'raw'}. To fetch it: "
-        f"python -m domainbed_ext.scripts.download --data_dir {folder} --datasets {dataset}"
-    )
+    raise UserError(f"MNIST is not in {folder / 'MNIST' / 'raw'}. {how_to_download([dataset], folder)}")

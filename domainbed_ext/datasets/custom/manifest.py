@@ -11,7 +11,7 @@ from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, own_data_space
 from domainbed_ext.datasets.custom import label_kinds
 from domainbed_ext.datasets.index import Domain, Index, Part
-from domainbed_ext.datasets.sheets import parquet_tables
+from domainbed_ext.datasets.sheets import frames, parquet_tables
 from domainbed_ext.datasets.sheets.indexing import index_sheet
 from domainbed_ext.datasets.sheets.settings import (
     OPTIONAL_ROLES,
@@ -55,7 +55,7 @@ class Manifest(ImageDataset):
     @classmethod
     def _sheet(cls, root: str | None) -> Sheet:
         with naming_all_settings(functools.partial(_check, root), cls.GIVEN):
-            return _read(root, cls.GIVEN)
+            return _read_for_run(root, cls.GIVEN)
 
     @classmethod
     def environments(cls, root: str | None) -> list[str]:
@@ -81,10 +81,10 @@ class Manifest(ImageDataset):
     def build_index(cls, root: str | None, hparams: Hparams) -> Index:
         with naming_all_settings(functools.partial(_check, root), hparams):
             index = _index(root, hparams)
-        sheet = _read(root, hparams)
+        sheet = _read_for_run(root, hparams)
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
             raise UserError(f"{sheet.name} has one label, {index.classes[0]!r}. Training needs two or more.")
-        if len(index.domains) == 1:
+        if len(index.domains) == 1 and not hparams.get("class_order"):
             note = f"{sheet.name} has one site, so no score on it is evidence about a new one."
             index.notes.append(f"{note} {_how_to_name_domains(sheet)}".strip())
         return index
@@ -110,7 +110,9 @@ def _check(root: str | None, hparams: Hparams) -> str | None:
 def _index(root: str | None, hparams: Hparams) -> Index:
     """Returns the sheet's index. While advice is tried, `hparams` may hold only what the user gave."""
     sheet = _read(root, hparams)
-    objection = None if hparams.get("labels_are_classes") else label_kinds.objection(sheet.columns["label"])
+    known = set(hparams.get("class_order") or ())
+    new_labels = [label for label in sheet.columns["label"] if label not in known]
+    objection = label_kinds.objection(new_labels) if new_labels and not hparams.get("labels_are_classes") else None
     if objection:
         problem = f"{sheet.name} seems to have {objection}. If each value is a class, say so."
         raise NeedsSetting(problem, "labels_are_classes", True)
@@ -122,10 +124,18 @@ def _index(root: str | None, hparams: Hparams) -> Index:
     return index_sheet(sheet, hparams.get("allow_missing_files", False), hparams.get("groups_within_domains", False))
 
 
+def _read_for_run(root: str | None, hparams: Hparams) -> Sheet:
+    """Returns the sheet under settings that are no guess. Of a DataFrame, the columns that they use are saved."""
+    sheet = _read(root, hparams)
+    header = sheet.table.header
+    frames.keep_columns(Path(str(root)), [header[position] for position in sheet.roles.used])
+    return sheet
+
+
 def _read(root: str | None, hparams: Hparams) -> Sheet:
     if root is None:
         raise UserError("Manifest needs --data_dir, with the path of a sheet such as labels.csv.")
-    path = existing_sheet(Path(root))
+    path = existing_sheet(frames.with_all_columns(Path(root)))
     marks = tuple((file, folders.marks(file.stat())) for file in parquet_tables.shards_of(path))
     return _read_once(path, marks, SheetSettings.from_hparams(hparams))
 

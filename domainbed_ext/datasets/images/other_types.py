@@ -1,8 +1,10 @@
 """Names the types of image file that cannot be read here, and says what to do with them."""
 
+import bisect
 import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ class _FileType(NamedTuple):
     remedy: str
     # An offset, and the bytes that files of this type have there.
     signature: tuple[int, bytes] | None = None
+    # Whether one file may hold many images, or may annotate one. Their names then differ by an ending.
+    is_one_image: bool = False
 
 
 _TYPES = (
@@ -23,17 +27,25 @@ _TYPES = (
         ".dcm .dicom .ima",
         "Convert each to a PNG of 8 or 16 bits, for example with pydicom or DCMTK",
         (128, b"DICM"),
+        is_one_image=True,
     ),
     _FileType(
         "NIfTI or another type of volume",
         ".nii .nrrd .mha .mhd .mgz",
         "Save the slices to classify as PNG files, for example with SimpleITK",
     ),
-    _FileType("HEIC", ".heic .heif .hif", "Convert each to JPEG or PNG, for example with pillow-heif", (4, b"ftyphei")),
+    _FileType(
+        "HEIC",
+        ".heic .heif .hif",
+        "Convert each to JPEG or PNG, for example with pillow-heif",
+        (4, b"ftyphei"),
+        is_one_image=True,
+    ),
     _FileType(
         "camera RAW",
         ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pef .srw",
         "Develop each to JPEG or PNG, for example with rawpy",
+        is_one_image=True,
     ),
     _FileType(
         "whole-slide image",
@@ -52,13 +64,18 @@ _TYPES = (
         (0, b"\x93NUMPY"),
     ),
     _FileType(
-        "JPEG 2000, JPEG XL or OpenEXR", ".jp2 .j2k .jxl .exr", "Convert each to PNG, for example with ImageMagick"
+        "JPEG 2000, JPEG XL or another rare format",
+        ".jp2 .j2k .jxl .jxr .jpe .mpo .exr .tga .psd .pbm .pnm .pfm .pcx .dds .svg",
+        "Convert each to PNG, for example with ImageMagick",
+        is_one_image=True,
     ),
     _FileType(
         "video", ".mp4 .avi .mov .mkv .webm", "Save the frames to classify as JPEG or PNG, for example with ffmpeg"
     ),
 )
 _TYPE_OF_SUFFIX = {suffix: file_type for file_type in _TYPES for suffix in file_type.suffixes.split()}
+_SEPARATORS = ("_", "-", ".", " ", os.sep)
+_LAST_WORD = re.compile(r"[-_. ][a-z]+$")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 TIFF_BANDS = (
     "it is a TIFF that is damaged, or whose bands are not gray or RGB. Save up to three bands as an RGB image, or as "
@@ -66,19 +83,49 @@ TIFF_BANDS = (
 )
 
 
-def refuse_if_most(skipped: Sequence[str], image_count: int) -> None:
-    """Raises UserError if a folder has more files of these types, among those that were skipped, than images."""
-    if len(skipped) > image_count and sum(map(len, _by_type(skipped).values())) > image_count:
-        raise UserError(f"{advice(skipped)} The new files may stand beside the originals.")
+def unread(skipped: Sequence[str], images: Iterable[str]) -> list[str]:
+    """Returns the skipped files of these types, except the companions of the images that are read.
+
+    A companion has an image's name and folder, as the original of a converted file has. So have `clip.mp4` beside
+    `clip_001.jpg` or `clip/001.jpg`, and `a_mask.npy` beside `a.png`.
+    """
+    paths_by_type = _by_type(skipped)
+    if not paths_by_type:
+        return []
+    stems = {_stem(image) for image in images}
+    ordered = sorted(stems)
+
+    def is_companion(path: str, file_type: _FileType) -> bool:
+        stem = _stem(path)
+        if stem in stems or os.path.abspath(path).lower() in stems:
+            return True
+        if file_type.is_one_image:
+            return False
+        for start in (stem + separator for separator in _SEPARATORS):
+            place = bisect.bisect_left(ordered, start)
+            if place < len(ordered) and ordered[place].startswith(start):
+                return True
+        return _LAST_WORD.sub("", stem) in stems
+
+    return [path for file_type, paths in paths_by_type.items() for path in paths if not is_companion(path, file_type)]
 
 
-def advice(skipped: Sequence[str]) -> str:
-    """Returns sentences that name the types among these files and their remedies, or "" if none is known."""
-    return " ".join(
-        f"The type of {counted(len(paths), 'file')} is {file_type.name}, which cannot be read: {examples(paths, 2)}. "
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.abspath(path).lower().removesuffix(".gz"))[0]
+
+
+def refuse(paths: Sequence[str], setting_to_skip: str = "") -> None:
+    """Raises UserError if some of these files are of such types, and names each type with its remedy."""
+    sentences = [
+        f"The type of {counted(len(files), 'file')} is {file_type.name}, which cannot be read: {examples(files, 2)}. "
         f"{file_type.remedy}."
-        for file_type, paths in _by_type(skipped).items()
-    )
+        for file_type, files in _by_type(paths).items()
+    ]
+    if sentences:
+        sentences.append("An original may stay if the new file stands beside it, under its name.")
+        if setting_to_skip:
+            sentences.append(f"To go on without these files, move them away or give {setting_to_skip}.")
+        raise UserError(" ".join(sentences))
 
 
 def why_undecodable(path: str) -> str | None:
@@ -95,7 +142,8 @@ def _by_type(paths: Sequence[str]) -> dict[_FileType, list[str]]:
         # Scanners name their files IM0001 or 1.2.840.113619. Other files are not opened, since they may be many.
         has_suffix = os.path.splitext(path)[1].strip(".0123456789")
         file_type = _type_by_name(path) if has_suffix else _type_by_content(path)
-        if file_type:
+        # DICOMDIR lists a disc's scans, and holds none.
+        if file_type and os.path.basename(path).upper() != "DICOMDIR":
             paths_by_type[file_type].append(path)
     return paths_by_type
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 _BATCH_BYTES = 16 * 2**20
 _BATCH_ROWS = 64
 _FILES_PER_FOLDER = 1000
+# For each file that an image is unpacked to, what the user knows that image as.
+_shown_paths: dict[str, str] = {}
 
 
 def is_parquet(name: str) -> bool:
@@ -67,8 +70,20 @@ def read(place: Path, path_column: str) -> SheetTable:
         folder = cache_dir.unpacked_dir() / hashlib.sha256(os.fsencode(f"{place}\0{heading}")).hexdigest()[:16]
         names = rows[heading].tolist()
         paths = _paths_in(folder / "images", names)
+        _note_shown_paths(place, names, paths)
         table.images = ImagesInside(heading, paths, partial(_unpack, shards, heading, names, folder, paths))
     return table
+
+
+def shown_path(file: str) -> str:
+    """Returns the path by which a report names an image. One inside Parquet is its sheet's path and its stored name."""
+    return _shown_paths.get(file, file)
+
+
+def _note_shown_paths(place: Path, names: Sequence[str], paths: Sequence[str]) -> None:
+    counts = Counter(names)
+    for row, (name, path) in enumerate(zip(names, paths, strict=True)):
+        _shown_paths[path] = f"{place}/{name.lstrip('./')}" + (f" (row {row})" if counts[name] > 1 else "")
 
 
 def _open(shard: Path) -> ParquetFile:

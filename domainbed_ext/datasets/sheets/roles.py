@@ -48,6 +48,8 @@ class Roles:
     readers: dict[str, ColumnReader]
     # By role, what was taken for it without a setting and under another heading than the role's name.
     found: dict[str, str]
+    # The positions of the columns that the readers read.
+    used: set[int]
     # If the sheet has no domain column: a heading that may be meant for one, and how to name the domains.
     likely_domain_heading: str | None = None
     missing_domain: NeedsSetting | None = None
@@ -69,7 +71,7 @@ def assign(table: SheetTable, settings: SheetSettings, required: Collection[str]
     if table.images:
         names["path"] = table.images.heading
     headings = Headings(table.header)
-    roles = Roles(headings.readers(names), {})
+    roles = Roles(headings.readers(names), {}, headings.used)
     _check_headings_are_unique(table, headings)
     sample = replace(table, rows=table.rows.iloc[:_ROWS_SAMPLED], numbers=table.numbers[:_ROWS_SAMPLED])
     if names.get("label") == ANY_LABEL:
