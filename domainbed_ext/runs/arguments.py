@@ -66,7 +66,11 @@ class TrainArgs:
         [], "The runs that a soup, an ensemble or T3A is made from, as folders beside this one. A recipe sets this."
     )
     stop_after: int | None = option(None, "Pause the run at the first checkpoint from this step on.")
-    init_from: str | None = option(None, "Start from the selected model of this run, including its head.")
+    init_from: str | None = option(
+        None, "Update the selected model of this run, the parent. Its algorithm, settings and sources are kept."
+    )
+    parent_data: list[str] = option([], "Where the parent's sources are now, if they have moved: folders or sheets.")
+    without_parent_data: bool = option(False, "Update without the parent's sources. The model may then forget them.")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainArgs":

@@ -14,6 +14,7 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.formats import foreign, migrate, versions
 from domainbed_ext.runs.identity import DataFingerprints, Identity, Setting
 from domainbed_ext.runs.lineage import Lineage
+from domainbed_ext.runs.parent import StartingModel
 from domainbed_ext.utils.plugin_code import PluginCode
 
 _REQUIRED_ARGUMENTS = ("algorithm", "dataset", "test_envs")
@@ -22,15 +23,6 @@ _NULL_IF_EMPTY = (
     "plugin_modules", "grouped", "split_passed_over", "stand_in_domains", "not_validated", "not_trained",
     "left_out_of_sources", "copied_counts", "unseen_classes",
 )  # fmt: skip
-
-
-class StartingModel(msgspec.Struct, frozen=True):
-    """The model of ours that a run started from. Its digest is in the run's `backbone`."""
-
-    # The domains that trained it, or that trained a model which it started from.
-    sources: list[str]
-    # This run's targets that are among those domains or share images with them, with the number of images left out.
-    seen_targets: dict[str, int]
 
 
 class Majority(msgspec.Struct, frozen=True):
@@ -230,6 +222,8 @@ class RunHeader:
     @property
     def trained_part(self) -> str | None:
         """A phrase that says which part of the backbone trained, and on which images. It is None if all of it did."""
+        if not (self.info.gradient_steps or self.is_foreign):
+            return "nothing"
         hparams = self.own_hparams
         blocks, rank, views = hparams.get("train_last_blocks"), hparams.get("lora_rank"), hparams.get("cached_views")
         if blocks is None and not rank:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from domainbed_ext.errors import examples
+from domainbed_ext.runs import parent
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.metrics import ACCURACY, METRICS, Metric, get_metric
+from domainbed_ext.runs.parent import FEW_IMAGES
 from domainbed_ext.runs.records import IN, OUT, Record, score_key
 from domainbed_ext.runs.run import Run
 
 # The runs of one trial and sample, by the domains that they hold out.
 Siblings = Mapping[frozenset[int], Run]
-# With fewer images, one of them moves a domain's accuracy by more than three points.
-FEW_IMAGES = 30
 
 
 def outweighed(counts: Mapping[str, int]) -> list[str]:
@@ -26,7 +26,7 @@ def outweighed(counts: Mapping[str, int]) -> list[str]:
 def few_validation_images(header: RunHeader) -> str | None:
     """Returns a warning if a handful of images counts as much as a whole domain in model selection."""
     info = header.info
-    if not info.validation_counts or _pools_validation(header):
+    if not info.validation_counts or _pools_validation(header) or (info.init_from and info.init_from.is_update):
         return None
     small = outweighed({info.domains[env]: info.validation_counts[env] for env in header.sources})
     if not small:
@@ -69,6 +69,9 @@ def select_record(
     header: RunHeader, records: Sequence[Record], metric: Metric = METRICS[ACCURACY]
 ) -> tuple[Record, float]:
     """Returns the earliest of the candidates with the best source validation score, and that score."""
+    if parent.is_update(records):
+        kept = parent.kept_record(records[0], candidates(header, records), metric)
+        return kept, validation_scores(header, [kept], metric.name)[0]
     records = candidates(header, records)
     scores = validation_scores(header, records, metric.name)
     best = max(scores) if metric.higher_is_better else min(scores)
