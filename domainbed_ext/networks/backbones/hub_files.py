@@ -95,17 +95,12 @@ def weight_paths(name: str) -> list[Path]:
 
 
 def tokenizer_folder(name: str) -> Path:
-    """Returns the folder with the model's tokenizer, and first downloads any of its files that are missing."""
+    """Returns the folder with the model's tokenizer, and first downloads that if it is missing."""
     place = folder(name)
-    if not _local_folder(name):
-        # Without a network, the files that an earlier run has fetched will do.
-        with suppress(UserError):
-            _download(name, _TOKENIZER, place.name)
-    if not any((place / file).is_file() for file in _VOCABULARIES):
-        raise UserError(
-            f"{name} has no tokenizer in {place}. On a machine with a network, run `hf download NAME --local-dir "
-            'FOLDER`, and give "hf:FOLDER". For a model of your own, call save_pretrained on its tokenizer too.'
-        )
+    if not _local_folder(name) and not _has_vocabulary(place):
+        _download(name, _TOKENIZER, place.name)
+    if not _has_vocabulary(place):
+        raise UserError(f"{name} has no tokenizer. Call save_pretrained on the model's tokenizer too, into {place}.")
     return place
 
 
@@ -178,6 +173,10 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
             f"{repository} is no folder here, and could not be fetched from the Hugging Face hub ({cause}). On a "
             f'machine with a network, run `hf download {repository} --local-dir FOLDER`, and give "hf:FOLDER".'
         ) from None
+
+
+def _has_vocabulary(place: Path) -> bool:
+    return any((place / file).is_file() for file in _VOCABULARIES)
 
 
 def _weights_in(place: Path) -> list[Path]:
