@@ -1,5 +1,6 @@
 """The registry of datasets, under DomainBed's names. Importing it does not import torch."""
 
+from contextlib import suppress
 from typing import TypeVar
 
 from domainbed_ext import plugins
@@ -16,10 +17,11 @@ from domainbed_ext.datasets.benchmarks.published import (
     TerraIncognita,
     miniDomainNet,
 )
+from domainbed_ext.datasets.checkout import classes, modules
 from domainbed_ext.datasets.custom.image_folder import ImageFolder
 from domainbed_ext.datasets.custom.manifest import Manifest
 from domainbed_ext.datasets.targets import DomainList
-from domainbed_ext.errors import UnknownName
+from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.hparam import Hparams
 
 __all__ = [
@@ -79,18 +81,31 @@ def register_dataset(dataset_class: _Class) -> _Class:
 
 
 def find_dataset_class(dataset_name: str) -> type[MultipleDomainDataset] | None:
-    """Returns the dataset of this name, also from an installed plugin, or None."""
+    """Returns the dataset of this name: ours, an installed plugin's, or else a DomainBed checkout's. Or None."""
     if dataset_name not in _CLASSES:
         plugins.load_installed()
-    return _CLASSES.get(dataset_name)
+    with suppress(UserError):
+        return _CLASSES.get(dataset_name) or _from_checkout(dataset_name)
+    return None
 
 
 def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
     """Returns the dataset of this name, and raises UnknownName if there is none."""
-    dataset_class = find_dataset_class(dataset_name)
+    # The second search raises if the checkout is at fault.
+    dataset_class = find_dataset_class(dataset_name) or _from_checkout(dataset_name)
     if dataset_class is None:
-        raise UnknownName("dataset", dataset_name, DATASETS)
+        advice = "" if modules.is_available("datasets") else modules.HOW_TO_GET
+        raise UnknownName("dataset", dataset_name, dict.fromkeys([*DATASETS, *classes.by_name()]), advice)
     return dataset_class
+
+
+def _from_checkout(dataset_name: str) -> type[MultipleDomainDataset] | None:
+    their_class = classes.by_name().get(dataset_name)
+    if their_class is None:
+        return None
+    from domainbed_ext.datasets.checkout.adapt import adapted  # imports torch
+
+    return adapted(dataset_name, their_class)
 
 
 def list_domains(dataset_name: str, data_dir: str | None = None, hparams: Hparams | None = None) -> DomainList:

@@ -1,6 +1,8 @@
 """Tiny copies of the benchmarks, in each layout that users have them in."""
 
-from tests.support.helpers import write_picture
+import itertools
+
+from tests.support.helpers import make_folder, write_picture
 
 CLASSES = {"VLCS": ["bird", "car", "chair", "dog", "person"], "DigitsDG": ["0", "1", "2"]}
 PER_CLASS = 5
@@ -34,6 +36,21 @@ LAYOUTS = {
         "domainbed": ("domain_net", ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"], None)
     },
 }
+
+
+SVIRO = ["aclass", "escape", "hilux", "i3", "lexus", "tesla", "tiguan", "tucson", "x5", "zoe"]
+DOGS = ["bulldog", "corgi", "dachshund", "labrador"]
+
+
+def build_domainbeds_own(root):
+    """Writes SVIRO, and Spawrious as its archive has it. Spawrious's file names repeat in all folders."""
+    make_folder(root / "sviro", SVIRO, ["0", "1"], per_class=3)
+    for part in "01":
+        places = ["beach", "desert", "dirt", "jungle", "mountain", "snow"]
+        for place, (label, dog), number in itertools.product(places, enumerate(DOGS), range(2)):
+            path = root / "spawrious224" / part / place / dog / f"{number}.png"
+            write_picture(path, key=f"{part}{place}{dog}{number}", label=label % 3)
+    return root
 
 
 def classes(dataset):

@@ -1,0 +1,1 @@
+"""Runs the datasets of a DomainBed checkout, or of a fork, that is on PYTHONPATH."""
