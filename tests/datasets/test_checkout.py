@@ -122,7 +122,7 @@ def test_spawrious_is_swept_tabled_and_used(root, tmp_path):
     runs = [folder.parent for folder in tmp_path.glob("*/done")]
     assert len({records(run)[0]["run"]["fingerprint"] for run in runs}) == len(runs) == 2
     assert domainbed_ext.evaluate(runs[0])
-    assert set(domainbed_ext.predict(runs[0], root / "spawrious224/0/snow").label) <= set(layouts.DOGS)
+    assert set(domainbed_ext.predict(runs[0], root / "spawrious224/0/snow")["class"]) <= set(layouts.DOGS)
 
 
 @needs_checkout
