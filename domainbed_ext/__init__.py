@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from domainbed_ext.api.cache import cache
     from domainbed_ext.api.data import download, inspect_data
     from domainbed_ext.api.domainbed import register, upstream
-    from domainbed_ext.api.models import calibrate, evaluate, export, inspect_site, predict
+    from domainbed_ext.api.models import calibrate, export, predict
+    from domainbed_ext.api.site import evaluate, inspect_site
     from domainbed_ext.api.sweeps import sweep
     from domainbed_ext.api.tables import collect, collect_results, list_top_hparams, plot
     from domainbed_ext.api.training import train
@@ -42,7 +43,7 @@ __all__ = [
     "upstream",
 ]
 
-_API_MODULES = ("training", "sweeps", "tables", "models", "data", "cache", "domainbed")
+_API_MODULES = ("training", "sweeps", "tables", "models", "site", "data", "cache", "domainbed")
 
 
 def __getattr__(name: str) -> object:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from domainbed_ext.api.models import evaluate
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.inference.reports.evaluation_text import describe_evaluation
 from domainbed_ext.scripts import command_line
 from domainbed_ext.utils import log

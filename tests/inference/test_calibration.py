@@ -10,7 +10,8 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 import domainbed_ext
-from domainbed_ext.api.models import calibrate, evaluate
+from domainbed_ext.api.models import calibrate
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.inference import calibration
 from domainbed_ext.inference.run_splits import RunSplits
 from tests.inference.helpers import contents, evaluated

@@ -10,7 +10,8 @@ from PIL import Image
 
 import domainbed_ext
 from domainbed_ext.algorithms import ERM
-from domainbed_ext.api.models import calibrate, evaluate
+from domainbed_ext.api.models import calibrate
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.commands.evaluate import error_auroc
 from domainbed_ext.inference.reports import intervals

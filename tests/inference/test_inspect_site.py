@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import domainbed_ext
-from domainbed_ext.api.models import inspect_site
+from domainbed_ext.api.site import inspect_site
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.training.speed import optimize

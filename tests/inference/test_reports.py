@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from domainbed_ext.api.models import evaluate
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.inference.relative_paths import relative_path, report_root
 from domainbed_ext.inference.reports import model_figures
 from tests.inference.helpers import MARKUP_NAME

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import domainbed_ext
-from domainbed_ext.api.models import evaluate
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.commands.rescore import Rescorer

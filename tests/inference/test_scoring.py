@@ -6,7 +6,8 @@ import torch
 
 import domainbed_ext
 from domainbed_ext.algorithms import ERM, register_algorithm
-from domainbed_ext.api.models import evaluate, predict
+from domainbed_ext.api.models import predict
+from domainbed_ext.api.site import evaluate
 from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.loading import load_models
