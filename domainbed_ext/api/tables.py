@@ -38,7 +38,7 @@ def collect_results(
     auto_lr: bool = False,
     **options: Any,
 ) -> "pd.DataFrame":
-    """Makes a sweep's tables, prints them, and writes them into its folder.
+    """Makes a sweep's tables, prints them, and writes them into its folder or to `output`.
 
     Args:
         input_dir: The folder of a sweep, ours or DomainBed's, or of one run.
@@ -70,8 +70,9 @@ def collect_results(
         rescoring = Rescoring(visible(images.resolve().name), partial(Rescorer, images, options=scoring_options))
         stem = f"results_{images.resolve().stem}"
 
+    paths = output_options.paths(input_dir / stem)
     report = build_report(input_dir, recipe, plain, metric, presentation, rescoring)
-    write_report(report, output_options, stem, images)
+    write_report(report, output_options, paths)
     from domainbed_ext.reporting.render import frame  # pandas is slow to import
 
     return frame.as_frame(report)
@@ -168,7 +169,7 @@ def plot(
 
     paths = figures.paths_of(output) if output else []
     outputs.check(paths, runs or [])
-    figures.check_unnamed(path for path in paths if path != output)
+    figures.check_replaceable(paths)
     if figure == "lambdas":
         if input_dir is None:
             raise UserError("The figure lambdas needs `input_dir` (--input_dir).")

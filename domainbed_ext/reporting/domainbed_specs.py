@@ -10,7 +10,7 @@ from domainbed_ext.reporting import fill_commands, grouping, labels, searches
 from domainbed_ext.reporting.load import LeftOut, StoredSweep, column_names
 from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import SPLIT_NAMES, describe_data
-from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
+from domainbed_ext.reporting.tables.spec import RowSpec, SummarySpec, TableSpec
 from domainbed_ext.runs.metrics import Metric, get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import LEAVE_ONE_OUT, ORACLE, RULES, TRAINING_DOMAIN, Rule
@@ -126,7 +126,7 @@ def _single_target_spec(version: _DataVersion, rule: Rule, sweep_dir: Path) -> T
             row.fill_commands = [fill_commands.command_for_row(runs, spec, sweep_dir, max(trial_seeds) + 1)]
         spec.rows.append(row)
     spec.trials = len(trial_seeds)
-    spec.summary_title = f"Averages, model selection method: {rule.name}"
+    spec.summary = SummarySpec(f"Averages, model selection method: {rule.name}", (spec.protocol, spec.metric.name))
     # Versions of one dataset are not several datasets, so they stay out of the average.
     spec.summary_column = None if version.notes else version.title
     return spec
@@ -181,9 +181,8 @@ def _several_targets_spec(version: _DataVersion) -> TableSpec | None:
     row_labels, spec.shared_settings = labels.label_rows(version.rows)
     for label, runs in zip(row_labels, version.rows, strict=True):
         for targets in _target_sets(runs):
-            spec.rows.append(
-                RowSpec(labels.with_sources(label, version.domains, targets), runs, targets, together=True)
-            )
+            spec.rows.append(RowSpec(label, runs, targets, together=True))
+            labels.name_by_sources(spec.rows[-1], version.domains)
     return spec if spec.rows else None
 
 

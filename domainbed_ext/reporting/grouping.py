@@ -66,7 +66,7 @@ def separate_repeats(runs: Sequence[Run], preferred: Sequence[str] = ()) -> tupl
     counted = [run for run in runs if run.counts and run not in repeats]
     for run in sorted(counted, key=lambda run: (places.get(run.folder.name, 0), run.folder.name)):
         identity = run.header.identity
-        first = firsts.setdefault((identity.test_envs, identity.trial_seed, identity.hparams_seed), run)
+        first = firsts.setdefault((identity.test_envs, identity.trial_seed, run.sample), run)
         if first is not run:
             differing = ", ".join(run.setting.differences(first.setting))
             detail = f"same setting, trial and sample as {first.folder.name}"

@@ -1,9 +1,10 @@
 """Makes the labels that tell a table's rows apart."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import searches
+from domainbed_ext.reporting.tables.spec import RowSpec
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import ARGUMENTS, as_text
 from domainbed_ext.runs.run import Run
@@ -71,7 +72,14 @@ def notable_settings(runs: Sequence[Run], all_rows: Sequence[Sequence[Run]]) -> 
     return texts
 
 
-def with_sources(label: str, domains: Sequence[str], targets: Collection[int]) -> str:
-    """Returns the label followed by the domains that the row trained on."""
-    sources = [name for env, name in enumerate(domains) if env not in targets]
-    return f"{label}, trained on {', '.join(sources)}"
+def without_varied(label: str, varied: tuple[str, object] | None) -> str:
+    """Returns the label that a row of a sensitivity study has in its recipe."""
+    return label.rpartition(f", {varied[0]} = ")[0] if varied else label
+
+
+def name_by_sources(row: RowSpec, domains: Sequence[str]) -> None:
+    """Adds the domains that a row trained on to its label. If that is one, the row enters its method's average."""
+    sources = [name for env, name in enumerate(domains) if env not in row.targets]
+    if len(sources) == 1:
+        row.average_label = f"{row.label}, average over sources"
+    row.label += f", trained on {', '.join(sources)}"

@@ -1,6 +1,7 @@
 """Describes a recipe's tables: the runs that its launches asked for, and the paper's figures below them."""
 
-import csv
+import json
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +10,20 @@ from domainbed_ext.reporting import grouping, labels
 from domainbed_ext.reporting.fill_commands import launch_command, metric_option
 from domainbed_ext.reporting.load import LeftOut, StoredSweep
 from domainbed_ext.reporting.tables.note import Note, caveat
-from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
+from domainbed_ext.reporting.tables.spec import RowSpec, SummarySpec, TableSpec
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.metrics import get_metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
+from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning import recipes
-from domainbed_ext.sweeping.planning.plans import Plan, PlannedTable
+from domainbed_ext.sweeping.planning import quoted
+from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
+from domainbed_ext.sweeping.planning.request import Request
+
+# The options of a launch that make a row another method, beside `hparams` and the number of samples.
+_ROW_OPTIONS = ("steps", "weights_tag", "holdout_fraction", "halving", "folds", "task", "uda_holdout_fraction")
 
 
 @dataclass
@@ -35,6 +41,10 @@ class _TableLaunch:
         self.targets = {env for envs in held_out for env in envs}
         # The sets of targets that are held out at once: one, or with --single_source one for each source.
         self.target_sets = [] if self.plan.folds else sorted((envs for envs in held_out if len(envs) > 1), reverse=True)
+
+    @property
+    def recipe_title(self) -> str:
+        return self.table.wording.recipe_title or self.table.title.partition(": ")[0]
 
     def differences(self, later: "_TableLaunch") -> list[str]:
         """Lists why a later launch needs a table of its own. Further trials, samples, targets and rows do not."""
@@ -71,8 +81,11 @@ def describe_tables(sweep: StoredSweep, plans: Sequence[Plan]) -> tuple[list[Tab
     """
     specs = []
     repeats: list[LeftOut] = []
+    current_by_recipe = defaultdict(list)
     for current, *earlier_versions in _table_versions(plans):
         spec = _describe_table(sweep, current, repeats)
+        spec.caption = current[0].table.wording.caption
+        current_by_recipe[current[0].plan.recipe, current[0].recipe_title].append((current[0], spec))
         commands = _fill_commands(sweep, current, spec)
         for row in spec.rows:
             row.fill_commands = commands
@@ -82,13 +95,45 @@ def describe_tables(sweep: StoredSweep, plans: Sequence[Plan]) -> tuple[list[Tab
 
         for place, launches in enumerate(earlier_versions):
             spec = _describe_table(sweep, launches, repeats)
+            spec.is_current = False
             number = len(earlier_versions) - place
             spec.title += " (an earlier launch)" if len(earlier_versions) == 1 else f" (earlier launch {number})"
             comparisons = (launch.differences(later) for launch in launches for later in current)
             differences = next(filter(None, comparisons))
             spec.notes.append(caveat("This is not the current table. Against that of the latest launch:", differences))
             specs.append(spec)
+    for current_tables in current_by_recipe.values():
+        _add_summary(current_tables)
     return specs, repeats
+
+
+def _add_summary(tables: Sequence[tuple[_TableLaunch, TableSpec]]) -> None:
+    """Ties a recipe's current tables, each with its latest launch, to a summary if they have several datasets."""
+    latest = max((launch for launch, _ in tables), key=lambda launch: launch.plan.launched)
+    wording = latest.table.wording
+    by_key = {(launch.table.dataset, launch.table.title): spec for launch, spec in tables}
+    # A table that the recipe now calls otherwise stays out. With --datasets, each launch may bring further ones.
+    named = {dataset for dataset, _ in wording.recipe_tables}
+    keys = list(dict.fromkeys([*(key for key in by_key if key[0] not in named), *wording.recipe_tables]))
+    table_counts = Counter(dataset for dataset, _ in keys)
+    if len(table_counts) == 1 and keys[0] in by_key:
+        by_key[keys[0]].caption = by_key[keys[0]].caption.over(wording.recipe_caption)
+    if len({dataset for dataset, title in keys if (dataset, title) in by_key}) < 2:
+        return
+
+    headings = {}
+    for dataset, title in keys:
+        own_title = title.removeprefix(f"{latest.recipe_title}: ")
+        headings[dataset, title] = f"{dataset} ({own_title})" if table_counts[dataset] > 1 else dataset
+    summary = SummarySpec(
+        f"{latest.recipe_title}; summary of the datasets",
+        (str(latest.plan.recipe),),
+        wording.recipe_caption,
+        tuple(headings.values()),
+        repeats_a_dataset=len(table_counts) < len(keys),
+    )
+    for key, spec in by_key.items():
+        spec.summary, spec.summary_column = summary, headings.get(key)
 
 
 def _table_versions(plans: Sequence[Plan]) -> list[list[list[_TableLaunch]]]:
@@ -122,7 +167,8 @@ def _describe_table(sweep: StoredSweep, launches: Sequence[_TableLaunch], repeat
         rule=TRAINING_DOMAIN,
         metric=get_metric(sweep.metrics[planned.dataset]),
         rows=_describe_rows(sweep, launches, targets, repeats),
-        quoted=_read_quoted(planned.quoted) if planned.quoted else {},
+        quoted=quoted.read_built_in(planned.quoted) if planned.quoted else planned.wording.quoted,
+        quoted_source="the paper's" if planned.quoted else "published",
         trials=len({job.args.trial_seed for launch in launches for job in launch.jobs}),
         folds=latest.plan.folds,
         ranked=len(latest.target_sets) < 2,
@@ -140,13 +186,17 @@ def _describe_rows(
 ) -> list[RowSpec]:
     """Describes each row that was launched. A row whose runs differ in their settings is split into several."""
     domains, target_sets = launches[0].table.environments, launches[0].target_sets
-    planned_rows = {row.label: row for launch in launches for row in launch.table.rows}
+    planned_rows: dict[str, PlannedRow] = {}
+    for launch in launches:
+        for planned in launch.table.rows:
+            planned_rows.setdefault(planned.label, planned)
     rows = []
     for planned in planned_rows.values():
         jobs = [job for launch in launches for job in launch.jobs_by_label.get(planned.label, [])]
         if not jobs:
             continue
         folders = list(dict.fromkeys(job.folder for job in jobs))
+        asked, latex = _asked_of(planned.label, launches), _latex_of(planned, launches[0].table)
         groups = grouping.group_into_rows(sweep.runs[name] for name in folders if name in sweep.runs)
         # A row that has no run yet is shown all the same.
         for group in groups or [[]]:
@@ -156,12 +206,31 @@ def _describe_rows(
             runs, row_repeats = grouping.separate_repeats(group, preferred=folders)
             repeats += row_repeats
             for row_targets in target_sets or [tuple(sorted(targets))]:
-                row = RowSpec(label, runs, row_targets, together=bool(target_sets))
+                row = RowSpec(label, runs, row_targets, together=bool(target_sets), latex=latex, asked=asked)
                 if len(target_sets) > 1:
-                    row.label = labels.with_sources(label, domains, row_targets)
+                    labels.name_by_sources(row, domains)
                 row.quoted_as, row.varied = planned.quoted_as, planned.varied
                 rows.append(row)
     return rows
+
+
+def _asked_of(label: str, launches: Sequence[_TableLaunch]) -> str:
+    """Spells out what the recipe and the latest launch of a row asked of it, apart from what each table sets."""
+    launch = next(launch for launch in launches if launch.jobs_by_label.get(label))
+    overrides = Request(launch.plan.options).template.overrides
+    asked = [
+        launch.table.wording.definitions.get(label),
+        [launch.plan.options.get(name) or None for name in _ROW_OPTIONS],
+        {name: value for name, value in overrides.items() if name not in INCIDENTAL},
+        len({job.args.hparams_seed for job in launch.jobs_by_label[label]}),
+    ]
+    return json.dumps(asked, sort_keys=True)
+
+
+def _latex_of(row: PlannedRow, table: PlannedTable) -> tuple[str, str] | None:
+    """Returns a row's label in the recipe and its `latex_label`, if it has one."""
+    label = labels.without_varied(row.label, row.varied)
+    return (label, table.wording.latex_labels[label]) if label in table.wording.latex_labels else None
 
 
 def _recipe_notes(latest: _TableLaunch, target_count: int, departures: Sequence[str]) -> list[Note]:
@@ -226,9 +295,3 @@ def _launch_would_run(run: Run | None, table: TableSpec) -> bool:
     if run.state is State.STOPPED:
         return run.header.metric != table.metric.name
     return run.state is not State.DIVERGED
-
-
-def _read_quoted(name: str) -> dict[str, list[float | None]]:
-    """Reads a paper's table, which has a line for each method, with a figure for each domain and their average."""
-    _, *lines = csv.reader(recipes.quoted_path(name).read_text(encoding="utf-8").splitlines())
-    return {method: [float(figure) if figure else None for figure in figures] for method, *figures in lines}

@@ -24,10 +24,10 @@ from tests.support.written_runs import flat, write_row, write_run
 
 
 def test_an_earlier_table_is_never_emptied(tmp_path, said):
-    (tmp_path / "results.txt").write_text("earlier")
+    (tmp_path / "results.txt").write_text("Total records: 1")
     assert command("collect_results", input_dir=tmp_path) == 2 and "holds no runs" in said()
     assert command("collect_results", input_dir=tmp_path, auto_lr=True) == 2 and "--auto_lr" in said()
-    assert (tmp_path / "results.txt").read_text() == "earlier"
+    assert (tmp_path / "results.txt").read_text() == "Total records: 1"
 
 
 def test_list_top_hparams_gives_the_winner_and_the_command_that_repeats_it(data, tmp_path, said):

@@ -1,13 +1,16 @@
 """The differences from a matched control and from a baseline."""
 
+import re
+
 import pytest
 from scipy import stats
 
 import domainbed_ext
+from domainbed_ext.reporting.tables.note import NoteKind
 from domainbed_ext.reporting.tables.presentation import Presentation
 from tests.reporting.helpers import QUICK, first_table
 from tests.support.helpers import TINY, command, launch, main_tables
-from tests.support.written_runs import write_row
+from tests.support.written_runs import write_row, write_run
 
 
 def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_path, said):
@@ -78,3 +81,24 @@ def test_a_baseline_is_called_a_control_only_for_the_rows_that_it_matches(tmp_pa
     write_row(tmp_path, 0.7, algorithm="VAUE", steps=2)
     (table,) = main_tables(tmp_path, presentation=Presentation(baseline="ERM"))
     assert "matched control for CORAL." in table.notes_text
+
+
+def test_without_a_control_the_note_names_what_differs_in_the_nearest_erm_row(tmp_path):
+    write_row(tmp_path, 0.5, hparams={"lr": 0.5, "batch_size": 8}, steps=2)
+    write_row(tmp_path, 0.5, hparams={"lr": 0.25, "batch_size": 4})
+    write_row(tmp_path, 0.6, hparams={"lr": 0.125, "batch_size": 4, "mmd_gamma": 3}, algorithm="CORAL")
+    ((item,),) = (note.items for note in first_table(tmp_path).notes if "CORAL" in note.text and note.items)
+    difference = item.partition("where")[2]
+    assert "lr is 0.25, not 0.125" in difference and not re.search("batch_size|mmd_gamma|steps", difference)
+
+
+def test_a_row_that_trains_nothing_is_not_said_to_fail_to_be_short_or_to_lack_a_control(tmp_path):
+    for sample in range(2):
+        write_row(tmp_path, 0.5, steps=2, info={}, hparams_seed=sample)
+    for env in range(4):
+        info = {"gradient_steps": 0, "default_steps": 9}
+        write_run(tmp_path, [env], [([0.1] * 4, [0.1] * 4)], info, algorithm="ZeroShot")
+    table = first_table(tmp_path)
+    assert [row.label for row in table.rows] == ["ERM", "ZeroShot"] and not table.commands
+    cautions = [note.body for note in table.notes if note.kind < NoteKind.PROTOCOL]
+    assert "ZeroShot" not in "".join(cautions) and "default is" not in table.notes_text

@@ -14,7 +14,7 @@ from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.reporting.render import figures, latex
 from domainbed_ext.reporting.render.text import as_markdown, as_text
 from domainbed_ext.runs.storage.run_folder import read_records
-from tests.reporting.helpers import launch_two_rows, notes
+from tests.reporting.helpers import launch_two_rows, notes, write_planned_runs
 from tests.support.helpers import (
     ROOT,
     TINY,
@@ -87,9 +87,29 @@ def test_the_sensitivity_figure_shows_the_cells_and_its_legend_only_what_is_draw
         tmp_path, data, "", 'algorithm = "CORAL"\nvary = { mmd_gamma = [0.1, 10] }', test_envs="photo"
     )
     (panel,) = domainbed_ext.plot("lambdas", input_dir=sweep).axes
-    assert [text.get_text() for text in panel.get_legend().get_texts()] == ["photo"]
-    cells = [row.cells[1].mean for row in main_tables(sweep)[0].rows[1:]]
+    assert {text.get_text() for text in panel.get_legend().get_texts()} == {"photo", "photo, control"}
+    control, *cells = (row.cells[1].mean for row in main_tables(sweep)[0].rows)
+    assert list(panel.lines[-1].get_ydata()) == [control, control]
     assert panel.containers[0].lines[0].get_xydata().tolist() == [[0.1, cells[0]], [10, cells[1]]]
+
+
+@pytest.mark.parametrize(
+    ("vary", "scale", "ticks"),
+    [
+        ("mmd_gamma = [10, 0.1, 1]", "log", None),
+        ("mmd_gamma = [0, 0.1, 1, 10]", "symlog", None),
+        ("mmd_gamma = [0.1, 0.5, 1]", "linear", None),
+        ("freeze_bn = [true, false]", "linear", ["true", "false"]),
+        ("optimizer = ['sgd', 'adamw']", "linear", ["sgd", "adamw"]),
+    ],
+)
+def test_each_methods_study_has_a_panel_with_the_axis_that_its_values_call_for(vary, scale, ticks, tmp_path):
+    rows = "".join(f"[[rows]]\nalgorithm = 'CORAL'\nlabel = '{label}'\nvary = {{ {vary} }}\n" for label in "ab")
+    (tmp_path / "mine.toml").write_text(f"steps = 1\nn_trials = 1\n[[tables]]\ndataset = 'PACS'\n{rows}")
+    sweep = write_planned_runs(tmp_path / "mine.toml", tmp_path / "sweep", lambda args: 0.5, test_envs=[0])
+    panels = domainbed_ext.plot("lambdas", input_dir=sweep).axes
+    assert [panel.get_xscale() for panel in panels] == [scale, scale]
+    assert ticks in (None, [text.get_text() for text in panels[0].get_xticklabels()])
 
 
 def test_a_figures_title_has_two_lines_and_no_spelled_out_line_break():

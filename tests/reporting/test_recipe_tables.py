@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from dataclasses import replace
 
 import pytest
@@ -77,24 +76,6 @@ def test_pacs_cpu_gives_each_row_a_thousand_gradient_steps_and_finishes_a_target
         1000
     }
     assert [job.args.test_envs for job in in_launch_order(plan.jobs)] == [[env] for env in range(4) for _ in range(3)]
-
-
-def test_a_plans_lines_add_up_and_name_the_backbones_and_the_quoted_rows(tmp_path, said):
-    assert (
-        command(
-            "sweep",
-            "launch",
-            recipe="vaue_table2",
-            output_dir=tmp_path,
-            command_launcher="dummy",
-            skip_confirmation=True,
-        )
-        == 0
-    )
-    output = said()
-    lines = re.findall(r"PACS, (resnet\d+).* = (\d+) jobs", output)
-    assert sum(int(count) for _, count in lines) == 96 and "96 jobs: 96 not started" in output
-    assert [name for name, _ in lines] == ["resnet18"] * 4 + ["resnet50"] * 4 and output.count("only quoted") == 2
 
 
 def test_a_replayed_halving_is_compared_with_the_paper_by_its_own_average(tmp_path):

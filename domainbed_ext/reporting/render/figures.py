@@ -1,18 +1,21 @@
 """Draws the figures that need only records, and holds what all of the package's figures share."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from domainbed_ext.errors import UserError
-from domainbed_ext.reporting.labels import backbone_of
+from domainbed_ext.reporting.labels import backbone_of, without_varied
 from domainbed_ext.reporting.render import escape
-from domainbed_ext.reporting.tables.table import Report, Row, Table
+from domainbed_ext.reporting.tables.table import AVERAGE, Report, Row, Table
 from domainbed_ext.runs import selection
+from domainbed_ext.runs.identity import as_text
 from domainbed_ext.runs.records import IN, score_key
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files
@@ -42,8 +45,8 @@ def paths_of(output: Path) -> list[Path]:
     return [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("pdf", "png")]
 
 
-def check_unnamed(paths: Iterable[Path]) -> None:
-    """Raises if a path whose suffix the user did not give holds something other than an earlier figure."""
+def check_replaceable(paths: Iterable[Path]) -> None:
+    """Raises if a path holds something other than an earlier figure."""
     for path in paths:
         if path.exists() and b"Matplotlib" not in path.read_bytes():
             raise UserError(f"The figure is written as PDF and PNG, and {path} would be lost. Choose another name.")
@@ -56,64 +59,109 @@ def save(figure: Figure, paths: Sequence[Path]) -> None:
             figure.savefig(file, format=path.suffix[1:], dpi=150)
 
 
+def _wrapped_panels(count: int, **options: Any) -> tuple[Figure, Any]:
+    """Returns a figure with so many visible panels in rows, which share their vertical axis."""
+    columns = min(_MAX_PANELS_IN_A_ROW, count)
+    figure, axes = new_figure(math.ceil(count / columns), columns, sharey=True, **options)
+    for panel in axes.flat[count:]:
+        panel.set_visible(False)
+    return figure, axes
+
+
 class _Study(NamedTuple):
-    """The rows of one table that vary one hyperparameter, each with its value, in the order of the values."""
+    """The rows of one table that vary one hyperparameter of one method, each with its value."""
 
     table: Table
+    method: str
     hyperparameter: str
-    points: list[tuple[float, Row]]
+    points: list[tuple[Any, Row]]
 
 
 def sensitivity(report: Report) -> Figure:
-    """Draws CMCL's Figure 5: the accuracy against each hyperparameter that a recipe varied."""
+    """Draws CMCL's Figure 5: the score against each hyperparameter that a recipe varied, and the control's score."""
     studies = [study for table in report.tables for study in _studies(table)]
     if not studies:
         raise UserError(
             f"{report.sweep.folder} has no finished run of a recipe with `vary`. Launch --recipe cmcl_figure5 first."
         )
-    figure, axes = new_figure(1, len(studies), width=4.8, height=3.8, sharey=True)
-    colours: dict[str, str] = {}
-    legend = {}
-    for panel, (table, hyperparameter, points) in zip(axes[0], studies, strict=True):
-        values, rows = zip(*points, strict=True)
-        for column, target in enumerate(table.columns):
-            cells = [row.cells[column] for row in rows]
-            if not any(cells):
-                continue
-            means = [cell.mean if cell else math.nan for cell in cells]
-            errors = [cell.error if cell and cell.error else 0 for cell in cells]
-            if column == len(table.columns) - 1:
-                colour, line_width = "black", 2
-            else:
-                colour, line_width = colours.setdefault(target, f"C{len(colours) % 10}"), 1
-            legend[literal(target)] = panel.errorbar(
-                values, means, errors, marker="o", markersize=4, color=colour, linewidth=line_width
-            )
-        run = rows[0].runs[0]
-        panel.set(xscale="log" if min(values) > 0 else "linear", xlabel=literal(hyperparameter))
-        panel.set_title(literal(f"{run.header.title}, {backbone_of(run)}, {run.header.steps:,} steps"), fontsize=10)
-    axes[0, 0].set_ylabel("Target accuracy (%)")
-    axes[0, -1].legend(
-        legend.values(), legend.keys(), title="Target", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
-    )
+    figure, axes = _wrapped_panels(len(studies), width=4.8, height=3.8)
+    colours = {AVERAGE: "black"}
+    for panel, study in zip(axes.flat, studies, strict=False):
+        _draw_study(panel, study, colours)
+        # Beside the figure, one legend would have to hold the domains of all datasets.
+        panel.legend(title="Target", frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 
 def _studies(table: Table) -> list[_Study]:
-    points_by_name = defaultdict(list)
+    points = defaultdict(list)
     for row in table.rows:
         if row.spec.varied and any(row.cells):
             name, value = row.spec.varied
-            points_by_name[name].append((value, row))
-    return [_Study(table, name, sorted(points, key=lambda point: point[0])) for name, points in points_by_name.items()]
+            points[without_varied(row.spec.label, row.spec.varied), name, row.blank].append((value, row))
+    return [_Study(table, method, name, each) for (method, name, _), each in points.items()]
+
+
+def _draw_study(panel: Axes, study: _Study, colours: dict[str, str]) -> None:
+    """Draws a line for each target and for their average, and a dashed one for the control."""
+    table, points = study.table, study.points
+    is_numeric = all(type(value) in (int, float) for value, _ in points)
+    values, rows = zip(*(sorted(points, key=lambda point: point[0]) if is_numeric else points), strict=True)
+    places = values if is_numeric else range(len(values))
+    drawn = [column for column in range(len(table.columns)) if any(row.cells[column] for row in rows)]
+    for column in drawn:
+        target, cells = table.columns[column], [row.cells[column] for row in rows]
+        panel.errorbar(
+            places,
+            [cell.mean if cell else math.nan for cell in cells],
+            [cell.error if cell and cell.error else 0 for cell in cells],
+            marker="o",
+            markersize=4,
+            color=colours.setdefault(target, f"C{(len(colours) - 1) % 10}"),
+            linewidth=2 if target == AVERAGE else 1,
+            # Nothing lies between two choices.
+            linestyle="-" if is_numeric else ":",
+            label=literal(target),
+        )
+
+    # If ERM shares the varied hyperparameter, the control may be matched only to the method's plain row.
+    plain_rows = [row for row in table.rows if row.spec.label == study.method]
+    controls = list(dict.fromkeys(row.control for row in (*rows, *plain_rows) if row.control))
+    for column in drawn[-1:] if drawn[-1] == len(table.columns) - 1 else drawn:
+        target = table.columns[column]
+        style: dict[str, Any] = {"color": colours[target], "linestyle": "--", "label": literal(f"{target}, control")}
+        if len(controls) > 1:
+            cells = [row.control.cells[column] if row.control else None for row in rows]
+            panel.plot(places, [cell.mean if cell else math.nan for cell in cells], marker="x", **style)
+        elif controls and (cell := controls[0].cells[column]):
+            panel.axhline(cell.mean, **style)
+
+    if not is_numeric:
+        panel.set_xticks(places, [literal(as_text(value)) for value in values])
+        panel.set_xlim(-0.5, len(values) - 0.5)
+    elif min(values) > 0 and _suits_a_log_axis(values):
+        panel.set_xscale("log")
+    elif min(values) == 0 and _suits_a_log_axis(values[1:]):
+        panel.set_xscale("symlog", linthresh=values[1])
+        panel.set_xlim(-values[1] / 4, values[-1] * 1.5)
+    run = rows[0].runs[0]
+    panel.set(xlabel=literal(study.hyperparameter), ylabel=literal(f"Target {table.metric.heading}"))
+    panel.set_title(literal(study.method, f"{run.header.title}, {backbone_of(run)}"), fontsize=10)
+
+
+def _suits_a_log_axis(values: Sequence[float]) -> bool:
+    """Says whether rising positive values span a decade, and are spread at least as evenly by their logarithms."""
+
+    def widest_gap(places: Sequence[float]) -> float:
+        return max(high - low for low, high in itertools.pairwise(places)) / (places[-1] - places[0])
+
+    spans_a_decade = len(values) > 1 and values[-1] > 9.99 * values[0]
+    return spans_a_decade and widest_gap([math.log(value) for value in values]) <= widest_gap(values)
 
 
 def averaging_curves(folders: Sequence[Path]) -> Figure:
     """Draws CMCL's Figure 6: each run's source validation accuracy, for the online and for the averaged model."""
-    columns = min(_MAX_PANELS_IN_A_ROW, len(folders))
-    figure, axes = new_figure(math.ceil(len(folders) / columns), columns, sharey=True)
-    for panel in axes.flat[len(folders) :]:
-        panel.set_visible(False)
+    figure, axes = _wrapped_panels(len(folders))
     for panel, folder in zip(axes.flat, folders, strict=False):
         if not (folder / run_folder.RECORDS).exists():
             raise UserError(f"{folder} is not a run: it has no {run_folder.RECORDS}.")

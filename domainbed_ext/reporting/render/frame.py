@@ -47,6 +47,8 @@ def _line(table: Table, row: Row, column: int) -> dict[str, Any]:
     }
     if is_last:
         line |= _whole_row_values(row)
+    if table.caption.text:
+        line["caption"] = table.caption.text
     if table.folds:
         line["worst_site"] = column == row.worst
     line["folders"] = os.pathsep.join(map(str, row.folders(column))) or None

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting.render.escape import readable
 from domainbed_ext.reporting.tables.costs import CostColumn, cost_columns
-from domainbed_ext.reporting.tables.table import Difference, Row, Table
+from domainbed_ext.reporting.tables.table import Cell, Difference, Row, Table
 from domainbed_ext.runs.formats.foreign import UNKNOWN
+from domainbed_ext.sweeping.planning import quoted
 
 
 class GridEntry(NamedTuple):
@@ -27,7 +28,10 @@ class GridEntry(NamedTuple):
 class GridRow(NamedTuple):
     label: str
     entries: list[GridEntry]
-    quoted: bool
+    # A rule stands between rows of different sections.
+    section: object
+    # The start of the label, and the LaTeX that takes its place.
+    latex: tuple[str, str] | None
 
 
 class Grid(NamedTuple):
@@ -57,7 +61,8 @@ def lay_out(table: Table) -> Grid:
 
     rows = []
     for place, row in enumerate(table.rows):
-        rows.append(GridRow(_label(row), [entries[place] for _, entries in columns], row.quoted))
+        section = row.quoted, bool(row.parts)
+        rows.append(GridRow(_label(row), [entries[place] for _, entries in columns], section, row.spec.latex))
     return Grid(["Algorithm", *(heading for heading, _ in columns)], rows)
 
 
@@ -81,6 +86,7 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
     means = {round(cell.mean, digits) for cell in (row.cells[column] for row in measured) if cell}
     best_first = sorted(means, key=table.metric.merit, reverse=True) if table.ranked else []
     ranks = dict(zip(best_first, (1, 2), strict=False))
+    quoted_digits = quoted.decimals([cell.mean for row in table.rows if row.quoted for cell in row.cells if cell])
 
     entries = []
     for row in table.rows:
@@ -88,17 +94,20 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
         if cell is None:
             entries.append(GridEntry("n/a" if column in row.blank else "X"))
         elif row.quoted:
-            entries.append(GridEntry(f"{cell.mean:.2f}"))
+            entries.append(GridEntry(_figure(cell, quoted_digits)))
         else:
-            figure, remark = f"{cell.mean:.{digits}f}", ""
-            if cell.error is not None:
-                figure += f" +/- {cell.error:.{digits}f}"
+            figure, remark = _figure(cell, digits), ""
             if row.optimistic and column == len(row.cells) - 1:
                 remark += " (optimistic)"
             if cell.trials and cell.trials < most_trials:
                 remark += f" ({counted(cell.trials, 'trial')})"
             entries.append(GridEntry(figure, remark, ranks.get(round(cell.mean, digits)), row.folders(column)))
     return entries
+
+
+def _figure(cell: Cell, digits: int) -> str:
+    mean = f"{cell.mean:.{digits}f}"
+    return mean if cell.error is None else f"{mean} +/- {cell.error:.{digits}f}"
 
 
 def _worst_site(table: Table, row: Row, digits: int) -> GridEntry:

@@ -12,27 +12,36 @@ from domainbed_ext.reporting.tables.table import Report, Table
 
 def as_document(report: Report) -> str:
     """Returns a whole document, which needs only the packages of a basic TeX installation."""
-    return render_latex("document.tex", report=report, left_out_lines=left_out_lines(report), lay_out=lay_out)
+    return render_latex(
+        "document.tex",
+        report=report,
+        labelled_tables=_with_labels(report.tables, ""),
+        left_out_lines=left_out_lines(report),
+        lay_out=lay_out,
+    )
 
 
-def as_fragment(report: Report) -> str:
-    """Returns the tables for `\\input` into a paper. Each spans both columns of a two-column page."""
-    tables = [table for table in report.tables if table.rows]
+def as_fragment(report: Report, name: str = "") -> str:
+    """Returns the tables for `\\input` into a paper. Each spans both columns of a two-column page.
+
+    The labels that the user has not given start with `name`, so that two fragments of one table fit in one paper.
+    """
     problem_counts = Counter(run.problem for run in report.left_out)
     return render_latex(
         "fragment.tex",
-        labelled_tables=zip(_labels(tables), tables, strict=True),
+        labelled_tables=_with_labels([table for table in report.tables if table.rows], name),
         left_out_counts=", ".join(f"{count:,} {problem}" for problem, count in problem_counts.items()),
         lay_out=lay_out,
     )
 
 
-def _labels(tables: Sequence[Table]) -> list[str]:
-    """Returns a distinct name for `\\label` for each table, made from the words of its title."""
+def _with_labels(tables: Sequence[Table], name: str) -> list[tuple[str, Table]]:
+    """Gives each table a distinct name for `\\label`: its own, or else one made from the words of its title."""
     uses: Counter[str] = Counter()
-    labels = []
+    labelled = []
     for table in tables:
-        label = "-".join(re.findall("[a-z0-9]+", table.title.lower())) or "results"
+        words = re.findall("[a-z0-9]+", f"{name} {table.title}".lower())
+        label = table.caption.label or f"tab:{'-'.join(words) or 'results'}"
         uses[label] += 1
-        labels.append(label if uses[label] == 1 else f"{label}-{uses[label]}")
-    return labels
+        labelled.append((label if uses[label] == 1 else f"{label}-{uses[label]}", table))
+    return labelled

@@ -60,7 +60,7 @@ def _latex_environment() -> jinja2.Environment:
         comment_end_string="#>",
         **_SHARED_SETTINGS,
     )
-    environment.filters.update(plus_minus=_with_plus_minus, signs=_with_signs)
+    environment.filters.update(plus_minus=_with_plus_minus, signs=_with_signs, row_label=_as_row_label)
     return environment
 
 
@@ -72,6 +72,16 @@ def _as_html_text(value: object) -> object:
 def _as_latex_text(value: object) -> Markup:
     """Escapes a value for LaTeX, and marks it so that Jinja does not escape it for HTML as well."""
     return value if isinstance(value, Markup) else Markup(escape.latex(str(value)))
+
+
+def _as_row_label(label: str, latex: tuple[str, str] | None) -> Markup:
+    """Escapes a row's label, except for the start of it that the user has given as LaTeX."""
+    if latex is None or not label.startswith(latex[0]):
+        return Markup(escape.latex(label))
+    start, written = latex
+    # The end of the line above would take these characters as its own arguments.
+    guard = "{}" if written.startswith(("[", "*")) else ""
+    return Markup(guard + written + escape.latex(label.removeprefix(start)))
 
 
 def _with_plus_minus(text: str) -> Markup:

@@ -20,8 +20,8 @@ from domainbed_ext.sweeping import status
 _ABSOLUTE_FOLDERS = re.compile(r"""(?<![^\s"'(=:])(?:/[^\s/"']+)+/""")
 
 
-def as_page(report: Report) -> str:
-    """Returns the page. Its cells link to their runs, so it belongs in the sweep's folder.
+def as_page(report: Report, folder: Path) -> str:
+    """Returns the page that is to be saved in a folder. Its cells link to their runs, if those lie within it.
 
     A page is passed on to others, so it shows no absolute path, and no command that holds one.
     """
@@ -39,7 +39,7 @@ def as_page(report: Report) -> str:
     run_lines = [*job_lines, f"{report.finished_runs:,} finished runs count.", *left_out_lines(report)]
 
     def link_to(run_folder: Path) -> str:
-        return f"./{quote(os.fsencode(run_folder.relative_to(sweep.folder)))}/"
+        return f"./{quote(os.fsencode(os.path.relpath(run_folder, folder)))}/"
 
     return render_html(
         __package__,
@@ -50,7 +50,7 @@ def as_page(report: Report) -> str:
         tables=report.tables,
         folded_kinds=(NoteKind.DETAIL, NoteKind.LEGEND),
         lay_out=lay_out,
-        link_to=link_to,
+        link_to=link_to if sweep.folder.absolute().is_relative_to(folder.absolute()) else None,
         curves_of=_curves_of,
     )
 

@@ -32,6 +32,8 @@ def as_text(report: Report) -> str:
     blocks = [[f"Total records: {report.total_records}", *left_out_lines(report)]]
     for table in report.tables:
         lines = [f"-------- {table.title}"]
+        if table.caption.text:
+            lines.append(escape.readable(" ".join(table.caption.text.split())))
         if table.rows:
             lines += [_tabulate(table, "plain", str, lambda entry: entry.figure + entry.remark), ""]
         lines += filter(None, [table.notes_text])
@@ -46,6 +48,8 @@ def as_markdown(report: Report) -> str:
     blocks = [escape.markdown(line) for line in left_out_lines(report)]
     for table in report.tables:
         blocks.append(f"## {escape.markdown(table.title)}")
+        if table.caption.text:
+            blocks.append(f"Table: {escape.markdown(table.caption.text)}")
         if table.rows:
             blocks.append(_tabulate(table, "github", escape.markdown, _markdown_entry))
         bullets = []

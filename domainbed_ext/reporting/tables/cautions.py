@@ -10,7 +10,7 @@ from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting.grouping import group_by_data
 from domainbed_ext.reporting.labels import backbone_of, join_labels
 from domainbed_ext.reporting.tables import controls
-from domainbed_ext.reporting.tables.note import Note, caveat, warning
+from domainbed_ext.reporting.tables.note import Note, caveat, quoted_caveat, warning
 from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, older_runs, selection
@@ -25,9 +25,9 @@ _FAILED_BELOW = 0.6
 _MAX_FAILURES_LISTED = 12
 
 
-def caution_notes(table: Table, measured: Sequence[Row]) -> list[Note]:
+def caution_notes(table: Table, measured: Sequence[Row], quoted_source: str) -> list[Note]:
     """Returns the warnings and the caveats of a table. `measured` has all its rows of runs, hidden ones included."""
-    rows = [row for row in table.rows if row.ranked_runs]
+    rows = table.rows_with_figures
     runs = [run for row in rows for run in row.ranked_runs]
     notes: list[Note] = []
     if rows:
@@ -44,6 +44,9 @@ def caution_notes(table: Table, measured: Sequence[Row]) -> list[Note]:
         notes += _on_the_methods(rows)
         notes += _on_foreign_runs(runs)
         notes += _on_other_test_images(rows)
+    if any(row.quoted for row in table.rows):
+        notes.append(quoted_caveat(quoted_source))
+    notes += _on_missing_controls(rows, measured)
     notes += _on_what_is_missing(table)
     return notes
 
@@ -201,18 +204,18 @@ def _on_failed_training(table: Table, measured: Sequence[Row]) -> Iterator[Note]
     # Hidden rows count towards the best, or hiding the rows that trained well would silence the warning.
     for row in measured:
         # T3A does not train, and its source score is that of adapting to a few validation images.
-        if row.saw_target:
+        if row.saw_target or row.is_untrained:
             continue
         for run in dict.fromkeys(choice.run for target in row.held_out for choice in row.winners(target)):
             _, accuracies[row, run] = selection.select_record(run.header, run.records, metric)
             targets = run.header.identity.test_envs
             best_by_targets[targets] = max(best_by_targets[targets], accuracies[row, run])
 
-    failures = []
+    failures, shown = [], table.rows_with_figures
     for (row, run), accuracy in accuracies.items():
         targets, trial = run.header.identity.test_envs, run.header.args.trial_seed
         best = best_by_targets[targets]
-        if accuracy < _FAILED_BELOW * best and row in table.rows:
+        if accuracy < _FAILED_BELOW * best and row in shown:
             names = " and ".join(table.columns[target] for target in targets)
             failures.append(f"{row.label} (target {names}, trial {trial}: {accuracy:.1%} against {best:.1%})")
     if not failures:
@@ -294,13 +297,22 @@ def _on_other_test_images(rows: Sequence[Row]) -> Iterator[Note]:
         yield caveat(f"Each cell's selected model is scored on {images}, in place of its target's test images.")
 
 
-def _on_what_is_missing(table: Table) -> Iterator[Note]:
-    """Says which rows were not run here, have no control, cannot be filled, or are hidden."""
-    if any(row.quoted for row in table.rows):
-        yield caveat("Rows marked (quoted) are the paper's figures. They were not run here, and are not ranked.")
-    unmatched = [row.label for row in table.rows if controls.needs_control(row) and not row.against_control]
+def _on_missing_controls(rows: Sequence[Row], measured: Sequence[Row]) -> Iterator[Note]:
+    """Names the methods that have no control, and the settings in which the nearest ERM row differs from each."""
+    unmatched = [row for row in rows if controls.needs_control(row) and not row.against_control]
+    labels_by_nearest = defaultdict(list)
+    for row in unmatched:
+        labels_by_nearest[controls.describe_nearest(row, measured)].append(row.label)
     if unmatched:
-        yield caveat(f"No finished ERM row has the gradient steps and shared settings of {join_labels(unmatched)}.")
+        methods = join_labels([row.label for row in unmatched])
+        yield caveat(
+            f"No finished ERM row has the gradient steps and shared settings of {methods}.",
+            [f"For {join_labels(labels)} {nearest}." for nearest, labels in labels_by_nearest.items() if nearest],
+        )
+
+
+def _on_what_is_missing(table: Table) -> Iterator[Note]:
+    """Says which rows were not run here, cannot be filled, or are hidden."""
     undecided = [row.label for row in table.rows if row.undecided]
     if undecided:
         yield caveat(

@@ -1,30 +1,36 @@
 """Finds each method's matched ERM control, and works out the difference between two rows."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from domainbed_ext.errors import counted
 from domainbed_ext.reporting.tables.table import Difference, Row
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.storage.states import State
 
+_OTHER_SAMPLES = "a trial has other random samples"
+
 
 def needs_control(row: Row) -> bool:
     """Says whether a row is that of a trained method other than ERM, and has figures to compare."""
-    return bool(row.trial_averages) and row.algorithm != "ERM" and not row.is_derived
+    return bool(row.trial_averages) and row.algorithm != "ERM" and row.is_trained
 
 
 def find_control(method: Row, rows: Sequence[Row]) -> Row | None:
     """Returns the ERM row with a method's targets, search, gradient steps and shared settings, if there is one."""
-    candidates = [row for row in rows if row.algorithm == "ERM" and row.trial_averages]
-    # An ERM row that has the method's style too is the closer control.
-    candidates.sort(key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
-    for candidate in candidates:
-        is_comparable = candidate.blank == method.blank and bool(candidate.stopped) == bool(method.stopped)
-        if is_comparable and _searches_match(method.runs, candidate.runs):
-            return candidate
-    return None
+    return next((row for row in _candidates(method, rows) if not _mismatches(method, row)), None)
+
+
+def describe_nearest(method: Row, rows: Sequence[Row]) -> str | None:
+    """Says how the ERM row that comes nearest to being a method's control differs, or None if there is no ERM row."""
+    mismatches = {row: _mismatches(method, row) for row in _candidates(method, rows)}
+    if not mismatches:
+        return None
+    nearest = min(mismatches, key=lambda row: len(mismatches[row]))
+    return f'the nearest is "{nearest.label}", where {"; ".join(mismatches[nearest])}'
 
 
 def describe_shared_settings(control: Row) -> str:
@@ -39,9 +45,12 @@ def describe_shared_settings(control: Row) -> str:
     return ", ".join(f"{name} {values[name]}" for name in names if name in values)
 
 
-def difference(row: Row, other: Row) -> Difference | None:
-    """Returns a row's mean difference from another over the trials that both have, or None if they share none."""
-    return paired_difference(row.trial_averages, other.trial_averages, other.label)
+def add_differences(row: Row) -> None:
+    """Gives a row its mean differences from its control and its baseline, over the trials that it shares with each."""
+    row.against_control, row.against_baseline = (
+        paired_difference(row.trial_averages, other.trial_averages, other.label) if other else None
+        for other in (row.control, row.baseline)
+    )
 
 
 def paired_difference(
@@ -63,18 +72,61 @@ def paired_difference(
     return Difference(statistics.fmean(differences), quantile * standard_error, other_label)
 
 
-def _searches_match(method_runs: Sequence[Run], control_runs: Sequence[Run]) -> bool:
-    """Says whether two rows have the same samples, each of them matched, in every trial that both have."""
-    method, control = _by_trial_and_sample(method_runs), _by_trial_and_sample(control_runs)
-    shared_trials = method.keys() & control.keys()
-    for trial in shared_trials:
-        if method[trial].keys() != control[trial].keys():
-            return False
-        for sample, run in method[trial].items():
-            control_run = control[trial][sample]
-            if run.gradient_steps != control_run.gradient_steps or not run.setting.is_matched_by(control_run.setting):
-                return False
-    return bool(shared_trials)
+def _candidates(method: Row, rows: Sequence[Row]) -> list[Row]:
+    """Returns the finished ERM rows with a method's targets. One that has a style too is the closer, and is first."""
+    candidates = [row for row in rows if row.algorithm == "ERM" and row.trial_averages and row.blank == method.blank]
+    return sorted(candidates, key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
+
+
+def _mismatches(method: Row, control: Row) -> list[str]:
+    """Returns a phrase for each thing that keeps an ERM row from being a method's control."""
+    if not method.trial_averages.keys() & control.trial_averages.keys():
+        return ["other trials are finished"]
+    method_runs, control_runs = _by_trial_and_sample(method.runs), _by_trial_and_sample(control.runs)
+    phrases = []
+    if bool(control.stopped) != bool(method.stopped) and control.sample_count > 1:
+        phrases.append("the search was halved" if control.stopped else "the search was not halved")
+    by_trial = (
+        _search_mismatches(runs, control_runs[trial]) for trial, runs in method_runs.items() if trial in control_runs
+    )
+    return phrases + next(filter(None, by_trial), [])
+
+
+def _search_mismatches(method: Mapping[int, Run], control: Mapping[int, Run]) -> list[str]:
+    """Compares two rows' runs of one trial, by sample. Each run needs a match in the other row.
+
+    A control may have fewer points in its grid, since it searches only the settings that it shares with the method.
+    """
+
+    def nearest(pairs: Iterable[tuple[Run, Run]]) -> list[str]:
+        found = []
+        for run, other in pairs:
+            if run.header.args.hparams_seed == other.header.args.hparams_seed:
+                found.append(_run_mismatches(run, other))
+                if not found[-1]:
+                    break
+        return min(found, key=len, default=[_OTHER_SAMPLES])
+
+    of_method = (nearest((run, other) for other in control.values()) for run in method.values())
+    of_control = (nearest((run, other) for run in method.values()) for other in control.values())
+    phrases = next(filter(None, itertools.chain(of_method, of_control)), [])
+    if phrases and len(method) != len(control):
+        phrases = [phrase for phrase in phrases if phrase != _OTHER_SAMPLES]
+        phrases.insert(0, f"a trial has {counted(len(control), 'sample')}, not {len(method):,}")
+    return phrases
+
+
+def _run_mismatches(method: Run, control: Run) -> list[str]:
+    """Describes the shared settings in which two runs differ. Not every step of a method moves the features."""
+    values = control.setting.values
+    names = [name for name in method.setting.differences(control.setting) if name in values and name != "steps"]
+    # A style is part of what a method adds to ERM.
+    if values.get("style") == "none" and "style" in names:
+        names.remove("style")
+    phrases = control.setting.describe_differences(method.setting, names)
+    if method.gradient_steps != control.gradient_steps:
+        phrases.append(f"the gradient steps are {control.gradient_steps or 0:,}, not {method.gradient_steps or 0:,}")
+    return phrases
 
 
 def _by_trial_and_sample(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
@@ -82,5 +134,5 @@ def _by_trial_and_sample(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
     by_trial: dict[int, dict[int, Run]] = defaultdict(dict)
     for run in runs:
         if run.counts or run.state is State.STOPPED:
-            by_trial[run.header.args.trial_seed].setdefault(run.header.args.hparams_seed, run)
+            by_trial[run.header.args.trial_seed].setdefault(run.sample, run)
     return by_trial

@@ -1,23 +1,43 @@
 """The options that make a table ready for a paper: which rows it shows, what it calls them, and further columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from domainbed_ext.errors import UnknownName, UserError
 from domainbed_ext.reporting.tables.costs import CostName
 from domainbed_ext.reporting.tables.table import Row, Table
+from domainbed_ext.sweeping.planning.wording import Caption, check_label
 from domainbed_ext.utils.options import option
 
 
 @dataclass
 class Presentation:
-    """Which rows and columns the tables show. All options name a row as it is called before `rename`."""
+    """Which tables, rows and columns are shown. All options name a row as it is called before `rename`."""
 
     baseline: str | None = option(None, "Give each row's paired difference from the row with this label.")
     rows: list[str] = option([], 'Show only these rows, in this order. A quoted row\'s name ends in " (quoted)".')
     rename: dict[str, str] | None = option(None, "Give a row a new label. The flag may be given several times.")
     columns: list[CostName] = option([], "Add each row's training time, peak memory, parameters or steps.")
     replay_halving: bool = option(False, "Add the rows that a launch with `halving` would have given.")
+    table: str | None = option(None, "Keep only the tables whose title holds this text, such as summary or PACS.")
+    caption: str | None = option(None, "The caption of the main table: the summary of several datasets, or the first.")
+    label: str | None = option(None, "The main table's name for LaTeX's \\ref, such as tab:main.")
+
+    def __post_init__(self) -> None:
+        if self.label is not None:
+            check_label(self.label, "--label")
+
+    def choose_tables(self, tables: Sequence[Table]) -> list[Table]:
+        """Returns the tables to show, and gives the main one its caption."""
+        chosen = [table for table in tables if (self.table or "").casefold() in table.title.casefold()]
+        if self.table and not chosen:
+            raise UnknownName("table", self.table, [table.title for table in tables])
+        with_rows = [table for table in chosen if table.rows]
+        summaries = [table for table in with_rows if table.is_summary and len(table.columns) > 2]
+        if with_rows:
+            main = (summaries or with_rows)[0]
+            main.caption = Caption(self.caption, self.label).over(main.caption)
+        return chosen
 
     def arrange(self, rows: Sequence[Row]) -> tuple[list[Row], Row | None]:
         """Renames the rows in place. Returns those to show, in order, and the baseline, which may be hidden."""
@@ -31,6 +51,7 @@ class Presentation:
         for name, label in (self.rename or {}).items():
             if name in by_name:
                 by_name[name].label = label
+                by_name[name].spec = replace(by_name[name].spec, latex=None)
         names = [row.name for row in shown]
         for name in names:
             if self.rename and names.count(name) > 1:

@@ -16,6 +16,7 @@ from domainbed_ext.reporting.tables.note import RANK_LEGEND, Note, detail, proto
 from domainbed_ext.reporting.tables.table import MAX_SITE_COLUMNS, Row, Table
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.formats.foreign import UNKNOWN
+from domainbed_ext.runs.identity import as_text
 from domainbed_ext.runs.metrics import ACCURACY
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import TRAINING_DOMAIN
@@ -28,7 +29,7 @@ _MAX_ROWS_NAMED = 3
 
 def protocol_notes(table: Table, shared_settings: Sequence[str]) -> list[Note]:
     """Returns the lines of a table's protocol, and its details."""
-    rows = [row for row in table.rows if row.ranked_runs]
+    rows = table.rows_with_figures
     if not rows:
         return [protocol_line(["No row has a finished run.", _selection(table, rows)])] if table.rows else []
 
@@ -36,7 +37,7 @@ def protocol_notes(table: Table, shared_settings: Sequence[str]) -> list[Note]:
         list(_split_and_selection(table, rows)),
         list(_network_and_length(rows, shared_settings)),
         list(_trials_and_cells(table, rows)),
-        list(_further_columns(table, rows)),
+        list(further_columns(table)),
     ]
     notes = [protocol_line(sentences) for sentences in lines if sentences]
     notes += [detail(text) for text in _details(table, rows)]
@@ -160,13 +161,16 @@ def _selection(table: Table, rows: Sequence[Row]) -> str:
 def _network_and_length(rows: Sequence[Row], shared_settings: Sequence[str]) -> Iterator[str]:
     headers = [run.header for row in rows for run in row.ranked_runs]
     yield f"Backbone: {describe_by_row(rows, backbone_of)}."
-    if any(header.trained_part for header in headers):
-        yield f"Trained: {describe_by_row(rows, lambda run: run.header.trained_part or 'the whole backbone')}."
+    fitted = [row for row in rows if not row.is_untrained]
+    if any(run.header.trained_part for row in fitted for run in row.ranked_runs):
+        yield f"Trained: {describe_by_row(fitted, lambda run: run.header.trained_part or 'the whole backbone')}."
     if any(header.info.init_from for header in headers):
         yield f"Started from: {describe_by_row(rows, _starting_point)}."
-    trained_rows = [row for row in rows if not row.is_derived]
+    trained_rows = [row for row in rows if row.is_trained]
     if trained_rows:
         yield f"Steps: {describe_by_row(trained_rows, _length)}."
+    if len(fitted) < len(rows):
+        yield f"Nothing is trained for {join_labels([row.label for row in rows if row.is_untrained])}."
     if shared_settings:
         yield f"All rows: {', '.join(shared_settings)}."
 
@@ -197,7 +201,7 @@ def _length(run: Run) -> str:
 def _trials_and_cells(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     trial_counts = [len(ranking) for row in rows for ranking in row.rankings if ranking]
     # A derived row has one run for each cell, however many samples it was made from.
-    searched_rows = [row for row in rows if not row.is_derived] or rows
+    searched_rows = [row for row in rows if row.is_trained] or rows
     sample_counts = [
         row.samples_tried(target, trial)
         for row in searched_rows
@@ -206,12 +210,21 @@ def _trials_and_cells(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     ]
     yield f"Trials: {describe_range(trial_counts)}."
     yield f"Hyperparameter samples per trial: {describe_range(sample_counts)}."
+    labels_by_grid = defaultdict(list)
+    for row in rows:
+        if row.spec.grid:
+            axes = (f"{name} ({', '.join(map(as_text, values))})" for name, values in row.spec.grid.items())
+            labels_by_grid[" x ".join(axes)].append(row.unmarked_label)
+    for grid, labels in labels_by_grid.items():
+        yield f"Grid: {grid}." if len(labels) == len(rows) else f"Grid of {join_labels(labels)}: {grid}."
 
     if max(trial_counts) == 1:
         cell = f"the {table.metric.heading} of one trial"
     else:
         cell = f"the mean {table.metric.heading} over trials +/- their population deviation / sqrt(trials)"
     yield f"A cell is {cell}." if table.metric.higher_is_better else f"A cell is {cell}; lower is better."
+    if any(row.parts for row in table.rows):
+        yield "An average over sources is a target's mean over all other domains, in the trials that have them all."
     if table.folds:
         yield "Avg is the mean over the sites, and the worst site is that with the worst mean over trials."
     if table.folds and table.has_many_sites:
@@ -221,8 +234,9 @@ def _trials_and_cells(table: Table, rows: Sequence[Row]) -> Iterator[str]:
 # The fourth line
 
 
-def _further_columns(table: Table, rows: Sequence[Row]) -> Iterator[str]:
+def further_columns(table: Table) -> Iterator[str]:
     """Explains the columns of differences and of costs."""
+    rows = table.rows
     from_control = [row.against_control for row in rows if row.against_control]
     from_baseline = [row.against_baseline for row in rows if row.against_baseline]
     if from_control and not table.baseline_is_control:
@@ -247,7 +261,7 @@ def _further_columns(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     if compared_with_paper:
         yield "vs. paper: our average minus the quoted one."
     for row in compared_with_paper:
-        if row.spec.quoted_as != row.label:
+        if row.spec.quoted_as != row.unmarked_label:
             yield f"{row.label} is compared with {row.spec.quoted_as}."
 
     columns = cost_columns(rows)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from domainbed_ext.reporting.tables.spec import RowSpec, TableSpec
-from domainbed_ext.reporting.tables.table import Cell, CellRanking, Row
+from domainbed_ext.reporting.tables.table import Cell, CellRanking, Row, mean_by_trial
 from domainbed_ext.runs import halving, selection
 from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Selection
 from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import fold_choices
+from domainbed_ext.sweeping.planning.quoted import QuotedRow
 
 
 def measured_row(spec: RowSpec, table: TableSpec) -> Row:
@@ -29,11 +30,33 @@ def measured_row(spec: RowSpec, table: TableSpec) -> Row:
     return _select(row, table)
 
 
-def quoted_row(label: str, figures: Sequence[float | None], metric: Metric) -> Row:
+def quoted_row(quoted: QuotedRow, metric: Metric) -> Row:
     """Returns a row of a paper's figures."""
-    cells = [None if figure is None else Cell(figure) for figure in figures]
-    blank = frozenset(column for column, figure in enumerate(figures) if figure is None)
-    return Row(RowSpec(label), label, metric, cells, blank, quoted=True)
+    cells = [Cell(*figure) if figure else None for figure in quoted.figures]
+    blank = frozenset(column for column, cell in enumerate(cells) if cell is None)
+    spec = RowSpec(quoted.label, latex=(quoted.label, quoted.latex_label) if quoted.latex_label else None)
+    return Row(spec, quoted.label, metric, cells, blank, quoted=True)
+
+
+def with_source_averages(rows: Sequence[Row]) -> list[Row]:
+    """Returns the rows, followed by the average of each method that has rows for several single sources."""
+    by_method = defaultdict(list)
+    for row in rows:
+        if row.spec.average_label:
+            by_method[row.unmarked_label.replace(row.spec.label, row.spec.average_label)].append(row)
+    return [*rows, *(_source_average(parts, label) for label, parts in by_method.items() if len(parts) > 1)]
+
+
+def _source_average(parts: Sequence[Row], label: str) -> Row:
+    """Returns the row that has each target's mean over all other domains as the source."""
+    average, domain_count = Row.mean_of(parts, label), len(parts[0].rankings)
+    for target in range(domain_count):
+        scores = [part.scores(target) for part in parts if target in part.held_out]
+        has_every_source = len(scores) == domain_count - 1
+        average.cells.append(Cell.over_trials(mean_by_trial(scores).values()) if has_every_source else None)
+    means = [cell.mean for cell in average.cells if cell]
+    average.cells.append(Cell(statistics.fmean(means)) if len(means) == domain_count else None)
+    return average
 
 
 def replay_halving(row: Row, table: TableSpec) -> Row | None:
@@ -57,7 +80,7 @@ def _searches(runs: Sequence[Run]) -> list[dict[int, Run]]:
     searches: dict[object, dict[int, Run]] = defaultdict(dict)
     for run in runs:
         identity = run.header.identity
-        searches[identity.test_envs, identity.trial_seed][identity.hparams_seed] = run
+        searches[identity.test_envs, identity.trial_seed][run.sample] = run
     return list(searches.values())
 
 

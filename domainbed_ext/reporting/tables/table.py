@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from domainbed_ext.runs.metrics import Metric
 from domainbed_ext.runs.run import Run
 from domainbed_ext.runs.selection import Selection
 from domainbed_ext.runs.storage.states import State
+from domainbed_ext.sweeping.planning.wording import Caption
 
 AVERAGE = "Avg"
 # A table of folds with more sites than this shows only their mean and the worst.
@@ -79,12 +80,23 @@ class Row:
     quoted: bool = False
     # Whether the table recommends this row for its own figures, which makes them optimistic.
     optimistic: bool = False
+    # The part of the label that gives the number of samples.
+    samples_mark: str = ""
+    # The rows that this one is the mean of. Such a row has no runs of its own.
+    parts: Sequence["Row"] = ()
     control: "Row | None" = None
+    baseline: "Row | None" = None
     against_control: Difference | None = None
     against_baseline: Difference | None = None
     against_paper: float | None = None
     # By the column's heading. None is a cost that the records do not give.
     costs: dict[str, float | None] = field(default_factory=dict)
+
+    @classmethod
+    def mean_of(cls, parts: Sequence["Row"], label: str) -> "Row":
+        """Returns the row that stands for the mean of some others, as yet without cells."""
+        spec = replace(parts[0].spec, runs=[], varied=None, cannot_fill_because=None)
+        return cls(spec, label, parts[0].metric, quoted=parts[0].quoted, parts=parts)
 
     @property
     def runs(self) -> list[Run]:
@@ -96,6 +108,11 @@ class Row:
         return f"{self.label} (quoted)" if self.quoted else self.label
 
     @property
+    def unmarked_label(self) -> str:
+        """The label without the number of samples, which a row gains only once it has runs."""
+        return self.label.replace(self.samples_mark, "")
+
+    @property
     def algorithm(self) -> str | None:
         return self.runs[0].header.args.algorithm if self.runs else None
 
@@ -105,18 +122,32 @@ class Row:
         return bool(self.runs and self.runs[0].header.args.parents)
 
     @property
+    def is_untrained(self) -> bool:
+        """Whether its algorithm trains nothing, as a zero-shot classifier does."""
+        return bool(self.runs) and not self.is_derived and self.runs[0].gradient_steps == 0
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has runs that train."""
+        return bool(self.runs) and not (self.is_derived or self.is_untrained)
+
+    @property
     def saw_target(self) -> bool:
         """Whether its models adapted to the target's unlabelled test images."""
-        return self.algorithm == ADAPTED
+        return self.algorithm == ADAPTED or any(part.saw_target for part in self.parts)
 
     @property
     def is_offline(self) -> bool:
         """Whether its models saw all of the target's test images before they classified the first."""
+        if self.parts:
+            return any(part.is_offline for part in self.parts)
         return self.saw_target and not self.runs[0].header.hparams["t3a_batch_size"]
 
     @cached_property
     def equals_erm_because(self) -> str | None:
         """The reason why another method's runs all train as ERM does, if they do."""
+        if self.parts and all(part.equals_erm_because for part in self.parts):
+            return self.parts[0].equals_erm_because
         reasons: dict[str, None] = {}
         for run in self.ranked_runs:
             reason = why_erm(run.header)
@@ -136,7 +167,7 @@ class Row:
     @cached_property
     def sample_count(self) -> int:
         """The number of hyperparameter samples in its search."""
-        return len({run.header.args.hparams_seed for run in self.runs})
+        return max(self.spec.samples, len({run.sample for run in self.runs}))
 
     @cached_property
     def ranked_runs(self) -> list[Run]:
@@ -147,14 +178,13 @@ class Row:
     @cached_property
     def trial_averages(self) -> dict[int, float]:
         """For each trial that has all of the row's targets, the mean over them."""
-        rankings = [self.rankings[target] for target in self.held_out]
-        if not rankings:
-            return {}
-        complete_trials = sorted(set.intersection(*map(set, rankings)))
-        return {
-            trial: statistics.fmean(self.metric.in_tables(ranking[trial][0].test) for ranking in rankings)
-            for trial in complete_trials
-        }
+        if self.parts:
+            return mean_by_trial([part.trial_averages for part in self.parts]) if self.cells[-1:] != [None] else {}
+        return mean_by_trial([self.scores(target) for target in self.held_out])
+
+    def scores(self, target: int) -> dict[int, float]:
+        """Returns a target's figure in each trial."""
+        return {trial: self.metric.in_tables(choices[0].test) for trial, choices in self.rankings[target].items()}
 
     def winners(self, column: int) -> list[Selection]:
         """Returns what a cell selected in each trial. The column of the average selects nothing."""
@@ -181,12 +211,18 @@ class Row:
             samples.update({trial: len(choices) for trial, choices in self.rankings[target].items()})
             if len(samples) < trials or any(count < self.sample_count for count in samples.values()):
                 return False
-        return True
+        return all(part.is_complete(trials) for part in self.parts)
 
     def _count_in_cell(self, runs: Iterable[Run], target: int) -> Counter[int]:
         """Counts, by trial, those of the runs that are for a target's cell."""
         held_out = self.held_out[target]
         return Counter(run.header.args.trial_seed for run in runs if held_out == set(run.header.args.test_envs))
+
+
+def mean_by_trial(scores: Sequence[dict[int, float]]) -> dict[int, float]:
+    """Returns the mean of several figures, each given by trial, in each trial that has all of them."""
+    trials = set.intersection(*map(set, scores)) if scores else ()
+    return {trial: statistics.fmean(each[trial] for each in scores) for trial in sorted(trials)}
 
 
 class Closing(NamedTuple):
@@ -217,6 +253,14 @@ class Table:
     folds: int | None = None
     # The names of all rows before any was hidden or renamed.
     row_names: list[str] = field(default_factory=list)
+    caption: Caption = field(default_factory=Caption)
+    # Whether its columns are the averages of other tables.
+    is_summary: bool = False
+
+    @property
+    def rows_with_figures(self) -> list[Row]:
+        """The rows whose runs give the figures shown. A row that is a mean of others stands for those."""
+        return list(dict.fromkeys(part for row in self.rows for part in row.parts or [row] if part.ranked_runs))
 
     @property
     def notes_text(self) -> str:

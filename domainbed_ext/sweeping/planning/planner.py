@@ -10,7 +10,7 @@ from domainbed_ext.errors import UserError, counted
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.sweeping import jobs
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning import derived_jobs, recipes
+from domainbed_ext.sweeping.planning import derived_jobs, recipes, wording
 from domainbed_ext.sweeping.planning.overrides import accepted_by, refuse_unused
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
@@ -141,8 +141,9 @@ class Planner:
                 # One row holds the derived runs of every metric, and a table takes those of its own.
                 setting = RunConfig.of(replace(template, metric=TrainArgs.metric)).setting
                 rows.append(PlannedRow(label, list(added[label].positions), setting, row.quoted_as or label, varied))
-        if table.quoted:
-            self._explain_quoted_rows(table.quoted)
+        built_in_quoted = wording.built_in(recipe, table)
+        if built_in_quoted:
+            self._explain_quoted_rows(built_in_quoted)
         if not any(row.jobs for row in rows):
             return
         # All rows have the same domains and split, so the last one stands for the table.
@@ -154,10 +155,11 @@ class Planner:
                 environments=domains.short_names,
                 protocol=setting.values["split"],
                 rows=rows,
-                quoted=table.quoted,
+                quoted=built_in_quoted,
                 departures=settings.departures(),
                 remark=recipe.remark,
                 recommend=recipe.recommend,
+                wording=wording.of_table(recipe, table, domains),
             )
         )
 

@@ -16,6 +16,7 @@ from domainbed_ext.runs.identity import DataFingerprints, Setting
 from domainbed_ext.sweeping.jobs import Job, seed_of
 from domainbed_ext.sweeping.planning import older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
+from domainbed_ext.sweeping.planning.wording import Wording
 from domainbed_ext.utils import log
 from domainbed_ext.utils.plugin_code import PluginCode
 
@@ -47,6 +48,7 @@ class PlannedTable(Struct):
     remark: str | None = None
     data: DataFingerprints = DataFingerprints()
     recommend: bool = False
+    wording: Wording = msgspec.field(default_factory=Wording)
 
 
 class Plan(Struct):

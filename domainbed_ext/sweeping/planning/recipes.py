@@ -210,10 +210,6 @@ def _check_tables(recipe: Recipe) -> None:
         raise UserError("`checkpoints` and `checkpoint_freq` both say when to evaluate. Give one of them.")
     if recipe.checkpoints and not (recipe.options.get("steps") or recipe.epochs):
         raise UserError("`checkpoints` needs the recipe's `steps` or `epochs`.")
-    for table in recipe.tables:
-        if table.quoted is not None and not quoted_path(table.quoted).is_file():
-            choices = sorted(path.stem for path in (BUILTIN_DIR / "quoted").glob("*.csv"))
-            raise UnknownName("quoted table", table.quoted, choices)
 
 
 def _check_row(row: RecipeRow, where: str) -> None:
