@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from domainbed_ext import algorithms, datasets, hparams_registry
 from domainbed_ext.algorithms.forks.hparams import SHARED_HPARAMS
-from domainbed_ext.algorithms.from_domainbed import checkout_module, share_backbones
+from domainbed_ext.algorithms.from_domainbed import share_backbones
+from domainbed_ext.datasets.checkout.modules import checkout_module
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 

@@ -1,8 +1,6 @@
 """Adapts the algorithms of an importable DomainBed checkout to this package's loop and backbones."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,36 +17,13 @@ from domainbed_ext.algorithms.base import Algorithm, Minibatches
 from domainbed_ext.algorithms.forks.featurizers import STAND_INS
 from domainbed_ext.algorithms.forks.hparams import AttributeHparams, TheirHparams
 from domainbed_ext.algorithms.traits import AlgorithmTraits
+from domainbed_ext.datasets.checkout.modules import HOW_TO_GET, checkout_module, is_available
 from domainbed_ext.errors import NeedsGpu, UnknownName, UserError
 from domainbed_ext.hparam import Context, Hparams, Space
 
-_HOW_TO_GET = (
-    "To use DomainBed's algorithms, run `git clone https://github.com/facebookresearch/DomainBed` "
-    "and put that folder on PYTHONPATH."
-)
 # These compare domains with each other, and cannot train on one.
 _NEED_TWO_SOURCES = {"TRM", "EQRM", "RDM", "MLDG"}
 _CALL_CUDA = {"RDM", "TRM"}
-
-
-def is_available() -> bool:
-    """Says whether a DomainBed checkout can be imported."""
-    try:
-        return importlib.util.find_spec("domainbed.algorithms") is not None
-    except ModuleNotFoundError:
-        return False
-
-
-def checkout_module(name: str) -> ModuleType:
-    """Imports one of DomainBed's modules, such as "algorithms"."""
-    if not is_available():
-        raise UserError(f"DomainBed cannot be imported. {_HOW_TO_GET}")
-    try:
-        return importlib.import_module(f"domainbed.{name}")
-    except ImportError as error:
-        raise UserError(f"DomainBed's {name}.py needs a package that is not installed: {error}") from None
-    except (AttributeError, SyntaxError) as error:
-        raise UserError(f"DomainBed's {name}.py does not import with the versions installed here: {error}") from None
 
 
 def defines(name: str) -> bool:
@@ -62,7 +37,7 @@ def defines(name: str) -> bool:
 def algorithm_class(name: str, other_names: Sequence[str]) -> type[Algorithm]:
     """Returns the checkout's algorithm of this name, adapted. An error also suggests the `other_names`."""
     if not is_available():
-        raise UnknownName("algorithm", name, other_names, _HOW_TO_GET)
+        raise UnknownName("algorithm", name, other_names, HOW_TO_GET)
     classes = _their_classes()
     if name not in classes:
         raise UnknownName("algorithm", name, dict.fromkeys([*other_names, *classes]))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from domainbed_ext.algorithms.addons import averages, catalog, layers, schedule, styling, wrapping
+from domainbed_ext.algorithms.addons import averages, catalog, layers, schedule, styling, text_head, wrapping
 from domainbed_ext.algorithms.addons.state import AddonState, refuse
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log2_uniform_int, log_uniform
@@ -104,8 +104,10 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
         styling.attach_style(self, self.make_style(hparams), hparams)
         styling.attach_fourier_mixing(self, hparams)
         schedule.attach_schedule(self, hparams)
-        if hparams["head_init"] == "linear_probe" and not layers.linear_heads(self):
+        if hparams["head_init"] != "random" and not layers.linear_heads(self):
             refuse(self, "head_init", "it has no linear layer from one featurizer's features to the classes")
+        if hparams["head_init"] == "text":
+            text_head.start_from_text(self, hparams)
         state = self._addon_state
         has_other_steps = self._nearest_definer("gradient_steps") is not AlgorithmTraits
         if has_other_steps and (state.has_average or state.has_schedule):

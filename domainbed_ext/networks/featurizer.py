@@ -11,7 +11,7 @@ from domainbed_ext import hparam
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
 from domainbed_ext.networks import class_token, frozen
-from domainbed_ext.networks.backbones import build, hub, hub_files
+from domainbed_ext.networks.backbones import build, hub, hub_files, text_tower
 from domainbed_ext.networks.cut import Cut, freeze
 from domainbed_ext.utils import extras, limits
 
@@ -110,6 +110,9 @@ class Featurizer(nn.Module):
             self._copy_last_frozen(hparams)
         else:
             self._build(hparams)
+        self.rescale: nn.Module = nn.Identity()
+        if hparams.get("head_init") == "text":
+            self.rescale = text_tower.UnitLength(self.name, self.n_outputs, hparams["weights"] != build.RANDOM_WEIGHTS)
 
     def _copy_last_frozen(self, hparams: Hparams) -> None:
         """Takes a copy of the backbone that was built last, and builds it first if that was another."""
@@ -155,7 +158,7 @@ class Featurizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.backbone(x) if self.runner is None else self.runner(self.backbone, x)
-        return self.activation(self.dropout(features))
+        return self.activation(self.dropout(self.rescale(features)))
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Frozen blocks stay in evaluation mode, and under `freeze_bn` so does all batch norm."""

@@ -93,7 +93,8 @@ class RunData:
         if isinstance(self.prepare, augment.Preprocessor):
             self.prepare.to(self.device)
         elif not self._streams:
-            self._stores = [stores.torch_store(domain, self.device) for domain in self._dataset.datasets]
+            domains = *self._dataset.plain_datasets, *self._dataset.datasets
+            self._stores = [stores.torch_store(domain, self.device) for domain in domains]
 
     def _open_images(self, dataset: ImageDataset, accepted: bool) -> None:
         hparams, side = self.hparams, self.hparams["image_size"]
@@ -183,7 +184,9 @@ class RunData:
             random = np.random.default_rng([seed, _TRAINING, step])
             places = range(count) if count == len(sources) else source_sampling.sample(random, len(sources), count)
             selections = [(sources[place], samplers[place](random, size)) for place in places]
-            return self._augmented_batch(selections, random) if self.augments else self._gather(selections)
+            if not self.augments:
+                return self._gather(selections, to_augment=True)
+            return self._augmented_batch(selections, random)
 
         yield from self._made_ahead(make_batch, steps[:STEPS_TO_PEAK])
         if len(steps) > STEPS_TO_PEAK:

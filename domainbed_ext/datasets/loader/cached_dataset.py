@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from domainbed_ext.datasets import ImageDataset
 from domainbed_ext.datasets.benchmarks.base import Benchmark
+from domainbed_ext.datasets.images import other_types
 from domainbed_ext.datasets.images.findings import check_images
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
@@ -44,6 +45,8 @@ def cached_images(dataset: ImageDataset, side: int, accepted: bool = False) -> l
 def check_reading(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> None:
     """Raises UserError if a domain's images may not have been read as they were meant."""
     hparams = dataset.hparams
+    if not (isinstance(dataset, Benchmark) or hparams["skip_bad_files"]):
+        other_types.refuse(dataset.index.unread, """--hparams '{"skip_bad_files": true}'""")
     if hparams["pixel_range"] and not any(images.findings.extremes for images in cached):
         warn('"pixel_range" has no effect: it is for files with more than 8 bits, and there is none.')
     # A published benchmark is read as DomainBed reads it, whatever pages or bands its files have.
