@@ -39,12 +39,13 @@ def predict(
         model: Run folders or model files. In Python, also what `train` returns.
         images: Image files, folders of them, or sheets that list them. In Python, also DataFrames or PIL images.
         output: The CSV file to write.
-        coverage: Adds the column `abstain`, with the threshold that answers this share of the calibration's images.
+        coverage: Also abstain on uncertain images, by the threshold that answers this share of the calibration's.
         calibration: A file from `calibrate --output`, in place of the one beside the model.
 
     Returns:
         A row for each image: its `path`, or the sheet's own columns, and then `class`, `probability` and
-        `uncertainty`.
+        `uncertainty`. A calibrated model adds `unfamiliar` and `abstain`, and one that was calibrated with an
+        `error_rate` adds `prediction_set` and `set_size`.
 
     Examples:
         >>> import domainbed_ext
@@ -64,16 +65,19 @@ def calibrate(
     model: Path,
     images: LabelledImages = None,
     *,
+    error_rate: float | None = None,
     data_dir: str | None = None,
     output: Path | None = None,
     **options: Any,
 ) -> "Calibration":
-    """Fits a model's temperature and its thresholds for abstaining, and stores what `inspect_site` needs.
+    """Fits a model's temperature, its thresholds for abstaining, and its flag for unfamiliar images.
 
     Args:
         model: A run folder or a model file. In Python, also what `train` returns.
         images: A sheet, or a folder of `<class>/<image>` or `<domain>/<class>/<image>`. In Python, also a DataFrame.
             By default the run's source validation images are used.
+        error_rate: Also fit prediction sets that lack the true class for at most this share of a site's images. It
+            needs `images`, which must be a random sample of that site.
         data_dir: The run's data, if it has moved.
         output: The JSON file to write. By default it goes beside the model. A fit to `images` gets a name of its
             own there, and does not replace the model's calibration.
@@ -91,17 +95,19 @@ def calibrate(
     check_one_source_of_images(images, data_dir)
     from domainbed_ext.inference.commands.calibrate import calibrate_model  # imports torch
 
-    return calibrate_model(model, images, ScoringOptions(**options), data_dir=data_dir, output=output)
+    scoring_options = ScoringOptions(**options)
+    return calibrate_model(model, images, scoring_options, data_dir=data_dir, output=output, error_rate=error_rate)
 
 
 @command()
-def export(model: Path, output: Path, *, calibration: Path | None = None) -> Path:
+def export(model: Path, output: Path, *, calibration: Path | None = None, all_outputs: bool = False) -> Path:
     """Writes a run's selected model as ONNX or as a `torch.export` program. Both load without this package.
 
     Args:
         model: A run folder or a model file. In Python, also what `train` returns.
         output: The `.onnx` or `.pt2` file to write.
         calibration: A file from `calibrate --output`, in place of the one beside the model.
+        all_outputs: Make a `.pt2` program return a dict of the outputs that ONNX has, and not the scores alone.
 
     Returns:
         The path of the file.
@@ -116,7 +122,7 @@ def export(model: Path, output: Path, *, calibration: Path | None = None) -> Pat
     """
     from domainbed_ext.inference.exports.export import export_model  # imports torch
 
-    export_model(model, output, calibration)
+    export_model(model, output, calibration, all_outputs)
     return output
 
 

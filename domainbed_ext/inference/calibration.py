@@ -1,16 +1,20 @@
-"""A model's temperature and its thresholds for abstaining: how they are fitted, and the file that stores them."""
+"""A model's calibration: how its temperature and thresholds are fitted, and the file that stores it."""
 
 import hashlib
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from scipy import optimize, special
+from torch import Tensor
 
 from domainbed_ext.errors import Damaged, UserError
+from domainbed_ext.inference.site.familiarity import Familiarity, Neighbours
+from domainbed_ext.inference.site.prediction_sets import PredictionSets
 from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage.model_file import digest
@@ -20,6 +24,10 @@ TEMPERATURE_BOUNDS = (0.01, 100.0)
 # The coverages that are reported unless the user asks for others.
 USUAL_COVERAGES = (0.9, 0.8)
 _COVERAGE_STEPS = 1000
+# What a calibration calls the run's own validation images.
+SOURCES = "source validation"
+# An unfamiliar image has an uncertainty of 1. Every threshold stays below that, also in float32.
+_GREATEST_THRESHOLD = 1 - 1e-6
 
 # The uncertainty is either VAUE's uncertainty mass, or one minus the top probability.
 UncertaintyMeasure = Literal["mass", "probability"]
@@ -37,6 +45,8 @@ class Calibration(msgspec.Struct, frozen=True):
         reference: What `inspect_site` compares a new site with, if there is one.
         thresholds_from: The name of the unlabelled images that the quantiles come from, if `inspect_site` set them.
         uncertainty_measure: What the quantiles are of: "mass" for VAUE's, or "probability" for one minus the top one.
+        familiarity: What flags unfamiliar images, if there is a flag.
+        prediction_sets: What gives each image a set of classes, if an error rate was asked for.
     """
 
     model_sha256: str
@@ -47,14 +57,22 @@ class Calibration(msgspec.Struct, frozen=True):
     reference: Reference | None
     thresholds_from: str | None
     uncertainty_measure: UncertaintyMeasure
+    familiarity: Familiarity | None = None
+    prediction_sets: PredictionSets | None = None
 
     def threshold(self, coverage: float) -> float:
-        """Returns the uncertainty above which an image gets no answer. At a coverage of 1, every image gets one."""
+        """Returns the uncertainty above which an image gets no answer. An unfamiliar image is always above it."""
         if not 0 < coverage <= 1:
             raise UserError(f"--coverage is a share above 0 and at most 1, such as 0.8, not {coverage:g}.")
-        if coverage == 1:
-            return math.inf
-        return self.quantiles[count_for_coverage(coverage, _COVERAGE_STEPS)]
+        threshold = math.inf if coverage == 1 else self.quantiles[count_for_coverage(coverage, _COVERAGE_STEPS)]
+        return min(threshold, _GREATEST_THRESHOLD) if self.familiarity else threshold
+
+    def unfamiliarity(self, features: Tensor) -> Tensor:
+        """Returns the value by which the flag judges each image. Without a flag it is the distance to the reference."""
+        if self.familiarity:
+            return self.familiarity.unfamiliarity(features)
+        assert self.reference is not None
+        return Neighbours(self.reference.packed_features).distance(features)
 
     def __repr__(self) -> str:
         return f"Calibration(temperature={self.temperature:.3f}, images={self.images}, fitted_on={self.fitted_on!r})"
@@ -97,7 +115,8 @@ def default_calibration_path(model_file: Path) -> Path:
 def site_calibration_path(model_file: Path, calibration: Calibration) -> Path:
     """Returns a path beside the model that no other calibration has, even if two sites' sheets share their name."""
     site = re.sub(r"\W+", "_", calibration.fitted_on)[:40]
-    content = hashlib.sha256(repr([calibration.temperature, calibration.quantiles]).encode()).hexdigest()[:6]
+    fitted = calibration.temperature, calibration.quantiles, calibration.prediction_sets
+    content = hashlib.sha256(repr(fitted).encode()).hexdigest()[:6]
     return model_file.with_suffix(f".{site}-{content}{CALIBRATION_SUFFIX}")
 
 
@@ -125,6 +144,25 @@ def read_calibration(model_file: Path, path: Path | None, former_measure: Uncert
     if calibration.model_sha256 != digest(model_file):
         raise UserError(f"{path} was fitted to another model than {model_file.name} is now. {remedy}")
     return calibration
+
+
+def usable_default(model_file: Path, former_measure: UncertaintyMeasure) -> Calibration | None:
+    """Returns the calibration beside a model, unless it is missing, damaged or of another model."""
+    with suppress(UserError):
+        return read_calibration(model_file, None, former_measure)
+    return None
+
+
+def with_flag_of(default: Calibration | None, given: Calibration) -> Calibration:
+    """Returns a given calibration with the flag of the model's default one, unless it has the sources' flag itself."""
+    if default is None or default.familiarity is None:
+        return given
+    if given.familiarity:
+        is_replaced = given.familiarity.fitted_on != SOURCES and default.familiarity.fitted_on == SOURCES
+        return msgspec.structs.replace(given, familiarity=default.familiarity) if is_replaced else given
+    # Its own reference may be of features that were not folded, and the flag's are.
+    reference = default.reference if default.fitted_on == given.fitted_on else None
+    return msgspec.structs.replace(given, familiarity=default.familiarity, reference=reference)
 
 
 def _migrate(stored: dict[str, Any], former_measure: UncertaintyMeasure) -> dict[str, Any]:

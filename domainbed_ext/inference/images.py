@@ -1,7 +1,8 @@
 """Turns the images that a command is given into batches, with the checks that training applies."""
 
+import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +14,24 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_ext.datasets.folders import files_below
+from domainbed_ext.datasets.folders import SPLIT_FOLDERS, files_below
 from domainbed_ext.datasets.images import decoding, reading
 from domainbed_ext.datasets.images.decoding import Decoded
 from domainbed_ext.datasets.images.findings import Findings, check_images
 from domainbed_ext.datasets.images.reading import Reading
+from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.listing import ImageList, Place, list_images
 from domainbed_ext.datasets.loader.augment import to_unit_range
 from domainbed_ext.errors import UserError, counted, examples
-from domainbed_ext.inference.model import TrainedModel
+from domainbed_ext.inference.model import TrainedModel, note_image
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.training.speed import optimize
 from domainbed_ext.utils.log import warn
+
+# Fewer images than this may all be dark by chance, so a subfolder with fewer is not checked as a site of its own.
+_LEAST_SITE_SIZE = 8
+# When the first images look misread, so many of each site are decoded to settle it.
+_SURVEY_SIZE = 500
 
 
 @dataclass
@@ -88,12 +95,21 @@ def list_unlabelled(given: Any, model: TrainedModel, options: ScoringOptions) ->
         raise UserError("`images` mixes PIL images with paths or tables. Give one kind at a time.")
     listing = list_images(items, options, trained=model.hparams)
     name = short_name(items)
-    site_of_file = {}
-    if len(items) > 1:
-        folders = [Path(item) for item in items if isinstance(item, str | os.PathLike) and os.path.isdir(item)]
-        site_of_file = {file.path: str(folder) for folder in folders for _, file in files_below(folder)}
+    site_of_file: dict[str, str] = {}
+    for item in items:
+        if isinstance(item, str | os.PathLike) and os.path.isdir(item):
+            site_of_file |= _sites_in_folder(Path(item), str(item) if len(items) > 1 else name, model.class_names)
     sites = [model.site_of(path) or site_of_file.get(path, name) for path in listing.paths]
     return ImageSet(name, listing.paths, sites, listing=listing)
+
+
+def _sites_in_folder(folder: Path, name: str, class_names: Sequence[str]) -> dict[str, str]:
+    """Returns the site of each file below a folder. Its subfolders are sites, unless they are classes or splits."""
+    subfolder_of = {file.path: prefix.partition("/")[0] for prefix, file in files_below(folder)}
+    subfolders = [subfolder for subfolder, size in Counter(subfolder_of.values()).items() if size >= _LEAST_SITE_SIZE]
+    are_sites = {*map(name_key, class_names), *SPLIT_FOLDERS}.isdisjoint(map(name_key, subfolders))
+    sites = {subfolder: os.path.join(name, subfolder) for subfolder in subfolders if subfolder and are_sites}
+    return {path: sites.get(subfolder, name) for path, subfolder in subfolder_of.items()}
 
 
 def short_name(places: Sequence[Place]) -> str:
@@ -118,11 +134,15 @@ class ImageChecker:
     It gathers its findings over all sites, so that one message can name the settings for all of them.
     """
 
-    def __init__(self, models: Sequence[TrainedModel], options: ScoringOptions) -> None:
+    def __init__(self, models: Sequence[TrainedModel], options: ScoringOptions, sets: Sequence[ImageSet]) -> None:
         self.options = options
+        self._sets = sets
+        self._flags_blank_frames = any(model.flags_unfamiliar for model in models)
+        self._next_early_check: float = 1
         # The members of an ensemble may differ in how they read images. One model stands for each way.
         self.readers = {_input_format(model): model for model in models}
         self._findings: dict[str, dict[str, Findings]] = {key: defaultdict(Findings) for key in self.readers}
+        self._accepted = 0
         self._truncated: list[str] = []
         self._unreadable: list[str] = []
 
@@ -140,8 +160,42 @@ class ImageChecker:
         if any(version.problem for version in versions.values()):
             self._truncated.append(path)
         for key, version in versions.items():
-            self._findings[key][site].add(os.path.basename(path), version)
+            note_image(self._findings[key][site], os.path.basename(path), version, self._flags_blank_frames)
+        self._accepted += 1
         return True
+
+    def check_early(self) -> None:
+        """Raises if the images so far look misread and a sample of every site confirms it, to spare the scoring."""
+        if self._accepted < self._next_early_check:
+            return
+        self._next_early_check = 2 * self._accepted
+        try:
+            self._check(self._findings)
+        except UserError:
+            self._next_early_check = math.inf
+        else:
+            return
+        self._check({key: self._survey(model) for key, model in self.readers.items()})
+
+    def _survey(self, model: TrainedModel) -> dict[str, Findings]:
+        """Returns the findings on a sample of each site, which is at least as large as what was read so far."""
+        findings: dict[str, Findings] = defaultdict(Findings)
+        for images in self._sets:
+            sizes: Counter[str] = Counter()
+            sample = []
+            for position in _shuffled(images):
+                sizes[images.sites[position]] += 1
+                if sizes[images.sites[position]] <= max(_SURVEY_SIZE, self._accepted):
+                    sample.append(position)
+            for start in range(0, len(sample), _SURVEY_SIZE):
+                for position, image in images.decode(sample[start : start + _SURVEY_SIZE], model, self.options).items():
+                    name = os.path.basename(images.paths[position])
+                    note_image(findings[images.sites[position]], name, image, self._flags_blank_frames)
+        return findings
+
+    def _check(self, findings: Mapping[str, Mapping[str, Findings]]) -> None:
+        for key, model in self.readers.items():
+            check_images(findings[key], model.hparams, self.options)
 
     def finish(self) -> None:
         """Reports the problem files, and raises if the images as a whole cannot be used."""
@@ -151,10 +205,9 @@ class ImageChecker:
         if self._unreadable:
             count = counted(len(self._unreadable), "file")
             warn(f"Left out {count} that cannot be decoded: {examples(sorted(self._unreadable))}.")
-            if not any(self._findings.values()):
+            if not self._accepted:
                 raise UserError("None of the images can be decoded.")
-        for key, model in self.readers.items():
-            check_images(self._findings[key], model.hparams, self.options)
+        self._check(self._findings)
 
 
 def shuffled_batches(
@@ -169,7 +222,7 @@ def shuffled_batches(
         model.check_reads_files()
     device = models[0].device
     batch_size = min(optimize.evaluation_batch_size(model.algorithm, model.input_shape, device) for model in models)
-    order = np.random.default_rng(0).permutation(len(images)).tolist()
+    order = _shuffled(images)
 
     for start in range(0, len(order), batch_size):
         positions = order[start : start + batch_size]
@@ -179,9 +232,15 @@ def shuffled_batches(
             versions = {key: batch[position] for key, batch in decoded.items()}
             if checker.accepts(images.paths[position], images.sites[position], versions):
                 accepted.append(position)
+        if start + batch_size < len(order):
+            checker.check_early()
         if accepted:
             inputs = [_as_input(decoded[_input_format(model)], accepted, device) for model in models]
             yield inputs, torch.tensor(accepted)
+
+
+def _shuffled(images: ImageSet) -> list[int]:
+    return np.random.default_rng(0).permutation(len(images)).tolist()
 
 
 def _input_format(model: TrainedModel) -> str:

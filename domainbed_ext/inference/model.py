@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,21 +13,42 @@ from torch import Tensor, nn
 from domainbed_ext.algorithms.derived import Ensemble, class_columns, ensemble_scores, mean_uncertainty_mass
 from domainbed_ext.algorithms.evidence import precise
 from domainbed_ext.datasets.images import decoding
+from domainbed_ext.datasets.images.decoding import Decoded
 from domainbed_ext.datasets.images.findings import Findings, check_images
 from domainbed_ext.datasets.images.reading import PixelOptions, Reading
 from domainbed_ext.datasets.loader.augment import Preprocessor, to_unit_range
 from domainbed_ext.errors import UserError
-from domainbed_ext.inference.calibration import Calibration, UncertaintyMeasure, read_calibration
+from domainbed_ext.inference.calibration import (
+    Calibration,
+    UncertaintyMeasure,
+    read_calibration,
+    usable_default,
+    with_flag_of,
+)
+from domainbed_ext.inference.site import familiarity
+from domainbed_ext.inference.site.projected_features import with_projected_features
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.storage.model_file import model_path
 from domainbed_ext.training.checkpoint import torch_files
+from domainbed_ext.training.scorer import Output
+from domainbed_ext.utils.log import warn_once
 
 
-class Prediction(NamedTuple):
-    """Each image's probabilities and uncertainty. They are in float64, so that small values keep their digits."""
-
+class _ProbabilitiesAndUncertainty(NamedTuple):
     probabilities: Tensor
     uncertainty: Tensor
+
+
+class Prediction(_ProbabilitiesAndUncertainty):
+    """A model's answers for some images. It unpacks as `probabilities, uncertainty`.
+
+    Attributes:
+        unfamiliar: Whether each image is unlike the sources'. It is None without a calibration that can tell.
+        prediction_set: Whether each class is in each image's set. It is None unless an error rate was calibrated.
+    """
+
+    unfamiliar: Tensor | None = None
+    prediction_set: Tensor | None = None
 
 
 class TrainedModel(nn.Module):
@@ -35,7 +56,7 @@ class TrainedModel(nn.Module):
 
     Args:
         saved: The content of a run's model file.
-        calibration: Its temperature and thresholds for abstaining, if it was calibrated.
+        calibration: What `calibrate` has fitted to it, if anything.
 
     Attributes:
         class_names: The name of each column of the scores.
@@ -109,6 +130,11 @@ class TrainedModel(nn.Module):
         return "mass" if self._has_mass else "probability"
 
     @property
+    def flags_unfamiliar(self) -> bool:
+        """Whether the model has a calibration that tells unfamiliar images."""
+        return self.calibration is not None and self.calibration.familiarity is not None
+
+    @property
     def device(self) -> torch.device:
         """The device that the weights are on."""
         return next(self.parameters()).device
@@ -135,7 +161,7 @@ class TrainedModel(nn.Module):
                 image = decoding.decode_image(path, self.input_shape[-1], Reading.of(self.hparams, site, given))
                 if image.pixels is None:
                     raise UserError(f"{path} cannot be decoded ({image.problem}).")
-                findings[site].add(path.name, image)
+                note_image(findings[site], path.name, image, self.flags_unfamiliar)
                 pixels.append(image.pixels)
         check_images(findings, self.hparams, given)
         return to_unit_range(torch.from_numpy(np.array(pixels)).to(self.device))
@@ -162,8 +188,10 @@ class TrainedModel(nn.Module):
             images: Of shape (B, *input_shape): uint8, or floats in [0, 1].
 
         Returns:
-            The probabilities, of shape (B, classes), and the uncertainty, of shape (B,), both in float64. The
-            uncertainty is VAUE's combined uncertainty mass, and for other methods one minus the top probability.
+            A pair in float64: the probabilities, of shape (B, classes), and the uncertainty, of shape (B,). The
+            uncertainty is VAUE's combined uncertainty mass, for other methods one minus the top probability, and for
+            an unfamiliar image 1. The pair also has the boolean attributes `unfamiliar`, of shape (B,), and
+            `prediction_set`, of shape (B, classes). Each is None if the calibration does not give it.
 
         Raises:
             UserError: If the images are far outside [0, 1], or the scores are not finite.
@@ -175,9 +203,10 @@ class TrainedModel(nn.Module):
                 f"The images' values run from {images.min():g} to {images.max():g}. The model takes uint8, or "
                 "floats in [0, 1], and normalises them itself."
             )
-        scores = self(images)
+        warn_of_missing_flag(self)
+        scores, features = scores_and_features(self, images, self.flags_unfamiliar)
         check_finite(scores)
-        return predict_from_scores([self], [precise(scores)])
+        return predict_from_scores([self], [precise(scores)], features=features)
 
     def features(self, images: Tensor) -> Tensor:
         """Computes the features that the classifier reads. They are the averaged model's, where there is one.
@@ -191,6 +220,40 @@ class TrainedModel(nn.Module):
         return self.algorithm.extract_features(self.normalize(images))
 
 
+def scores_and_features(model: TrainedModel, images: Tensor, with_features: bool) -> Output:
+    """Returns the class scores of some images and, if asked, the features by which their familiarity is judged."""
+    if not with_features:
+        return Output(model(images))
+    scores, projected = projecting(model, model, images)
+    statistics = familiarity.pixel_statistics(images / 255 if images.dtype == torch.uint8 else images)
+    return Output(scores, torch.cat([projected, statistics], dim=1))
+
+
+def projecting(model: TrainedModel, predict: Callable[[Tensor], Tensor], x: Tensor) -> Output:
+    """Returns the scores of `predict`, and the features projected as those in the model's calibration were."""
+    return with_projected_features(model, predict, x, fold=model.calibration is None or model.flags_unfamiliar)
+
+
+def note_image(findings: Findings, name: str, image: Decoded, is_flagged_if_blank: bool) -> None:
+    """Adds an image to its site's findings. A blank frame that will be flagged is no sign of misread files."""
+    extremes = image.traits.extremes
+    if is_flagged_if_blank and extremes is not None and extremes[0] == extremes[1]:
+        return
+    findings.add(name, image)
+    if is_flagged_if_blank:
+        # Only a file with more than 8 bits can have become flat by being read in the wrong range.
+        findings.flat = len(findings.flat_extremes)
+
+
+def warn_of_missing_flag(model: TrainedModel) -> None:
+    """Says how to get the flag, if the model has a calibration that lacks it."""
+    if model.calibration and not model.flags_unfamiliar:
+        warn_once(
+            "This calibration cannot flag unfamiliar images: it is from an earlier release, or from too few images. "
+            "Where the training images are, run: domainbed-ext calibrate --model RUN"
+        )
+
+
 def check_finite(scores: Tensor) -> None:
     """Raises if a score is NaN or infinite. Otherwise every image would be assigned to the first class."""
     if not scores.isfinite().all():
@@ -201,12 +264,17 @@ def check_finite(scores: Tensor) -> None:
 
 
 def predict_from_scores(
-    models: Sequence[TrainedModel], scores: Sequence[Tensor], temperatures: Sequence[float] | None = None
+    models: Sequence[TrainedModel],
+    scores: Sequence[Tensor],
+    temperatures: Sequence[float] | None = None,
+    features: Tensor | None = None,
 ) -> Prediction:
     """Returns the prediction of one model, or of an ensemble, from each model's class scores.
 
     The uncertainty is the mean uncertainty mass if every model has one, and otherwise one minus the top probability.
     The temperatures are by default those of the models' calibrations. The classes come in the first model's order.
+
+    `features` has those of each model that flags unfamiliar images, side by side. Without them no image is flagged.
     """
     if temperatures is None:
         temperatures = [model.temperature for model in models]
@@ -218,12 +286,22 @@ def predict_from_scores(
         probabilities = ensemble_scores(scaled, columns).softmax(1)
 
     if all(model.uncertainty_measure == "mass" for model in models):
-        mass = mean_uncertainty_mass([model.algorithm for model in models], scores)
-        assert mass is not None
-        return Prediction(probabilities, mass)
-    # The other classes are summed, because 1 - p rounds to 0 for a confident model.
-    other_classes = probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0)
-    return Prediction(probabilities, other_classes.sum(1))
+        uncertainty = mean_uncertainty_mass([model.algorithm for model in models], scores)
+        assert uncertainty is not None
+    else:
+        # The other classes are summed, because 1 - p rounds to 0 for a confident model.
+        uncertainty = probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 0).sum(1)
+
+    flags = [model.calibration.familiarity for model in models if model.calibration and model.calibration.familiarity]
+    if features is None or features.ndim < 2 or not flags:
+        return Prediction(probabilities, uncertainty)
+    unfamiliar, is_empty_frame = familiarity.judge(flags, features)
+    prediction = Prediction(probabilities, uncertainty.masked_fill(unfamiliar, 1))
+    prediction.unfamiliar = unfamiliar
+    calibration = models[0].calibration
+    if len(models) == 1 and calibration and calibration.prediction_sets:
+        prediction.prediction_set = calibration.prediction_sets.members(scores[0]) | is_empty_frame[:, None]
+    return prediction
 
 
 def load(
@@ -249,4 +327,6 @@ def load(
         # An ensemble had no uncertainty mass while calibrations named no measure.
         former_measure = "probability" if isinstance(model.algorithm, Ensemble) else model.uncertainty_measure
         model.calibration = read_calibration(model_file, Path(calibration) if calibration else None, former_measure)
+        if calibration and model.calibration:
+            model.calibration = with_flag_of(usable_default(model_file, former_measure), model.calibration)
     return model.to(device)

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from domainbed_ext.datasets import ImageDataset, list_domains
+from domainbed_ext.datasets import ImageDataset, groups, list_domains
 from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.images.findings import check_images
 from domainbed_ext.datasets.index import Index
+from domainbed_ext.datasets.loader.augment import to_unit_range
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.loader.cached_dataset import open_cache
 from domainbed_ext.errors import UserError, counted
@@ -54,8 +56,9 @@ class RunSplits:
             split.inner if env in self.targets else split.out for env, split in enumerate(self._data.splits)
         ]
         if isinstance(dataset, ImageDataset):
+            self._pixels = open_cache(dataset, model.hparams["image_size"])
             if self.data_has_changed:
-                cached = zip(self.names, open_cache(dataset, model.hparams["image_size"]), strict=True)
+                cached = zip(self.names, self._pixels, strict=True)
                 check_images({name: images.findings for name, images in cached}, model.hparams, options)
             ignored_its_parent = model.info.init_from is not None and not model.hparams.get("inherit_split")
             may_leak = self.data_has_changed or ignored_its_parent or seen.predates_copies(model)
@@ -97,8 +100,8 @@ class RunSplits:
 
     def groups(self, env: int) -> np.ndarray | None:
         """Returns the group of each image to score, if the data has groups."""
-        groups = self._index.domains[env].groups if self._index else None
-        return None if groups is None else groups[self.positions(env)]
+        numbers = self._index.domains[env].groups if self._index else None
+        return None if numbers is None else numbers[self.positions(env)]
 
     def batches(self, env: int, limit: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the algorithm's inputs and the labels. A split is shuffled, so its first `limit` images are a sample.
@@ -106,6 +109,25 @@ class RunSplits:
         The inputs are normalised images, or the frozen blocks' features if the run cached them.
         """
         return self._data.evaluation_batches(env, self.positions(env)[:limit], self._batch_size)
+
+    def images(self, env: int) -> Iterator[Tensor]:
+        """Yields the same images as `batches` does, but as the model takes them."""
+        if self._index is None:
+            yield from (inputs for inputs, _ in self.batches(env))
+            return
+        positions = self.positions(env)
+        for start in range(0, len(positions), self._batch_size):
+            yield to_unit_range(torch.from_numpy(self._pixels[env].read(positions[start : start + self._batch_size])))
+
+    def related_sets(self, envs: Sequence[int]) -> np.ndarray:
+        """Returns a number for each of these domains' images to score, which its group and its copies share."""
+        if self._index is None:
+            return np.arange(sum(len(self.positions(env)) for env in envs))
+        signatures = None
+        if self.model.hparams.get("find_copies"):
+            signatures = np.concatenate([images.signatures for images in self._pixels])
+        sets = groups.related_sets(self._index.domains, signatures)
+        return np.concatenate([sets[env][self.positions(env)] for env in envs])
 
     def input_files(self) -> Iterator[str]:
         """Yields the images and sheets of the run's data."""

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,11 +16,18 @@ from domainbed_ext.algorithms.derived import T3A
 from domainbed_ext.datasets.index import Domain, Index, name_key
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.inference.images import ImageChecker, ImageSet, shuffled_batches
-from domainbed_ext.inference.model import Prediction, TrainedModel, check_finite, predict_from_scores
+from domainbed_ext.inference.model import (
+    Prediction,
+    TrainedModel,
+    check_finite,
+    predict_from_scores,
+    projecting,
+    scores_and_features,
+)
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.run_splits import RunSplits
 from domainbed_ext.inference.seen import Overlap
-from domainbed_ext.inference.site.projected_features import with_projected_features
+from domainbed_ext.inference.site.familiarity import pixel_statistics
 from domainbed_ext.runs import metrics
 from domainbed_ext.training.init import adapt
 from domainbed_ext.training.scorer import Output, Scored, Scorer
@@ -41,11 +48,13 @@ class ScoredDomain:
         scores: Each model's class scores.
         labels: Each image's class, as the models number it.
         paths: Each image's file.
-        features: Each image's projected features. It is empty unless they were asked for.
+        features: What each image's familiarity is judged by. It is empty unless asked for, or needed by a flag.
         groups: The number of each image's group, such as its patient, if the data has groups.
+        positions: Each image's place in its domain.
         overlap: Which of the given images the models have met in their runs, or None if that is not known.
         left_out: The number of further images, which were not scored because they or their groups trained a model.
         unknown_classes: The number of further images, which were not scored, of each class that the models lack.
+        unknown_positions: Their places in the domain, except for those whose group trained a model.
     """
 
     site: str
@@ -55,9 +64,22 @@ class ScoredDomain:
     paths: Sequence[str]
     features: np.ndarray
     groups: np.ndarray | None
+    positions: np.ndarray
     overlap: Overlap | None = None
     left_out: int = 0
     unknown_classes: dict[str, int] = field(default_factory=dict)
+    unknown_positions: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @staticmethod
+    def of_ensemble(members: Sequence["ScoredDomain"]) -> "ScoredDomain":
+        """Joins several models' results on the same images."""
+        features = [member.features for member in members if member.features.size]
+        return replace(
+            members[0],
+            models=[member.models[0] for member in members],
+            scores=[member.scores[0] for member in members],
+            features=np.hstack(features) if features else members[0].features,
+        )
 
     @cached_property
     def _prediction(self) -> Prediction:
@@ -70,8 +92,19 @@ class ScoredDomain:
 
     @property
     def uncertainty(self) -> np.ndarray:
-        """Each image's uncertainty."""
+        """Each image's uncertainty, as it is before the flag sets that of an unfamiliar image to 1."""
         return self._prediction.uncertainty.numpy()
+
+    @cached_property
+    def unfamiliar(self) -> np.ndarray | None:
+        """Whether each image is unfamiliar, or None if the models cannot tell."""
+        flags = predict_from_scores(self.models, self.scores, features=torch.from_numpy(self.features)).unfamiliar
+        return None if flags is None else flags.numpy()
+
+    def answered(self, threshold: float) -> np.ndarray:
+        """Marks the images on which the model does not abstain at this threshold."""
+        is_sure = self.uncertainty <= threshold
+        return is_sure if self.unfamiliar is None else is_sure & ~self.unfamiliar
 
 
 def score_split(splits: RunSplits, env: int, *, with_features: bool = False, as_recorded: bool = False) -> ScoredDomain:
@@ -82,32 +115,39 @@ def score_split(splits: RunSplits, env: int, *, with_features: bool = False, as_
     """
     model = splits.model
     algorithm = model.algorithm
-    with progress(f"Scoring {splits.names[env]}", " images", total=len(splits.positions(env))) as bar:
-        if as_recorded and isinstance(algorithm, T3A) and algorithm.hparams["t3a_batch_size"]:
-            scored = _score_while_adapting(algorithm, splits, env, bar)
-        else:
+    with_features = with_features or model.flags_unfamiliar
+    adapts = as_recorded and isinstance(algorithm, T3A) and bool(algorithm.hparams["t3a_batch_size"])
+    passes = 2 if adapts and with_features else 1
+    with progress(f"Scoring {splits.names[env]}", " images", total=passes * len(splits.positions(env))) as bar:
+        features = torch.empty(0)
+        if with_features or not adapts:
             forward = partial(_forward_split, model, with_features)
-            scored = Scorer([algorithm], model.device).score(forward, splits.batches(env), bar)
-    check_finite(scored.scores)
-    labels, features = scored.labels.numpy(), scored.features.numpy()
-    return ScoredDomain(
-        splits.names[env], [model], [scored.scores], labels, splits.paths(env), features, splits.groups(env)
-    )
+            scores, features, labels = Scorer([algorithm], model.device).score(forward, splits.batches(env), bar)
+        if adapts:
+            scores, labels = _score_while_adapting(splits, env, bar)
+    check_finite(scores)
+    if with_features:
+        # The batches above may hold cached features, so the pixels are read apart.
+        statistics = torch.cat([pixel_statistics(images) for images in splits.images(env)])
+        features = torch.cat([features, statistics.cpu().double()], dim=1)
+    about_images = splits.paths(env), features.numpy(), splits.groups(env), splits.positions(env)
+    return ScoredDomain(splits.names[env], [model], [scores], labels.numpy(), *about_images)
 
 
 def _forward_split(model: TrainedModel, with_features: bool, x: Tensor) -> Output:
     """Runs the algorithm on a batch of a run's split, which is normalised already."""
     if with_features:
-        return with_projected_features(model, model.algorithm.predict, x)
+        return projecting(model, model.algorithm.predict, x)
     return Output(model.algorithm.predict(x))
 
 
-def _score_while_adapting(t3a: T3A, splits: RunSplits, env: int, bar: tqdm) -> Scored:
-    lineage = splits.model.info.lineage
-    assert lineage is not None and lineage.choice is not None
+def _score_while_adapting(splits: RunSplits, env: int, bar: tqdm) -> tuple[Tensor, Tensor]:
+    """Returns T3A's scores and the labels."""
+    t3a, lineage = splits.model.algorithm, splits.model.info.lineage
+    assert isinstance(t3a, T3A) and lineage is not None and lineage.choice is not None
     scored = adapt.score_unadapted(t3a, splits.batches(env), splits.model.device, bar)
     scores = t3a.classify_while_adapting(scored.features, scored.scores, adapt.SUPPORT_LIMITS[lineage.choice])
-    return Scored(scores, torch.empty(0), scored.labels)
+    return scores, scored.labels
 
 
 def score_images(
@@ -116,9 +156,9 @@ def score_images(
     """Yields the results for the images batch by batch, in a shuffled order.
 
     Each image's label is its position in `images`. The scores have the shape (images, models, classes). The features
-    are the projected features of the one model.
+    are those of each model that flags unfamiliar images, side by side, or with `with_features` those of every model.
     """
-    checker = ImageChecker(models, options)
+    checker = ImageChecker(models, options, [images])
     yield from _score_batches(models, images, checker, with_features)
     checker.finish()
 
@@ -127,11 +167,13 @@ def _score_batches(
     models: Sequence[TrainedModel], images: ImageSet, checker: ImageChecker, with_features: bool
 ) -> Iterator[Scored]:
     def forward(inputs: list[Tensor]) -> Output:
-        if with_features:
-            (model,) = models
-            scores, features = with_projected_features(model, model, inputs[0])
-            return Output(scores[:, None], features)
-        return Output(torch.stack([model(x) for model, x in zip(models, inputs, strict=True)], dim=1))
+        outputs = [
+            scores_and_features(model, images, with_features or model.flags_unfamiliar)
+            for model, images in zip(models, inputs, strict=True)
+        ]
+        scores = torch.stack([output.scores for output in outputs], dim=1)
+        features = [output.features for output in outputs if len(output.features)]
+        return Output(scores, torch.cat(features, dim=1)) if features else Output(scores)
 
     scorer = Scorer([model.algorithm for model in models], models[0].device)
     with progress("Predicting", " images", total=len(images)) as bar:
@@ -152,14 +194,15 @@ def score_index(
     The classes are matched to the models' by name.
     """
     model_labels = _match_classes(index, models[0].class_names)
-    checker = ImageChecker(models, options)
+    everything = [_images_of(domain, np.arange(len(domain))) for domain in index.domains]
+    checker = ImageChecker(models, options, everything)
     results = {}
     for domain in index.domains:
         labels, overlap = model_labels[domain.labels], overlaps.get(domain.name)
         is_known = labels != _UNKNOWN_CLASS
         is_left_out = np.zeros_like(is_known)
         if overlap is not None and not options.score_trained_images:
-            is_left_out = is_known & overlap.is_leaked
+            is_left_out = overlap.is_leaked
         chosen = np.flatnonzero(is_known & ~is_left_out)
         scores, features, positions = _score_domain(models, domain, chosen, checker, with_features)
         results[domain.name] = ScoredDomain(
@@ -170,9 +213,11 @@ def score_index(
             _paths(domain, positions),
             features,
             groups=None if domain.groups is None else domain.groups[positions],
+            positions=positions,
             overlap=None if overlap is None else overlap.take(np.flatnonzero(is_known)),
-            left_out=int(is_left_out.sum()),
+            left_out=int((is_known & is_left_out).sum()),
             unknown_classes=dict(Counter(index.classes[label] for label in domain.labels[~is_known])),
+            unknown_positions=np.flatnonzero(~is_known & ~is_left_out),
         )
     checker.finish()
     if not any(len(domain.labels) for domain in results.values()):
@@ -192,14 +237,18 @@ def _score_domain(
     models: Sequence[TrainedModel], domain: Domain, positions: np.ndarray, checker: ImageChecker, with_features: bool
 ) -> tuple[Tensor, np.ndarray, np.ndarray]:
     """Returns the scores, features and positions of those of the images that can be decoded, in the domain's order."""
-    images = ImageSet(domain.name, _paths(domain, positions), [domain.name] * len(positions))
+    images = _images_of(domain, positions)
     scored = Scored.concatenate(list(_score_batches(models, images, checker, with_features)))
     if not len(scored.labels):
         no_scores = torch.zeros(0, len(models), len(models[0].class_names), dtype=torch.float64)
         return no_scores, np.zeros(0), positions[:0]
     decoded, order = scored.labels.sort()
-    features = scored.features[order] if with_features else scored.features
+    features = scored.features[order] if len(scored.features) else scored.features
     return scored.scores[order], features.numpy(), positions[decoded.numpy()]
+
+
+def _images_of(domain: Domain, positions: np.ndarray) -> ImageSet:
+    return ImageSet(domain.name, _paths(domain, positions), [domain.name] * len(positions))
 
 
 def _paths(domain: Domain, positions: np.ndarray) -> list[str]:

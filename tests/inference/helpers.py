@@ -27,6 +27,12 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def empty_frames(side=20):
+    """Returns a black, a white and a noise frame."""
+    noise = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+    return [Image.new("RGB", (side, side), "black"), Image.new("RGB", (side, side), "white"), Image.fromarray(noise)]
+
+
 def write_site(folder, count, grey=0):
     """Writes images like the sources', of which the first `grey` have no colour."""
     folder.mkdir()

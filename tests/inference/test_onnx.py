@@ -11,11 +11,14 @@ import torch
 import domainbed_ext
 from domainbed_ext import algorithms
 from domainbed_ext.inference.exports import onnx_export
+from domainbed_ext.inference.exports.check import make_examples
+from domainbed_ext.inference.exports.outputs import WithAllOutputs
 from tests.support.helpers import (
     ROOT,
     SMALL_RESNET,
     command,
     exported_scores,
+    make_folder,
     train,
 )
 
@@ -32,20 +35,27 @@ PAIRS = [("ERM", "convnet"), ("CORAL", "convnet"), ("CMCL", "dinov2"), ("VAUE", 
 
 @pytest.mark.parametrize(("name", "backbone"), PAIRS)
 def test_onnxruntime_gives_what_predict_gives(name, backbone, data, hub_model, tmp_path):
+    site = make_folder(tmp_path.with_name(f"{tmp_path.name}_site"), domains=["new"], per_class=7)
     assert train(data, tmp_path, algorithm=name, steps=3, hparams=BACKBONES[backbone](hub_model)) == 0
-    assert command("calibrate", model=tmp_path) == 0
+    assert command("calibrate", model=tmp_path, images=site, error_rate=0.3) == 0
     assert command("export", model=tmp_path, output=tmp_path / "m.onnx") == 0
     session, model = onnxruntime.InferenceSession(tmp_path / "m.onnx"), domainbed_ext.load_model(tmp_path)
-    assert [output.name for output in session.get_outputs()] == ["scores", "probabilities", "uncertainty"]
-    for size in (1, 7):
-        images = model.read_images(sorted(data.glob("art/*/*.png"))[::2][:size])
-        expected = [model(images).detach(), *model.predict(images)]
+    names = [output.name for output in session.get_outputs()]
+    assert names == ["scores", "probabilities", "uncertainty", "unfamiliar", "prediction_set"]
+    pictures = model.read_images(sorted(data.glob("*/*/*.png")))
+    noise = torch.rand(model.input_shape, generator=torch.Generator().manual_seed(0))
+    frames = torch.stack([noise, torch.zeros_like(noise), torch.ones_like(noise)])
+    assert model.predict(frames).unfamiliar.all() and not model.predict(pictures).unfamiliar.all()
+    for images in (pictures[:1], torch.cat([pictures, frames])):
+        prediction = model.predict(images)
+        expected = [model(images).detach(), *prediction, prediction.unfamiliar, prediction.prediction_set]
         for ours, theirs in zip(expected, session.run(None, {"images": images.numpy()}), strict=True):
             np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=1e-4)
     about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     assert about["class_names"] == ["cat", "dog", "fox"] and about["input_shape"] == list(images.shape[1:])
     assert about["temperature"] == model.temperature and "[0, 1]" in about["preprocessing"]["values"]
     assert about["uncertainty_thresholds"]["0.8"] == model.calibration.threshold(0.8)
+    assert about["outputs"] == names and about["error_rate"] == 0.3
     content = (tmp_path / "m.onnx").read_bytes()
     assert not any(str(place).encode() in content for place in (ROOT, sys.prefix, tmp_path.parent))
 
@@ -77,14 +87,16 @@ def test_evidence_beyond_the_range_of_exp_stays_finite(runs):
     for name, parameter in model.algorithm.average.model[1].named_parameters():
         if name.endswith("bias"):
             parameter.copy_(torch.tensor([900.0, -900.0, 899.0]).expand_as(parameter))
-    assert onnx_export.check(onnx_export.convert(model, {}), onnx_export.make_examples(model)) < 1e-3
+    exported = WithAllOutputs(model)
+    content = onnx_export.convert(exported, {"outputs": ["scores", "probabilities", "uncertainty"]})
+    assert onnx_export.check(content, make_examples(exported)) < 1e-3
 
 
 def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path, monkeypatch, said):
     real = onnx_export.convert
 
     def convert(model, metadata):
-        model.preprocessor = None
+        model.model.preprocessor = None
         return real(model, metadata)
 
     monkeypatch.setattr(onnx_export, "convert", convert)

@@ -60,7 +60,7 @@ def test_predict_returns_the_users_rows_with_the_answers_added(project):
     flags = {"model": "run", "output": "out.csv", "skip_bad_files": True, "encoding": "cp1252"}
     assert command("predict", images=["new.csv", "data/photo/dog/1.png"], **flags) == 0
     table = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
-    assert list(table) == [*header, "path", "predicted_class", "probability", "uncertainty"]
+    assert list(table) == [*header, "path", "predicted_class", "probability", "uncertainty", "unfamiliar", "abstain"]
     assert table[header][:4].replace("'=x", "=x").to_numpy().tolist() == rows and table["class"][0] == "'=x"
     assert table.probability[1] == "" and float(table.probability[0]) == pytest.approx(float(table.probability[4]))
 

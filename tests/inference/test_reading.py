@@ -10,6 +10,8 @@ from PIL import Image
 import domainbed_ext
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.exports.export import metadata
+from domainbed_ext.inference.model import TrainedModel
+from domainbed_ext.training.speed import optimize
 from tests.support.helpers import command, make_folder, picture, train
 
 CLASSES = ("cat", "dog", "fox")
@@ -79,3 +81,21 @@ def test_sites_whose_ranges_differ_are_refused_together(project):
         domainbed_ext.evaluate("run", "new")
     with pytest.raises(UserError, match="shallow"):
         domainbed_ext.predict("run", [shallow, deep])
+    with pytest.raises(UserError, match="shallow"):
+        domainbed_ext.predict("run", "new")
+
+
+def test_misread_images_are_refused_before_they_are_scored(project, monkeypatch):
+    monkeypatch.setattr(optimize, "evaluation_batch_size", lambda *_: 4)
+    monkeypatch.setattr(TrainedModel, "forward", lambda *_: pytest.fail("An image was scored."))
+    site = write_site(project / "site", with_bits(12))
+    for function in (domainbed_ext.predict, domainbed_ext.evaluate):
+        with pytest.raises(UserError, match="--pixel_range 0 4095"):
+            function("run", site)
+
+
+def test_first_images_that_are_dark_by_chance_do_not_refuse_their_site(project, monkeypatch):
+    monkeypatch.setattr(optimize, "evaluation_batch_size", lambda *_: 1)
+    files = sorted(write_site(project / "site", with_bits(16)).glob("*/*"))
+    with_bits(12)(picture("dark"), files[np.random.default_rng(0).permutation(21)[0]])
+    assert len(domainbed_ext.predict("run", files)) == 21

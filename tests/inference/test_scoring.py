@@ -11,8 +11,8 @@ from domainbed_ext.api.site import evaluate
 from domainbed_ext.datasets.listing import list_images
 from domainbed_ext.inference import scoring
 from domainbed_ext.inference.loading import load_models
+from domainbed_ext.inference.model import scores_and_features
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.inference.site.projected_features import with_projected_features
 from domainbed_ext.training.speed import optimize
 from tests.support.helpers import make_folder, records, train
 
@@ -69,7 +69,7 @@ def test_scores_features_and_labels_stay_together_through_the_shuffle(runs, data
     index = list_images(data / "art", class_names=models[0].class_names).index
     (domain,) = scoring.score_index(models, index, ScoringOptions(), {}, with_features=True).values()
     with torch.no_grad():
-        expected = with_projected_features(models[0], models[0], models[0].read_images(domain.paths))
+        expected = scores_and_features(models[0], models[0].read_images(domain.paths), with_features=True)
     assert [models[0].class_names[label] for label in domain.labels] == [path.split("/")[-2] for path in domain.paths]
     np.testing.assert_allclose(domain.scores[0], expected.scores, atol=1e-5)
     np.testing.assert_allclose(domain.features, expected.features, atol=1e-5)

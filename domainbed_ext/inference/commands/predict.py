@@ -1,5 +1,6 @@
 """The command `predict`: each image's class, probability and uncertainty."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,7 +12,7 @@ import pandas as pd
 
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.images import ImageSet, list_unlabelled
-from domainbed_ext.inference.model import TrainedModel, predict_from_scores
+from domainbed_ext.inference.model import Prediction, TrainedModel, predict_from_scores, warn_of_missing_flag
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.scoring import score_images
@@ -37,16 +38,21 @@ def predict_images(
     check_replaceable(output)
     models = loading.load_models(runs, options.device, calibration=calibration)
     threshold = None if coverage is None else loading.abstention_threshold(models, coverage)
+    for model in models:
+        warn_of_missing_flag(model)
     images = list_unlabelled(given_images, models[0], options)
     outputs.check(written, [*protected_files(runs, models, calibration), *images.input_files()])
 
     # The file is opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) if output else nullcontext() as file:
-        positions, answers = _answer(models, images, options)
+        positions, answers = _answer(models, images, options, threshold)
+        if "unfamiliar" in answers:
+            log.info(
+                f"{answers['unfamiliar'].mean():.1%} of these images are unfamiliar, so the model abstains on them."
+            )
         if threshold is not None:
-            answers["abstain"] = answers["uncertainty"] > threshold
             answered = 1 - answers["abstain"].mean()
-            log.info(f"Answered {answered:.1%} of these images: those with an uncertainty up to {threshold:.4g}.")
+            log.info(f"Answered {answered:.1%} of these images: those with an uncertainty up to {threshold:.6g}.")
         table = images.with_answers(positions, answers)
         if file is not None:
             _write_csv(table, len(answers), file)
@@ -56,18 +62,37 @@ def predict_images(
 
 
 def _answer(
-    models: Sequence[TrainedModel], images: ImageSet, options: ScoringOptions
+    models: Sequence[TrainedModel], images: ImageSet, options: ScoringOptions, threshold: float | None
 ) -> tuple[list[int], dict[str, np.ndarray]]:
     """Returns the positions of the images that can be decoded, and a column for each kind of answer."""
-    batches = []
-    for batch in score_images(models, images, options):
-        probabilities, uncertainty = predict_from_scores(models, batch.scores.unbind(1))
-        top_probabilities, top_labels = probabilities.max(1)
-        batches.append([column.numpy() for column in (batch.labels, top_labels, top_probabilities, uncertainty)])
-    positions, labels, probability, uncertainties = map(np.concatenate, zip(*batches, strict=True))
     class_names = np.array(models[0].class_names, dtype=object)
-    answers = {"class": class_names[labels], "probability": probability, "uncertainty": uncertainties}
-    return positions.tolist(), answers
+    positions, batches = [], []
+    for batch in score_images(models, images, options):
+        prediction = predict_from_scores(models, batch.scores.unbind(1), features=batch.features)
+        positions += batch.labels.tolist()
+        batches.append(_columns(prediction, class_names, threshold))
+    return positions, {heading: np.concatenate([columns[heading] for columns in batches]) for heading in batches[0]}
+
+
+def _columns(prediction: Prediction, class_names: np.ndarray, threshold: float | None) -> dict[str, np.ndarray]:
+    probabilities, uncertainty = prediction.probabilities.numpy(), prediction.uncertainty.numpy()
+    columns = {
+        "class": class_names[probabilities.argmax(1)],
+        "probability": probabilities.max(1),
+        "uncertainty": uncertainty,
+    }
+    if prediction.unfamiliar is not None:
+        columns["unfamiliar"] = prediction.unfamiliar.numpy()
+        columns["abstain"] = columns["unfamiliar"]
+    if threshold is not None:
+        columns["abstain"] = uncertainty > threshold
+    if prediction.prediction_set is not None:
+        members = prediction.prediction_set.numpy()
+        rankings = np.argsort(-probabilities, axis=1, kind="stable")
+        sets = (class_names[ranking[row[ranking]]].tolist() for row, ranking in zip(members, rankings, strict=True))
+        columns["prediction_set"] = np.fromiter(sets, dtype=object)
+        columns["set_size"] = members.sum(1)
+    return columns
 
 
 def _write_csv(table: pd.DataFrame, answer_count: int, file: IO[bytes]) -> None:
@@ -86,4 +111,6 @@ def _format_users_cell(cell: object) -> object:
 
 
 def _format_answer(answer: object) -> object:
+    if isinstance(answer, list):
+        return json.dumps(answer, ensure_ascii=False)
     return f"{answer:.9g}" if isinstance(answer, float) else spreadsheet(answer)

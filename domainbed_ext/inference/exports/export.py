@@ -11,7 +11,9 @@ from domainbed_ext.algorithms.addons import averages
 from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference.exports import onnx_export, pt2_export
-from domainbed_ext.inference.model import TrainedModel, check_finite, load
+from domainbed_ext.inference.exports.check import make_examples
+from domainbed_ext.inference.exports.outputs import WithAllOutputs
+from domainbed_ext.inference.model import TrainedModel, check_finite, load, warn_of_missing_flag
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.networks.backbones import adapters
 from domainbed_ext.runs.formats import versions
@@ -25,7 +27,7 @@ _SUFFIXES_OF_OTHER_FORMATS = (
 )  # fmt: skip
 
 
-def export_model(run: Path, output: Path, calibration: Path | None = None) -> None:
+def export_model(run: Path, output: Path, calibration: Path | None, all_outputs: bool) -> None:
     """Writes the model as ONNX if the output's name ends in .onnx, and otherwise as a `torch.export` program."""
     outputs.check([output], [run])
     check_replaceable(output)
@@ -37,6 +39,8 @@ def export_model(run: Path, output: Path, calibration: Path | None = None) -> No
     exporter = onnx_export if is_onnx else pt2_export
     model = load(run, calibration=calibration).requires_grad_(False)
     outputs.check([output], protected_files([run], [model], calibration))
+    exported = WithAllOutputs(model) if is_onnx or all_outputs else model
+    warn_of_missing_flag(model)
 
     # A `predict` may adapt to its input, and the file must hold the trained state.
     snapshot = Snapshot(model.algorithm, model.device)
@@ -44,11 +48,12 @@ def export_model(run: Path, output: Path, calibration: Path | None = None) -> No
     snapshot.restore()
     # The file is opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
-        examples = exporter.make_examples(model)
+        examples = make_examples(exported)
+        names = list(examples[0].outputs)
         snapshot.restore()
         _strip_for_export(model)
         try:
-            content = exporter.convert(model, metadata(model))
+            content = exporter.convert(exported, metadata(model) | {"outputs": names})
             difference = exporter.check(content, examples)
         except UserError:
             raise
@@ -58,18 +63,19 @@ def export_model(run: Path, output: Path, calibration: Path | None = None) -> No
             raise UserError(f"{model.args.algorithm} on {model.info.backbone} cannot be exported: {cause}") from None
         file.write(content)
 
-    if is_onnx:
-        calibrated = "calibrated" if model.calibration else "not calibrated: see the command calibrate"
-        log.info(f"In onnxruntime the probabilities are within {difference:.1e} of the model's. They are {calibrated}.")
-    else:
-        log.info(f"When the file is loaded again, its scores are within {difference:.1e} of the model's.")
+    log.info(f"The file gives {', '.join(names)}, within {difference:.1e} of the model's.")
+    if model.calibration is None:
+        log.info("The model is not calibrated, so the file flags no unfamiliar image: see the command calibrate.")
+    elif model.flags_unfamiliar and "unfamiliar" not in names:
+        log.info("To have it flag unfamiliar images too, give --all_outputs.")
     log.info(f"Wrote {output}")
 
 
 def metadata(model: TrainedModel) -> dict[str, Any]:
     """Returns what a program needs to know to use the exported model."""
-    thresholds = None
+    thresholds = sets = None
     if model.calibration is not None:
+        sets = model.calibration.prediction_sets
         coverages = [percent / 100 for percent in range(1, 100)]
         thresholds = {f"{coverage:g}": model.calibration.threshold(coverage) for coverage in coverages}
     return {
@@ -82,6 +88,7 @@ def metadata(model: TrainedModel) -> dict[str, Any]:
         "temperature": model.temperature,
         "uncertainty_measure": model.uncertainty_measure,
         "uncertainty_thresholds": thresholds,
+        "error_rate": sets.error_rate if sets else None,
     }
 
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from domainbed_ext.inference.exports.check import Example, check_difference, random_batches
-from domainbed_ext.inference.model import TrainedModel, predict_from_scores
+from domainbed_ext.inference.exports.check import Example, compare
+from domainbed_ext.inference.exports.outputs import Exported
 from domainbed_ext.utils import limits
 
 _INPUT = "images"
-_OUTPUTS = ("scores", "probabilities", "uncertainty")
 _OPSET = 18
 _ADVICE = "Export it as .pt2."
 
@@ -35,30 +34,26 @@ class _StableLogAddExp(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class _WithUncertainty(nn.Module):
-    """A model that returns its scores, probabilities and uncertainty."""
-
-    def __init__(self, model: TrainedModel) -> None:
+class _WithStableLogAddExp(nn.Module):
+    def __init__(self, model: Exported) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, images: Tensor) -> Any:
         with _StableLogAddExp():
-            scores = self.model(images)
-            probabilities, uncertainty = predict_from_scores([self.model], [scores])
-        return scores, probabilities, uncertainty.to(scores.dtype)
+            return self.model(images)
 
 
-def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
+def convert(model: Exported, metadata: dict[str, Any]) -> bytes:
     """Returns the content of the file. Each value of the metadata is stored in it as JSON."""
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     limits.check("The model's size in bytes", weight_bytes, limits.ONNX_BYTES, _ADVICE)
     with _quiet_exporter():
         program = torch.onnx.export(
-            _WithUncertainty(model).eval(),
+            _WithStableLogAddExp(model).eval(),
             (torch.zeros(2, *model.input_shape),),
             input_names=[_INPUT],
-            output_names=list(_OUTPUTS),
+            output_names=metadata["outputs"],
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
             dynamo=True,
@@ -75,29 +70,20 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     return proto.SerializeToString()
 
 
-@torch.no_grad()
-def make_examples(model: TrainedModel) -> list[Example]:
-    """Returns batches of random images with the model's scores, probabilities and uncertainty."""
-    return [Example(images, [model(images), *model.predict(images)]) for images in random_batches(model.input_shape)]
-
-
 def check(content: bytes, examples: Sequence[Example]) -> float:
-    """Returns the greatest difference in a probability, and raises if any output is too far from the model's."""
+    """Returns the greatest difference between the file's outputs and the model's, and raises if it is too great."""
     import onnxruntime  # an extra
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors only
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    greatest = 0.0
-    for example in examples:
-        exported_outputs = session.run(None, {_INPUT: example.images.numpy()})
-        for name, expected, actual in zip(_OUTPUTS, example.outputs, exported_outputs, strict=True):
-            subject = f"In onnxruntime the export's {name}"
-            difference = check_difference(expected, torch.from_numpy(actual), subject, _ADVICE)
-            if name == "probabilities":
-                greatest = max(greatest, difference)
-    return greatest
+
+    def run(images: Tensor) -> dict[str, Tensor]:
+        results = zip(session.get_outputs(), session.run(None, {_INPUT: images.numpy()}), strict=True)
+        return {output.name: torch.from_numpy(values) for output, values in results}
+
+    return compare(run, examples, _ADVICE)
 
 
 @contextmanager

@@ -2,14 +2,13 @@
 
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from domainbed_ext.inference.exports.check import Example, check_difference, random_batches
-from domainbed_ext.inference.model import TrainedModel
+from domainbed_ext.inference.exports.check import Example, compare
+from domainbed_ext.inference.exports.outputs import Exported
 
 _METADATA_FILE = "model.json"
 _ADVICE = (
@@ -18,10 +17,11 @@ _ADVICE = (
 )
 
 
-def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
+def convert(model: Exported, metadata: dict[str, Any]) -> bytes:
     """Returns the content of the file. The metadata is stored inside it as JSON."""
     any_batch_size = {0: torch.export.Dim.AUTO}  # type: ignore[attr-defined]
-    program = torch.export.export(model, (torch.zeros(2, *model.input_shape),), dynamic_shapes=(any_batch_size,))
+    images = torch.zeros(2, *model.input_shape)
+    program = torch.export.export(model, (images,), dynamic_shapes=(any_batch_size,), strict=False)
     if not program.range_constraints:
         raise ValueError("its predict would take one batch size alone. len(x) has that effect, and x.shape[0] has not.")
     # Stack traces would put the user's paths into the file.
@@ -32,25 +32,6 @@ def convert(model: TrainedModel, metadata: dict[str, Any]) -> bytes:
     return archive.getvalue()
 
 
-def make_examples(model: TrainedModel) -> list[Example]:
-    """Returns batches of random images with the model's scores."""
-    batches = random_batches(model.input_shape)
-    return [Example(images, [scores]) for images, scores in zip(batches, _seeded_scores(model, batches), strict=True)]
-
-
 def check(content: bytes, examples: Sequence[Example]) -> float:
-    """Returns the greatest difference between the file's scores and the model's, and raises if it is too great."""
-    program = torch.export.load(io.BytesIO(content)).module()
-    exported_scores = _seeded_scores(program, [example.images for example in examples])
-    differences = []
-    for example, scores in zip(examples, exported_scores, strict=True):
-        differences.append(check_difference(example.outputs[0], scores, "The export's scores", _ADVICE))
-    return max(differences)
-
-
-@torch.no_grad()
-def _seeded_scores(model: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> list[Tensor]:
-    """Returns each batch's scores under a fixed seed, because a `predict` may sample, as Monte Carlo dropout does."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return [model(images) for images in batches]
+    """Returns the greatest difference between the file's outputs and the model's, and raises if it is too great."""
+    return compare(torch.export.load(io.BytesIO(content)).module(), examples, _ADVICE)

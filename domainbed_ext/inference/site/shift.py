@@ -1,8 +1,7 @@
 """What can be told about new images without their labels, from a reference of labelled ones.
 
-The test of shift is a permutation test of the maximum mean discrepancy (Gretton et al. 2012). Familiarity is the
-distance to the nearest reference images (Sun et al. 2022). Accuracy is estimated by average thresholded confidence,
-with the entropy as its score (Garg et al. 2022).
+The test of shift is a permutation test of the maximum mean discrepancy (Gretton et al. 2012). Accuracy is estimated by
+average thresholded confidence, with the entropy as its score (Garg et al. 2022).
 """
 
 from collections.abc import Sequence
@@ -14,16 +13,15 @@ import numpy as np
 from scipy import special
 from scipy.spatial import distance
 
+from domainbed_ext.inference.site.projected_features import DIMENSIONS, pack, unpack
 from domainbed_ext.runs.metrics import Predictions
 
-DIMENSIONS = 64
 # The test of shift takes at most this many reference images, and as many new ones.
 MAX_IMAGES = 1000
 # With fewer images, a single one moves a share by over 5 points.
 MIN_IMAGES = 20
 _PERMUTATIONS = 999
 _NEIGHBOURS = 5
-_STORED_DTYPE = np.dtype("<f2")
 
 
 class Reference(msgspec.Struct, frozen=True, dict=True):
@@ -46,15 +44,19 @@ class Reference(msgspec.Struct, frozen=True, dict=True):
     packed_features: bytes
 
     def __post_init__(self) -> None:
-        expected_bytes = len(self.domain_of) * DIMENSIONS * _STORED_DTYPE.itemsize
         domains_exist = all(0 <= number < len(self.domains) for number in self.domain_of)
-        if not self.domain_of or len(self.packed_features) != expected_bytes or not domains_exist:
+        if not self.domain_of or len(self.features) != len(self.domain_of) or not domains_exist:
             raise ValueError("its features and domains do not fit together")
 
     @cached_property
     def features(self) -> np.ndarray:
         """The sample's features, with a row for each image."""
-        return np.frombuffer(self.packed_features, _STORED_DTYPE).reshape(-1, DIMENSIONS).astype(np.float32)
+        return unpack(self.packed_features)
+
+
+def sample_of(count: int) -> np.ndarray:
+    """Returns the positions of those of so many images whose features a calibration keeps."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:MAX_IMAGES])
 
 
 def make_reference(
@@ -68,14 +70,14 @@ def make_reference(
     if correct_count:
         # The threshold lies midway between two images, so that rounding moves neither across it.
         threshold = (entropies[correct_count - 1] + entropies[min(correct_count, count - 1)]) / 2
-    sample = np.sort(np.random.default_rng(0).permutation(count)[:MAX_IMAGES])
+    sample = sample_of(count)
     return Reference(
         accuracy=correct_count / count,
         entropy_threshold=float(threshold),
         class_shares=(predictions.per_class(predictions.predicted) / count).tolist(),
         domains=list(domains),
         domain_of=domain_of[sample].tolist(),
-        packed_features=features[sample].astype(_STORED_DTYPE).tobytes(),
+        packed_features=pack(features[sample]),
     )
 
 
@@ -91,7 +93,7 @@ def estimated_accuracy(reference: Reference, entropies: np.ndarray) -> float:
 
 def unfamiliarity(reference: Reference, features: np.ndarray) -> np.ndarray:
     """Returns each image's mean distance to its nearest reference images."""
-    distances = np.sort(distance.cdist(features, reference.features), axis=1)
+    distances = np.sort(distance.cdist(features[:, :DIMENSIONS], reference.features), axis=1)
     return distances[:, :_NEIGHBOURS].mean(1)
 
 
@@ -102,7 +104,7 @@ def compare(reference: Reference, features: np.ndarray) -> tuple[float, dict[str
     further images of one source are no shift. A domain with fewer than two images has no discrepancy.
     """
     # Both sides are rounded alike. Otherwise the rounding would be a difference between them.
-    rounded = features.astype(_STORED_DTYPE).astype(np.float32)
+    rounded = unpack(pack(features))
     kernel = gaussian_kernel(np.concatenate([rounded, reference.features]))
     new_count = len(features)
     domain_of = np.array(reference.domain_of)
