@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from domainbed_ext.reporting import grouping, labels
+from domainbed_ext.reporting import grouping, labels, searches
 from domainbed_ext.reporting.fill_commands import launch_command, metric_option
 from domainbed_ext.reporting.load import LeftOut, StoredSweep
 from domainbed_ext.reporting.tables.note import Note, caveat
@@ -18,7 +18,7 @@ from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning import quoted
+from domainbed_ext.sweeping.planning import grids, quoted
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.request import Request
 
@@ -36,6 +36,7 @@ class _TableLaunch:
     def __post_init__(self) -> None:
         self.jobs_by_label = {row.label: [self.plan.jobs[place] for place in row.jobs] for row in self.table.rows}
         self.settings_by_label = {row.label: row.setting for row in self.table.rows if row.setting}
+        self.grids_by_label = {row.label: row.grid for row in self.table.rows}
         self.jobs: list[Job] = [job for jobs in self.jobs_by_label.values() for job in jobs]
         held_out = {tuple(job.args.test_envs) for job in self.jobs}
         self.targets = {env for envs in held_out for env in envs}
@@ -60,7 +61,10 @@ class _TableLaunch:
 
         for label, jobs in self.jobs_by_label.items():
             setting, later_setting = self.settings_by_label.get(label), later.settings_by_label.get(label)
-            if setting and later_setting and not setting.same_row(later_setting):
+            grid = self.grids_by_label[label]
+            if not grids.covers(later.grids_by_label.get(label, grid), grid):
+                differences.append(f"the search of {label}")
+            elif setting and later_setting and not setting.same_row(later_setting):
                 changes = setting.describe_differences(later_setting, setting.differences(later_setting))
                 differences += changes or [f"the row {label} is another method"]
             elif jobs and label not in later.jobs_by_label and later.plan.launched:
@@ -197,7 +201,9 @@ def _describe_rows(
             continue
         folders = list(dict.fromkeys(job.folder for job in jobs))
         asked, latex = _asked_of(planned.label, launches), _latex_of(planned, launches[0].table)
-        groups = grouping.group_into_rows(sweep.runs[name] for name in folders if name in sweep.runs)
+        samples = searches.planned_samples(planned, jobs, sweep.runs)
+        runs = [sweep.runs[name] for name in folders if name in sweep.runs]
+        groups = [samples] if samples else grouping.group_into_rows(runs)
         # A row that has no run yet is shown all the same.
         for group in groups or [[]]:
             label = planned.label
@@ -209,7 +215,8 @@ def _describe_rows(
                 row = RowSpec(label, runs, row_targets, together=bool(target_sets), latex=latex, asked=asked)
                 if len(target_sets) > 1:
                     labels.name_by_sources(row, domains)
-                row.quoted_as, row.varied = planned.quoted_as, planned.varied
+                row.quoted_as, row.varied, row.grid = planned.quoted_as, planned.varied, planned.grid
+                row.samples = len({planned.sample_of(job) for job in jobs})
                 rows.append(row)
     return rows
 

@@ -1,10 +1,15 @@
-"""Tells apart random searches that differ only in their ranges, so that their samples never share a cell."""
+"""Finds the samples of a search. Random searches that differ only in their ranges never share a cell."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from domainbed_ext.runs.run import Run
+from domainbed_ext.sweeping.jobs import Job
+from domainbed_ext.sweeping.planning.plans import PlannedRow
 
 LATEST = "the latest search"
 
@@ -13,6 +18,27 @@ class _SearchLaunch(NamedTuple):
     # When the search was last launched, or 0 if no plan records it.
     time: float
     digest: str
+
+
+def planned_samples(row: PlannedRow, jobs: Sequence[Job], runs: Mapping[str, Run]) -> list[Run]:
+    """Returns the runs of a row whose samples only its plans know: a grid, or the control of a random search.
+
+    For any other row there are none. `jobs` has those of the latest launch first. The runs are copies, numbered as the
+    row's samples and with the values that differ marked as drawn, since the same run may stand in other rows too.
+    """
+    if all(job.point is None for job in jobs):
+        return []
+    samples: dict[str, Run] = {}
+    for job in jobs:
+        if job.folder in runs and job.folder not in samples:
+            run = samples[job.folder] = copy.copy(runs[job.folder])
+            run.sample, run.point = row.sample_of(job), job.point or {}
+    settings = [run.setting for run in samples.values()]
+    differing = {name for setting in settings for name in setting.differences(settings[0])}
+    for run in samples.values():
+        drawn = frozenset(differing.union(row.grid) & run.setting.values.keys())
+        run.setting = msgspec.structs.replace(run.setting, chosen=run.setting.chosen - drawn, drawn=drawn)
+    return list(samples.values())
 
 
 def split_by_search(runs: Sequence[Run]) -> list[list[Run]]:

@@ -9,9 +9,10 @@ import pandas as pd
 from domainbed_ext import hparam
 from domainbed_ext.datasets.targets import resolve_domain
 from domainbed_ext.errors import UnknownName, UserError
-from domainbed_ext.reporting import grouping, labels
+from domainbed_ext.reporting import grouping, labels, recipe_specs
 from domainbed_ext.reporting.load import StoredSweep, column_names
 from domainbed_ext.runs import older_runs, selection
+from domainbed_ext.runs.identity import as_text
 from domainbed_ext.runs.metrics import ACCURACY, Metric
 from domainbed_ext.runs.run import Run
 
@@ -32,8 +33,7 @@ def rank_samples(
 ) -> list[Ranking]:
     """Returns the `top` samples of each row of an algorithm, for each selection rule and trial."""
     runs = _finished_runs(sweep, dataset, algorithm, metric)
-    rows = [row for same_data in grouping.group_by_data(runs) for row in grouping.group_into_rows(same_data)]
-    row_labels, _ = labels.label_rows(rows)
+    row_labels, rows = _labelled_rows(sweep, runs)
     data_differs = len({row[0].header.identity.data for row in rows}) > 1
 
     rankings = []
@@ -54,6 +54,23 @@ def rank_samples(
     return rankings
 
 
+def _labelled_rows(sweep: StoredSweep, runs: Sequence[Run]) -> tuple[list[str], list[list[Run]]]:
+    """Groups runs into rows, and labels those. Which runs make up a grid, or its control, only the plans know."""
+    specs, _ = recipe_specs.describe_tables(sweep, [plan for plan in sweep.plans if plan.recipe])
+    wanted, searched = {run.folder for run in runs}, {}
+    for row in (row for spec in specs if spec.is_current for row in spec.rows):
+        samples = [run for run in row.runs if run.point is not None and run.folder in wanted]
+        if samples:
+            searched.setdefault(frozenset(run.folder for run in samples), (row.label, samples))
+
+    also_elsewhere = {job.folder for plan in sweep.plans for job in plan.jobs if job.point is None}
+    in_a_search = {folder.name for folders in searched for folder in folders} - also_elsewhere
+    others = [run for run in runs if run.folder.name not in in_a_search]
+    rows = [row for same_data in grouping.group_by_data(others) for row in grouping.group_into_rows(same_data)]
+    labelled = [*searched.values(), *zip(labels.label_rows(rows)[0] if rows else [], rows, strict=True)]
+    return [label for label, _ in labelled], [row for _, row in labelled]
+
+
 def format_rankings(rankings: Sequence[Ranking], metric: Metric) -> str:
     """Returns the rankings as the command prints them."""
     by_metric = "" if metric.name == ACCURACY else f", by {metric.title}"
@@ -64,8 +81,9 @@ def format_rankings(rankings: Sequence[Ranking], metric: Metric) -> str:
             header = choice.run.header
             scores = f"validation {metric.text(choice.validation)}, test {metric.text(choice.test)}"
             settings = ", ".join(f"{name}={value}" for name, value in sorted(header.hparams.items()))
+            point = "".join(f", {name}={as_text(value)}" for name, value in (choice.run.point or {}).items())
             lines += [
-                f"  {place}. sample {header.args.hparams_seed}, step {choice.step:,}: {scores}",
+                f"  {place}. sample {choice.run.sample}{point}, step {choice.step:,}: {scores}",
                 f"     settings: {settings}",
                 f"     folder: {choice.run.folder}",
                 f"     run again: {_rerun_command(choice.run)}",
@@ -87,7 +105,7 @@ def rankings_frame(rankings: Sequence[Ranking], metric: Metric) -> pd.DataFrame:
                     "selection": ranking.rule,
                     "trial": ranking.trial,
                     "place": place,
-                    "sample": choice.run.header.args.hparams_seed,
+                    "sample": choice.run.sample,
                     "step": choice.step,
                     "validation": metric.in_tables(choice.validation),
                     "test": metric.in_tables(choice.test),

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from domainbed_ext.errors import Damaged
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.formats import foreign, migrate
 from domainbed_ext.runs.header import RunHeader
@@ -40,6 +41,8 @@ class Run:
     folds: frozenset[int] = frozenset()
     # The time of the latest launch of each random search that it is part of, by the search's digest.
     searches: dict[str, float] = field(default_factory=dict)
+    # Its job's `point`, in the copy of the run that a recipe's row holds as one of its samples.
+    point: Hparams | None = None
 
     @property
     def finished(self) -> bool:

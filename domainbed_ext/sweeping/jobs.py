@@ -13,9 +13,10 @@ from typing import Any
 
 import msgspec
 
-from domainbed_ext import plugins
+from domainbed_ext import hparam, plugins
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.identity import as_text
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.utils import files, limits, log
 from domainbed_ext.utils.seeding import seed_hash
@@ -42,6 +43,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     definitions: bytes = b""
     # The digest of the ranges that its hyperparameters were sampled from, if they were.
     search: str | None = None
+    # The values that the plan gave it as one sample of a search: a point of a grid, or what a control has copied.
+    point: hparam.Hparams | None = None
     # The positions of a derived job's parents in the plan's jobs.
     parents: list[int] = []
     # The Slurm jobs that must end before this one starts.
@@ -53,9 +56,19 @@ class Job(msgspec.Struct, omit_defaults=True):
     def description(self) -> str:
         args = self.args
         targets = " ".join(map(str, args.test_envs)) or "none"
-        return (
-            f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, sample {args.hparams_seed}"
-        )
+        sample = f"sample {args.hparams_seed}"
+        if self.point and not args.hparams_seed:
+            sample = ", ".join(f"{name}={as_text(value)}" for name, value in self.point.items())
+        return f"{args.algorithm} on {self.title}, target {targets}, trial {args.trial_seed}, {sample}"
+
+    @property
+    def kind_hparams(self) -> str | None:
+        """The text of its hyperparameters, without those in which jobs of one network and one cost per image differ."""
+        if not self.point:
+            return self.args.hparams
+        left_out = {name for name, value in self.point.items() if isinstance(value, float) or name == "batch_size"}
+        overrides = {name: value for name, value in self.args.overrides.items() if name not in left_out}
+        return hparam.format_overrides(overrides)
 
     def with_args(self, **changes: Any) -> "Job":
         """Returns a copy of the job with some of its arguments changed."""
@@ -112,16 +125,10 @@ def fold_choices(domains: int, folds: int) -> list[list[int]]:
 
 
 def make_job(
-    template: TrainArgs,
-    title: str,
-    steps: int,
-    trial: int,
-    test_envs: list[int],
-    sample: int,
-    shared_seeds: bool = False,
+    template: TrainArgs, title: str, steps: int, trial: int, test_envs: list[int], shared_seeds: bool = False
 ) -> Job:
-    """Returns the job for one trial, choice of held-out domains and hyperparameter sample."""
-    args = replace(template, test_envs=test_envs, hparams_seed=sample, trial_seed=trial)
+    """Returns a hyperparameter sample's job for one trial and choice of held-out domains."""
+    args = replace(template, test_envs=test_envs, trial_seed=trial)
     args.seed = seed_of(args, shared_seeds)
     return Job(args, folder_name(args), title, steps)
 

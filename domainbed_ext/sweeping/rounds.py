@@ -1,8 +1,9 @@
 """Decides which jobs can start now. A derived job waits for its parents, and a halved search goes round by round."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from domainbed_ext.errors import Damaged, UserError, counted, examples
@@ -10,7 +11,7 @@ from domainbed_ext.runs import halving, metrics, run, selection
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning.plans import Plan
+from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow
 from domainbed_ext.training.start.config import RunConfig
 
 # It returns the metric that a job selects by.
@@ -42,40 +43,65 @@ class HalvedSearch:
 
 
 def halved_searches(plans: Sequence[Plan]) -> list[HalvedSearch]:
-    """Groups the plans' jobs into searches. Raises UserError if there is none to halve."""
-    grouped: dict[str, dict[int, Job]] = defaultdict(dict)
-    for plan in plans:
-        for job in plan.jobs:
-            if not job.parents:
-                all_but_the_sample = repr(replace(job.args, hparams_seed=0, seed=0))
-                grouped[all_but_the_sample][job.args.hparams_seed] = job
+    """Groups the plans' jobs into searches. Raises UserError if there is none to halve.
+
+    A job without rivals is a search too, which never stops it. So a row that shares a run with a search gets it whole.
+    """
+    distinct = {tuple(job.folder for job in jobs.values()): jobs for plan in plans for jobs in _rivals(plan)}
     searches = []
-    for jobs in grouped.values():
+    for jobs in distinct.values():
+        first, rungs = jobs[min(jobs)], []
+        other = next((job for job in jobs.values() if job.steps != first.steps), None)
+        if other:
+            raise UserError(
+                f"--halving compares runs of one length, but {first.description} has {first.steps:,} steps, and "
+                f"{other.description} has {other.steps:,}. Launch without --halving."
+            )
         if len(jobs) > 1:
-            config = RunConfig.of(jobs[min(jobs)].args)
-            rungs = halving.rungs(len(jobs), config.steps, config.checkpoint_freq)
-            searches.append(HalvedSearch(jobs, config.steps, rungs))
-    if not searches:
-        raise UserError("--halving chooses among hyperparameter samples, so it needs an --n_hparams of 2 or more.")
+            rungs = halving.rungs(len(jobs), first.steps, RunConfig.of(first.args).checkpoint_freq)
+        searches.append(HalvedSearch(jobs, first.steps, rungs))
+    if not any(search.rungs for search in searches):
+        raise UserError(
+            "--halving chooses among hyperparameter samples, so it needs an --n_hparams of 2 or more, or a recipe's "
+            "`search`."
+        )
     return searches
+
+
+def _rivals(plan: Plan) -> Iterable[dict[int, Job]]:
+    """Returns the trained jobs of each row, target and trial, by the number of their sample."""
+    rows = [row for table in plan.tables for row in table.rows] or [PlannedRow("", list(range(len(plan.jobs))))]
+    rivals: dict[tuple[object, ...], dict[int, Job]] = defaultdict(dict)
+    for place, row in enumerate(rows):
+        for job in map(plan.jobs.__getitem__, row.jobs):
+            args = job.args
+            if not job.parents:
+                rivals[place, args.algorithm, args.dataset, args.trial_seed, *args.test_envs][row.sample_of(job)] = job
+    return rivals.values()
 
 
 def halve(
     searches: Iterable[HalvedSearch], states: Mapping[str, State], sweep_dir: Path, metric_of: MetricOf
 ) -> tuple[dict[str, int | None], set[str]]:
-    """Returns the step that each job of the next round must reach, where None is its end, and the stopped jobs."""
+    """Returns the step that each job of the next round must reach, where None is its end, and the stopped jobs.
+
+    A job that is in several searches goes as far as any of them needs.
+    """
     next_steps: dict[str, int | None] = {}
-    stopped = set()
+    stopped, alive = set[str](), set[str]()
     for search in searches:
         decision = search.decide(states, sweep_dir, metric_of)
-        next_steps |= {search.jobs[sample].folder: step for sample, step in decision.to_train.items()}
-        stopped |= {search.jobs[sample].folder for sample in decision.stopped}
-    return next_steps, stopped
+        for sample, job in search.jobs.items():
+            (stopped if sample in decision.stopped else alive).add(job.folder)
+        for sample, step in decision.to_train.items():
+            folder = search.jobs[sample].folder
+            next_steps[folder] = max(step, next_steps.get(folder, step), key=lambda stop: stop or math.inf)
+    return next_steps, stopped - alive
 
 
 def describe_round(searches: Iterable[HalvedSearch], starting: Iterable[Job]) -> list[str]:
     """Returns a line for each round of halving that some of the starting jobs are in."""
-    rungs = {job.folder: search.rungs for search in searches for job in search.jobs.values()}
+    rungs = {job.folder: search.rungs for search in searches if search.rungs for job in search.jobs.values()}
     counts: Counter[tuple[int, int, str]] = Counter()
     for job in starting:
         if job.folder in rungs:

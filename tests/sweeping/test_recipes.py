@@ -183,7 +183,6 @@ def test_a_users_recipe_as_windows_saves_it(tmp_path):
         ("n_trials = 1", 'n_trials = "1"', "Expected `int`, got `str` - at `$.n_trials`"),
         ("n_trials = 1", "n_trials = ", "line 1"),
         ("n_trials = 1", "n_trials = 0", "at least 1"),
-        ("n_trials = 1", "n_hparams = 5", "cannot join a random search"),
         ("n_trials = 1", "format_version = 5", "format version 5"),
         ('dataset = "Debug28"', "", "needs --datasets"),
         ("n_trials = 1", "hparams = { lamda_cov = 1 }", "Did you mean 'lambda_cov'"),

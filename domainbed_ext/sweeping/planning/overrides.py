@@ -1,6 +1,6 @@
 """Decides which algorithms the hyperparameters of a whole sweep reach."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 
 from domainbed_ext import datasets, hparams_registry
 from domainbed_ext.errors import UnknownName
@@ -14,10 +14,14 @@ def accepted_by(overrides: Hparams, algorithm: str, dataset: str) -> Hparams:
     return {name: value for name, value in overrides.items() if name in accepted}
 
 
-def refuse_unused(overrides: Hparams, pairs: Sequence[tuple[str, str]]) -> None:
-    """Raises UnknownName for an override that none of the (algorithm, dataset) pairs has."""
-    used = {name for pair in set(pairs) for name in accepted_by(overrides, *pair)}
-    unused = [name for name in overrides if name not in used]
-    if unused:
-        known = {name for pair in set(pairs) for name in hparams_registry.space(*pair, overrides)}
-        raise UnknownName("hyperparameter", unused[0], sorted(known))
+def refuse_unused(
+    names: Collection[str], runs: Iterable[tuple[str, str, Hparams]], kind: str = "hyperparameter"
+) -> None:
+    """Raises UnknownName for a name that none of the runs has, each given by its algorithm, dataset and overrides."""
+    known: set[str] = set()
+    for algorithm, dataset, overrides in runs:
+        datasets.get_dataset_class(dataset)  # refuses an unknown name
+        known |= hparams_registry.accepted_names(algorithm, dataset, overrides)
+        if known.issuperset(names):
+            return
+    raise UnknownName(kind, next(name for name in names if name not in known), sorted(known))

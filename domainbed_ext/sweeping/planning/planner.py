@@ -1,7 +1,9 @@
 """Turns a request into plans. Every name and value is checked here, no image is decoded, and nothing is written."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,13 +17,13 @@ from domainbed_ext.sweeping.planning.overrides import accepted_by, refuse_unused
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.planning.request import Request, Search
+from domainbed_ext.sweeping.planning.row_search import RowSearch
 from domainbed_ext.sweeping.planning.table_settings import TableSettings
-from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import limits
 
 
 def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan], list[str]]:
-    """Returns a plan for each recipe, or one for a sweep without recipes, and the lines that explain their size.
+    """Returns a plan for each recipe, or one for a sweep without recipes, and what the user must be told.
 
     `stored` holds the plans of the sweep's earlier launches.
     """
@@ -29,8 +31,8 @@ def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan
     if scope.recipe:
         loaded = [recipes.load(name).with_datasets(scope.datasets) for name in recipes.expand_names(scope.recipe)]
         plans = [planner.from_recipe(recipe) for recipe in loaded]
-        pairs = [(row.algorithm, table.dataset) for recipe in loaded for table in recipe.tables for row in recipe.rows]
-        refuse_unused(request.template.overrides, pairs)
+        given = request.template.overrides
+        refuse_unused(given, (run for recipe in loaded for table in recipe.tables for run in recipe.runs(table, given)))
     else:
         plans = [planner.without_recipe()]
     planner.make_jobs()
@@ -50,23 +52,37 @@ class _RowJobs(NamedTuple):
 
 
 class Planner:
-    """Makes the plans of one request. `explanation` says, line by line, how the number of jobs comes about.
+    """Makes the plans of one request.
 
     The plans have no jobs until `make_jobs` is called, so that too many are refused before any is made.
     """
 
     def __init__(self, request: Request, stored: Sequence[Plan] = ()) -> None:
-        self.explanation: list[str] = []
+        self._remarks: list[str] = []
+        # The jobs that would have too few sources, by the algorithm, the sources that it needs, and the data.
+        self._left_out: Counter[tuple[str, int, str]] = Counter()
         self._request = request
         self._scope = request.scope
         self._stored = stored
         self._job_count = 0
         self._unmade: list[tuple[Plan, range, Iterator[Job]]] = []
 
+    @property
+    def explanation(self) -> list[str]:
+        """Sentences on the jobs that are left out, and on the options that do not apply as they were given."""
+        left_out = [
+            f"{algorithm} needs {counted(sources, 'source domain')}, so {counted(count, 'job')} on {title} "
+            f"{'is' if count == 1 else 'are'} left out."
+            for (algorithm, sources, title), count in self._left_out.items()
+            if count
+        ]
+        return [*dict.fromkeys(self._remarks), *left_out]
+
     def make_jobs(self) -> None:
         """Gives each plan its jobs."""
         for plan, _, row_jobs in self._unmade:
-            plan.jobs += row_jobs
+            with _naming(f"Recipe {plan.recipe}") if plan.recipe else nullcontext():
+                plan.jobs += row_jobs
 
     def without_recipe(self) -> Plan:
         """Returns the plan that trains each algorithm on each dataset, with DomainBed's seeds."""
@@ -76,14 +92,14 @@ class Planner:
         dataset_names = dict.fromkeys(self._scope.datasets or _benchmark_names())
         algorithm_names = dict.fromkeys(self._scope.algorithms or algorithms.swept_by_default())
         pairs = [(algorithm, dataset) for dataset in dataset_names for algorithm in algorithm_names]
-        refuse_unused(overrides, pairs)
+        refuse_unused(overrides, [(*pair, overrides) for pair in pairs])
         plan = Plan([], self._request.options)
         for algorithm, dataset in pairs:
             template = replace(self._request.template, algorithm=algorithm, dataset=dataset)
             accepted = accepted_by(overrides, algorithm, dataset)
             if accepted != overrides:  # otherwise the text stays as typed, which DomainBed's folder names depend on
                 template.hparams = hparam.format_overrides(accepted)
-            self._add_trained_row(plan, algorithm, template, search, shared_seeds=False)
+            self._add_trained_row(plan, RowSearch(template, search.samples), search, shared_seeds=False)
         return plan
 
     def from_recipe(self, recipe: Recipe) -> Plan:
@@ -94,21 +110,22 @@ class Planner:
         for algorithm in self._scope.algorithms:
             algorithms.get_algorithm_class(algorithm)
         plan = Plan([], self._request.options, recipe.name)
-        try:
+        with _naming(f"Recipe {recipe.name}"):
             search = self._request.with_defaults(recipe.options).search
-            _check_recommendation(recipe, search)
+            if recipe.recommend and (search.single_source or any(row.parents for row in recipe.rows)):
+                raise UserError(
+                    "`recommend` names one run to train on all domains: not a derived row, nor a single source."
+                )
             shared_seeds = self._shares_seeds(recipe)
             for table in recipe.tables:
                 if not self._scope.datasets or table.dataset in self._scope.datasets:
                     self._add_table(plan, recipe, table, search, shared_seeds)
-        except UserError as error:
-            raise UserError(f"Recipe {recipe.name}: {error}") from None
         return plan
 
     def _shares_seeds(self, recipe: Recipe) -> bool:
         """Says whether the recipe's rows get one seed. A sweep that was begun with other seeds keeps them."""
         if recipe.shares_seeds and any(plan.recipe == recipe.name and not plan.shares_seeds for plan in self._stored):
-            self.explanation.append(
+            self._remarks.append(
                 f"This sweep began {recipe.name} with a seed for each algorithm, and keeps those seeds. In a new "
                 "folder, all rows of a trial would share one."
             )
@@ -119,43 +136,39 @@ class Planner:
         """Adds one table and its jobs to the plan."""
         settings = TableSettings(recipe, table, self._request)
         title = f"{recipe.title}: {table.title}" if table.title else recipe.title
-        self.explanation.append(f"{title}:")
         rows: list[PlannedRow] = []
-        templates: dict[str, TrainArgs] = {}
+        searches: dict[str, RowSearch] = {}
         added: dict[str, _RowJobs] = {}
         for row in recipe.rows:
-            is_picked = not self._scope.algorithms or row.algorithm in self._scope.algorithms
-            if is_picked:
-                self._explain_kept_hparams(row)
             for label, varied in row.variants():
                 added[label] = _RowJobs(set(), range(0))
-                if row.parents:
-                    template = derived_jobs.template(row, {name: templates[name] for name in row.parents}, search)
-                    parents = [row_jobs for name, row_jobs in added.items() if name in row.parents]
-                    added[label] = self._add_derived_row(plan, row, template, parents, search)
-                else:
-                    template = settings.row_args(row, varied)
-                    if is_picked:
-                        added[label] = self._add_trained_row(plan, label, template, search, shared_seeds)
-                templates[label] = template
-                # One row holds the derived runs of every metric, and a table takes those of its own.
-                setting = RunConfig.of(replace(template, metric=TrainArgs.metric)).setting
-                rows.append(PlannedRow(label, list(added[label].positions), setting, row.quoted_as or label, varied))
-        built_in_quoted = wording.built_in(recipe, table)
-        if built_in_quoted:
-            self._explain_quoted_rows(built_in_quoted)
+                with _naming(f"Row {label}"):
+                    if row.parents:
+                        samples = derived_jobs.row_search(row, {name: searches[name] for name in row.parents}, search)
+                        parents = [row_jobs for name, row_jobs in added.items() if name in row.parents]
+                        added[label] = self._add_derived_row(plan, row, samples.config.args, parents, search)
+                    else:
+                        samples = settings.row_search(row, varied)
+                        if not self._scope.algorithms or row.algorithm in self._scope.algorithms:
+                            self._explain_what_is_kept(row)
+                            added[label] = self._add_trained_row(plan, samples, search, shared_seeds)
+                searches[label] = samples
+                positions, quoted_as = list(added[label].positions), row.quoted_as or label
+                rows.append(PlannedRow(label, positions, samples.setting, quoted_as, varied, samples.grid))
+        if recipe.recommend and any(each.grid or each.is_random for each in searches.values()):
+            raise UserError("`recommend` names one setting to train, so it cannot join a grid or a random search.")
         if not any(row.jobs for row in rows):
             return
         # All rows have the same domains and split, so the last one stands for the table.
-        domains = datasets.list_domains(table.dataset, template.data_dir, template.overrides)
+        domains = datasets.list_domains(table.dataset, samples.config.args.data_dir, samples.config.overrides)
         plan.tables.append(
             PlannedTable(
                 title,
                 table.dataset,
                 environments=domains.short_names,
-                protocol=setting.values["split"],
+                protocol=samples.setting.values["split"],
                 rows=rows,
-                quoted=built_in_quoted,
+                quoted=wording.built_in(recipe, table),
                 departures=settings.departures(),
                 remark=recipe.remark,
                 recommend=recipe.recommend,
@@ -163,16 +176,13 @@ class Planner:
             )
         )
 
-    def _explain_kept_hparams(self, row: RecipeRow) -> None:
-        kept = sorted(self._request.template.overrides.keys() & {*row.hparams, *row.vary})
+    def _explain_what_is_kept(self, row: RecipeRow) -> None:
+        """Says which of the launch's options do not reach a row."""
+        kept = sorted(self._request.template.overrides.keys() & {*row.hparams, *row.vary, *(row.search or ())})
         if kept:
-            self.explanation.append(f"{row.label} keeps its own {', '.join(kept)}, which --hparams does not override.")
-
-    def _explain_quoted_rows(self, quoted: str) -> None:
-        _header, *lines = recipes.quoted_path(quoted).read_text(encoding="utf-8").splitlines()
-        self.explanation.append(
-            f"The paper's {counted(len(lines), 'row')}, its rivals among them, are only quoted: no job runs them."
-        )
+            self._remarks.append(f"{row.label} keeps its own {', '.join(kept)}, which --hparams does not override.")
+        if "n_hparams" in self._request.options and (row.search is not None or row.n_hparams):
+            self._remarks.append(f"{row.label} keeps its own search, which --n_hparams does not override.")
 
     def _add_jobs(self, plan: Plan, count: int, row_jobs: Iterator[Job]) -> range:
         """Counts a row's jobs towards the limit, and returns the positions that they will have in the plan."""
@@ -191,59 +201,47 @@ class Planner:
         count = search.n_trials * len(held_out)
         if count and search.halving and not row.adapted_from:
             raise UserError(
-                f"{row.label} is made from all samples of a search, and --halving would stop most of them. Launch "
-                "without --halving, or take that row out."
+                "It is made from all samples of a search, and --halving would stop most of them. Launch without "
+                "--halving, or take that row out."
             )
-        self.explanation.append(
-            f"{row.label}: {counted(count, 'job')}, one for each target and trial of {' and '.join(row.parents)}"
-        )
         row_jobs = derived_jobs.make_jobs(template, plan.jobs, [parent.positions for parent in parents])
         return _RowJobs(held_out, self._add_jobs(plan, count, row_jobs))
 
-    def _add_trained_row(
-        self, plan: Plan, label: str, template: TrainArgs, search: Search, shared_seeds: bool
-    ) -> _RowJobs:
-        """Adds one setting's job for each trial, choice of held-out domains and hyperparameter sample."""
-        template.check()
-        config = RunConfig.of(template)
-        template.plugins = sorted({*template.plugins, *plugins.modules_for(template.algorithm, template.dataset)})
-        domains = datasets.list_domains(template.dataset, template.data_dir, config.hparams)
+    def _add_trained_row(self, plan: Plan, samples: RowSearch, search: Search, shared_seeds: bool) -> _RowJobs:
+        """Adds a job for each trial, choice of held-out domains and hyperparameter sample."""
+        config, args = samples.config, samples.config.args
+        domains = datasets.list_domains(args.dataset, args.data_dir, config.hparams)
+        if samples.why_unsuited:
+            self._remarks.append(f"Some jobs on {domains.title} are left out. {samples.why_unsuited}")
+            return _RowJobs(set(), range(0))
         choices = _held_out_choices(domains, search)
         min_sources = config.algorithm_class.MIN_SOURCES
         possible = [test_envs for test_envs in choices if len(domains.names) - len(test_envs) >= min_sources]
-
-        count = search.n_trials * len(search.samples) * len(possible)
-        line = (
-            f"{domains.title}, {config.hparams['backbone']}, {label}: {counted(search.n_trials, 'trial')} x "
-            f"{counted(len(search.samples), 'sample')} x {counted(len(possible), 'choice')} of held-out domains = "
-            f"{counted(count, 'job')} of {counted(config.steps, 'step')}"
-        )
-        if len(possible) < len(choices):
-            left_out = counted(len(choices) - len(possible), "choice")
-            line += f" ({left_out} left out: {template.algorithm} needs {counted(min_sources, 'source domain')})"
-        self.explanation.append(line)
+        per_choice = search.n_trials * len(samples)
+        self._left_out[args.algorithm, min_sources, domains.title] += per_choice * (len(choices) - len(possible))
+        modules = sorted({*args.plugins, *plugins.modules_for(args.algorithm, args.dataset)})
 
         def row_jobs() -> Iterator[Job]:
-            for trial, test_envs, sample in itertools.product(range(search.n_trials), possible, search.samples):
-                job = jobs.make_job(template, domains.title, config.steps, trial, test_envs, sample, shared_seeds)
-                job.search = config.search_digest if sample else None
-                yield job
+            for trial in range(search.n_trials):
+                for test_envs, sample in itertools.product(possible, samples.samples(trial)):
+                    job = jobs.make_job(sample.args, domains.title, sample.steps, trial, test_envs, shared_seeds)
+                    job.args.plugins, job.point, job.search = modules, sample.point, sample.digest
+                    yield job
 
-        return _RowJobs(set(map(tuple, possible)), self._add_jobs(plan, count, row_jobs()))
+        return _RowJobs(set(map(tuple, possible)), self._add_jobs(plan, per_choice * len(possible), row_jobs()))
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    """Begins the message of a UserError with the place at fault."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def _benchmark_names() -> list[str]:
     return [name for name in datasets.DATASETS if issubclass(datasets.get_dataset_class(name), datasets.Benchmark)]
-
-
-def _check_recommendation(recipe: Recipe, search: Search) -> None:
-    """Raises if the recipe asks for a recommendation that could not name one command to train with."""
-    if not recipe.recommend:
-        return
-    if search.single_source or any(row.parents for row in recipe.rows):
-        raise UserError("`recommend` names one run to train on all domains: not a derived row, nor a single source.")
-    if search.is_random:
-        raise UserError("`recommend` names one setting to train, so it cannot join a random search.")
 
 
 def _held_out_choices(domains: datasets.DomainList, search: Search) -> list[list[int]]:

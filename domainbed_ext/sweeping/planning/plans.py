@@ -14,7 +14,7 @@ from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.identity import DataFingerprints, Setting
 from domainbed_ext.sweeping.jobs import Job, seed_of
-from domainbed_ext.sweeping.planning import older_formats
+from domainbed_ext.sweeping.planning import grids, older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.sweeping.planning.wording import Wording
 from domainbed_ext.utils import log
@@ -33,6 +33,12 @@ class PlannedRow(Struct):
     quoted_as: str | None = None
     # The hyperparameter and its value, for a row of a sensitivity study.
     varied: tuple[str, bool | int | float | str] | None = None
+    # The grid that the row searches, if it has one.
+    grid: grids.Grid = {}
+
+    def sample_of(self, job: Job) -> int:
+        """Returns the number of a job's sample. Under a grid, the job may be from a launch of a part of that grid."""
+        return grids.number_of(job.point or {}, self.grid) if self.grid else job.args.hparams_seed
 
 
 class PlannedTable(Struct):

@@ -1,6 +1,7 @@
 """Reads and checks recipes, which are TOML files that list the tables and rows of a sweep."""
 
 import tomllib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +9,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from domainbed_ext.errors import UnknownName, UserError
+from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs import lineage
 from domainbed_ext.runs.formats import versions
-from domainbed_ext.sweeping.planning import older_formats
+from domainbed_ext.runs.identity import as_text
+from domainbed_ext.runs.settings import INCIDENTAL
+from domainbed_ext.sweeping.planning import grids, older_formats
 from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.utils import limits
 from domainbed_ext.utils.text import read_typed_text, typing_advice
@@ -30,8 +34,11 @@ _FILLED_IN = ("name", "folder", "options", "shares_seeds")
 # TOML also has dates and times, which no hyperparameter takes.
 _Scalar = bool | int | float | str
 _Hparams = dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
+_Grid = dict[str, list[_Scalar | list[_Scalar]]]
 # A hyperparameter of a sensitivity study, and one of its values.
-Varied = tuple[str, float]
+Varied = tuple[str, _Scalar]
+# These change the validation images or their score, so source validation cannot choose among their values.
+_UNSEARCHABLE = ("split", "validation", "augment_validation", "find_copies", "stratify_groups")
 
 
 class RecipeTable(Struct):
@@ -52,7 +59,10 @@ class RecipeRow(Struct):
     steps: int | None = None
     quoted_as: str | None = None
     hparams: _Hparams = {}
-    vary: dict[str, Annotated[list[int | float], Meta(min_length=1)]] = {}
+    vary: dict[str, list[_Scalar]] = {}
+    # Without these two keys, the row is searched as the recipe says.
+    search: _Grid | None = None
+    n_hparams: Annotated[int, Meta(ge=1, le=limits.DRAWS)] | None = None
     # A derived row has one of these three keys, which name other rows.
     soup_of: str | None = None
     ensemble_of: str | Annotated[list[str], Meta(min_length=1)] | None = None
@@ -70,10 +80,14 @@ class RecipeRow(Struct):
         if not self.vary:
             return [(self.label, None)]
         return [
-            (f"{self.label}, {name} = {value:g}", (name, value))
+            (f"{self.label}, {name} = {_in_a_label(value)}", (name, value))
             for name, values in self.vary.items()
             for value in values
         ]
+
+
+def _in_a_label(value: _Scalar) -> str:
+    return as_text(value) if isinstance(value, bool | str) else f"{value:g}"
 
 
 class Recipe(Struct):
@@ -91,6 +105,7 @@ class Recipe(Struct):
     # Whether each table ends by choosing a row.
     recommend: bool = False
     hparams: _Hparams = {}
+    search: _Grid = {}
     # The file's name without its ending, and the folder that it is in.
     name: str = ""
     folder: str = ""
@@ -103,6 +118,14 @@ class Recipe(Struct):
     def as_written(self) -> Request:
         """The request of a launch that overrides nothing."""
         return Request.of(self.options)
+
+    def runs(self, table: RecipeTable, launched: Hparams) -> Iterator[tuple[str, str, Hparams]]:
+        """Yields each row's algorithm, dataset and hyperparameters, and again with each searched or varied value."""
+        for row in self.rows:
+            given = self.hparams | table.hparams | launched | row.hparams
+            yield row.algorithm, table.dataset, given
+            for name, values in (self.search | (row.search or {}) | row.vary).items():
+                yield from ((row.algorithm, table.dataset, given | {name: value}) for value in values)
 
     def with_datasets(self, datasets: list[str]) -> "Recipe":
         """Returns the recipe with each table that names no dataset repeated for each of these."""
@@ -146,6 +169,7 @@ def load(name: str) -> Recipe:
     try:
         recipe = _convert(tomllib.loads(text), path)
         _check_tables(recipe)
+        _check_search(recipe.search, recipe.hparams, recipe.options["n_hparams"], "the recipe")
         for number, row in enumerate(recipe.rows, 1):
             _check_row(row, f"row {number}")
             _fill_in_row(row)
@@ -195,14 +219,47 @@ def _check_keys(section: dict[str, Any], known: list[str], where: str) -> None:
     if unknown:
         advice = "Hyperparameters go under `hparams`, and the recipe's own keys above its first [section]."
         raise UnknownName(f"key in {where}", unknown[0], known, advice)
+    for key in ("search", "vary"):
+        _check_lists(section.get(key, {}), f"`{key}` in {where}")
     hparams = section.get("hparams")
     if not isinstance(hparams, dict):
         return
     for name, value in hparams.items():
+        if name in ("search", "vary", "quoted"):
+            raise UserError(f"`{name}` is no hyperparameter. In {where}, write it above `hparams`, and not within it.")
         if not isinstance(value, _Scalar | list | dict):
             raise UserError(
                 f"the hyperparameter {name} in {where} cannot be a {type(value).__name__}. Put text in quotes."
             )
+
+
+def _check_lists(lists: object, where: str) -> None:
+    """Raises unless each hyperparameter has a list of distinct values, which make distinct runs."""
+    if not isinstance(lists, dict):
+        raise UserError(f"{where} needs a list for each hyperparameter, as in {{ lr = [1e-5, 3e-5] }}.")
+    for name, values in lists.items():
+        if not (isinstance(values, list) and values):
+            raise UserError(f"{where} needs a list of one or more values for {name}, in square brackets.")
+        limits.check(f"The number of values of {name} for {where}", len(values), limits.DRAWS)
+        for place, value in enumerate(values):
+            if not isinstance(value, _Scalar | list) or (isinstance(value, list) and where.startswith("`vary`")):
+                raise UserError(f"{where} cannot take a {type(value).__name__} as a value of {name}.")
+            if values.index(value) < place:
+                raise UserError(f"{where} has the value {as_text(value)} twice for {name}.")
+        if name in INCIDENTAL:
+            raise UserError(f"{where} names {name}, which does not tell runs apart. Give it one value in `hparams`.")
+
+
+def _check_search(grid: _Grid, fixed: Collection[str], n_hparams: int | None, where: str) -> None:
+    """Raises if a grid is too large, or contradicts what stands beside it."""
+    limits.check(f"The number of points of `search` in {where}", grids.size(grid), limits.DRAWS)
+    if grid and (n_hparams or 1) > 1:
+        raise UserError(f"{where} has both a grid (`search`) and random samples (`n_hparams`). Give one of them.")
+    for name in grid:
+        if name in fixed:
+            raise UserError(f"{where} has {name} in `search`, and also in `hparams` or `vary`. Give it once.")
+        if name in _UNSEARCHABLE:
+            raise UserError(f"{where} has {name} in `search`, but the validation scores of its values do not compare.")
 
 
 def _check_tables(recipe: Recipe) -> None:
@@ -220,12 +277,12 @@ def _check_row(row: RecipeRow, where: str) -> None:
         )
     if row.greedy and not row.soup_of:
         raise UserError(f"{where} sets `greedy`, which goes with `soup_of`.")
-    if row.parents and (row.hparams or row.vary or row.steps):
-        raise UserError(f"{where} is made from other rows, so it takes no `hparams`, `vary` or `steps`.")
-    if row.control_for is not None and row != RecipeRow(row.label, row.latex_label, control_for=row.control_for):
-        raise UserError(f"{where} is a control, which copies its settings: it takes only `label` and `latex_label`.")
-    if "split" in row.hparams:
+    for key in ("hparams", "vary", "search", "n_hparams", "steps"):
+        if not row.algorithm and getattr(row, key) not in (None, {}):
+            raise UserError(f"{where} takes its settings and its search from another row, so it takes no `{key}`.")
+    if "split" in row.hparams | row.vary:
         raise UserError(f"{where} sets `split`, but a table has one split. Set it for the recipe or the table.")
+    _check_search(row.search or {}, row.hparams | row.vary, row.n_hparams, where)
 
 
 def _fill_in_row(row: RecipeRow) -> None:
@@ -249,7 +306,7 @@ def _check_labels(rows: list[RecipeRow]) -> None:
     labels = [label for row in rows for label, _ in row.variants()]
     if len(set(labels)) < len(labels):
         raise UserError(f"two rows are labelled {max(labels, key=labels.count)!r}. Give each a `label` of its own.")
-    methods = [row.label for row in rows if not (row.vary or row.control_for or row.parents)]
+    methods = [row.label for row in rows if not (row.control_for or row.parents)]
     for position, row in enumerate(rows):
         if row.control_for is not None and row.control_for not in methods:
             raise UnknownName("row in control_for", row.control_for, methods)

@@ -117,7 +117,7 @@ def _definition(row: RecipeRow, recipe: Recipe) -> str:
     settings = [
         msgspec.structs.replace(row, quoted_as=None, latex_label=None, vary={}),
         {name: value for name, value in recipe.options.items() if name != "n_trials"},
-        [recipe.hparams, recipe.epochs, recipe.steps_are_gradient_steps],
+        [recipe.hparams, recipe.search, recipe.epochs, recipe.steps_are_gradient_steps],
         [_definition(source, recipe) for source in sources],
     ]
     return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:10]
