@@ -145,7 +145,8 @@ class _CopiedSamples(RowSearch):
         for sample in self._method.samples(trial):
             method = RunConfig.of(replace(sample.args, trial_seed=trial))
             args = _control_args(method, self._keeps_style)
-            point = {name: value for name, value in args.overrides.items() if name not in method.overrides}
+            drawn = method.searchable.difference(method.overrides)
+            point = {name: value for name, value in args.overrides.items() if name in drawn}
             samples.append(Sample(args, method.gradient_steps, point))
         return samples
 
