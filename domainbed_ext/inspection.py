@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
 from domainbed_ext import datasets, hparams_registry
@@ -24,7 +25,7 @@ from domainbed_ext.datasets.loader.image_cache import CachedDomain
 from domainbed_ext.datasets.splits import make_splits
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.reporting.render.escape import csv_line, spreadsheet
+from domainbed_ext.reporting.render.escape import csv_line, readable, spreadsheet
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import files, log
@@ -33,6 +34,8 @@ from domainbed_ext.utils.text import visible
 _SHEET_COLUMNS = 10
 _SHEET_ROWS = 3
 _MIN_TILE_SIDE = 96
+# Unlike Pillow's own font, this one has accents, Greek and Cyrillic.
+_FONT_FILE = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
 _DUPLICATE_SETS_SHOWN = 10
 _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
 _PROBLEM_DESCRIPTIONS = {
@@ -79,9 +82,10 @@ class DataInspection:
             are_published = (self.domains["images"] == self.domains["published"]).all()
             lines.append(f"The counts {'are' if are_published else 'differ from'} the published ones.")
         lines.append(f"Fingerprint: {self.fingerprint}")
-        even_rows = "the training transform of the row above" if self.is_augmented else "the same: augmentation is off"
+        second_version = "as training transforms it" if self.is_augmented else "once more, because augmentation is off"
         lines.append(
-            f"Contact sheets are in {self.contact_sheets[0].parent}. Odd rows are plain, and even rows {even_rows}."
+            f"Contact sheets are in {self.contact_sheets[0].parent}. Below its class, each image is shown as it is "
+            f"scored, and then {second_version}."
         )
         return "\n".join(lines)
 
@@ -153,9 +157,9 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     sets = groups.related_sets(index.domains, signatures if hparams.get("find_copies") else None)
     duplicates = _near_duplicates(dataset, signatures, source_splits)
     _write_duplicates(duplicates, duplicates_file)
-    for path, images in zip(contact_sheets, cached, strict=True):
+    for path, domain, images in zip(contact_sheets, index.domains, cached, strict=True):
         with files.atomic_file(path) as file:
-            _contact_sheet(images, hparams).save(file, "PNG")
+            _contact_sheet(images, domain.labels, index.classes, hparams).save(file, "PNG")
     return DataInspection(
         title=dataset.title(data_dir),
         split=hparams["split"],
@@ -274,17 +278,47 @@ def _write_duplicates(duplicates: pd.DataFrame, path: Path) -> None:
     files.write_text(path, "".join(csv_line(map(spreadsheet, line)) for line in lines))
 
 
-def _contact_sheet(cached: CachedDomain, hparams: Hparams) -> Image.Image:
-    """Returns a grid of images from across the classes, each above one sample of the training transform."""
-    positions = np.linspace(0, len(cached) - 1, _SHEET_COLUMNS * _SHEET_ROWS).round().astype(int)
+def _spread_over_classes(labels: np.ndarray, count: int) -> np.ndarray:
+    """Returns the positions of `count` images, of which each class has the same share, however rare it is."""
+    present = np.unique(labels)
+    chosen, shares = np.unique(present[np.arange(count) * len(present) // count], return_counts=True)
+    positions = []
+    for label, share in zip(chosen, shares, strict=True):
+        members = np.flatnonzero(labels == label)
+        positions.append(members[np.arange(share) * len(members) // share])
+    return np.concatenate(positions)
+
+
+def _contact_sheet(
+    cached: CachedDomain, labels: np.ndarray, class_names: Sequence[str], hparams: Hparams
+) -> Image.Image:
+    """Returns a grid of images, each below the name of its class and above one sample of the training transform."""
+    positions = _spread_over_classes(labels, _SHEET_COLUMNS * _SHEET_ROWS)
     pixels = torch.from_numpy(cached.read(positions))
     plain = transformed = augment.to_unit_range(pixels)
     if hparams["data_augmentation"]:
         draws = augment.draw(np.random.default_rng(0), cached.original_sizes[positions], Augmentation.of(hparams))
         transformed = augment.augment(pixels, torch.from_numpy(draws), cached.side)
-    tiles = torch.nn.functional.pad(torch.stack([plain, transformed]), (1, 1, 1, 1), value=1)
-    # From (version, row, column, channel, y, x) to (row, version, y, column, x, channel), and on to one picture.
-    grid = tiles.unflatten(1, (_SHEET_ROWS, _SHEET_COLUMNS)).permute(1, 0, 4, 2, 5, 3).flatten(0, 2).flatten(1, 2)
-    image = Image.fromarray((255 * grid).round().byte().numpy())
-    zoom = max(1, _MIN_TILE_SIDE // cached.side)
-    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    pairs = (255 * torch.cat([plain, transformed], dim=2)).round().byte().permute(0, 2, 3, 1).numpy()
+
+    side = cached.side * max(1, _MIN_TILE_SIDE // cached.side)
+    line = max(12, side // 10)
+    font = ImageFont.truetype(_FONT_FILE, line)
+    width, height = side + line // 2, 2 * (side + line)
+    sheet = Image.new("RGB", (_SHEET_COLUMNS * width, _SHEET_ROWS * height), "gainsboro")
+    for number, (pair, label) in enumerate(zip(pairs, labels[positions], strict=True)):
+        row, column = divmod(number, _SHEET_COLUMNS)
+        left, top = column * width + line // 4, row * height + 2 * line
+        sheet.paste(Image.fromarray(pair).resize((side, 2 * side), Image.Resampling.NEAREST), (left, top))
+        caption = _shortened(readable(class_names[label]), font, side)
+        ImageDraw.Draw(sheet).text((left, top - 2), caption, "black", font, anchor="ld")
+    return sheet
+
+
+def _shortened(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    """Returns a text that fits the width. Its middle goes, because the names of classes often differ at their end."""
+    kept = len(text) // 2
+    while font.getlength(text) > width:
+        kept -= 1
+        text = f"{text[:kept]}…{text[len(text) - kept :]}"
+    return text

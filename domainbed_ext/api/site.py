@@ -6,11 +6,12 @@ from typing import Any
 from domainbed_ext.api.command import command
 from domainbed_ext.api.models import Images, LabelledImages, check_one_source_of_images
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.inference.site.options import LabellingOptions
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.utils import files
 from domainbed_ext.utils.options import options_of_class
 
-_NOT_FOR_A_SITE = ("label_column", "domain_column", "group_column", "skip_unlabeled", "score_trained_images")
+_NOT_FOR_A_SITE = ("domain_column", "skip_unlabeled", "score_trained_images")
 _SITE_OPTIONS = [option for option in options_of_class(ScoringOptions) if option.name not in _NOT_FOR_A_SITE]
 
 
@@ -63,7 +64,7 @@ def evaluate(
     return evaluation.figures
 
 
-@command(_SITE_OPTIONS)
+@command(LabellingOptions, _SITE_OPTIONS)
 def inspect_site(
     model: Path,
     images: Images,
@@ -74,7 +75,7 @@ def inspect_site(
     thumbnails: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Tells, without labels, how a new site's images differ from the sources' and how well the model may do there.
+    """Tells how a new site's images differ from the sources', and measures the accuracy on a labelled sample of them.
 
     Args:
         model: A calibrated run's folder or model file. In Python, also what `train` returns.
@@ -85,10 +86,11 @@ def inspect_site(
         thumbnails: Put the least familiar images on the page.
 
     Returns:
-        The report, with `shift_p_value`, `estimated_accuracy`, `class_shares`, `nearest_source` and `least_familiar`.
+        The report, with `verdict`, `next_step`, `estimated_accuracy`, `accuracy_interval` and `least_familiar`. Without
+        `labels` the interval is None, and so is the estimate if the images differ from the sources'.
 
     Raises:
-        UserError: If there are too few images, or the model is not calibrated.
+        UserError: If there are too few images, the model is not calibrated, or `labels` is no random sample.
 
     Examples:
         >>> import domainbed_ext
@@ -100,9 +102,17 @@ def inspect_site(
     """
     from domainbed_ext.inference.commands.inspect_site import inspect_images  # imports torch
 
+    names = [option.name for option in options_of_class(LabellingOptions)]
+    labelling = LabellingOptions(**{name: options.pop(name) for name in names if name in options})
     scoring_options = ScoringOptions(**options)
     inspection = inspect_images(
-        model, images, scoring_options, calibration=calibration, save_calibration=save_calibration, output=output
+        model,
+        images,
+        scoring_options,
+        labelling,
+        calibration=calibration,
+        save_calibration=save_calibration,
+        output=output,
     )
     if output and _is_page(output):
         from domainbed_ext.inference.reports.pages import site_page  # imports Matplotlib

@@ -127,7 +127,7 @@ def list_images(
             return _list_unlabelled(name, sources, changed, trained or {})
         if isinstance(sources[0], Path) and not file_types.is_sheet(sources[0]):
             return _list_class_folders(name, sources[0], class_names)
-        return _list_labelled_sheet(name, sources[0], changed, trained or {})
+        return _list_labelled_sheet(name, sources[0], changed, class_names, trained or {})
 
     def check(changes: Hparams) -> None:
         list_with(changes)
@@ -139,6 +139,32 @@ def list_images(
     for note in images.index.notes:
         warn(note)
     return images
+
+
+def list_groups(places: Sequence[Place], options: ImageOptions, trained: Hparams) -> dict[str, str]:
+    """Returns the group of each file that has one. In a folder only `group_column` gives them, as "folder:-1" does."""
+    import pandas as pd
+
+    group_of: dict[str, str] = {}
+    required = ["path", "group"] if options.group_column else ["path"]
+    for source in map(_as_source, places):
+        with naming_all_settings(lambda _: None, {}, as_flags=True):
+            if not isinstance(source, Path) or file_types.is_sheet(source):
+                sheet = _read(source, options, trained, required, optional=["group"])
+                files = _rows_of(sheet).files
+            else:
+                files, _ = _files_at(source)
+                paths = pd.DataFrame({"path": [os.path.relpath(file, source) for file in files]}, dtype=object)
+                sheet = _read(paths, ImageOptions(group_column=options.group_column), {}, required)
+        group_of.update(zip(files, sheet.columns.get("group", ()), strict=False))
+    return group_of
+
+
+def read_partly_labelled(place: Place, options: ImageOptions, class_names: Sequence[str], trained: Hparams) -> Sheet:
+    """Returns the paths and the labels of a sheet in which labels may be empty, and whose files need not be there."""
+    with naming_all_settings(lambda _: None, {}, as_flags=True):
+        sheet = _read(_as_source(place), options, trained, ["path", "label"], may_lack_labels=True)
+    return sheet.with_classes(class_names)
 
 
 def _as_source(place: Any) -> Path | pd.DataFrame:
@@ -159,16 +185,26 @@ def _sheet_settings(options: ImageOptions, trained: Hparams) -> SheetSettings:
     return SheetSettings.from_hparams(headings | given, as_flags=True)
 
 
+def _read(
+    source: Path | pd.DataFrame, options: ImageOptions, trained: Hparams, required: Sequence[str], **keywords: Any
+) -> Sheet:
+    """Reads a new sheet. One that `inspect_site` wrote has its own headings, and not those of the run's sheet."""
+    settings, plain = _sheet_settings(options, trained), _sheet_settings(options, {})
+    return read_sheet(source, settings, required, if_plain=plain, **keywords)
+
+
 def _rows_of(sheet: Sheet) -> _PlaceRows:
     folder = str(sheet.folder)
     return _PlaceRows([os.path.join(folder, path) for path in sheet.columns["path"]], sheet.table.rows)
 
 
-def _list_labelled_sheet(name: str, source: Path | pd.DataFrame, options: ImageOptions, trained: Hparams) -> ImageList:
+def _list_labelled_sheet(
+    name: str, source: Path | pd.DataFrame, options: ImageOptions, class_names: Sequence[str], trained: Hparams
+) -> ImageList:
     # A heading that the user has named must be there. One from training need not.
     named = {"domain": options.domain_column, "group": options.group_column}
     required = ["path", "label", *(role for role, heading in named.items() if heading)]
-    sheet = read_sheet(source, _sheet_settings(options, trained), required, optional=named)
+    sheet = _read(source, options, trained, required, optional=named).with_classes(class_names)
     index = indexing.index_sheet(sheet, options.skip_bad_files, trained.get("groups_within_domains", False))
     if sheet.roles.likely_domain_heading:
         by_site = sheet.settings.as_typed("domain_column", sheet.roles.likely_domain_heading)
@@ -205,7 +241,7 @@ def _list_unlabelled(
             marks = [file or folders.BROKEN_LINK for file in folders.marks_of_files(images)]
             marks_by_file.update(zip(images, marks, strict=True))
             continue
-        sheet = read_sheet(source, _sheet_settings(options, trained), ["path"])
+        sheet = _read(source, options, trained, ["path"])
         row_marks, missing = indexing.find_files(sheet, options.skip_bad_files)
         places.append(_rows_of(sheet))
         marks_by_file.update((path, file) for path, file in zip(places[-1].files, row_marks, strict=True) if file)

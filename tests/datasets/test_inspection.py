@@ -62,3 +62,12 @@ def test_inspect_data_lists_every_problem_at_once_and_draws_sheets(tmp_path, sai
     assert command("inspect_data", **flags) == 1
     output = said()
     assert all(str(path) in output for path in bad) and "  sketch/dog/d3_c1_1.png" in output
+
+
+def test_a_contact_sheet_names_every_class_however_rare(tmp_path, monkeypatch):
+    root, captions = make_folder(tmp_path / "data", domains=["art"], per_class=40), []
+    (root / "art/emu").mkdir()
+    (root / "art/dog/0.png").rename(root / "art/emu/0.png")
+    monkeypatch.setattr("PIL.ImageDraw.ImageDraw.text", lambda self, place, text, *_, **__: captions.append(text))
+    inspect_data("ImageFolder", root, hparams=TINY, output_dir=tmp_path / "sheets")
+    assert len(captions) == 30 and list(dict.fromkeys(captions)) == ["cat", "dog", "emu", "fox"]

@@ -21,7 +21,9 @@ def test_a_report_needs_no_training_images_and_finds_the_odd_ones(deployed, tmp_
     assert command("inspect_site", model=deployed, images=grey, output=tmp_path / "report.json") == 0
     shifted, alike = json.loads((tmp_path / "report.json").read_text()), inspect_site(deployed, like)
     assert shifted["shift_p_value"] < 0.05 < alike["shift_p_value"] and "differ from" in said()
-    assert shifted["estimated_accuracy"] < alike["estimated_accuracy"] <= 1 and alike["trained_on"] == 0
+    assert shifted["estimated_accuracy"] is None and "unknown" in shifted["verdict"]
+    assert shifted["confident_share"] < alike["confident_share"] == alike["estimated_accuracy"]
+    assert shifted["unfamiliar_share"] > 0.9 and alike["accuracy_interval"] is None and alike["trained_on"] == 0
     assert alike["class_shares"] == pytest.approx(dict.fromkeys([MARKUP_NAME, "dog", "fox"], 1 / 3))
     assert alike["nearest_source"] in ("photo", "sketch")
     first = inspect_site(deployed, write_site(tmp_path / "mixed", 45, grey=3))["least_familiar"][:3]
@@ -73,7 +75,7 @@ def test_what_cannot_give_a_report_says_what_to_do(deployed, tmp_path):
         inspect_site(copy, images)
 
 
-def test_one_sure_answer_for_all_images_casts_doubt_on_the_estimate(deployed, tmp_path):
+def test_one_sure_answer_for_all_images_is_doubted(deployed, tmp_path):
     folder = write_site(tmp_path / "new", 120)
     assert inspect_site(deployed, folder)["doubts"] == []
     (doubt,) = inspect_site(deployed, [folder / f"<i>{n}.png" for n in range(1, 120, 3)])["doubts"]
@@ -87,7 +89,7 @@ def test_pil_images_and_a_dataframe_give_the_report_of_their_files(deployed, tmp
     assert of_table | {"site": of_files["site"]} == of_files
 
     of_pictures = inspect_site(deployed, map(Image.open, files), output=tmp_path / "page.html", thumbnails=True)
-    for key in ("shift_p_value", "estimated_accuracy", "class_shares"):
+    for key in ("shift_p_value", "confident_share", "class_shares"):
         assert of_pictures[key] == of_files[key]
     number = int(of_pictures["least_familiar"][0]["path"].removeprefix("image "))
     assert str(files[number]) == of_files["least_familiar"][0]["path"]

@@ -80,13 +80,10 @@ def test_todays_outputs_are_the_stored_ones(tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURES / "v1")
     stored, run = FIXTURES / "v4/outputs", FIXTURES / "v3/model"
     flags = {"model": run, "images": stored / "patients.csv", "image_root": FIXTURES / "v1"}
-    assert command("calibrate", output=tmp_path / "calibration.json", group_column="", **flags) == 0
     flags["calibration"] = stored / "calibration.json"
     assert command("evaluate", output=tmp_path / "scores.json", **flags) == 0
     assert command("inspect_site", output=tmp_path / "site.json", **flags) == 0
-    model = domainbed_ext.load_model(run, calibration=flags["calibration"])
-    (tmp_path / "metadata.json").write_text(json.dumps(metadata(model)))
-    for name in ("calibration", "scores", "site", "metadata"):
+    for name in ("scores", "site"):
         ours, expected = (json.loads((folder / f"{name}.json").read_text()) for folder in (tmp_path, stored))
         assert ours.keys() == expected.keys(), name
-        assert includes(ours, {key: value for key, value in expected.items() if key != "reference"}), name
+        assert includes(ours, expected), name

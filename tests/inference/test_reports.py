@@ -20,7 +20,7 @@ def mislabelled(deployed, tmp_path):
     return folder
 
 
-def test_a_wrong_label_heads_the_list_of_errors(deployed, mislabelled, said):
+def test_the_most_confident_error_heads_the_list_of_errors(deployed, mislabelled, said):
     assert command("evaluate", model=deployed, images=mislabelled) == 0 and "<script>.png" in said()
     scores = evaluate(deployed, images=mislabelled)["art"]
     first = scores["errors"][0]
@@ -32,6 +32,16 @@ def test_a_wrong_label_heads_the_list_of_errors(deployed, mislabelled, said):
     assert len(scores["errors"]) == round(120 * (1 - scores["accuracy"]))
 
 
+def test_the_evaluation_page_has_each_classes_recall_and_precision_and_the_abstention(deployed, mislabelled, tmp_path):
+    scores = evaluate(deployed, mislabelled, output=tmp_path / "page.html")["art"]
+    assert scores["class_accuracy"] == {MARKUP_NAME: 40 / 41, "dog": 1, "fox": 1}
+    assert scores["class_precision"] == {MARKUP_NAME: 1, "dog": 1, "fox": 39 / 40}
+    rows = [re.findall(r"<td>(.*?)</td>", line) for line in (tmp_path / "page.html").read_text().splitlines()]
+    assert ["fox", "39", "100.0", "97.5"] in rows
+    shares = [f"{100 * share:.1f}" for share in (0.8, scores["unfamiliar_share"], scores["coverage"][1]["reached"])]
+    assert ["art", *shares] in [row[:4] for row in rows]
+
+
 @pytest.mark.parametrize("script", ["evaluate", "inspect_site"])
 def test_a_page_is_self_contained_and_names_stay_text(script, deployed, mislabelled, tmp_path):
     page = tmp_path / "report.HTML"
@@ -39,7 +49,7 @@ def test_a_page_is_self_contained_and_names_stay_text(script, deployed, mislabel
     text = page.read_text()
     assert "<script" not in text and MARKUP_NAME not in text and "&lt;b&gt;&amp;" in text and "Trained on" in text
     assert set(re.findall(r'(?:src|href)="([^,"]*)', text)) == {"data:image/png;base64", "data:image/jpeg;base64"}
-    assert script == "inspect_site" or "99.2 (95.4 to 99.9)" in text  # Wilson's, for 119 of 120
+    assert script == "inspect_site" or "99.2 (95.4 to 100.0)" in text  # the exact interval for 119 of 120
 
 
 @pytest.mark.parametrize("script", ["evaluate", "inspect_site"])

@@ -109,8 +109,8 @@ def _check(root: str | None, hparams: Hparams) -> str | None:
 
 def _index(root: str | None, hparams: Hparams) -> Index:
     """Returns the sheet's index. While advice is tried, `hparams` may hold only what the user gave."""
-    sheet = _read(root, hparams)
-    known = set(hparams.get("class_order") or ())
+    known = hparams.get("class_order") or ()
+    sheet = _read(root, hparams).with_classes(known)
     new_labels = [label for label in sheet.columns["label"] if label not in known]
     objection = label_kinds.objection(new_labels) if new_labels and not hparams.get("labels_are_classes") else None
     if objection:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.sheets import file_types, frames, listed_paths, parquet_tables, roles, spelling
@@ -19,6 +20,9 @@ from domainbed_ext.utils.garbage import collector_paused
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# In a sheet that `inspect_site` writes, this column says why an image is listed.
+CHOSEN_AS = "chosen_as"
 
 
 @dataclass
@@ -63,12 +67,26 @@ class Sheet:
             unit = "entries" if unit == "entry" else f"{unit}s"
         return f"{unit} {examples(numbers)}"
 
+    def with_classes(self, class_names: Sequence[str]) -> Sheet:
+        """Returns the sheet with its labels spelled as these classes are, and raises if others are spelled two ways."""
+        labels = spelling.unify(spelling.respell(self.columns["label"], class_names), "label", self.table)
+        return replace(self, columns=self.columns | {"label": labels})
+
 
 @collector_paused()
 def read_sheet(
-    source: Path | pd.DataFrame, settings: SheetSettings, required: Collection[str], optional: Collection[str] = ()
+    source: Path | pd.DataFrame,
+    settings: SheetSettings,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    *,
+    if_plain: SheetSettings | None = None,
+    may_lack_labels: bool = False,
 ) -> Sheet:
-    """Returns a file's or a DataFrame's values for the required roles, and for the optional ones that it has."""
+    """Returns a file's or a DataFrame's values for the required roles, and for the optional ones that it has.
+
+    A sheet like those of `inspect_site` has the headings of `if_plain`. `Sheet.with_classes` checks the labels.
+    """
     for role in required:
         if not name_key(settings.heading(role) or ""):
             raise UserError(f"{role}_column is empty, but that column is needed.")
@@ -77,13 +95,17 @@ def read_sheet(
         table = file_types.read_table(file, settings, partial(roles.missing_roles, settings, required))
     else:
         file, table = None, frames.as_table(source)
+    if if_plain and _is_plain(table):
+        present = [role for role in ("path", "label", "domain", "group") if role in map(name_key, table.header)]
+        plain_headings: dict[str, Any] = {f"{role}_column": if_plain.heading(role) for role in present}
+        settings = replace(settings, **plain_headings)
     assigned = roles.assign(table, settings, required, optional)
     sheet = Sheet(table, file, settings, assigned, {role: read(table) for role, read in assigned.readers.items()})
     if table.images:
         sheet.columns["path"] = table.images.paths
     if settings.skip_unlabeled:
         _skip_unlabeled_rows(sheet)
-    _check_no_cell_is_empty(sheet)
+    _check_no_cell_is_empty(sheet, may_lack_labels)
     _check_names(sheet)
     if table.images:
         # This takes much memory for a moment, so it comes before training has loaded anything else.
@@ -91,6 +113,13 @@ def read_sheet(
     else:
         sheet.columns["path"] = listed_paths.locate(sheet.columns["path"], sheet.folder, settings.image_root)
     return sheet
+
+
+def _is_plain(table: SheetTable) -> bool:
+    """Says whether a table has absolute paths, labels, and no other columns than `inspect_site` writes."""
+    path, label, *others = [*map(name_key, table.header), "", ""]
+    has_headings = (path, label) == ("path", "label") and set(others) <= {"domain", "group", name_key(CHOSEN_AS), ""}
+    return has_headings and all(map(os.path.isabs, table.column(0)))
 
 
 def existing_sheet(path: Path) -> Path:
@@ -119,10 +148,10 @@ def _skip_unlabeled_rows(sheet: Sheet) -> None:
     sheet.notes.append(f"Skipped {counted(has_label.count(False), 'row')} of {sheet.name} with no label.")
 
 
-def _check_no_cell_is_empty(sheet: Sheet) -> None:
+def _check_no_cell_is_empty(sheet: Sheet, may_lack_labels: bool) -> None:
     """Raises if a row lacks a value. The splits are checked later, and only if they are used."""
     for role in ("label", "path", "domain", "group"):
-        if "" not in sheet.columns.get(role, ()):
+        if "" not in sheet.columns.get(role, ()) or (role == "label" and may_lack_labels):
             continue
         heading = sheet.roles.found.get(role) or sheet.settings.heading(role) or role
         problem = f"{sheet.name} has an empty {role} ({heading!r}) in {sheet.rows_with(role, '')}. Fill in each row's"
@@ -135,8 +164,8 @@ def _check_no_cell_is_empty(sheet: Sheet) -> None:
 
 
 def _check_names(sheet: Sheet) -> None:
-    """Unifies the spelling of labels, domains and groups, and raises if there are implausibly many."""
-    for role in ("label", "domain", "group"):
+    """Unifies the spelling of domains and groups, and raises if there are implausibly many domains or labels."""
+    for role in ("domain", "group"):
         if role in sheet.columns:
             sheet.columns[role] = spelling.unify(sheet.columns[role], role, sheet.table)
     for role, limit in (("label", limits.MANIFEST_LABELS), ("domain", limits.MANIFEST_DOMAINS)):

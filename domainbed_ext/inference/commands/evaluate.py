@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from domainbed_ext.inference.relative_paths import report_root, with_relative_pa
 from domainbed_ext.inference.run_splits import RunSplits, splits_of_ensemble
 from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_split
 from domainbed_ext.inference.seen import find_overlaps
+from domainbed_ext.inference.site.label_sheets import is_training_list
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.storage import outputs
 
@@ -71,15 +71,18 @@ def evaluate_models(
         outputs.check(written, (file for splits in member_splits for file in splits.input_files()))
         domains = _score_run_splits(member_splits)
     else:
-        index = list_images(images, options, class_names=models[0].class_names, trained=models[0].hparams).index
+        listing = list_images(images, options, class_names=models[0].class_names, trained=models[0].hparams)
+        index = listing.index
         outputs.check(written, index.files())
         domains = score_index(models, index, options, find_overlaps(models, index, options))
 
+    is_for_training = images is not None and is_training_list(listing)
     figures = {}
     for name, domain in domains.items():
         figures[name] = _figures(domain, thresholds)
         if images is not None:
             figures[name] |= _overlap_counts(domain) | {"unknown_classes": domain.unknown_classes}
+            figures[name]["is_training_list"] = is_for_training
     given = images if images is not None else data_dir or models[0].args.data_dir
     places = [given] if models[0].preprocessor else []  # without files, the paths are only names
     root = report_root(places, [path for domain in domains.values() for path in domain.paths])
@@ -88,12 +91,10 @@ def evaluate_models(
 
 def _score_run_splits(member_splits: Sequence[RunSplits]) -> dict[str, ScoredDomain]:
     """Scores each model on its own splits, which may differ in the images' size, and joins them as an ensemble."""
-    models = [splits.model for splits in member_splits]
     domains = {}
     for env in member_splits[0].envs():
         members = [score_split(splits, env, as_recorded=True) for splits in member_splits]
-        scores = [member.scores[0] for member in members]
-        domains[member_splits[0].title(env)] = replace(members[0], models=models, scores=scores)
+        domains[member_splits[0].title(env)] = ScoredDomain.of_ensemble(members)
     return domains
 
 
@@ -107,15 +108,19 @@ def error_auroc(uncertainty: np.ndarray, correct: np.ndarray) -> float | None:
 def _figures(domain: ScoredDomain, thresholds: dict[float, float]) -> dict[str, Any]:
     """Returns one domain's figures. `thresholds` has the threshold for abstaining at each coverage."""
     if not len(domain.labels):
-        no_values = dict.fromkeys([*metrics.METRICS, "error_auroc"])
-        return {"images": 0, **no_values, "class_accuracy": {}, "confusion": {}, "coverage": [], "errors": []}
+        no_values = dict.fromkeys([*metrics.METRICS, "error_auroc", "unfamiliar_share"])
+        by_class: dict[str, Any] = {"class_accuracy": {}, "class_precision": {}, "confusion": {}}
+        return {"images": 0, **no_values, **by_class, "coverage": [], "errors": []}
     confusion = _confusion(domain)
+    answered = sum(map(Counter, confusion.values()), Counter[str]())
     figures: dict[str, Any] = {
         "images": len(domain.labels),
         **metrics.score(domain.predictions),
         "error_auroc": error_auroc(domain.uncertainty, domain.predictions.correct),
         "class_accuracy": {name: row.get(name, 0) / sum(row.values()) for name, row in confusion.items()},
+        "class_precision": {name: confusion.get(name, {}).get(name, 0) / count for name, count in answered.items()},
         "confusion": confusion,
+        "unfamiliar_share": None if domain.unfamiliar is None else float(domain.unfamiliar.mean()),
         "coverage": [_at_coverage(domain, coverage, threshold) for coverage, threshold in thresholds.items()],
         "errors": _errors(domain),
     }
@@ -137,7 +142,7 @@ def _confusion(domain: ScoredDomain) -> dict[str, dict[str, int]]:
 def _at_coverage(domain: ScoredDomain, coverage: float, threshold: float) -> dict[str, Any]:
     """Returns what the model's threshold answers, and the accuracy of the domain's own least uncertain images."""
     uncertainty, correct = domain.uncertainty, domain.predictions.correct
-    answered = uncertainty <= threshold
+    answered = domain.answered(threshold)
     # All tied images are kept. They are in the order of their classes, which must not decide between them.
     surest = uncertainty <= np.sort(uncertainty)[count_for_coverage(coverage, len(correct)) - 1]
     return {

@@ -1,11 +1,16 @@
-"""The command `inspect_site`: what a model makes of a new site's images, which have no labels."""
+"""The command `inspect_site`: what a model makes of a new site's images, and how often it is right."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from scipy import stats
 
+from domainbed_ext.datasets.listing import list_groups
+from domainbed_ext.datasets.sheets.sheet import CHOSEN_AS
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.calibration import USUAL_COVERAGES, Calibration, uncertainty_quantiles, write_calibration
@@ -14,19 +19,21 @@ from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.relative_paths import report_root, with_relative_paths
+from domainbed_ext.inference.reports import site_text
 from domainbed_ext.inference.scoring import score_images
-from domainbed_ext.inference.seen import find_overlaps
-from domainbed_ext.inference.site import shift
+from domainbed_ext.inference.seen import Overlap, find_overlaps
+from domainbed_ext.inference.site import label_sheets, shift
+from domainbed_ext.inference.site.familiarity import FLAGGED_SHARE
+from domainbed_ext.inference.site.label_sheets import LEAST_FAMILIAR, Labels
+from domainbed_ext.inference.site.labelling import Site, check_spelling
+from domainbed_ext.inference.site.options import LabellingOptions
 from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs.storage import outputs
 from domainbed_ext.utils import log
 
-_ESTIMATE_CAVEAT = (
-    "The estimate is the share of images on which the model is as sure as it had to be on the sources (Garg et al. "
-    "2022). It cannot see errors that the model is sure of, or classes that the model lacks, so it can be far too "
-    "high. Only labels can measure the accuracy."
-)
 _LEAST_FAMILIAR_LISTED = 100
+# This second test is stricter than that of shift, so that it adds few false alarms.
+_UNFAMILIAR_LEVEL = 0.01
 
 
 class Inspection(NamedTuple):
@@ -52,6 +59,7 @@ class _Answers(NamedTuple):
     uncertainty: np.ndarray
     entropy: np.ndarray
     unfamiliarity: np.ndarray
+    unfamiliar: np.ndarray
     sampled_features: np.ndarray
 
 
@@ -59,56 +67,93 @@ def inspect_images(
     run: Path,
     given_images: Any,
     options: ScoringOptions,
+    labelling: LabellingOptions,
     *,
     calibration: Path | None,
     save_calibration: Path | None,
     output: Path | None,
 ) -> Inspection:
-    """Compares a site's images with the reference in the model's calibration.
+    """Compares a site's images with the reference in the model's calibration, and with their labels if there are any.
 
     The caller writes `output`. It is refused here, before the work, if it would replace an input.
     """
-    if output and save_calibration and output.resolve() == save_calibration.resolve():
-        raise UserError("--output and --save_calibration name the same file.")
-    written = [path for path in (output, save_calibration) if path]
-    outputs.check(written, [run])
+    written = [path for path in (output, save_calibration, *labelling.sheets) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise UserError("--output, --save_calibration, --to_label and --to_train cannot name the same file.")
+    outputs.check(written, [run, *([labelling.labels] if isinstance(labelling.labels, str | os.PathLike) else [])])
     check_replaceable(output)
     check_replaceable(save_calibration, is_calibration=True)
+    for sheet in labelling.sheets:
+        label_sheets.check_writable(sheet)
     (model,) = loading.load_models([run], options.device, calibration=calibration)
     source_calibration, reference = _calibration_with_reference(model, run)
     places = as_list(given_images)
     images = list_unlabelled(places, model, options)
     outputs.check(written, [*protected_files([run], [model], calibration), *images.input_files()])
-
     _check_enough_images(len(images), images.name)
-    answers = _answer(model, reference, images, options)
+    group_of, labels = _read_groups_and_labels(places, images, model, options, labelling)
+
+    answers = _answer(model, source_calibration, images, options)
     _check_enough_images(len(answers.positions), images.name)
-    is_trained = _find_trained(model, images, options)
-    unseen_uncertainty = (
-        answers.uncertainty if is_trained is None else answers.uncertainty[~is_trained[answers.positions]]
-    )
-    if save_calibration and len(unseen_uncertainty) < shift.MIN_IMAGES:
+    overlap = _find_overlap(model, images, group_of, options)
+    is_unseen = np.ones(len(answers.positions), bool) if overlap is None else ~overlap.is_leaked[answers.positions]
+    if (save_calibration or labelling.sheets) and is_unseen.sum() < shift.MIN_IMAGES:
         raise UserError(
-            f"--save_calibration needs at least {shift.MIN_IMAGES} images that did not train the model, and "
-            f"{images.name} has {len(unseen_uncertainty)}."
+            f"--save_calibration, --to_label and --to_train need at least {shift.MIN_IMAGES} images that did not train "
+            f"the model, and {images.name} has {is_unseen.sum()}."
+            + (
+                ' If its groups share only their names with those in training, give --group_column "".'
+                if group_of
+                else ""
+            )
         )
-    quantiles = uncertainty_quantiles(unseen_uncertainty) if len(unseen_uncertainty) else source_calibration.quantiles
+    quantiles = (
+        uncertainty_quantiles(answers.uncertainty[is_unseen]) if is_unseen.any() else source_calibration.quantiles
+    )
     site_calibration = msgspec.structs.replace(source_calibration, quantiles=quantiles, thresholds_from=images.name)
     report = {
         "site": images.name,
         "images": len(answers.positions),
-        "trained_on": None if is_trained is None else len(answers.positions) - len(unseen_uncertainty),
-        "reference": source_calibration.fitted_on,
-        "reference_images": source_calibration.images,
-        **_compare_with_sources(answers, reference, model.class_names),
+        "trained_on": None if overlap is None else int(overlap.trained[answers.positions].sum()),
+        **_compare_with_sources(answers, source_calibration, reference, model.class_names),
         "coverage": _coverages(answers.uncertainty, source_calibration, site_calibration),
         "least_familiar": _least_familiar(answers, images, model.class_names),
     }
-    report["doubts"] = _doubts(report)
+    site = Site(model, images, group_of, labelling.seed, answers.positions[is_unseen])
+    if labels:
+        scores = {"familiarity": answers.unfamiliarity[is_unseen], "probability": answers.probability[is_unseen]}
+        report |= site.measure(labels, answers.labels[is_unseen], scores)
+    else:
+        estimate = None if _differs(report) else report["confident_share"]
+        report |= {"estimated_accuracy": estimate, "accuracy_interval": None, "sample": None}
+    report |= {"estimated_accuracy_caveat": site_text.caveat(report), "doubts": [] if labels else _doubts(report)}
+    report |= {"verdict": site_text.verdict(report), "next_step": site_text.next_step(report, labelling)}
+
+    if labelling.sheets:
+        site.write_sheets(labelling, labels, answers.positions[_least_familiar_first(answers)])
     if save_calibration:
         write_calibration(site_calibration, save_calibration)
         log.info(f"Wrote {save_calibration}. Give it to predict, evaluate or export as --calibration.")
     return Inspection(report, model, images, answers.uncertainty, report_root(places, images.paths))
+
+
+def _read_groups_and_labels(
+    places: list[Any], images: ImageSet, model: TrainedModel, options: ScoringOptions, labelling: LabellingOptions
+) -> tuple[dict[str, str], Labels | None]:
+    """Returns the group of each file that has one, and the labels. Only a sample needs either."""
+    if labelling.labels is None and not labelling.sheets:
+        return {}, None
+    if images.listing is None:
+        raise UserError("to_label, to_train and labels name files, so they take no PIL images. Save those first.")
+    group_of = list_groups(places, options, model.hparams)
+    if labelling.labels is None:
+        return group_of, None
+    # If a sheet lists the site's images, these two options describe that one.
+    has_sheet = not all(isinstance(place, str | os.PathLike) for place in places) or images.listing.index.lists
+    sheet_options = replace(options, path_column=None, image_root=None) if has_sheet else options
+    labels = label_sheets.read(labelling.labels, images.paths, sheet_options, model.class_names, model.hparams)
+    check_spelling(labels, labelling.new_classes, model, images, options)
+    return group_of, labels
 
 
 def _calibration_with_reference(model: TrainedModel, run: Path) -> tuple[Calibration, Reference]:
@@ -133,12 +178,12 @@ def _check_enough_images(count: int, name: str) -> None:
         )
 
 
-def _answer(model: TrainedModel, reference: Reference, images: ImageSet, options: ScoringOptions) -> _Answers:
+def _answer(model: TrainedModel, calibration: Calibration, images: ImageSet, options: ScoringOptions) -> _Answers:
     """Scores the images once. The batches come shuffled, so the first images' features are a random sample."""
     batches = []
     room_in_sample = shift.MAX_IMAGES
     for batch in score_images([model], images, options, with_features=True):
-        prediction = predict_from_scores([model], batch.scores.unbind(1))
+        prediction = predict_from_scores([model], batch.scores.unbind(1), features=batch.features)
         probabilities, features = prediction.probabilities.numpy(), batch.features.numpy()
         answers = _Answers(
             positions=batch.labels.numpy(),
@@ -146,7 +191,8 @@ def _answer(model: TrainedModel, reference: Reference, images: ImageSet, options
             probability=probabilities.max(1),
             uncertainty=prediction.uncertainty.numpy(),
             entropy=shift.entropy(probabilities),
-            unfamiliarity=shift.unfamiliarity(reference, features),
+            unfamiliarity=calibration.unfamiliarity(batch.features).numpy(),
+            unfamiliar=np.zeros(0, bool) if prediction.unfamiliar is None else prediction.unfamiliar.numpy(),
             sampled_features=features[:room_in_sample].copy(),  # a view would keep the whole batch's features
         )
         room_in_sample -= len(answers.sampled_features)
@@ -154,27 +200,45 @@ def _answer(model: TrainedModel, reference: Reference, images: ImageSet, options
     return _Answers(*map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _find_trained(model: TrainedModel, images: ImageSet, options: ScoringOptions) -> np.ndarray | None:
-    """Returns a mask of the images that trained the model, or None if it lists none or the images have no files."""
+def _find_overlap(
+    model: TrainedModel, images: ImageSet, group_of: dict[str, str], options: ScoringOptions
+) -> Overlap | None:
+    """Returns which images the model has met, or None if it lists none or the images have no files."""
     if not model.seen_images or images.listing is None:
         return None
-    (overlap,) = find_overlaps([model], images.listing.index, options).values()
-    return overlap.trained
+    index = images.listing.index
+    if group_of:
+        names, numbers = np.unique([group_of.get(path, path) for path in images.paths], return_inverse=True)
+        index = replace(index, domains=[replace(index.domains[0], groups=numbers, group_names=names.tolist())])
+    (overlap,) = find_overlaps([model], index, options).values()
+    return overlap
 
 
-def _compare_with_sources(answers: _Answers, reference: Reference, class_names: list[str]) -> dict[str, Any]:
+def _compare_with_sources(
+    answers: _Answers, calibration: Calibration, reference: Reference, class_names: list[str]
+) -> dict[str, Any]:
     p_value, distances = shift.compare(reference, answers.sampled_features)
     class_shares = np.bincount(answers.labels, minlength=len(class_names)) / len(answers.labels)
     return {
+        "reference": calibration.fitted_on,
+        "reference_images": calibration.images,
         "shift_p_value": p_value,
-        "estimated_accuracy": shift.estimated_accuracy(reference, answers.entropy),
-        "estimated_accuracy_caveat": _ESTIMATE_CAVEAT,
+        "unfamiliar_share": float(answers.unfamiliar.mean()) if calibration.familiarity else None,
+        "confident_share": shift.estimated_accuracy(reference, answers.entropy),
         "source_accuracy": reference.accuracy,
         "class_shares": dict(zip(class_names, class_shares.tolist(), strict=True)),
         "source_class_shares": dict(zip(class_names, reference.class_shares, strict=True)),
         "nearest_source": next(iter(distances), None),
         "source_distances": distances,
     }
+
+
+def _differs(report: dict[str, Any]) -> bool:
+    """Says whether the images differ from the sources', as a whole or in having more unfamiliar ones among them."""
+    shares = [(report["unfamiliar_share"] or 0, report["images"]), (FLAGGED_SHARE, report["reference_images"])]
+    counts = [[round(share * total), total - round(share * total)] for share, total in shares]
+    has_more_unfamiliar = bool(stats.fisher_exact(counts, "greater").pvalue < _UNFAMILIAR_LEVEL)
+    return has_more_unfamiliar or report["shift_p_value"] < site_text.SIGNIFICANCE_LEVEL
 
 
 def _coverages(uncertainty: np.ndarray, source: Calibration, site: Calibration) -> list[dict[str, float]]:
@@ -186,22 +250,27 @@ def _coverages(uncertainty: np.ndarray, source: Calibration, site: Calibration) 
     return rows
 
 
+def _least_familiar_first(answers: _Answers) -> np.ndarray:
+    """Returns the answers' rows, the farthest from the sources first. Ties come in the order of the images."""
+    return np.lexsort((answers.positions, -answers.unfamiliarity))
+
+
 def _least_familiar(answers: _Answers, images: ImageSet, class_names: list[str]) -> list[dict[str, Any]]:
-    """Returns the images that are farthest from the sources'. Ties come in the order in which they were given."""
     rows = []
-    for row in np.lexsort((answers.positions, -answers.unfamiliarity))[:_LEAST_FAMILIAR_LISTED]:
+    for row in _least_familiar_first(answers)[:_LEAST_FAMILIAR_LISTED]:
         image = {
             "path": images.paths[answers.positions[row]],
             "class": class_names[answers.labels[row]],
             "probability": float(answers.probability[row]),
             "distance": float(answers.unfamiliarity[row]),
+            CHOSEN_AS: LEAST_FAMILIAR,
         }
         rows.append(image)
     return rows
 
 
 def _doubts(report: dict[str, Any]) -> list[str]:
-    """Returns a warning if the estimate can only hold where the site's class shares differ from the sources'.
+    """Returns a warning if the confident answers can only be right at a site with another mix of classes.
 
     A model that fails at a site often gives one answer to all images, and is sure of it.
     """
@@ -209,11 +278,10 @@ def _doubts(report: dict[str, Any]) -> list[str]:
     best_possible = sum(min(share, source_shares[name]) for name, share in site_shares.items())
     # This bounds the mean distance between the class shares of two samples from one population.
     noise = (len(site_shares) * (1 / report["images"] + 1 / report["reference_images"])) ** 0.5 / 2
-    if report["estimated_accuracy"] <= best_possible + noise:
+    if report["confident_share"] <= best_possible + noise:
         return []
     most_gained = max(site_shares, key=lambda name: site_shares[name] - source_shares[name])
     return [
-        f"Doubt the estimate unless the site's classes really have these shares: {site_shares[most_gained]:.0%} of the "
-        f"answers are {most_gained}, against {source_shares[most_gained]:.0%} at the sources. With the sources' "
-        f"shares, at most about {best_possible:.0%} of the answers can be right."
+        f"{site_shares[most_gained]:.0%} of the answers are {most_gained}, against {source_shares[most_gained]:.0%} at "
+        f"the sources. If the site has the sources' mix of classes, at most about {best_possible:.0%} can be right."
     ]

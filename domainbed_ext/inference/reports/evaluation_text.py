@@ -1,11 +1,13 @@
 """The figures of `evaluate` as text for a terminal. This module does not import torch."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tabulate import tabulate
 
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.runs import metrics
 from domainbed_ext.utils.text import visible
@@ -18,15 +20,25 @@ Confusion = dict[str, dict[str, int]]
 _MAX_MATRIX_CLASSES = 20
 _CONFUSIONS_LISTED = 10
 _ERRORS_LISTED = 10
+TRAINING_LIST_CAUTION = (
+    "The sheet lists the least familiar images, which are for training. Their figures are no measure of the site. To "
+    "measure it, label the random sample of inspect_site --to_label."
+)
+ABSTENTION_NOTE = (
+    "The model abstains on the images that are unfamiliar or too uncertain. The last column is the accuracy of the "
+    "site's own least uncertain images, at exactly the share asked."
+)
 
 
 def describe_evaluation(figures: Figures) -> str:
     """Returns the tables that the command prints."""
+    abstention = abstention_table(figures)
     blocks = [
         _summary(figures),
         "\n".join(map(visible, cautions(figures))),
-        _coverages(figures),
-        _class_accuracies(figures),
+        f"{_table(*abstention)}\n{ABSTENTION_NOTE}" if abstention[1] else "",
+        _by_class(figures, "class_accuracy", "Recall (%)"),
+        _by_class(figures, "class_precision", "Precision (%)"),
         *(_confusions(visible(name), domain["confusion"]) for name, domain in figures.items() if domain["images"]),
         _most_confident_errors(figures),
     ]
@@ -34,8 +46,10 @@ def describe_evaluation(figures: Figures) -> str:
 
 
 def cautions(figures: Figures) -> list[str]:
-    """Returns a sentence for each kind of image that was left out, or that flatters a domain's figures."""
+    """Returns a sentence for each kind of image that was left out, or that distorts a domain's figures."""
     sentences = []
+    if any(domain.get("is_training_list") for domain in figures.values()):
+        sentences.append(TRAINING_LIST_CAUTION)
     for name, domain in figures.items():
         total = counted(domain["images"], "image")
         trained = (domain.get("trained_on") or 0) + (domain.get("group_trained_on") or 0)
@@ -50,14 +64,44 @@ def cautions(figures: Figures) -> list[str]:
             )
         if domain.get("unknown_classes"):
             classes = examples([f"{label} ({count:,})" for label, count in domain["unknown_classes"].items()])
-            skipped = counted(sum(domain["unknown_classes"].values()), "further image")
-            sentences.append(f"{name}: {skipped} could not be scored, because the model lacks their class: {classes}.")
+            count = sum(domain["unknown_classes"].values())
+            accuracy = (domain["accuracy"] or 0) * domain["images"] / (domain["images"] + count)
+            sentences.append(
+                f"{name}: {counted(count, 'further image')} could not be scored, because the model lacks their class: "
+                f"{classes}. With them as errors, the accuracy is {accuracy:.0%}."
+            )
+        if (domain.get("unfamiliar_share") or 0) > 0.5 and not domain.get("is_training_list"):
+            sentences.append(
+                f"{name}: {domain['unfamiliar_share']:.0%} of the images are unfamiliar. If they were chosen as the "
+                "least familiar, their figures are no measure of the site."
+            )
     return sentences
 
 
 def metric_headings() -> list[str]:
     """Returns a column heading for each registered metric."""
     return [metric.heading[0].upper() + metric.heading[1:] for metric in metrics.METRICS.values()]
+
+
+def class_table(domain: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Returns the headings and rows of a table of one domain's classes, with the lowest recall first."""
+    recall, precision = domain["class_accuracy"], domain["class_precision"]
+    rows = []
+    for name in sorted(_classes_in(domain["confusion"]), key=lambda name: recall.get(name, math.inf)):
+        count = sum(domain["confusion"].get(name, {}).values())
+        rows.append([name, f"{count:,}", _as_text(recall.get(name)), _as_text(precision.get(name))])
+    return ["Class", "Images", "Recall (%)", "Precision (%)"], rows
+
+
+def abstention_table(figures: Figures) -> tuple[list[str], list[list[str]]]:
+    """Returns the headings and rows of a table of what the model answers at each coverage."""
+    rows = []
+    for name, domain in figures.items():
+        for row in domain["coverage"]:
+            shares = row["asked"], domain["unfamiliar_share"], row["reached"], row["accuracy"]
+            rows.append([name, *map(_as_text, [*shares, row["accuracy_of_surest"]])])
+    headings = ["Coverage asked", "Unfamiliar", "Answered", "Accuracy of the answers", "Of the surest"]
+    return ["Site", *(f"{heading} (%)" for heading in headings)], rows
 
 
 def confusion_table(confusion: Confusion) -> tuple[list[str], list[list[Any]]]:
@@ -96,24 +140,10 @@ def _summary(figures: Figures) -> str:
     return f"{table}\nThe model was calibrated on {calibrated_on}, so its figures on those images are optimistic."
 
 
-def _coverages(figures: Figures) -> str:
-    keys = ("asked", "reached", "accuracy", "accuracy_of_surest")
-    rows = []
-    for name, domain in figures.items():
-        for coverage in domain["coverage"]:
-            rows.append([name, *(_percent(coverage[key]) for key in keys)])
-    if not rows:
-        return ""
-    headings = ["Domain", "Coverage asked (%)", "Reached (%)", "Accuracy of the answers (%)", "Of the surest (%)"]
-    note = "The last column is the accuracy of the domain's own least uncertain images, at exactly the share asked."
-    return f"{_table(headings, rows)}\n{note}"
-
-
-def _class_accuracies(figures: Figures) -> str:
-    accuracies = [domain["class_accuracy"] for domain in figures.values()]
-    classes = sorted(set().union(*accuracies))
-    rows = [[name, *(_percent(by_class.get(name)) for by_class in accuracies)] for name in classes]
-    return _table(["Class accuracy (%)", *figures], rows)
+def _by_class(figures: Figures, key: str, heading: str) -> str:
+    columns = [domain[key] for domain in figures.values()]
+    rows = [[name, *(_percent(column.get(name)) for column in columns)] for name in sorted(set().union(*columns))]
+    return _table([heading, *figures], rows)
 
 
 def _confusions(domain_name: str, confusion: Confusion) -> str:
@@ -131,9 +161,9 @@ def _most_confident_errors(figures: Figures) -> str:
     errors.sort(key=lambda error: -error["probability"])
     rows = []
     for error in errors[:_ERRORS_LISTED]:
-        rows.append([error["path"], error["label"], error["class"], _percent(error["probability"])])
+        rows.append([shown_path(error["path"]), error["label"], error["class"], _percent(error["probability"])])
     table = _table(["Image", "Label", "Predicted", "Probability (%)"], rows, text_columns=3)
-    return f"The most confident errors, whose labels are worth checking (--output has all)\n{table}"
+    return f"The most confident errors (--output has all)\n{table}"
 
 
 def _table(
@@ -144,6 +174,10 @@ def _table(
     safe_headings = [visible(heading) for heading in headings]
     text_numbers = list(range(text_columns))
     return tabulate(safe_rows, safe_headings, floatfmt=formats, missingval="n/a", disable_numparse=text_numbers)
+
+
+def _as_text(share: float | None) -> str:
+    return "n/a" if share is None else f"{100 * share:.1f}"
 
 
 def _percent(share: float | None) -> float | None:

@@ -1,11 +1,10 @@
 """95% confidence intervals for the metrics of one domain."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
+from domainbed_ext.inference.site.sample import Interval, accuracy_interval, effective_count
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.metrics import Predictions
 
@@ -13,19 +12,11 @@ _RESAMPLES = 200
 _NORMAL_QUANTILE = 1.96
 
 
-class Interval(NamedTuple):
-    """A metric's value, and the ends of its interval."""
-
-    value: float
-    low: float
-    high: float
-
-
 def metric_intervals(predictions: Predictions, groups: np.ndarray | None) -> dict[str, Interval | None]:
     """Returns each metric's interval, or None where the metric has no value.
 
-    The intervals come from a bootstrap. It resamples whole groups if there are any, because the images of one patient
-    are not independent. Without groups, the accuracy has Wilson's interval.
+    The accuracy has an exact interval, and the others come from a bootstrap. Both count groups if there are any,
+    because the images of one patient are not independent.
     """
     resampled = []
     for positions in _resample(len(predictions.labels), groups):
@@ -38,9 +29,9 @@ def metric_intervals(predictions: Predictions, groups: np.ndarray | None) -> dic
         values = [figures[name] for figures in resampled if figures[name] is not None]
         if value is None or not values:
             intervals[name] = None
-        elif name == metrics.ACCURACY and groups is None:
-            test = stats.binomtest(int(predictions.correct.sum()), len(predictions.labels))
-            intervals[name] = Interval(value, *test.proportion_ci(method="wilson"))
+        elif name == metrics.ACCURACY:
+            count = len(predictions.labels) if groups is None else effective_count(np.bincount(groups))
+            intervals[name] = accuracy_interval(value, count)
         else:
             # The interval is centred on the value. Percentiles would be biased for a minimum or a calibration error.
             margin = _NORMAL_QUANTILE * float(np.std(np.array(values)))

@@ -17,8 +17,9 @@ from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.relative_paths import relative_path
 from domainbed_ext.inference.reports import curves, evaluation_text, site_text
-from domainbed_ext.inference.reports.intervals import Interval, metric_intervals
+from domainbed_ext.inference.reports.intervals import metric_intervals
 from domainbed_ext.inference.scoring import ScoredDomain
+from domainbed_ext.inference.site.sample import Interval
 from domainbed_ext.reporting.render.markup import render_html
 from domainbed_ext.runs import metrics
 
@@ -43,16 +44,21 @@ def evaluation_page(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     domains = {name: domain for name, domain in evaluation.domains.items() if len(domain.labels)}
     worst = sorted(domains, key=lambda name: figures[name]["accuracy"])[:_DOMAINS_IN_DETAIL]
     detailed = {name: domain for name, domain in domains.items() if name in worst}
+    intervals = {name: metric_intervals(domain.predictions, domain.groups) for name, domain in domains.items()}
     return render_html(
         __package__,
         "evaluation.html",
         title="Evaluation of a model",
+        verdict=_verdict(worst[0], intervals[worst[0]][metrics.ACCURACY], len(domains)),
         models=[_describe_model(model) for model in evaluation.models],
         headings=["Site", "Images", *evaluation_text.metric_headings()],
-        rows=[_result_row(name, domain) for name, domain in domains.items()],
+        rows=[_result_row(name, domain, intervals[name]) for name, domain in domains.items()],
         has_groups=any(domain.groups is not None for domain in domains.values()),
-        is_calibrated=any(model.calibration for model in evaluation.models),
+        calibrated_on=figures[worst[0]].get("calibrated_on"),
         cautions=evaluation_text.cautions(figures),
+        classes={name: evaluation_text.class_table(figures[name]) for name in detailed},
+        abstention=evaluation_text.abstention_table(figures),
+        abstention_note=evaluation_text.ABSTENTION_NOTE,
         curves=curves.reliability_and_coverage(detailed),
         confusions={name: evaluation_text.confusion_table(figures[name]["confusion"]) for name in detailed},
         pictures=_error_pictures(evaluation, options, thumbnails),
@@ -69,12 +75,13 @@ def site_page(inspection: Inspection, options: ScoringOptions, thumbnails: bool)
         path = image["path"]
         reading = Reading.of(model.hparams, model.site_of(path), options)
         thumbnail = _thumbnail(in_memory.get(path, Path(path)), reading) if thumbnails else None
-        caption = f"Predicted as {image['class']} ({image['probability']:.1%})"
+        caption = f"predicted as {image['class']} ({image['probability']:.0%})"
         pictures.append(_Picture(relative_path(path, inspection.root), caption, thumbnail))
     return render_html(
         __package__,
         "site.html",
         title=f"A model at a new site: {report['site']}",
+        report=report,
         findings=site_text.findings(report),
         models=[_describe_model(model)],
         class_shares=site_text.class_share_table(report),
@@ -115,11 +122,18 @@ def _listed(names: Sequence[str]) -> str:
     return examples(names, _NAMES_LISTED)
 
 
-def _result_row(name: str, domain: ScoredDomain) -> list[str]:
+def _verdict(worst_site: str, accuracy: Interval | None, site_count: int) -> str:
+    assert accuracy is not None
+    figures = "{:.0%}, with a 95% interval from {:.0%} to {:.0%}".format(*accuracy)
+    if site_count == 1:
+        return f"The accuracy on the images of {worst_site} is {figures}."
+    return f"The accuracy is lowest on {worst_site}: {figures}."
+
+
+def _result_row(name: str, domain: ScoredDomain, intervals: dict[str, Interval | None]) -> list[str]:
     size = f"{len(domain.labels):,}"
     if domain.groups is not None:
         size += f" (groups: {len(np.unique(domain.groups)):,})"
-    intervals = metric_intervals(domain.predictions, domain.groups)
     return [name, size, *(_format_interval(intervals[metric.name], metric) for metric in metrics.METRICS.values())]
 
 
@@ -144,7 +158,9 @@ def _error_pictures(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     errors.sort(key=lambda error: -error["probability"])
     pictures = []
     for error in errors[:_IMAGES_SHOWN]:
-        caption = "{domain}: labelled {label}, predicted as {class} ({probability:.1%})".format_map(error)
+        caption = "{label}, predicted as {class} ({probability:.0%})".format_map(error)
+        if len(evaluation.domains) > 1:
+            caption += f", at {error['domain']}"
         reading = Reading.of(model.hparams, evaluation.domains[error["domain"]].site, options)
         thumbnail = _thumbnail(Path(error["path"]), reading) if thumbnails and has_files else None
         pictures.append(_Picture(relative_path(error["path"], evaluation.root), caption, thumbnail))

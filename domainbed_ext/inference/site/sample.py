@@ -14,8 +14,8 @@ MAX_IMAGES_PER_GROUP = 20
 _NO_CHANCE = 1e-4
 
 
-class Accuracy(NamedTuple):
-    """An accuracy, and the ends of its 95% interval."""
+class Interval(NamedTuple):
+    """A value, and the ends of its 95% interval."""
 
     value: float
     low: float
@@ -45,17 +45,23 @@ def draw(order: Sequence[list[int]], size: int) -> list[int]:
     return positions
 
 
+def was_drawn(order: Sequence[list[int]], is_labelled: np.ndarray) -> bool:
+    """Says whether the labelled groups come so early in this order that they must have been drawn from it."""
+    done = [number for number, members in enumerate(order) if is_labelled[members].any()]
+    return bool(done and stats.hypergeom.pmf(len(done), len(order), done[-1] + 1, len(done)) < _NO_CHANCE)
+
+
 def due_labels(order: Sequence[list[int]], is_listed: np.ndarray, is_labelled: np.ndarray) -> np.ndarray:
     """Returns a mask of the images that a sheet has to have labels for, so that it is a fair sample.
 
     These are its rows. If it was drawn from this order, they are also the rows that were deleted from it, but not
     those at its end which the user has not got to yet.
     """
-    done = [number for number, members in enumerate(order) if is_labelled[members].any()]
-    if not done or stats.hypergeom.pmf(len(done), len(order), done[-1] + 1, len(done)) > _NO_CHANCE:
+    if not was_drawn(order, is_labelled):
         return is_listed
+    drawn = np.concatenate(order)
     is_reached = is_labelled.copy()
-    is_reached[np.concatenate(order[: done[-1] + 1])] = True
+    is_reached[drawn[: np.flatnonzero(is_labelled[drawn]).max(initial=0)]] = True
     # A user who skips many rows may have skipped the last few too.
     has_stopped = (is_listed & ~is_reached).sum() > (is_reached & ~is_labelled).sum()
     return is_reached if has_stopped else is_reached | is_listed
@@ -69,7 +75,7 @@ def is_picked_by(values: np.ndarray, in_sample: np.ndarray, groups: np.ndarray) 
     return not is_sampled.all() and bool(stats.mannwhitneyu(means[is_sampled], means[~is_sampled]).pvalue < _NO_CHANCE)
 
 
-def measure(is_right: np.ndarray, is_skipped: np.ndarray, in_sample: np.ndarray, groups: np.ndarray) -> Accuracy:
+def measure(is_right: np.ndarray, is_skipped: np.ndarray, in_sample: np.ndarray, groups: np.ndarray) -> Interval:
     """Returns the accuracy on a site's images. Each argument has a value for each of them.
 
     A skipped image counts as an error, except at the interval's upper end.
@@ -91,7 +97,7 @@ def measure(is_right: np.ndarray, is_skipped: np.ndarray, in_sample: np.ndarray,
     count = effective_count(np.bincount(group_of, weights))
     low = accuracy_interval(np.average(is_right, weights=weights), count).low
     high = accuracy_interval(np.average(is_right | is_skipped, weights=weights), count).high
-    return Accuracy(accuracy, min(accuracy, covered * low), max(accuracy, 1 - covered * (1 - high)))
+    return Interval(accuracy, min(accuracy, covered * low), max(accuracy, 1 - covered * (1 - high)))
 
 
 def effective_count(group_sizes: np.ndarray) -> float:
@@ -99,9 +105,9 @@ def effective_count(group_sizes: np.ndarray) -> float:
     return float(group_sizes.sum() ** 2 / np.square(group_sizes).sum())
 
 
-def accuracy_interval(accuracy: float, count: float) -> Accuracy:
+def accuracy_interval(accuracy: float, count: float) -> Interval:
     """Returns Clopper and Pearson's exact interval for an accuracy on `count` independent images."""
     right, wrong = accuracy * count, (1 - accuracy) * count
     low = stats.beta.ppf(0.025, right, wrong + 1) if right > 0 else 0
     high = stats.beta.ppf(0.975, right + 1, wrong) if wrong > 0 else 1
-    return Accuracy(accuracy, float(low), float(high))
+    return Interval(accuracy, float(low), float(high))
