@@ -25,6 +25,6 @@ nav:
   - Training: [methods.md, training.md, backbones.md, addons.md]
   - Data: [datasets.md, sheets.md, images.md]
   - Experiments: [sweeps.md, tables.md, results/README.md]
-  - Models: [models.md]
+  - Models: [models.md, new_site.md]
   - Your own code: [extending.md, domainbed.md]
   - Reference: [reference.md, api.md, performance.md, limits.md]

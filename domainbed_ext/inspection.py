@@ -126,7 +126,7 @@ def inspect_dataset(name: str, data_dir: str | None, overrides: Hparams, output_
     """Inspects a dataset, and writes its contact sheets and the list of its near duplicates."""
     dataset_class = datasets.get_dataset_class(name)
     if not issubclass(dataset_class, ImageDataset):
-        raise UserError(f"{name} is made in memory, and has no image files to inspect.")
+        raise UserError(f"{name} is not read from image files by this package, so there are none to inspect.")
     dataset_class.check_output_dir(data_dir, output_dir)
     hparams = hparams_registry.resolve("ERM", name, 0, 0, datasets.with_implied_hparams(name, data_dir, overrides))
     # Missing files are reported with the other problems, and do not stop the report.
