@@ -53,7 +53,7 @@ def test_inspect_data_lists_every_problem_at_once_and_draws_sheets(tmp_path, sai
     assert "No problem files" in output and "2,048" in output and "alarm clock" in output
     assert ["0", "art_painting", "15", "2,048", "12", "3", "15"] in [line.split() for line in output.splitlines()]
     sheet = np.asarray(Image.open(tmp_path / "PACS_3_sketch.png"))
-    assert sheet.shape == (600, 1000, 3) and not np.array_equal(sheet[:100], sheet[100:200])
+    assert sheet.shape == (648, 1020, 3) and not np.array_equal(sheet[24:120], sheet[120:216])
 
     bad = sorted(root.rglob("*_0.png"))[:8]
     for path in bad:
@@ -65,9 +65,9 @@ def test_inspect_data_lists_every_problem_at_once_and_draws_sheets(tmp_path, sai
 
 
 def test_a_contact_sheet_names_every_class_however_rare(tmp_path, monkeypatch):
-    root, captions = make_folder(tmp_path / "data", domains=["art"], per_class=40), []
+    root, captions = make_folder(tmp_path / "data", domains=["art", "photo"], per_class=40), []
     (root / "art/emu").mkdir()
     (root / "art/dog/0.png").rename(root / "art/emu/0.png")
     monkeypatch.setattr("PIL.ImageDraw.ImageDraw.text", lambda self, place, text, *_, **__: captions.append(text))
     inspect_data("ImageFolder", root, hparams=TINY, output_dir=tmp_path / "sheets")
-    assert len(captions) == 30 and list(dict.fromkeys(captions)) == ["cat", "dog", "emu", "fox"]
+    assert len(captions) == 60 and list(dict.fromkeys(captions[:30])) == ["cat", "dog", "emu", "fox"]

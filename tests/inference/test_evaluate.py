@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy import stats
 
 import domainbed_ext
 from domainbed_ext.algorithms import ERM
@@ -197,13 +198,13 @@ def test_new_images_of_the_patients_that_trained_the_model_are_left_out(patients
     assert evaluated(tmp_path, "run", images="new.csv") == scores
 
 
-def test_a_pages_intervals_resample_whole_groups(patients, tmp_path):
+def test_a_pages_intervals_count_groups(patients, tmp_path):
     evaluate("run", patients, output="page.html")
-    assert "whole groups" in (tmp_path / "page.html").read_text()
+    assert "count groups" in (tmp_path / "page.html").read_text()
 
     # Ten images of each of 20 patients, which are all right or all wrong, tell no more than 20 images do.
     groups = np.arange(200) // 10
     predictions = Predictions(groups % 2, np.tile([0.9, 0.1], (200, 1)))
     for resampled_groups, independent_count in ((groups, 20), (None, 200)):
         interval = intervals.metric_intervals(predictions, resampled_groups)["accuracy"]
-        assert interval.high - interval.low == pytest.approx(1.96 / independent_count**0.5, rel=0.15)
+        assert interval[1:] == pytest.approx(stats.binomtest(independent_count // 2, independent_count).proportion_ci())

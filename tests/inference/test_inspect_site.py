@@ -49,12 +49,14 @@ def test_each_image_goes_through_the_model_once(deployed, tmp_path, monkeypatch)
     assert sizes == [16, 16, 8]
 
 
-def test_thresholds_from_the_new_site_answer_the_share_asked(deployed, tmp_path):
-    grey, fit, answers = write_site(tmp_path / "grey", 50, grey=50), tmp_path / "grey.json", tmp_path / "answers.csv"
+@pytest.mark.parametrize(("grey", "abstaining"), [(2, 0.2), (50, 1)])
+def test_thresholds_from_the_site_answer_the_share_asked_but_no_unfamiliar_image(grey, abstaining, deployed, tmp_path):
+    site, fit = write_site(tmp_path / "new", 50, grey=grey), tmp_path / "new.json"
     before = (deployed / "model_best.calibration.json").read_bytes()
-    assert inspect_site(deployed, grey, save_calibration=fit)["coverage"][1]["reached"] < 0.5
-    assert command("predict", model=deployed, images=grey, output=answers, coverage=0.8, calibration=fit) == 0
-    assert pd.read_csv(answers).abstain.mean() == pytest.approx(0.2)
+    report = inspect_site(deployed, site, save_calibration=fit)
+    answers = domainbed_ext.predict(deployed, site, coverage=0.8, calibration=fit)
+    assert answers.abstain.mean() == pytest.approx(abstaining) and answers.abstain[answers.unfamiliar].all()
+    assert answers.unfamiliar.mean() == report["unfamiliar_share"] >= grey / 50
     assert (deployed / "model_best.calibration.json").read_bytes() == before
 
 
@@ -86,7 +88,7 @@ def test_pil_images_and_a_dataframe_give_the_report_of_their_files(deployed, tmp
     files = sorted(write_site(tmp_path / "new", 30, grey=3).iterdir())
     of_files = inspect_site(deployed, files)
     of_table = inspect_site(deployed, pd.DataFrame({"path": map(str, files)}))
-    assert of_table | {"site": of_files["site"]} == of_files
+    assert of_table | {key: of_files[key] for key in ("site", "verdict")} == of_files
 
     of_pictures = inspect_site(deployed, map(Image.open, files), output=tmp_path / "page.html", thumbnails=True)
     for key in ("shift_p_value", "confident_share", "class_shares"):
