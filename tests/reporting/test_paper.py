@@ -144,7 +144,7 @@ def test_fragments_share_a_document_and_only_latex_labels_are_not_escaped(paper,
 @pytest.mark.parametrize(
     "sheet",
     [
-        "method,A,C,P,S\nIRM,80,70,90,60.4\n",
+        "method,venue,year,A,C,P,S\nIRM,arXiv,2019,80,70,90,60.4\n",
         "\ufeffFrom the paper\r\n\r\nAlgorithm;Sketch;photo;Art painting;cartoon;Avg.\r\nIRM;60,4;90 %;80;70;75,1\r\n",
         "dataset,method,A,C,P,S,L\nVLCS,IRM,,1,,2,3\npacs,IRM,80,70,90,60.4,-\n",
     ],

@@ -19,7 +19,7 @@ from domainbed_ext.sweeping.planning import recipes
 _METHOD_HEADINGS = ("method", "algorithm")
 _AVERAGE_HEADINGS = ("avg", "average", "mean")
 _GAPS = ("", "-", "--", "\u2013", "\u2014", "n/a", "na", "nan")
-_NUMBER = r"(\d+(?:[.,]\d+)?)\s*%?"
+_NUMBER = r"(\d+(?:[.,]\d+)?(?:[eE][+-]?\d+)?)\s*%?"
 _FIGURE = re.compile(rf"{_NUMBER}(?:\s*(?:±|\+/?-|\$?\\pm\$?)\s*{_NUMBER})?")
 
 
@@ -90,6 +90,8 @@ def read_own(path: Path, dataset: str, domains: datasets.DomainList, is_shared: 
         for heading, cells in columns.items():
             if cells[line].lower() in _GAPS:
                 continue
+            if heading not in places and not _numbers(cells[line]):
+                continue  # a remark, such as the venue or the year
             if heading not in places:
                 choices = [*domains.names, "Avg"] if len(places) > 1 else known_datasets.values()
                 raise UnknownName(f"column in {path} for {dataset}:", typed_headings[heading], choices)
@@ -127,9 +129,15 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 
-def _figure(text: str, where: str) -> tuple[float, float | None]:
+def _numbers(text: str) -> list[float]:
+    """Returns the accuracy that a cell holds, and its error if it has one. Any other text gives no number."""
     match = _FIGURE.fullmatch(text)
     numbers = [float(number.replace(",", ".")) for number in match.groups() if number] if match else []
-    if not numbers or max(numbers) > 100:
+    return numbers if all(number <= 100 for number in numbers) else []
+
+
+def _figure(text: str, where: str) -> tuple[float, float | None]:
+    numbers = _numbers(text)
+    if not numbers:
         raise UserError(f"{where}: {text!r} is no accuracy in percent, such as 85.5 or 85.5 ± 0.2.")
     return numbers[0], numbers[1] if len(numbers) > 1 else None
