@@ -17,8 +17,9 @@ import pytest
 
 import domainbed_ext
 from domainbed_ext import algorithms
+from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.scripts import cli
-from tests.support.helpers import ROOT, main_tables, make_folder, records, run_folders, train
+from tests.support.helpers import ROOT, make_folder, records, run_folders, train
 from tests.support.shapes_plugin import Plain
 
 PACS = ("art_painting", "cartoon", "photo", "sketch")
@@ -43,6 +44,8 @@ def follow(hub_model, tmp_path, monkeypatch):
             if named := re.match(r"# (\w+\.\w+)\n", block):
                 Path(named[1]).write_text(block)
                 importlib.invalidate_caches()
+            if language == "csv":
+                Path("lit.csv").write_text(block)
             for line in block.replace("\\\n", "").splitlines() if language == "bash" else []:
                 program, *words = shlex.split(line)
                 if program == "domainbed-ext":
@@ -56,12 +59,15 @@ def follow(hub_model, tmp_path, monkeypatch):
 
 def test_reproduce_a_table_and_add_your_own_method(follow, said, own_registries):
     make_folder(Path("data/PACS"), PACS, classes="abcdefg", per_class=2)
+    make_folder(Path("data/VLCS"), ("Caltech101", "LabelMe", "SUN09", "VOC2007"), classes="abcde", per_class=2)
     assert follow("reproducing.md") == []
-    assert re.findall(r"About to launch (\d+) jobs", said()) == ["16", "4"]
+    assert re.findall(r"About to launch (\d+) jobs", said()) == ["16", "28"]
     assert all(records(run)[0]["run"]["cached_prefix"] for run in run_folders("runs/pacs"))
-    (mine,) = main_tables("runs/pacs", recipe="mine")
-    assert mine.rows[1].label == "EvenLosses" and mine.rows[1].against_control is not None
-    assert "EvenLosses" in Path("runs/pacs/results_fragment.tex").read_text()
+    summary = build_report(Path("runs/pacs"), recipe="mine").tables[-1]
+    assert [row.label for row in summary.rows if row.cells[-1]] == ["ERM with averaging", "EvenLosses", "CORAL", "VREx"]
+    assert summary.rows[1].against_control is not None
+    main, appendix = (Path(f"paper/{name}.tex").read_text() for name in ("main", "appendix"))
+    assert r"\label{tab:main}" in main and (main.count(r"\textsc"), appendix.count(r"\textsc")) == (1, 2)
 
 
 def test_from_a_csv_to_a_deployed_model(follow):
