@@ -136,7 +136,7 @@ def fill_sweep(sweep_dir: Path, trained_run: Path) -> int:
     from domainbed_ext.sweeping.survey import Survey
     from domainbed_ext.training.start.config import RunConfig
 
-    survey = Survey(Request.of(_TEN_THOUSAND_JOBS), sweep_dir, needs_data=True)
+    survey = Survey(Request.of(_TEN_THOUSAND_JOBS), sweep_dir)
     plans.save(survey.plans[0], sweep_dir)
     trained_header, records = run_folder.read_records(trained_run)
     score_keys = [key for key in records[0] if key.startswith("env")]

@@ -67,8 +67,7 @@ def sweep(
         return launching.delete_incomplete(request, output_dir, confirm)
     launcher = launchers.make(command_launcher, options)
     launcher.check(request.template)
-    needs_data = launcher.TRAINS or command == "check"
-    surveyed = survey.Survey(request, output_dir, needs_data, launcher, retrain_edited, resubmit)
+    surveyed = survey.Survey(request, output_dir, launcher, retrain_edited, resubmit)
     surveyed.check_records()
     if command == "check":
         return estimate.check(surveyed, launcher, request.template.device)

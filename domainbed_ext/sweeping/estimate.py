@@ -19,6 +19,7 @@ from domainbed_ext.runs import lineage
 from domainbed_ext.sweeping import time_left
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
+from domainbed_ext.sweeping.overview import MODELS_KEPT
 from domainbed_ext.sweeping.result import Cost, SweepResult
 from domainbed_ext.sweeping.survey import Survey
 from domainbed_ext.sweeping.timing import Measurement, Stopwatch
@@ -26,7 +27,7 @@ from domainbed_ext.training import evaluator, setup
 from domainbed_ext.training.speed import devices
 from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import cache_dir, log
-from domainbed_ext.utils.progress import duration
+from domainbed_ext.utils.progress import byte_size, duration
 
 # An algorithm is asked about at most so many steps, to count those at which it wants a validation.
 _STEPS_ASKED_ABOUT = 100_000
@@ -34,13 +35,18 @@ _STEPS_ASKED_ABOUT = 100_000
 _OTHER_BYTES = 2000
 # While a derived run saves its model, its memory holds the weights so many times.
 _COPIES_WHILE_SAVING = 2
-_MODELS_KEPT = {"all": 2, "best": 1, "none": 0}
 
 
 def check(survey: Survey, launcher: Launcher, device_name: str | None) -> SweepResult:
-    """Logs and returns the cost of the missing jobs. Raises UserError for whatever would stop them."""
+    """Logs and returns the cost of the missing jobs. Raises UserError for whatever would stop them.
+
+    If some datasets cannot be read, the cost of the others is logged first.
+    """
     device = devices.check(device_name)
     survey.report()
+    survey.missing = [job for job in survey.missing if job.args.dataset not in survey.unreadable]
+    if not survey.missing:
+        survey.check_datasets_are_there()
     survey.check_data_and_weights()
     at_once = max(1, min(launcher.jobs_at_once(), len(survey.missing)))
     threads = torch.get_num_threads()
@@ -50,15 +56,19 @@ def check(survey: Survey, launcher: Launcher, device_name: str | None) -> SweepR
     finally:
         torch.set_num_threads(threads)
 
-    on_gpu = f", and {_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
+    on_gpu = f", and {byte_size(cost.gpu_bytes)} of the GPU's" if device.type == "cuda" else ""
     summary = (
         f"Time: about {duration(cost.seconds)} on this {devices.describe(device)}, "
         f"{counted(at_once, 'job')} at a time.\n"
-        f"Peak memory: {_size(cost.host_bytes)} a job{on_gpu}.\n"
-        f"Disk space: {_size(cost.disk_bytes)} in {survey.sweep_dir}, and {_size(cost.running_disk_bytes)} more for "
-        f"each job that is running. The image cache now holds {_size(image_cache.size_on_disk())}."
+        f"Peak memory: {byte_size(cost.host_bytes)} a job{on_gpu}.\n"
+        f"Disk space: {byte_size(cost.disk_bytes)} in {survey.sweep_dir}, and "
+        f"{byte_size(cost.running_disk_bytes)} more for each job that is running. "
+        f"The image cache now holds {byte_size(image_cache.size_on_disk())}."
     )
+    if survey.unreadable:
+        log.info(f"This cost is only that of the {counted(len(survey.missing), 'job')} whose data is here.")
     log.info(summary)
+    survey.check_datasets_are_there()
     _check_free_space(survey.sweep_dir, cost.disk_bytes + at_once * cost.running_disk_bytes)
     return SweepResult(survey.sweep_dir, survey.states, summary, cost=cost)
 
@@ -72,7 +82,7 @@ class _Estimate:
         self._device = device
         self._stopwatch = Stopwatch(device)
         # It is not yet known which of its search's lengths a halved job will have, so it counts with their mean.
-        self._halved_lengths = {job.folder: search.lengths for search in survey.halved for job in search.jobs.values()}
+        self._halved_lengths = survey.halved_lengths
         # The measurement of each trained job, and the seconds of scoring it once, by its folder.
         self._measured: dict[str, tuple[Measurement, float]] = {}
         self._job_seconds: list[float] = []
@@ -88,7 +98,7 @@ class _Estimate:
         kinds = defaultdict(list)
         for job in trained.values():
             args = job.args
-            kinds[args.dataset, args.algorithm, args.hparams, job.steps, len(args.test_envs)].append(job)
+            kinds[args.dataset, args.algorithm, job.kind_hparams, job.steps, len(args.test_envs)].append(job)
         for jobs in kinds.values():
             self._add_kind(jobs)
         for job in missing:
@@ -159,7 +169,7 @@ class _Estimate:
         self._job_seconds.append(float(seconds))
 
         share_finished = (lengths == job.steps).mean()
-        finished_bytes = _MODELS_KEPT[job.args.models_kept] * measured.model_bytes
+        finished_bytes = MODELS_KEPT[job.args.models_kept] * measured.model_bytes
         stopped_bytes = measured.resume_bytes + measured.partial_model_bytes
         kept_bytes = share_finished * finished_bytes + (1 - share_finished) * stopped_bytes
         self._disk_bytes += int(kept_bytes + checkpoints * measured.record_bytes) + _OTHER_BYTES
@@ -174,7 +184,7 @@ class _Estimate:
         member_bytes = sum(measured.member_bytes for measured in sizes)
         # The members share their frozen weights.
         model_bytes = member_bytes + sizes[0].model_bytes - sizes[0].partial_model_bytes
-        self._disk_bytes += _MODELS_KEPT[job.args.models_kept] * model_bytes + sizes[0].record_bytes + _OTHER_BYTES
+        self._disk_bytes += MODELS_KEPT[job.args.models_kept] * model_bytes + sizes[0].record_bytes + _OTHER_BYTES
         # Until it is done, the run also keeps its resume state and the candidate for its model.
         self._running_disk_bytes = max(self._running_disk_bytes, 2 * member_bytes)
         self._largest_derived_bytes = max(self._largest_derived_bytes, model_bytes)
@@ -187,7 +197,7 @@ class _Estimate:
             seconds, size = images * missing.seconds_each / at_once, images * missing.bytes_each
             log.info(
                 f"The cached features of {description}: {counted(images, 'image')} to compute once, in "
-                f"{duration(seconds)} and {_size(size)} of the cache."
+                f"{duration(seconds)} and {byte_size(size)} of the cache."
             )
             total_seconds += seconds
             total_bytes += size
@@ -215,10 +225,6 @@ def _check_free_space(sweep_dir: Path, needed: int) -> None:
     free = shutil.disk_usage(nearest).free
     if needed > free:
         raise UserError(
-            f"The sweep needs {_size(needed)}, and the disk of {sweep_dir} has {_size(free)} free. Choose another "
-            "--output_dir, or --keep_models best or none."
+            f"The sweep needs {byte_size(needed)}, and the disk of {sweep_dir} has {byte_size(free)} free. "
+            "Choose another --output_dir, or --keep_models best or none."
         )
-
-
-def _size(byte_count: float) -> str:
-    return f"{byte_count / 1e9:,.2f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:,.1f} MB"

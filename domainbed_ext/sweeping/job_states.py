@@ -7,7 +7,8 @@ from pathlib import Path
 
 from domainbed_ext.errors import Damaged
 from domainbed_ext.runs.header import RunHeader
-from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.metrics import ACCURACY
+from domainbed_ext.runs.run import Run, load
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import State, reason, state_of
 from domainbed_ext.sweeping import claims, slurm_queue
@@ -54,12 +55,22 @@ def states(folders: Iterable[str], sweep_dir: Path) -> dict[str, State]:
     return by_folder
 
 
+def checked_states(folders: Iterable[str], sweep_dir: Path, runs: Mapping[str, Run] | None = None) -> dict[str, State]:
+    """Returns the jobs' states, in which a job is done only if its records are whole. `runs` are not read again."""
+    by_folder = states(folders, sweep_dir)
+    for folder, state in by_folder.items():
+        if state is State.DONE:
+            by_folder[folder] = runs[folder].state if runs and folder in runs else load(sweep_dir / folder, ACCURACY)[1]
+    return by_folder
+
+
 def reasons(folders: Iterable[str], sweep_dir: Path) -> dict[str, str]:
-    """Returns why each of these jobs failed or diverged, by its folder."""
+    """Returns why each of these jobs failed, diverged or is damaged, by its folder."""
     slurm_ids = claims.slurm_ids(sweep_dir)
     by_folder = {}
     for folder in folders:
-        by_folder[folder] = reason(sweep_dir / folder)
+        is_marked_done = state_of(sweep_dir / folder) is State.DONE
+        by_folder[folder] = load(sweep_dir / folder)[2] if is_marked_done else reason(sweep_dir / folder)
         if not by_folder[folder] and folder in slurm_ids:
             by_folder[folder] = slurm_queue.end_of_log(sweep_dir, slurm_ids[folder])
     return by_folder

@@ -28,6 +28,8 @@ Confirm = Callable[[], bool]
 def launch(survey: Survey, launcher: Launcher, confirm: Confirm) -> SweepResult:
     """Runs the survey's missing jobs, in as many rounds as halving and derived jobs need."""
     survey.report()
+    if launcher.TRAINS:
+        survey.check_datasets_are_there()
     log.info(f"About to launch {counted(len(survey.missing), 'job')}.")
     if survey.missing and not confirm():
         return SweepResult(survey.sweep_dir, survey.states, status.tally(survey.states))
@@ -124,7 +126,7 @@ class _Launch:
 
     def _result(self) -> SweepResult:
         survey = self._survey
-        states = job_states.states(survey.jobs, self._sweep_dir)
+        states = job_states.checked_states(survey.jobs, self._sweep_dir)
         lines = status.describe(survey.jobs, states, self._sweep_dir)
         exit_code = status.exit_code(states)
         unfinished = {folder for folder, state in states.items() if state in job_states.UNFINISHED}
@@ -148,7 +150,7 @@ def delete_incomplete(request: Request, sweep_dir: Path, confirm: Confirm) -> Sw
     """
     scope = request.scope
     if scope.recipe or scope.datasets or scope.algorithms:
-        states = Survey(request, sweep_dir, needs_data=False).states
+        states = Survey(request, sweep_dir).states
     else:
         states = job_states.states(job_states.known_jobs(sweep_dir), sweep_dir)
     if not states:

@@ -40,7 +40,7 @@ class SweepResult:
         folder: The sweep's folder.
         states: The state of each job, by the name of its folder.
         summary: The command's closing lines. After a launch, they are those of `sweep status`.
-        exit_code: The command's exit code. It is 1 if a job failed, and otherwise 3 if one diverged.
+        exit_code: The command's exit code. It is 1 if a job failed or is damaged, and else 3 if one diverged.
         cost: After `check`, the time, memory and disk space that the missing jobs need.
     """
 

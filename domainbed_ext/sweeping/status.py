@@ -14,6 +14,7 @@ from domainbed_ext.sweeping.result import SweepResult
 from domainbed_ext.utils import log
 
 _JOBS_NAMED_PER_REASON = 3
+_NEEDS_NO_TIME = (*SETTLED, State.ABANDONED, State.DAMAGED)
 
 
 def show(sweep_dir: Path) -> SweepResult:
@@ -21,7 +22,7 @@ def show(sweep_dir: Path) -> SweepResult:
     jobs = job_states.known_jobs(sweep_dir)
     if not jobs:
         raise UserError(f"{sweep_dir} holds no sweep.")
-    states = job_states.states(jobs, sweep_dir)
+    states = job_states.checked_states(jobs, sweep_dir)
     summary = "\n".join(describe(jobs, states, sweep_dir))
     log.info(summary)
     return SweepResult(sweep_dir, states, summary, exit_code(states))
@@ -35,11 +36,11 @@ def describe_sweep(
     A caller that has already loaded the plans, or all runs by their folders, passes them, and they are not read again.
     """
     jobs = job_states.known_jobs(sweep_dir, launched, runs)
-    return describe(jobs, job_states.states(jobs, sweep_dir), sweep_dir, runs) if jobs else []
+    return describe(jobs, job_states.checked_states(jobs, sweep_dir, runs), sweep_dir, runs) if jobs else []
 
 
 def exit_code(states: Mapping[str, State]) -> int:
-    if State.FAILED in states.values():
+    if State.FAILED in states.values() or State.DAMAGED in states.values():
         return EXIT_FAILED
     return EXIT_DIVERGED if State.DIVERGED in states.values() else 0
 
@@ -56,7 +57,7 @@ def describe(
 ) -> list[str]:
     """Returns the lines that describe these jobs, whose states are given."""
     running = [jobs[folder] for folder, state in states.items() if state is State.RUNNING]
-    remaining = [jobs[folder] for folder, state in states.items() if state not in (*SETTLED, State.ABANDONED)]
+    remaining = [jobs[folder] for folder, state in states.items() if state not in _NEEDS_NO_TIME]
     estimate = _observe_runs(jobs, states, sweep_dir, runs) if remaining else time_left.TimeLeft()
 
     lines = [tally(states)]
@@ -79,14 +80,16 @@ def describe(
 
 
 def _describe_bad_ends(jobs: Mapping[str, Job], states: Mapping[str, State], sweep_dir: Path) -> list[str]:
-    """Returns two lines for each reason for which jobs failed or diverged: the reason, and some of the jobs."""
-    folders = [folder for folder, state in states.items() if state in (State.FAILED, State.DIVERGED)]
+    """Returns two lines for each reason for which jobs ended badly: the reason, and some of the jobs."""
+    folders = [folder for folder, state in states.items() if state in (State.FAILED, State.DIVERGED, State.DAMAGED)]
     by_reason = defaultdict(list)
     for folder, reason in job_states.reasons(folders, sweep_dir).items():
         by_reason[states[folder], reason].append(f"{folder} ({jobs[folder].description})")
     lines = []
     for (state, reason), names in by_reason.items():
         lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, _JOBS_NAMED_PER_REASON)}"]
+    if State.DAMAGED in states.values():
+        lines.append("Copy a damaged run's folder again, or delete it, and the next launch trains it anew.")
     return lines
 
 

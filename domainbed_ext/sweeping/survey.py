@@ -9,12 +9,14 @@ from pathlib import Path
 import msgspec
 
 from domainbed_ext import datasets, plugins
+from domainbed_ext.datasets.benchmarks.base import NotDownloaded, how_to_download
 from domainbed_ext.datasets.loader.cached_dataset import cached_images
 from domainbed_ext.errors import NeedsGpu, UserError, counted, examples
 from domainbed_ext.runs.storage.states import State, state_of
 from domainbed_ext.sweeping import claims, job_states, rounds, status
 from domainbed_ext.sweeping.jobs import Job
 from domainbed_ext.sweeping.launchers.base import Launcher
+from domainbed_ext.sweeping.overview import Overview
 from domainbed_ext.sweeping.planning.match_runs import RunMatcher
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.plans import load_all
@@ -40,6 +42,7 @@ class Survey:
         outdated: The reason why each run is to be trained anew, by its folder.
         to_stop: The folders of the unfinished runs that halving has dropped.
         halved: The searches that are halved.
+        unreadable: The error of each dataset that cannot be read, by its name.
     """
 
     @collector_paused()
@@ -47,12 +50,12 @@ class Survey:
         self,
         request: Request,
         sweep_dir: Path,
-        needs_data: bool,
         launcher: Launcher | None = None,
         retrain_edited: bool = False,
         resubmit: bool = False,
     ) -> None:
         self.sweep_dir = sweep_dir
+        self._data_dir = request.template.data_dir
         self._launcher = launcher
         self._retrain_edited = retrain_edited
         self._resubmit = resubmit
@@ -60,7 +63,8 @@ class Survey:
         for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
             datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
         self.halved = rounds.halved_searches(self.plans) if request.options.get("halving") else []
-        self._matcher = RunMatcher(self.plans, sweep_dir, needs_data)
+        self._matcher = RunMatcher(self.plans, sweep_dir)
+        self.unreadable = self._matcher.unreadable
         self.refresh()
 
     @collector_paused()
@@ -96,6 +100,11 @@ class Survey:
                 self.ready.append(job)
 
     @property
+    def halved_lengths(self) -> dict[str, list[int]]:
+        """The lengths that each job of a halved search may end up with, by its folder."""
+        return {job.folder: search.lengths for search in self.halved for job in search.jobs.values()}
+
+    @property
     def has_waiting_jobs(self) -> bool:
         """Whether some missing jobs cannot start until others have ended."""
         return len(self.ready) < len(self.missing)
@@ -120,10 +129,11 @@ class Survey:
 
     def report(self) -> None:
         """Logs how many jobs there are and why, and what a launch would do about them."""
-        lines = [*self._explanation, *self._changes]
+        overview = Overview(self.jobs, self.missing, self.halved_lengths, self._matcher)
+        lines = [str(overview), *self._explanation, *self._changes]
         repeated = sum(len(plan.jobs) for plan in self.plans) - len(self.jobs)
         if repeated:
-            lines.append(f"{counted(repeated, 'job')} of these repeat others, and are trained once.")
+            lines.append(f"Rows with the same settings share their runs, which saves {counted(repeated, 'job')}.")
         lines.append(status.tally(self.states))
         if State.ABANDONED in self.states.values():
             lines.append("DomainBed's unfinished runs cannot resume. Run delete_incomplete to have them trained anew.")
@@ -149,11 +159,24 @@ class Survey:
         folders.update(parent for job in self.jobs.values() for parent in job.args.parents)
         rounds.check_records(folders, self.states, self.sweep_dir)
 
+    def check_datasets_are_there(self) -> None:
+        """Raises one UserError that names every dataset that cannot be read."""
+        errors = dict(sorted(self.unreadable.items()))
+        if len(errors) == 1:
+            raise errors.popitem()[1]
+        absent = [name for name, error in errors.items() if isinstance(error, NotDownloaded)]
+        lines = [f"{name}: {error}" for name, error in errors.items() if name not in absent]
+        if absent:
+            root = Path(self._data_dir or "").expanduser()
+            lines.append(f"These datasets are not in {root}: {', '.join(absent)}. {how_to_download(absent, root)}")
+        if lines:
+            raise UserError("\n".join(lines))
+
     def check_data_and_weights(self) -> None:
-        """Decodes the images and builds each setting's algorithm, so that a mistake stops the launch."""
+        """Builds each setting's algorithm and decodes the images, so that a mistake stops the launch."""
         rounds.check_parents_have_models(self.missing, self.states, self.sweep_dir)
         self._check_parents_share_a_split()
-        decoded = set()
+        to_decode = {}
         for job in self._one_job_per_setting():
             config = RunConfig.checked(job.args)
             hparams = config.hparams
@@ -161,11 +184,12 @@ class Survey:
             # Every domain that some job trains on must be large enough to split.
             targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
             setup.split_domains(replace(job.args, test_envs=sorted(set.intersection(*targets))), hparams, dataset)
-            if isinstance(dataset, datasets.ImageDataset) and id(dataset) not in decoded:
-                decoded.add(id(dataset))
-                cached_images(dataset, hparams["image_size"])
+            if isinstance(dataset, datasets.ImageDataset):
+                to_decode[id(dataset)] = dataset
             with suppress(NeedsGpu):  # a login node has none
                 feature_cache.is_cached(config.build_algorithm(dataset), dataset, hparams)
+        for dataset in to_decode.values():
+            cached_images(dataset, dataset.hparams["image_size"])
 
     def _check_parents_share_a_split(self) -> None:
         """Raises UserError if only some parents of a job split imbalanced classes each by itself."""
@@ -181,7 +205,7 @@ class Survey:
         """Returns, of each setting's missing jobs, the one with the fewest sources and then the first sample."""
         trained = [job for job in self.missing if not job.parents]
         trained.sort(key=lambda job: (len(job.args.test_envs), -job.args.hparams_seed))
-        last_by_setting = {(job.args.dataset, job.args.algorithm, job.args.hparams): job for job in trained}
+        last_by_setting = {(job.args.dataset, job.args.algorithm, job.kind_hparams): job for job in trained}
         return list(last_by_setting.values())
 
     def _take_back_lost_jobs(self) -> None:

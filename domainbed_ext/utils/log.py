@@ -38,17 +38,17 @@ def warn(message: str) -> None:
     _log(logging.WARNING, message)
 
 
-def _log(level: int, message: str) -> None:
+def _log(level: int, message: str, once: bool = False) -> None:
     message = visible(message, keep=_LAYOUT_CHARACTERS)
-    LOGGER.log(level, message)
+    LOGGER.log(level, message, extra={"once": once})
     if _RUN_LOGGER.handlers:
         _RUN_LOGGER.log(level, message)
 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """Warns once in this process, so that a worker does not repeat the warning for each job."""
-    warn(message)
+    """Warns once in this process and its workers, so that a sweep does not repeat the warning for each job."""
+    _log(logging.WARNING, message, once=True)
 
 
 def exit_code(action: Callable[[], int | None], interruptible: bool = False) -> int:

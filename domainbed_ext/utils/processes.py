@@ -54,6 +54,7 @@ class _Returned:
 class _Logged:
     level: int
     message: str
+    once: bool
 
 
 class Worker:
@@ -128,7 +129,9 @@ class Worker:
             self._process.join()
             self._outcome = Crashed(self._process.exitcode or 1)
             return
-        if isinstance(message, _Logged):
+        if isinstance(message, _Logged) and message.once:
+            log.warn_once(message.message)
+        elif isinstance(message, _Logged):
             log.LOGGER.log(message.level, message.message)
         elif isinstance(message, NeedsNewProcess):
             self.stop()
@@ -171,7 +174,7 @@ class _SendToParent(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # The parent is gone, and the task can still finish.
-            self._pipe.send(_Logged(record.levelno, self.format(record)))
+            self._pipe.send(_Logged(record.levelno, self.format(record), getattr(record, "once", False)))
 
 
 def _serve(pipe: Connection, output: Path | None, parent_id: int) -> None:

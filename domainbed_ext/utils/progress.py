@@ -1,4 +1,4 @@
-"""Progress bars."""
+"""Progress bars, and the words for durations and sizes."""
 
 import sys
 from collections.abc import Iterable
@@ -39,3 +39,8 @@ def progress(description: str, unit: str, items: Iterable[Any] | None = None, **
 def duration(seconds: float) -> str:
     """Formats seconds as `MM:SS` or `H:MM:SS`."""
     return tqdm.format_interval(seconds)
+
+
+def byte_size(byte_count: float) -> str:
+    """Writes a number of bytes in MB or GB."""
+    return f"{byte_count / 1e9:,.2f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:,.1f} MB"

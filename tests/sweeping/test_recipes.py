@@ -119,7 +119,7 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     }
     flags |= {"command_launcher": "in_process", "skip_confirmation": True}
     assert command("sweep", "launch", recipe=["all", "pacs_resnet18"], data_dir=data, **flags) == 0
-    assert "repeat others, and are trained once" in said()
+    assert "share their runs" in said()
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
     assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu", "pacs_siglip"], data_dir=data, **flags) == 0

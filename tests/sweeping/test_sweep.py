@@ -35,8 +35,7 @@ def test_a_users_folder_is_swept_and_tabulated_and_a_second_launch_runs_nothing(
     flags = {"algorithms": ["ERM", "CMCL"], "single_test_envs": None}
     assert launch(data, tmp_path, **flags) == 0
     output = said()
-    assert "ERM: 1 trial x 1 sample x 6 choices of held-out domains = 6 jobs" in output
-    assert "(3 choices left out: CMCL needs 2 source domains)" in output and "9 jobs: 9 done." in output
+    assert "CMCL needs 2 source domains" in output and "9 jobs: 9 done." in output
 
     respelled = json.dumps(dict(reversed(TINY.items())), indent=1)
     assert launch(f"{data}/", tmp_path, hparams=respelled, **flags) == 0
@@ -56,10 +55,7 @@ def test_another_folder_of_images_is_another_job(data, tmp_path):
 def test_planning_writes_nothing(data, tmp_path, said, monkeypatch):
     assert launch(data, tmp_path / "sweep", command_launcher="dummy", n_trials=2, n_hparams=3) == 0
     output = said()
-    assert (
-        "2 trials x 3 samples x 3 choices of held-out domains = 18 jobs" in output
-        and output.count("Dummy launcher") == 18
-    )
+    assert "18 jobs: 18 not started" in output and output.count("Dummy launcher") == 18
     monkeypatch.setattr("builtins.input", lambda prompt: "n")
     assert launch(data, tmp_path / "sweep", skip_confirmation=None) == 0
     assert not (tmp_path / "sweep").exists()

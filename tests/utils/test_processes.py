@@ -34,6 +34,15 @@ def test_a_worker_keeps_its_process_and_has_its_own_environment(caplog):
     assert caplog.messages == ["from the worker"] and not worker.is_alive()
 
 
+def test_a_warning_that_is_given_once_is_not_repeated_by_a_worker(caplog):
+    log.warn_once("about the data")
+    with Worker() as worker:
+        for message in ("about the data", "about a setting"):
+            worker.call(partial(log.warn_once, message))
+    log.warn_once("about a setting")
+    assert caplog.messages == ["about the data", "about a setting"]
+
+
 def test_a_crash_is_told_from_a_failure(caplog):
     assert processes.exit_code_in_new_process(refuse) == EXIT_BAD_INPUT and "the input is wrong" in caplog.text
     with Worker() as worker, pytest.raises(Crashed) as crash:

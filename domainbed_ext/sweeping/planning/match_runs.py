@@ -57,13 +57,14 @@ class _Resolved(NamedTuple):
 class RunMatcher:
     """Finds each job's folder. It also completes the plans with the data's fingerprints and the plugins' code.
 
-    Without `needs_data`, data that cannot be read is taken to be the data of any run.
+    Attributes:
+        unreadable: The error of each dataset that cannot be read, by its name. It is taken to be the data of any run.
     """
 
-    def __init__(self, plans: Sequence[Plan], sweep_dir: Path, needs_data: bool) -> None:
+    def __init__(self, plans: Sequence[Plan], sweep_dir: Path) -> None:
         self._plans = plans
         self._sweep_dir = sweep_dir
-        self._needs_data = needs_data
+        self.unreadable: dict[str, UserError] = {}
         self._datasets: dict[str, tuple[MultipleDomainDataset | None, DataFingerprints]] = {}
         self._resolved: dict[tuple[object, ...], _Resolved] = {}
         self._acting: dict[tuple[object, ...], frozenset[str]] = {}
@@ -110,6 +111,10 @@ class RunMatcher:
             for change, count in changes.items()
         ]
         return Matches({planned.job.folder: planned.job for planned in self._planned}, sentences, edits)
+
+    def config_of(self, job: Job) -> RunConfig:
+        """Returns the settings that a job shares with those of other targets."""
+        return self._resolve(job.args).config
 
     def dataset(self, job: Job) -> MultipleDomainDataset:
         """Returns a job's dataset, which is loaded once for all jobs that share it."""
@@ -213,9 +218,8 @@ class RunMatcher:
             try:
                 dataset = setup.load_dataset(args, hparams)[0]
                 self._datasets[key] = dataset, fingerprints.data_of(args, dataset)
-            except UserError:
-                if self._needs_data:
-                    raise
+            except UserError as error:
+                self.unreadable.setdefault(args.dataset, error)
                 self._datasets[key] = None, DataFingerprints()
         return self._datasets[key]
 
