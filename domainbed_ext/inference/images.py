@@ -1,6 +1,5 @@
 """Turns the images that a command is given into batches, with the checks that training applies."""
 
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,6 +31,8 @@ from domainbed_ext.utils.log import warn
 _LEAST_SITE_SIZE = 8
 # When the first images look misread, so many of each site are decoded to settle it.
 _SURVEY_SIZE = 500
+# The images so far are checked whenever their number has grown by this factor.
+_CHECK_GROWTH = 1.1
 
 
 @dataclass
@@ -145,6 +146,22 @@ class ImageChecker:
         self._accepted = 0
         self._truncated: list[str] = []
         self._unreadable: list[str] = []
+        if not options.skip_bad_files:
+            self._refuse_bad_headers(models[0])
+
+    def _refuse_bad_headers(self, model: TrainedModel) -> None:
+        """Raises if a file does not even open as an image, which shows without decoding the others."""
+        bad_files = []
+        for images in self._sets:
+            if images.in_memory is None:
+                with decoding.truncated_files(allowed=True):
+                    suspects = [position for position, path in enumerate(images.paths) if not _opens(path)]
+                decoded = images.decode(suspects, model, self.options)
+                bad_files += [
+                    (images.paths[at], image.problem) for at, image in decoded.items() if image.pixels is None
+                ]
+        if bad_files:
+            raise _undecodable(*bad_files[0], others=[path for path, _ in bad_files[1:]])
 
     def accepts(self, path: str, site: str, versions: Mapping[str, Decoded]) -> bool:
         """Says whether an image was decoded for every reader. It raises for a bad one, unless those are skipped."""
@@ -152,9 +169,7 @@ class ImageChecker:
             if version.pixels is not None:
                 continue
             if not self.options.skip_bad_files:
-                raise UserError(
-                    f"{path} cannot be decoded ({version.problem}). To leave such files out, give --skip_bad_files."
-                )
+                raise _undecodable(path, version.problem)
             self._unreadable.append(path)
             return False
         if any(version.problem for version in versions.values()):
@@ -168,14 +183,14 @@ class ImageChecker:
         """Raises if the images so far look misread and a sample of every site confirms it, to spare the scoring."""
         if self._accepted < self._next_early_check:
             return
-        self._next_early_check = 2 * self._accepted
+        self._next_early_check = _CHECK_GROWTH * self._accepted
         try:
-            self._check(self._findings)
+            self._check(self._findings, is_final=False)
         except UserError:
-            self._next_early_check = math.inf
+            self._next_early_check = 2 * max(_SURVEY_SIZE, self._accepted)
         else:
             return
-        self._check({key: self._survey(model) for key, model in self.readers.items()})
+        self._check({key: self._survey(model) for key, model in self.readers.items()}, is_final=False)
 
     def _survey(self, model: TrainedModel) -> dict[str, Findings]:
         """Returns the findings on a sample of each site, which is at least as large as what was read so far."""
@@ -193,9 +208,9 @@ class ImageChecker:
                     note_image(findings[images.sites[position]], name, image, self._flags_blank_frames)
         return findings
 
-    def _check(self, findings: Mapping[str, Mapping[str, Findings]]) -> None:
+    def _check(self, findings: Mapping[str, Mapping[str, Findings]], is_final: bool = True) -> None:
         for key, model in self.readers.items():
-            check_images(findings[key], model.hparams, self.options)
+            check_images(findings[key], model.hparams, self.options, warns=is_final)
 
     def finish(self) -> None:
         """Reports the problem files, and raises if the images as a whole cannot be used."""
@@ -208,6 +223,22 @@ class ImageChecker:
             if not self._accepted:
                 raise UserError("None of the images can be decoded.")
         self._check(self._findings)
+
+
+def _opens(path: str) -> bool:
+    """Says whether a file has the header of an image."""
+    if not os.path.isfile(path):  # a named pipe would block for ever
+        return False
+    try:
+        Image.open(path).close()
+    except Exception:  # each of Pillow's codecs has its own types
+        return False
+    return True
+
+
+def _undecodable(path: str, problem: str, others: Sequence[str] = ()) -> UserError:
+    more = f", nor can {counted(len(others), 'other file')}: {examples(others, 3)}" if others else ""
+    return UserError(f"{path} cannot be decoded ({problem}){more}. To leave such files out, give --skip_bad_files.")
 
 
 def shuffled_batches(

@@ -99,3 +99,33 @@ def test_first_images_that_are_dark_by_chance_do_not_refuse_their_site(project, 
     files = sorted(write_site(project / "site", with_bits(16)).glob("*/*"))
     with_bits(12)(picture("dark"), files[np.random.default_rng(0).permutation(21)[0]])
     assert len(domainbed_ext.predict("run", files)) == 21
+
+
+def test_files_that_are_no_images_are_refused_together_before_any_is_scored(project, monkeypatch):
+    monkeypatch.setattr(optimize, "evaluation_batch_size", lambda *_: 1)
+    monkeypatch.setattr(TrainedModel, "forward", lambda *_: pytest.fail("An image was scored."))
+    site = write_site(project / "site", lambda image, file: image.save(file))
+    (site / "cat/empty.png").touch()
+    (site / "fox/page.jpg").write_text("<html>")
+    for function in (domainbed_ext.predict, domainbed_ext.evaluate):
+        with pytest.raises(UserError, match=r"empty\.png.*page\.jpg.*--skip_bad_files"):
+            function("run", site)
+
+
+def test_one_doubtful_file_is_refused_soon_after_it_is_read(project, monkeypatch):
+    monkeypatch.setattr(optimize, "evaluation_batch_size", lambda *_: 1)
+    scored, forward = [], TrainedModel.forward
+    monkeypatch.setattr(TrainedModel, "forward", lambda model, x: scored.append(x) or forward(model, x))
+    files = sorted(write_site(project / "site", lambda image, file: image.save(file)).glob("*/*"))
+    with_pages(picture("paged"), files[np.random.default_rng(0).permutation(21)[16]])
+    with pytest.raises(UserError, match="--pages"):
+        domainbed_ext.predict("run", files)
+    assert len(scored) <= 18
+
+
+def test_the_early_checks_do_not_repeat_a_warning(project, monkeypatch, said):
+    monkeypatch.setattr(optimize, "evaluation_batch_size", lambda *_: 4)
+    shades = iter(range(0, 255, 12))
+    write_site(project / "site", lambda image, file: Image.new("L", image.size, next(shades)).save(file))
+    assert command("predict", model="sample", images="site", output="out.csv") == 0
+    assert said().count("nearly constant") == 1

@@ -77,13 +77,16 @@ class _Settings(NamedTuple):
         return " ".join(as_flags(values)) if self.options else f"--hparams '{json.dumps(values)}'"
 
 
-def check_images(sites: Mapping[str, Findings], hparams: Hparams, options: PixelOptions | None = None) -> None:
+def check_images(
+    sites: Mapping[str, Findings], hparams: Hparams, options: PixelOptions | None = None, warns: bool = True
+) -> None:
     """Raises one UserError with all that casts doubt on how the images were read.
 
     Args:
         sites: The findings of each site, by its name.
         hparams: The run's hyperparameters.
         options: The options of a command that uses a trained model. The advice then names flags.
+        warns: Whether to warn of lesser doubts. A check of only some of the images does not.
     """
     settings = _Settings(hparams, options)
     problems = [*_page_problems(sites, settings), *_alpha_problems(sites, settings)]
@@ -91,7 +94,7 @@ def check_images(sites: Mapping[str, Findings], hparams: Hparams, options: Pixel
         problems += _range_problems(sites, settings)
         # Each of the problems above can make images constant.
         if not problems and not hparams.get("allow_constant_images"):
-            problems += _constant_problems(sites, settings)
+            problems += _constant_problems(sites, settings, warns)
     if problems:
         raise UserError("\n".join(problems))
 
@@ -190,7 +193,7 @@ def _plain(value: float) -> float:
     return int(value) if float(value).is_integer() else float(f"{value:.6g}")
 
 
-def _constant_problems(sites: Mapping[str, Findings], settings: _Settings) -> Iterator[str]:
+def _constant_problems(sites: Mapping[str, Findings], settings: _Settings, warns: bool) -> Iterator[str]:
     for site, findings in sites.items():
         if len(findings.flat_extremes) > _MIXED_SHARE * len(findings.extremes):
             values = np.array(findings.flat_extremes)
@@ -210,7 +213,7 @@ def _constant_problems(sites: Mapping[str, Findings], settings: _Settings) -> It
             f"they are meant so, give {settings.spelled(allow_constant_images=True)}."
         )
         # Flat images of different shades can still be told apart.
-        if findings.brightest - findings.darkest > 2 * _FLAT_LEVELS:
-            warn(problem)
-        else:
+        if findings.brightest - findings.darkest <= 2 * _FLAT_LEVELS:
             yield problem
+        elif warns:
+            warn(problem)
