@@ -100,14 +100,13 @@ def calibrate(
 
 
 @command()
-def export(model: Path, output: Path, *, calibration: Path | None = None, all_outputs: bool = False) -> Path:
+def export(model: Path, output: Path, *, calibration: Path | None = None) -> Path:
     """Writes a run's selected model as ONNX or as a `torch.export` program. Both load without this package.
 
     Args:
         model: A run folder or a model file. In Python, also what `train` returns.
         output: The `.onnx` or `.pt2` file to write.
         calibration: A file from `calibrate --output`, in place of the one beside the model.
-        all_outputs: Make a `.pt2` program return a dict of the outputs that ONNX has, and not the scores alone.
 
     Returns:
         The path of the file.
@@ -122,7 +121,7 @@ def export(model: Path, output: Path, *, calibration: Path | None = None, all_ou
     """
     from domainbed_ext.inference.exports.export import export_model  # imports torch
 
-    export_model(model, output, calibration, all_outputs)
+    export_model(model, output, calibration)
     return output
 
 

@@ -7,7 +7,6 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import domainbed_ext
 from domainbed_ext import calibrate, predict
@@ -60,13 +59,13 @@ def test_the_sets_hold_the_promised_number_of_true_classes_wherever_the_model_an
     assert (predict("run", empty_frames(), calibration="sets.json").set_size == 3).all()
 
     model = domainbed_ext.load_model("run", calibration="sets.json")
-    images = model.read_images(site.path)
-    prediction = model.predict(images)
+    prediction = model.predict(model.read_images(site.path))
     assert prediction.prediction_set.sum(1).tolist() == answers.set_size.tolist()
-    domainbed_ext.export("run", "m.pt2", calibration="sets.json", all_outputs=True)
-    exported = torch.export.load("m.pt2").module()(images)
-    assert exported["prediction_set"].equal(prediction.prediction_set)
-    assert exported["unfamiliar"].equal(prediction.unfamiliar)
+
+
+def test_the_least_familiar_images_promise_nothing(site):
+    with pytest.raises(UserError, match="--to_label"):
+        calibrate("run", site.assign(chosen_as="least familiar"), error_rate=0.2)
 
 
 def test_a_class_that_the_model_lacks_is_an_error_of_the_sets(site):

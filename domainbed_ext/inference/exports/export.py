@@ -1,5 +1,6 @@
 """The command `export`: writes a run's model as one file that loads without this package."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _SUFFIXES_OF_OTHER_FORMATS = (
 )  # fmt: skip
 
 
-def export_model(run: Path, output: Path, calibration: Path | None, all_outputs: bool) -> None:
+def export_model(run: Path, output: Path, calibration: Path | None) -> None:
     """Writes the model as ONNX if the output's name ends in .onnx, and otherwise as a `torch.export` program."""
     outputs.check([output], [run])
     check_replaceable(output)
@@ -39,7 +40,7 @@ def export_model(run: Path, output: Path, calibration: Path | None, all_outputs:
     exporter = onnx_export if is_onnx else pt2_export
     model = load(run, calibration=calibration).requires_grad_(False)
     outputs.check([output], protected_files([run], [model], calibration))
-    exported = WithAllOutputs(model) if is_onnx or all_outputs else model
+    exported = WithAllOutputs(model) if is_onnx else model
     warn_of_missing_flag(model)
 
     # A `predict` may adapt to its input, and the file must hold the trained state.
@@ -53,7 +54,7 @@ def export_model(run: Path, output: Path, calibration: Path | None, all_outputs:
         snapshot.restore()
         _strip_for_export(model)
         try:
-            content = exporter.convert(exported, metadata(model) | {"outputs": names})
+            content = exporter.convert(exported, metadata(model, names))
             difference = exporter.check(content, examples)
         except UserError:
             raise
@@ -64,14 +65,12 @@ def export_model(run: Path, output: Path, calibration: Path | None, all_outputs:
         file.write(content)
 
     log.info(f"The file gives {', '.join(names)}, within {difference:.1e} of the model's.")
-    if model.calibration is None:
-        log.info("The model is not calibrated, so the file flags no unfamiliar image: see the command calibrate.")
-    elif model.flags_unfamiliar and "unfamiliar" not in names:
-        log.info("To have it flag unfamiliar images too, give --all_outputs.")
+    if "unfamiliar" not in names:
+        log.info("It does not flag unfamiliar images. The .onnx file of a calibrated model does.")
     log.info(f"Wrote {output}")
 
 
-def metadata(model: TrainedModel) -> dict[str, Any]:
+def metadata(model: TrainedModel, output_names: Sequence[str] = ("scores",)) -> dict[str, Any]:
     """Returns what a program needs to know to use the exported model."""
     thresholds = sets = None
     if model.calibration is not None:
@@ -88,7 +87,8 @@ def metadata(model: TrainedModel) -> dict[str, Any]:
         "temperature": model.temperature,
         "uncertainty_measure": model.uncertainty_measure,
         "uncertainty_thresholds": thresholds,
-        "error_rate": sets.error_rate if sets else None,
+        "error_rate": sets.error_rate if sets and "prediction_set" in output_names else None,
+        "outputs": list(output_names),
     }
 
 

@@ -10,6 +10,7 @@ from domainbed_ext.datasets.listing import ImageList
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference.scoring import ScoredDomain
 from domainbed_ext.inference.seen import Overlap
+from domainbed_ext.inference.site.label_sheets import is_training_list
 from domainbed_ext.inference.site.prediction_sets import (
     PredictionSets,
     conformal_quantile,
@@ -27,6 +28,11 @@ class SetFitter:
     """
 
     def __init__(self, listing: ImageList, overlaps: Mapping[str, Overlap], error_rate: float) -> None:
+        if is_training_list(listing):
+            raise UserError(
+                f"{listing.name} lists the least familiar images, which are for training, and are no measure of the "
+                "site. --error_rate needs a random sample, which inspect_site --to_label writes."
+            )
         self._name, self._error_rate, self._domains = listing.name, error_rate, listing.index.domains
         self._groups = np.concatenate(groups.related_sets(self._domains, None))
         self._is_new = np.ones(len(self._groups), bool)
