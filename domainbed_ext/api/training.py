@@ -1,10 +1,12 @@
 """The function that trains one run."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from domainbed_ext import datasets
 from domainbed_ext.api.command import SPLIT, command, merge_split
+from domainbed_ext.errors import UserError
 from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.utils.options import MAY_BE_EMPTY
@@ -21,7 +23,7 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
 
     Args:
         test_envs: The held-out domains, by number or name. Give none to train on all domains. By default the first
-            domain is held out, if there are several.
+            domain is held out, if there are several. With `init_from`, those that the parent held out are.
 
     Returns:
         The selected step, its source validation score, and the targets' scores.
@@ -39,16 +41,19 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
         >>> 0 <= result.scores["photo"]["accuracy"] <= 1
         True
     """
-    args = TrainArgs(**merge_split(options))
+    args, parent = TrainArgs(**merge_split(options)), None
+    _check_parent_data(args)
     if args.init_from:
         from domainbed_ext.training.start import inheritance  # imports torch
 
-        args = inheritance.with_parents_settings(args)
+        args, parent = inheritance.with_parents_settings(args, options.keys())
     older_run = older_runs.find(args)
     domains = datasets.list_domains(args.dataset, args.data_dir, older_runs.data_overrides(args, older_run))
     # DomainBed's README spells the flag `--test_env`.
     targets = test_envs if test_env is None else test_env
-    if targets is None:
+    if targets is None and parent:
+        args.test_envs = inheritance.default_targets(args, parent, domains.names)
+    elif targets is None:
         args.test_envs = [0] if len(domains.names) > 1 else []
     else:
         args.test_envs = domains.resolve_targets(targets)
@@ -60,3 +65,13 @@ def train(*, test_envs: Domains | None = None, test_env: Domains | None = None, 
     config = RunConfig.of(args, older_run=older_run).with_domains(domains)
     has_default_target = targets is None and config.is_own_data and bool(args.test_envs)
     return session.train_checked(replace(config, has_default_target=has_default_target))
+
+
+def _check_parent_data(args: TrainArgs) -> None:
+    if (args.parent_data or args.without_parent_data) and not args.init_from:
+        raise UserError("--parent_data and --without_parent_data need --init_from.")
+    if args.parent_data and args.without_parent_data:
+        raise UserError("--parent_data contradicts --without_parent_data. Give one of them.")
+    for path in args.parent_data:
+        if not Path(path).expanduser().exists():
+            raise UserError(f"--parent_data {path} does not exist.")

@@ -7,7 +7,8 @@ import numpy as np
 from domainbed_ext.datasets import stratifying
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checks.copies import first_equal
-from domainbed_ext.datasets.index import Part, Split
+from domainbed_ext.datasets.index import Domain, Part, Split
+from domainbed_ext.datasets.parent_sources import ParentSite
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.utils.log import warn_once
 from domainbed_ext.utils.seeding import seed_hash
@@ -35,7 +36,11 @@ def split_domain(
     `has_rare_classes`, a seeded split has each class on both sides where it can.
     """
     seed = seed_hash(trial_seed, env)
-    groups = dataset.index.domains[env].groups if isinstance(dataset, ImageDataset) else None
+    domain = dataset.index.domains[env] if isinstance(dataset, ImageDataset) else None
+    if isinstance(domain, ParentSite):
+        inner, out = _split_by_parts(domain, seed)[1:]
+        return Split(inner, out, unlabeled=inner[:0])
+    groups = None if domain is None else domain.groups
     if sets is not None:
         _, numbers = np.unique(first_equal(sets), return_inverse=True)
         # Where no images are related, the split stays DomainBed's.
@@ -118,6 +123,13 @@ def _check_seeded_source(split: Split, dataset: ImageDataset, env: int) -> Split
     return replace(split, not_validated=not_validated, not_trained=not_trained)
 
 
+def _split_by_parts(domain: Domain, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the positions of all images, of those that train, and of those that validate."""
+    # The images are shuffled, because some algorithms' predictions depend on the rest of the batch.
+    shuffled = np.random.RandomState(seed).permutation(len(domain))
+    return shuffled, shuffled[domain.parts[shuffled] == Part.TRAIN], shuffled[domain.parts[shuffled] == Part.VAL]
+
+
 def _official_split(
     dataset: MultipleDomainDataset,
     env: int,
@@ -130,10 +142,7 @@ def _official_split(
     if not isinstance(dataset, ImageDataset):
         raise UserError(f"{name} has no official split: use the default protocol.")
     domain = dataset.index.domains[env]
-    # The images are shuffled, because some algorithms' predictions depend on the rest of the batch.
-    shuffled = np.random.RandomState(seed).permutation(len(domain))
-    inner = shuffled[domain.parts[shuffled] == Part.TRAIN]
-    out = shuffled[domain.parts[shuffled] == Part.VAL]
+    shuffled, inner, out = _split_by_parts(domain, seed)
     stand_in_holdout = 0.0
     if not len(inner) or not len(out):
         if not dataset.OFFICIAL_FALLBACK_HOLDOUT:

@@ -12,6 +12,7 @@ from domainbed_ext.datasets import balance, groups, seen_images
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.domain_split import split_domain
 from domainbed_ext.datasets.index import Domain, Part, Split
+from domainbed_ext.datasets.loader import cached_dataset
 from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.hparam import Hparams
@@ -53,13 +54,19 @@ def make_splits(
     if parent_images:
         within_domains = hparams.get("groups_within_domains", False)
         sides.inherit(seen_images.recognise(parent_images, domains, signatures, within_domains))
-    sides.settle_targets(args.test_envs)
-    if hparams.get("find_copies"):
-        sides.keep_from_adaptation(args.test_envs)
-        if hparams["split"] == "official":
-            sides.keep_from_training(sources)
-    sides.settle_sources(sources)
-    sides.check_validation(sources)
+    try:
+        sides.settle_targets(args.test_envs)
+        if hparams.get("find_copies"):
+            sides.keep_from_adaptation(args.test_envs)
+            if hparams["split"] == "official":
+                sides.keep_from_training(sources)
+        sides.settle_sources(sources)
+        sides.check_validation(sources)
+    except UserError:
+        # Images that are misread, such as nearly black ones, can look like copies.
+        if signatures is not None:
+            cached_dataset.check_reading(dataset, cached_dataset.open_cache(dataset, hparams["image_size"]))
+        raise
     if not quiet:
         for note in sides.notes:
             warn_once(note)

@@ -29,6 +29,7 @@ from domainbed_ext.inference.site import familiarity
 from domainbed_ext.inference.site.projected_features import with_projected_features
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.storage.model_file import model_path
+from domainbed_ext.training import model_groups
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.scorer import Output
 from domainbed_ext.utils.log import warn_once
@@ -322,7 +323,7 @@ def load(
         The model, in evaluation mode.
     """
     model_file = model_path(Path(run))
-    model = TrainedModel(torch_files.load_model(model_file))
+    model = TrainedModel(model_groups.load_model(model_file))
     if calibrated:
         # An ensemble had no uncertainty mass while calibrations named no measure.
         former_measure = "probability" if isinstance(model.algorithm, Ensemble) else model.uncertainty_measure

@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_ext.datasets import ImageDataset, groups, list_domains
+from domainbed_ext.datasets import ImageDataset, groups, list_domains, seen_images
 from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.images.findings import check_images
 from domainbed_ext.datasets.index import Index
 from domainbed_ext.datasets.loader.augment import to_unit_range
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.loader.cached_dataset import open_cache
+from domainbed_ext.datasets.parent_sources import SourcesMissing
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import seen
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
+from domainbed_ext.training import setup
 from domainbed_ext.training.speed import feature_cache, optimize
 from domainbed_ext.training.start import fingerprints
 from domainbed_ext.utils.log import warn
@@ -38,9 +40,13 @@ class RunSplits:
         args = replace(model.args, data_dir=data_dir or model.args.data_dir)
         options, defaults = options or ScoringOptions(), vars(ScoringOptions())
         given = {name: value for name, value in vars(options).items() if value != defaults[name]}
-        dataset, splits = seen.load_run_data(model, args, given)
+        hparams = model.hparams | given | {"labels_are_classes": True}
+        try:
+            dataset, splits = setup.load_dataset(args, hparams, model.inherited_images, model.info.init_from)
+        except SourcesMissing as error:
+            raise UserError(f"{error} Put them back, or give other images as --images.") from None
         self.model = model
-        self.names = list(list_domains(args.dataset, args.data_dir, model.hparams | given).names)
+        self.names = setup.domains_of(dataset, list_domains(args.dataset, args.data_dir, model.hparams | given)).names
         self.targets = args.test_envs
         same_domains = list(map(visible, self.names)) == list(map(visible, model.info.domains))
         if dataset.class_names != model.class_names or not same_domains:
@@ -60,8 +66,13 @@ class RunSplits:
             if self.data_has_changed:
                 cached = zip(self.names, self._pixels, strict=True)
                 check_images({name: images.findings for name, images in cached}, model.hparams, options)
-            ignored_its_parent = model.info.init_from is not None and not model.hparams.get("inherit_split")
-            may_leak = self.data_has_changed or ignored_its_parent or seen.predates_copies(model)
+            # A split that rests on a parent's groups may come out otherwise without them.
+            knows_parent = model.hparams.get("inherit_split") and not seen_images.lacks_groups(
+                model.seen_images, model.header
+            )
+            may_leak = (
+                self.data_has_changed or (model.info.init_from and not knows_parent) or seen.predates_copies(model)
+            )
             if may_leak and not options.score_trained_images:
                 self._leave_out_trained(dataset.index, options)
         if model.info.cached_prefix:

@@ -4,28 +4,22 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from domainbed_ext import datasets
-from domainbed_ext.datasets import ImageDataset, MultipleDomainDataset, groups, seen_images
+from domainbed_ext.datasets import groups, seen_images
 from domainbed_ext.datasets.checks import signatures
 from domainbed_ext.datasets.images.decoding import decode_all
-from domainbed_ext.datasets.images.digests import file_digests
 from domainbed_ext.datasets.images.reading import Reading
-from domainbed_ext.datasets.index import Domain, Index, Split
+from domainbed_ext.datasets.index import Domain, Index
 from domainbed_ext.datasets.seen_images import SeenImages
-from domainbed_ext.errors import UserError
-from domainbed_ext.hparam import Hparams
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.training import setup
-from domainbed_ext.training.start import fingerprints
 from domainbed_ext.utils import row_file
 from domainbed_ext.utils.cache_dir import digests_dir
 from domainbed_ext.utils.log import warn_once
@@ -78,11 +72,6 @@ def find_overlaps(models: Sequence[TrainedModel], index: Index, options: Scoring
     return {domain.name: Overlap(*of_domain) for domain, *of_domain in zip(domains, *masks, strict=True)}
 
 
-def load_run_data(model: TrainedModel, args: TrainArgs, given: Hparams) -> tuple[MultipleDomainDataset, list[Split]]:
-    """Returns a run's dataset and splits. The `given` settings replace the run's."""
-    return setup.load_dataset(args, model.hparams | given | {"labels_are_classes": True}, model.inherited_images)
-
-
 def predates_copies(model: TrainedModel) -> bool:
     """Says whether a model is from a release that knew nothing of copies, and was trained on the user's own data."""
     dataset_class = datasets.find_dataset_class(model.args.dataset)
@@ -108,33 +97,10 @@ def _signatures(domain: Domain, reading: Reading) -> np.ndarray:
 
 
 def _seen_by(model: TrainedModel, needs_groups: bool) -> SeenImages:
-    """Returns what a model has seen. What an older file does not list comes from its run's data, if that is there."""
-    seen = model.seen_images
-    if seen and not predates_copies(model):
-        return seen
-    with suppress(UserError, OSError):
-        seen = seen_images.joined(seen, _seen_in_run_data(model))
-    if not seen or (needs_groups and model.info.grouped and "trained_groups" not in seen):
-        subject = "the groups of these images" if seen else "these images"
-        warn_once(
-            f"It cannot be checked whether {subject} trained the model: its file does not list them, and its data "
-            f"({model.args.data_dir}) is not there, or has changed. If they did, the figures are too good."
-        )
+    """Returns what a model has seen. What its files do not list comes from its run's data, if that is there."""
+    seen, header = model.seen_images, model.header
+    if not seen or seen_images.lacks_signatures(seen, header) or seen_images.lacks_groups(seen, header):
+        seen = setup.images_in_run_data(header, seen, model.inherited_images, model.args.data_dir)
+    if not seen or (needs_groups and seen_images.lacks_groups(seen, header)):
+        warn_once(seen_images.unchecked("the groups of these images" if seen else "these images", header))
     return seen
-
-
-def _seen_in_run_data(model: TrainedModel) -> SeenImages:
-    args = model.args
-    dataset, splits = load_run_data(model, args, {})
-    if not isinstance(dataset, ImageDataset):
-        return {}
-    if model.seen_images:
-        # The digests find the images also in data that has changed.
-        args = replace(args, test_envs=[])
-        for env, domain in enumerate(dataset.index.domains):
-            digests = file_digests(domain).view(np.int64)
-            inner, out = (np.flatnonzero(np.isin(digests, model.seen_images[use])) for use in ("trained", "validated"))
-            splits[env] = replace(splits[env], inner=inner, out=out)
-    elif not fingerprints.data_of(args, dataset).same(model.header.identity.data):
-        return {}
-    return seen_images.record(dataset, args, model.hparams | {"find_copies": predates_copies(model)}, splits)

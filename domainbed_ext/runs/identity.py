@@ -108,17 +108,6 @@ class Setting(msgspec.Struct, frozen=True, dict=True):
             return False
         return drawn.issuperset(self.differences(other))
 
-    def is_matched_by(self, control: "Setting") -> bool:
-        """Returns whether a control agrees in every setting that the two share, except for the number of steps.
-
-        The caller compares the gradient steps instead, because not every step of a method moves the features.
-        """
-        may_differ = (self.values.keys() - control.values.keys()) | {"steps"}
-        # A style is part of what a method adds to ERM.
-        if control.values.get("style", "none") == "none":
-            may_differ.add("style")
-        return may_differ.issuperset(self.differences(control))
-
     def describe_differences(self, other: "Setting", names: Collection[str]) -> list[str]:
         """Returns a phrase such as "lr is 0.01, not 0.02" for each of these names."""
         return [f"{name} is {as_text(self.values.get(name))}, not {as_text(other.values.get(name))}" for name in names]

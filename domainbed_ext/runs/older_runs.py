@@ -36,6 +36,14 @@ def find(args: TrainArgs) -> RunHeader | None:
     return header if header and is_older(header) else None
 
 
+def is_update(args: TrainArgs) -> bool:
+    """Returns whether the run updates a parent. One that began before there were updates only starts from it."""
+    earlier = header_in_output_dir(args) if args.init_from else None
+    if earlier and earlier.args.init_from:
+        return earlier.info.init_from is not None and earlier.info.init_from.is_update
+    return bool(args.init_from)
+
+
 def is_same_command(args: TrainArgs, other: TrainArgs) -> bool:
     """Returns whether two runs were given the same algorithm, dataset and hyperparameters."""
     return _command_of(args) == _command_of(other)

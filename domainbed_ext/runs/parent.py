@@ -78,7 +78,7 @@ def kept_record(first: Record, candidates: Sequence[Record], metric: Metric) -> 
     Of the checkpoints that do no harm and beat the parent, it keeps the best. If too few images can say which that is,
     it keeps the last.
     """
-    parent = first | first["parent"] | {"step": PARENT_STEP}
+    parent = first["parent"] | {"step": PARENT_STEP}
     before, images = Counts.of(parent), Counts.of(first, "update_images")
     harmless = [record for record in candidates if not harm(Counts.of(record), before, images)]
     if has_enough_images(images):
@@ -93,17 +93,15 @@ def has_enough_images(images: Counts) -> bool:
 
 
 def harm(after: Counts, before: Counts, images: Counts) -> str | None:
-    """Returns a phrase for the harm that a checkpoint does at the old sites, or None if it does none."""
+    """Returns a phrase for the harm that a checkpoint does on the validation images, or None if it does none."""
     if before.old - after.old > _TOLERATED_LOSS * images.old:
         return f"the old sites fall from {before.old:,} to {after.old:,} right answers of {images.old:,}"
-    for kind, now, earlier in (
-        ("old site", after.old_by_site, before.old_by_site),
-        ("class", after.old_by_class, before.old_by_class),
-    ):
-        for name, right in earlier.items():
-            # Chance moves a count by about its square root. So no recall may fall to zero, however few its images.
-            if right and right - now[name] >= math.sqrt(right):
-                return f"the {kind} {name} falls from {right:,} to {now[name]:,} right answers"
+    changes = [(f"the old site {name}", right, after.old_by_site[name]) for name, right in before.old_by_site.items()]
+    changes += [(f"the class {name}", right, after.old_by_class[name]) for name, right in before.old_by_class.items()]
+    for subject, right, now in [*changes, ("the new site", before.new, after.new)]:
+        # Chance moves a count by about its square root. So no recall may fall to zero, however few its images.
+        if right and right - now >= math.sqrt(right):
+            return f"{subject} falls from {right:,} to {now:,} right answers"
     return None
 
 

@@ -78,16 +78,21 @@ def validation_loss(run: RunContext) -> float:
         positions = run.data.splits[env].out
         if len(positions):
             validation_passes.append(Pass(env, positions, OUT, env, online=True))
-    results = _score_passes(run, validation_passes, "Validating")
+    results = score_passes(run, validation_passes, "Validating")
     return statistics.fmean(float(cross_entropy(scored.scores, scored.labels)) for _, scored in results)
 
 
 def score(run: RunContext, chosen_passes: list[Pass], step: int) -> Record:
     """Returns every metric of every pass under the record's keys, and the classes that validation never predicts."""
     augment_seed = (run.header.args.seed, step) if run.header.hparams.get("augment_validation") else None
+    return summarise(run, score_passes(run, chosen_passes, augment_seed=augment_seed))
+
+
+def summarise(run: RunContext, results: Iterator[tuple[Pass, Scored]]) -> Record:
+    """Returns what `score` does, for passes that have been scored."""
     record: Record = {}
     labelled, predicted = set(), set()
-    for one_pass, scored in _score_passes(run, chosen_passes, "Evaluating", augment_seed):
+    for one_pass, scored in results:
         record |= as_record(run, one_pass, scored.scores, scored.labels)
         if is_source_validation(run, one_pass) and not one_pass.online and len(scored.labels):
             labelled.update(scored.labels.tolist())
@@ -107,8 +112,11 @@ def as_record(run: RunContext, one_pass: Pass, scores: Tensor, labels: Tensor) -
     return record
 
 
-def _score_passes(
-    run: RunContext, chosen_passes: list[Pass], description: str, augment_seed: tuple[int, int] | None = None
+def score_passes(
+    run: RunContext,
+    chosen_passes: list[Pass],
+    description: str = "Evaluating",
+    augment_seed: tuple[int, int] | None = None,
 ) -> Iterator[tuple[Pass, Scored]]:
     """Yields each pass with its scores. With `augment_seed`, the sources' images are augmented."""
     algorithm = run.algorithm.eval()

@@ -35,7 +35,10 @@ def introduce(context: RunContext) -> str:
         f"Classes: {examples(dataset.class_names, _ITEMS_SHOWN)}. Split: {_split(header)}.",
         f"Backbone: {info.backbone}, with inputs of {size}.",
     ]
-    if args.init_from:
+    if context.parent:
+        sources = "without" if args.without_parent_data else "with"
+        lines.append(f"Updates the {context.parent.header.args.algorithm} of {args.init_from}, {sources} its sources.")
+    elif args.init_from:
         lines.append(f"Starts from the model of {args.init_from}.")
     if header.trained_part:
         lines.append(f"Trained: {header.trained_part}.")

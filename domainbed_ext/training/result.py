@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from domainbed_ext.errors import examples
-from domainbed_ext.runs import metrics, selection
+from domainbed_ext.runs import metrics, parent, selection
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.records import IN, OUT, Record, score_key
+from domainbed_ext.training import update_report
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,13 @@ class TrainResult:
 
     Attributes:
         folder: The run's folder.
-        step: The selected step.
+        step: The selected step. It is -1 if an update has kept its parent.
         metric: The metric that selected it.
         validation: That metric's value on the source domains.
         scores: The test scores, by the name of the target domain and then by metric.
         notes: The sentences that are printed after the scores.
+        recalls: For an update, by "old" or "new" sites and then by class: the number of validation `images`, and the
+            recall `before` and `after`.
     """
 
     folder: Path
@@ -28,6 +31,12 @@ class TrainResult:
     validation: float
     scores: dict[str, dict[str, float | None]]
     notes: list[str] = field(default_factory=list, repr=False)
+    recalls: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict, repr=False)
+
+    @property
+    def kept_parent(self) -> bool:
+        """Whether the run is an update whose selected model is its parent, unchanged."""
+        return self.step == parent.PARENT_STEP
 
     def __fspath__(self) -> str:
         """Lets the result stand for its folder, wherever a function takes a run or a model."""
@@ -35,12 +44,13 @@ class TrainResult:
 
     def __str__(self) -> str:
         metric = metrics.get_metric(self.metric)
-        lines = [f"Selected step {self.step:,}: source validation {metric.title} {metric.text(self.validation)}."]
+        selected = "the parent" if self.kept_parent else f"step {self.step:,}"
+        lines = [f"Selected {selected}: source validation {metric.title} {metric.text(self.validation)}."]
         for name, scores in self.scores.items():
             value = scores[self.metric]
             text = "none" if value is None else metric.text(value)
             lines.append(f"Target domain {name}: test {metric.title} {text}.")
-        if not self.scores:
+        if not self.scores and not self.recalls:
             lines.append(
                 f"No domain was held out, so there is no test {metric.title}. The validation score is no evidence "
                 "about a new site."
@@ -59,10 +69,14 @@ def result_of(folder: Path, header: RunHeader, records: list[Record], has_defaul
         notes.append(f"The model never predicts {examples(selected['never_predicted'])} on the validation images.")
     if has_default_target:
         notes.append(
-            f"The first site, {header.info.domains[0]}, was held out and did not train the model. To train on all "
-            "sites, give --test_envs with no value (in Python, test_envs=[]), and another --output_dir."
+            f"By default {examples(list(scores))} was held out and did not train the model. To train on all sites, "
+            "give --test_envs with no value (in Python, test_envs=[]), and another --output_dir."
         )
-    return TrainResult(folder, selected["step"], header.metric, validation, scores, notes)
+    recalls = {}
+    if parent.is_update(records):
+        recalls = update_report.recalls(records[0], selected)
+        notes += update_report.table(recalls) + update_report.verdict(records, selected)
+    return TrainResult(folder, selected["step"], header.metric, validation, scores, notes, recalls)
 
 
 def _against_the_majority(header: RunHeader, selected: Record) -> list[str]:

@@ -8,8 +8,10 @@ from typing import Any
 from domainbed_ext.errors import Damaged, UserError
 from domainbed_ext.runs import metrics, older_runs, selection
 from domainbed_ext.runs.arguments import TrainArgs
+from domainbed_ext.runs.formats import changed_defaults
 from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import DataFingerprints, Identity
+from domainbed_ext.runs.parent import PARENT_STEP
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import saved_files
 from domainbed_ext.training.checkpoint import torch_files
@@ -54,6 +56,8 @@ def config_as_started(config: RunConfig, earlier: RunHeader) -> RunConfig:
 
 def changes_by_todays_defaults(config: RunConfig) -> list[str]:
     """Returns a phrase for each way in which a new run of this command would differ from the older one."""
+    if config.args.init_from and not config.is_update:
+        return [changed_defaults.UPDATES]
     older = config.older_run
     if not older or not (config.is_own_data or older.info.init_from):
         return []
@@ -86,7 +90,9 @@ def check_holds_no_other_model(folder: Path, config: RunConfig) -> None:
     for pattern in _MODELS:
         for path in folder.glob(pattern):
             try:
-                is_ours = not identity.differences(RunHeader.of_model(torch_files.load_model(path)).identity)
+                saved = torch_files.load_model(path)
+                is_kept_parent = saved.get("kept_by") == config.setting.values["backbone"]
+                is_ours = is_kept_parent or not identity.differences(RunHeader.of_model(saved).identity)
             except UserError as error:
                 is_ours = isinstance(error, Damaged)
             if not is_ours:
@@ -158,5 +164,6 @@ def _checked_state(folder: Path, header: RunHeader, frozen_digest: str | None) -
             raise UserError(f"The run in {folder} has kept no model, so it resumes only with --keep_models none.")
         # The run could not end without the best model so far.
         selected, _ = selection.select_record(header, state["records"], metrics.get_metric(header.metric))
-        torch_files.load_model(saved_files.candidate_path(folder, selected["step"]))
+        if selected["step"] != PARENT_STEP:
+            torch_files.load_model(saved_files.candidate_path(folder, selected["step"]))
     return state

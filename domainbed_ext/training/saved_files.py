@@ -10,12 +10,13 @@ from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones.hub import HubNetwork
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.training import model_groups
 from domainbed_ext.training.checkpoint.torch_files import load, save
 from domainbed_ext.training.setup import RunContext
 
 
 def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -> None:
-    """Writes a model file with DomainBed's keys and ours. Unless it is `whole`, it lacks the frozen weights."""
+    """Writes a model file with DomainBed's keys and ours. Unless it is `whole`, it lacks what never changes."""
     fields = context.header.as_fields()
     content = {
         "args": fields["args"],
@@ -28,23 +29,37 @@ def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -
         "step": step,
         "run": fields["run"],
     }
-    for key, images in (("seen_images", context.seen_images), ("inherited_images", context.inherited_images)):
-        content[key] = {use: torch.from_numpy(rows) for use, rows in images.items()}
     for module in context.algorithm.modules():
         if isinstance(module, HubNetwork):
             content["backbone_config"] = module.saved_config
-    save(path, content, versions.MODEL)
+    if whole:
+        model_groups.save_model(path, content | _lists_of_images(context))
+    else:
+        save(path, content, versions.MODEL)
+
+
+def _lists_of_images(context: RunContext) -> dict[str, dict[str, torch.Tensor]]:
+    lists = {"seen_images": context.seen_images, "inherited_images": context.inherited_images}
+    return {name: {key: torch.from_numpy(rows) for key, rows in images.items()} for name, images in lists.items()}
+
+
+def save_parent(path: Path, context: RunContext) -> None:
+    """Writes the model of an update's parent as it is, with a mark of the update that has kept it."""
+    assert context.parent is not None
+    model_groups.save_model(
+        path, context.parent.saved | {"kept_by": context.header.identity.setting.values["backbone"]}
+    )
 
 
 def complete_model(candidate: Path, path: Path, context: RunContext) -> None:
-    """Writes a candidate's model to `path`, with the frozen weights added. Raises Damaged if it does not load."""
+    """Writes a candidate's model to `path`, with the frozen weights and its images. Raises if it is damaged."""
     content = load(candidate, versions.MODEL)
     frozen_names = frozen.state_names(context.algorithm)
     for name, tensor in context.algorithm.state_dict().items():
         if name in frozen_names:
             content["model_dict"][name] = tensor
     del content["format_version"]
-    save(path, content, versions.MODEL)
+    model_groups.save_model(path, content | _lists_of_images(context))
 
 
 def damaged_model(folder: Path) -> Path | None:

@@ -22,6 +22,7 @@ from domainbed_ext.training.checkpoint.object_state import ObjectState
 from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.stepper import Stepper
+from domainbed_ext.training.update import Comparison
 
 
 class Hook:
@@ -110,6 +111,7 @@ class Trainer:
         # The best of the first `_compared` records, so that a checkpoint need not look at them all again.
         self._best: list[Record] = []
         self._compared = 0
+        self._comparison = Comparison(context) if context.parent else None
         self._attributes = ObjectState(self.algorithm)
         self._hook_attributes = {type(hook).__name__: ObjectState(hook) for hook in hooks}
 
@@ -182,7 +184,10 @@ class Trainer:
     def _score(self) -> Record:
         """Returns the scores of all splits. Raises if the sources' scores cannot select a model."""
         context, metric = self.context, self.header.metric
-        scores = evaluator.score(context, evaluator.passes(context), self.step)
+        if self._comparison:
+            scores = self._comparison.score(is_first=not self.records)
+        else:
+            scores = evaluator.score(context, evaluator.passes(context), self.step)
         # Only the sources are checked, because the target must not decide even whether the run goes on.
         for env in context.sources:
             name, accuracy = self.header.info.domains[env], scores[score_key(env, OUT)]
@@ -192,8 +197,8 @@ class Trainer:
         return scores
 
     def selected(self) -> tuple[Record, float]:
-        """Returns the best record so far by source validation, and its score."""
-        candidates = self._best + self.records[self._compared :]
+        """Returns the best record so far by source validation, and its score. An update's may be its parent's."""
+        candidates = self.records if self._comparison else self._best + self.records[self._compared :]
         best, score = selection.select_record(self.header, candidates, metrics.get_metric(self.header.metric))
         self._best, self._compared = [best], len(self.records)
         return best, score

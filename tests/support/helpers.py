@@ -226,7 +226,7 @@ def run_folders(sweep_dir):
 def main_tables(sweep_dir, **options):
     """Those of single datasets, under training-domain validation."""
     tables = build_report(Path(sweep_dir), **options).tables
-    return [table for table in tables if table.rule.startswith("training") and not table.title.startswith("Averages")]
+    return [table for table in tables if table.rule.startswith("training") and not table.is_summary]
 
 
 def make_algorithm(name, side=16, domains=3, classes=5, seed=0, **overrides):

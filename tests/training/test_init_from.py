@@ -47,7 +47,7 @@ def parent(data, tmp_path_factory):
 def test_a_run_that_does_not_move_predicts_as_its_parent(algorithm, hparams, data, tmp_path):
     assert train(data, tmp_path / "parent", algorithm=algorithm, hparams=hparams) == 0
     assert continue_from(data, tmp_path / "parent", tmp_path / "child", algorithm=algorithm, seed=5) == 0
-    first, second = (domainbed_ext.load_model(tmp_path / name) for name in ("parent", "child"))
+    first, second = (domainbed_ext.load_model(tmp_path / name) for name in ("parent", "child/model.pkl"))
     x = torch.rand(3, *first.input_shape)
     torch.testing.assert_close(second(x), first(x))
 
@@ -62,12 +62,12 @@ def test_classes_are_matched_by_name_and_new_ones_are_added(parent, tmp_path):
         continue_from(tmp_path / "first_labels.csv", tmp_path / "parent", tmp_path / "child", dataset="Manifest") == 0
     )
     shutil.rmtree(tmp_path / "parent")
-    first, second = domainbed_ext.load_model(parent), domainbed_ext.load_model(tmp_path / "child")
+    first, second = domainbed_ext.load_model(parent), domainbed_ext.load_model(tmp_path / "child/model.pkl")
     x = torch.rand(3, 3, 16, 16)
     assert second.class_names == ["cat", "dog", "fox", "ant"]
     torch.testing.assert_close(second(x)[:, :3], first(x))
     assert set(first.seen_images["trained"]) < set(second.seen_images["trained"])
-    (scores,) = domainbed_ext.evaluate(tmp_path / "child").values()
+    scores = domainbed_ext.evaluate(tmp_path / "child/model.pkl")["first_labels (source validation)"]
     assert set(scores["confusion"]) <= {"fox", "ant"}
 
 
@@ -83,7 +83,7 @@ def test_the_parent_is_part_of_the_run_and_its_sources_are_marked(parent, data, 
 
 
 def seen(run, use):
-    return set(torch_files.load_model(run / "model_best.pkl")["seen_images"][use].tolist())
+    return set(torch_files.load_model(run / "model.pkl")["seen_images"][use].tolist())
 
 
 def with_more_images(data, folder, domains, count=1):
@@ -98,7 +98,7 @@ def test_an_image_keeps_its_side_through_a_chain_of_parents(parent, data, tmp_pa
     more = with_more_images(data, tmp_path / "more", ["photo", "sketch"])
     elsewhere = make_folder(tmp_path / "elsewhere", domains=("x", "y"))
     assert continue_from(elsewhere, parent, tmp_path / "child") == 0
-    assert continue_from(more, tmp_path / "child", tmp_path / "last", trial_seed=3) == 0
+    assert continue_from(more, tmp_path / "child/model.pkl", tmp_path / "last", trial_seed=3) == 0
     assert seen(parent, "trained") < seen(tmp_path / "last", "trained")
     assert not seen(tmp_path / "last", "trained") & seen(tmp_path / "last", "validated")
     assert records(tmp_path / "last")[0]["run"]["acting"] == ["inherit_split"]
@@ -123,7 +123,7 @@ def test_a_target_is_tested_only_on_images_that_the_parent_has_not_seen(way, par
     assert start(way, more, parent, tmp_path / "child", test_envs="b") == 0
     info = records(tmp_path / "child")[0]["run"]
     assert info["inner_counts"][1] <= 10 and info["inner_counts"][1] + info["init_from"]["seen_targets"]["b"] == 20
-    scores = domainbed_ext.evaluate(tmp_path / "child")["b (target)"]
+    scores = domainbed_ext.evaluate(tmp_path / "child/model.pkl")["b (target)"]
     assert scores["images"] == info["inner_counts"][1]
 
 
@@ -133,16 +133,18 @@ def test_a_parent_that_lists_no_images_is_known_by_its_data_or_by_names(tmp_path
     assert continue_from("animals", "model", "first", trial_seed=4) == 0
     assert records(tmp_path / "first")[0]["run"]["acting"] == ["inherit_split"]
     shutil.move("animals", "moved")
-    assert continue_from("moved", "model", "second", trial_seed=4) == 2 and "--trial_seed" in said()
     assert continue_from("moved", "model", "second", test_envs="photo") == 2
-    assert continue_from("moved", "model", "second") == 0
+    assert continue_from("moved", "model", "second", trial_seed=4) == 0
+    write_picture(tmp_path / "moved/photo/cat/added.png")
+    assert continue_from("moved", "model", "third", without_parent_data=True) == 2 and "inherit_split" in said()
+    assert continue_from("moved", "model", "third", STILL | {"inherit_split": False}, without_parent_data=True) == 0
 
 
 def test_the_parents_settings_hold_unless_others_are_given(data, tmp_path):
     given = {"data_augmentation": False, "lr": 0.02, "weight_decay": 0.1, "averaging": "ema", "ema_rate": 0.5}
     assert train(data, tmp_path / "parent", hparams=SMALL_RESNET | given, metric="macro_f1", steps=1) == 0
     for name, flags in {"same": {}, "other": {"algorithm": "CORAL"}, "chained": {}}.items():
-        parent = tmp_path / ("same" if name == "chained" else "parent")
+        parent = tmp_path / ("same/model.pkl" if name == "chained" else "parent")
         assert continue_from(data, parent, tmp_path / name, {"lr": 0.5} if name != "chained" else {}, **flags) == 0
         record = records(tmp_path / name)[0]
         assert record["hparams"].items() >= (given | {"lr": 0.5, "batch_size": 4}).items()
@@ -157,10 +159,10 @@ def test_another_sheet_takes_the_parents_group_column_if_it_has_it(tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"path,label,{heading}\n" + "".join(rows))
         return tmp_path / f"{name}.csv"
 
-    flags = {"dataset": "Manifest", "steps": 1}
+    flags, alone = {"dataset": "Manifest", "steps": 1}, {"without_parent_data": True}
     assert train(sheet("old", "litter"), tmp_path / "parent", hparams={"group_column": "litter"}, **flags) == 0
     for heading in ("litter", "remark"):
-        assert continue_from(sheet(heading, heading), tmp_path / "parent", tmp_path / heading, **flags) == 0
+        assert continue_from(sheet(heading, heading), tmp_path / "parent", tmp_path / heading, **flags | alone) == 0
         assert bool(records(tmp_path / heading)[0]["run"]["grouped"]) == (heading == "litter")
 
 

@@ -32,6 +32,8 @@ CHANGES = {
     "find_copies": Change(False, effect="copies of an image stay on one side of the split"),
     "inherit_split": Change(False, effect="the split respects the images that the starting model has seen"),
 }
+# An earlier run with `--init_from` is no update, and keeps its behaviour: see `older_runs.is_update`.
+UPDATES = "--init_from keeps the parent's algorithm and sources, and keeps the parent unless a checkpoint beats it"
 ADDED = {name: change.former for name, change in CHANGES.items() if change.is_added}
 DECIDED_BY_DATA = frozenset(name for name, change in CHANGES.items() if change.effect)
 _NEEDS = {name: change.needs for name, change in CHANGES.items() if change.needs}

@@ -9,8 +9,9 @@ from domainbed_ext.errors import UserError
 from domainbed_ext.runs.storage import run_folder
 
 CALIBRATION_SUFFIX = ".calibration.json"
+GROUPS_SUFFIX = ".groups.json"
 _NAMED_FILES = [name for constant, name in vars(run_folder).items() if constant.isupper() and isinstance(name, str)]
-_PATTERNS_OF_A_RUN = (*_NAMED_FILES, "*.pkl", f"model*{CALIBRATION_SUFFIX}")
+_PATTERNS_OF_A_RUN = (*_NAMED_FILES, "*.pkl", f"model*{CALIBRATION_SUFFIX}", f"model*{GROUPS_SUFFIX}")
 _FOLDERS_OF_A_SWEEP = ("plans", ".claims")
 
 _Path = str | os.PathLike[str]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from domainbed_ext.runs import metrics, selection
+from domainbed_ext.runs.parent import PARENT_STEP
 from domainbed_ext.runs.records import seconds_per_step
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import saved_files
@@ -33,9 +34,13 @@ class Checkpoints(Hook):
         kept, folder = trainer.header.args.models_kept, trainer.folder
         if kept == "all":
             saved_files.save_model(folder / run_folder.LAST_MODEL, trainer.context, trainer.step)
-        if kept != "none":
-            selected = saved_files.candidate_path(folder, trainer.selected()[0]["step"])
-            saved_files.complete_model(selected, folder / run_folder.SELECTED_MODEL, trainer.context)
+        if kept == "none":
+            return
+        step, path = trainer.selected()[0]["step"], folder / run_folder.SELECTED_MODEL
+        if step == PARENT_STEP:
+            saved_files.save_parent(path, trainer.context)
+        else:
+            saved_files.complete_model(saved_files.candidate_path(folder, step), path, trainer.context)
 
 
 class Records(Hook):

@@ -14,7 +14,7 @@ from domainbed_ext.datasets import DomainList, MultipleDomainDataset
 from domainbed_ext.datasets.loader import source_sampling
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams, Space
-from domainbed_ext.networks.backbones import build, hub_files
+from domainbed_ext.networks.backbones import build, hub_files, text_tower
 from domainbed_ext.runs import older_runs
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, backbone_identity
@@ -47,7 +47,7 @@ class RunConfig:
     domains: DomainList | None = None
     # The header of the run that these settings resume, if it keeps the defaults of another release.
     older_run: RunHeader | None = None
-    # Whether the first of the user's own sites is held out because no target was named.
+    # Whether some of the user's own sites are held out, though no target was named.
     has_default_target: bool = False
 
     @classmethod
@@ -72,11 +72,15 @@ class RunConfig:
         default_steps = hparams_registry.default_steps(*names, hparams)
         steps = steps or args.steps or default_steps
         frequency = args.checkpoint_freq or dataset_class.CHECKPOINT_FREQ
+        algorithm_class = algorithms.get_algorithm_class(args.algorithm)
+        if not algorithm_class.gradient_steps(default_steps, hparams):  # it trains nothing, and is only scored
+            if args.init_from:
+                raise UserError(f"{args.algorithm} trains nothing, so --init_from has no meaning beside it.")
+            steps, frequency = default_steps, dataset_class.CHECKPOINT_FREQ
         limits.check("The number of steps", steps, limits.STEPS)
         limits.check("The number of checkpoints", steps // frequency, limits.CHECKPOINTS, "Raise --checkpoint_freq.")
         if args.steps and "n_outer" in overrides:
             warn_once('"n_outer" has no effect beside --steps.')
-        algorithm_class = algorithms.get_algorithm_class(args.algorithm)
         if 0 < hparams.get("domains_per_batch", 0) < algorithm_class.MIN_SOURCES:
             raise UserError(f'{args.algorithm} needs a "domains_per_batch" of at least {algorithm_class.MIN_SOURCES}.')
         lengths = steps, default_steps, frequency
@@ -97,9 +101,28 @@ class RunConfig:
         return datasets.list_domains(self.args.dataset, self.args.data_dir, overrides)
 
     def with_domains(self, domains: DomainList) -> "RunConfig":
-        """Returns these settings with the data's domains. Raises UserError if too few sources are left."""
-        self.algorithm_class.check_sources(len(domains.names) - len(self.args.test_envs))
+        """Returns these settings with the data's domains. Raises UserError if the algorithm cannot train here."""
+        if self.why_unsuited:
+            raise UserError(self.why_unsuited)
+        if self.starts_from_text:
+            text_tower.check(self.hparams)
+        # An update's sources are known only once the parent's have been added.
+        if not self.adds_parent_data:
+            self.algorithm_class.check_sources(len(domains.names) - len(self.args.test_envs))
         return replace(self, domains=domains)
+
+    @property
+    def why_unsuited(self) -> str | None:
+        """The reason why the algorithm has no meaning with these settings, or None."""
+        return self.algorithm_class.why_unsuited(self.hparams, bool(self.args.init_from))
+
+    @cached_property
+    def is_update(self) -> bool:
+        return older_runs.is_update(self.args)
+
+    @property
+    def adds_parent_data(self) -> bool:
+        return self.is_update and not self.args.without_parent_data
 
     def domains_per_step(self, domains: int) -> int:
         """Returns the number of sources in each step, on a dataset with this many domains."""
@@ -116,6 +139,10 @@ class RunConfig:
     @property
     def starts_from_a_probe(self) -> bool:
         return catalog.is_addon_switch(self.space, "head_init") and self.hparams["head_init"] == "linear_probe"
+
+    @property
+    def starts_from_text(self) -> bool:
+        return catalog.is_addon_switch(self.space, "head_init") and self.hparams["head_init"] == "text"
 
     @cached_property
     def backbone(self) -> str:

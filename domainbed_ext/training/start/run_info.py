@@ -13,10 +13,10 @@ from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.header import Majority, RunInfo
 from domainbed_ext.runs.identity import Identity
+from domainbed_ext.runs.parent import StartingModel
 from domainbed_ext.training.speed import devices, feature_cache
 from domainbed_ext.training.start import fingerprints
 from domainbed_ext.training.start.config import RunConfig
-from domainbed_ext.training.start.warm_start import Parent
 from domainbed_ext.utils.text import visible
 from domainbed_ext.version import __version__
 
@@ -28,7 +28,7 @@ def describe(
     identity: Identity,
     data: RunData,
     algorithm: Algorithm,
-    parent: Parent | None,
+    start: StartingModel | None,
 ) -> RunInfo:
     """Returns what is known about a run before its first step. `RunContext` adds the speed settings and the lineage."""
     args, splits, older = config.args, data.splits, config.older_run
@@ -79,7 +79,7 @@ def describe(
         plugin_source=plugin_code.digest,
         plugin_modules=plugin_code.modules,
         lineage=None,
-        init_from=parent.describe(splits, domains.names, args.test_envs) if parent else None,
+        init_from=start,
     )
 
 

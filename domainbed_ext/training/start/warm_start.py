@@ -1,13 +1,16 @@
 """Starts a run from another run's model: with `--init_from`, or with `"weights"` and perhaps `"keep_head"`."""
 
+import copy
 import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from domainbed_ext import datasets, hparam
 from domainbed_ext.algorithms import Algorithm
 from domainbed_ext.algorithms.addons import averages, layers
 from domainbed_ext.algorithms.derived import Derived, Soup
@@ -19,12 +22,16 @@ from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import Featurizer
 from domainbed_ext.networks.averaging import float_tensors
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.runs.header import RunHeader, StartingModel
+from domainbed_ext.runs.header import RunHeader
 from domainbed_ext.runs.identity import DataFingerprints
+from domainbed_ext.runs.parent import Origin
 from domainbed_ext.runs.storage import model_file
+from domainbed_ext.training import model_groups
 from domainbed_ext.training.checkpoint import torch_files
 from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import log
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def parent_of(args: TrainArgs, hparams: Hparams) -> "Parent | None":
@@ -52,15 +59,16 @@ class Parent:
     """The saved model that a run starts from.
 
     Attributes:
+        saved: The content of its file.
         header: The header of its run.
         seen_images: What it and its own parents have trained and validated on. It is empty if the file does not say.
     """
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._saved = torch_files.load_model(model_file.model_path(Path(run)))
-        self.header = RunHeader.of_model(self._saved)
-        self.seen_images: SeenImages = {key: rows.numpy() for key, rows in self._saved["seen_images"].items()}
+        self.saved = model_groups.load_model(model_file.model_path(Path(run)))
+        self.header = RunHeader.of_model(self.saved)
+        self.seen_images: SeenImages = {key: rows.numpy() for key, rows in self.saved["seen_images"].items()}
 
     @property
     def sources(self) -> list[str]:
@@ -69,14 +77,24 @@ class Parent:
         earlier = info.init_from.sources if info.init_from else []
         return list(dict.fromkeys([*earlier, *(info.domains[env] for env in self.header.sources)]))
 
+    @functools.cached_property
+    def origins(self) -> list[Origin]:
+        """Where its sources were: in the data of its run and, if that was an update, where it found its parent's."""
+        args, hparams, start = self.header.args, self.header.hparams, self.header.info.init_from
+        dataset_class = datasets.find_dataset_class(args.dataset)
+        defaults = hparam.defaults(dataset_class.hparam_space()) if dataset_class else {}
+        names = (defaults.keys() | {"split"}) & hparams.keys() - {"class_order"}
+        given = {name: hparams[name] for name in sorted(names) if hparams[name] != defaults.get(name)}
+        return [Origin(args.dataset, args.data_dir, given), *(start.origins if start else [])]
+
     @torch.no_grad()
-    def build_child(self, config: RunConfig, dataset: MultipleDomainDataset) -> Algorithm:
-        """Builds the new run's algorithm, with the weights that the parent predicts with."""
+    def build_child(self, config: RunConfig, dataset: MultipleDomainDataset, sources: Sequence[str]) -> Algorithm:
+        """Builds the new run's algorithm for sources of these names, with the weights that the parent predicts with."""
         takes_head = config.args.init_from or config.hparams.get("keep_head")
         # A derived run takes all its weights from the runs that it is made from.
         if issubclass(config.algorithm_class, Derived) or not takes_head:
             return config.build_algorithm(dataset)
-        parent = torch_files.algorithm_of(self._saved)
+        parent = torch_files.algorithm_of(self.saved)
         if isinstance(parent, Soup):
             parent = parent.members[0]
         if isinstance(parent, Derived) or len(layers.trained_featurizers(parent)) != 1:
@@ -87,6 +105,8 @@ class Parent:
         # With "keep_head", the backbone has already been loaded from "weights".
         if config.args.init_from:
             self._copy_backbone(parent, child)
+            if type(parent) is type(child):
+                self._arrange_domain_heads(parent, child, sources)
         self._copy_heads(parent, child, skipped=average)
         if average is not None:
             torch._foreach_copy_(float_tensors(average.model), float_tensors(averages.online_model(child)))
@@ -102,14 +122,31 @@ class Parent:
             cause = " ".join(str(error).split())[:200]
             raise UserError(f"The backbone of {self._run} does not fit this run's settings: {cause}") from None
 
+    def _arrange_domain_heads(self, parent: Algorithm, child: Algorithm, sources: Sequence[str]) -> None:
+        """Where the parent has a head for each source, gives it one for each of the child's, matched by name."""
+        earlier = [name_key(self.header.info.domains[env]) for env in self.header.sources]
+        child_lists = _outside_backbone(child, nn.ModuleList, averages.average_of(child))
+        for name, heads in _outside_backbone(parent, nn.ModuleList, None).items():
+            has_a_head_each = len(heads) == len(earlier) and len(child_lists.get(name, ())) == len(sources)
+            if has_a_head_each:
+                by_site = dict(zip(earlier, heads, strict=True))
+                arranged = [by_site.get(name_key(site)) or _new_head(heads) for site in sources]
+                del heads[:]
+                heads.extend(arranged)
+
     def _copy_heads(self, parent: Algorithm, child: Algorithm, skipped: nn.Module | None) -> None:
         """Copies layer by layer if both have the same layers. Otherwise each head gets the mean of the parent's."""
-        parent_layers, child_layers = _linear_layers(parent, None), _linear_layers(child, skipped)
+        parent_layers = _outside_backbone(parent, nn.Linear, None)
+        child_layers = _outside_backbone(child, nn.Linear, skipped)
         head_names = [name for name, layer in parent_layers.items() if layer.out_features == len(parent.class_names)]
         same_layers = type(parent) is type(child) and parent_layers.keys() == child_layers.keys()
         if not head_names or not (same_layers or (layers.linear_heads(parent) and layers.linear_heads(child))):
             raise UserError(f"The head of {self._run} does not fit {type(child).__name__}. Train with its algorithm.")
-        parent_rows = self._match_classes(parent.class_names, child.class_names)
+        parent_rows = self.labels_of(child.class_names)
+        new_classes = [name for label, name in enumerate(child.class_names) if label not in parent_rows]
+        if new_classes:
+            report = log.info if parent_rows else log.warn
+            report(f"Classes that {self._run} lacks, and that are added: {examples(new_classes)}.")
         for name, layer in child_layers.items():
             if same_layers and name in head_names:
                 _copy_head(layer, [parent_layers[name]], parent_rows)
@@ -118,8 +155,9 @@ class Parent:
             elif layer in layers.linear_heads(child):
                 _copy_head(layer, layers.linear_heads(parent), parent_rows)
 
-    def _match_classes(self, parent_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
-        """Returns the parent's label for each label whose class it has, and reports the other classes."""
+    def labels_of(self, classes: Sequence[str]) -> dict[int, int]:
+        """Returns the parent's label for the label of each of these classes that it has."""
+        parent_classes = self.saved["class_names"]
         # An index knows which names are other spellings of one class.
         both = Index(list(classes), [])
         both.put_first(parent_classes)
@@ -127,17 +165,13 @@ class Parent:
         by_name = {name: label for label, name in enumerate(parent_classes)}
         by_key = {name_key(name): label for name, label in by_name.items()}
         known = {label: name for label, name in enumerate(classes) if name not in new_classes}
-        matched = {label: by_name.get(name, by_key[name_key(name)]) for label, name in known.items()}
-        if new_classes:
-            report = log.info if matched else log.warn
-            report(f"Classes that {self._run} lacks, and that are added: {examples(new_classes)}.")
-        return matched
+        return {label: by_name.get(name, by_key[name_key(name)]) for label, name in known.items()}
 
-    def describe(self, splits: Sequence[Split], names: Sequence[str], targets: Sequence[int]) -> StartingModel:
-        """Returns the domains that trained the parent, and the new run's targets that are not new to it."""
+    def seen_targets(self, splits: Sequence[Split], names: Sequence[str], targets: Sequence[int]) -> dict[str, int]:
+        """Returns the new run's targets that are not new to the parent, with the numbers of images left out."""
         known = self._known_domains(names)
         seen_targets = {names[env]: splits[env].seen_by_parent for env in targets}
-        return StartingModel(self.sources, {name: n for name, n in seen_targets.items() if n or name in known})
+        return {name: count for name, count in seen_targets.items() if count or name in known}
 
     def check_by_names(self, args: TrainArgs, names: Sequence[str], data: DataFingerprints) -> None:
         """Raises UserError if the run may score images that trained the parent, going by the domains' names alone."""
@@ -157,14 +191,23 @@ class Parent:
         return [name for name in names if name_key(name) in source_keys]
 
 
-def _linear_layers(algorithm: Algorithm, skipped: nn.Module | None) -> dict[str, nn.Linear]:
-    """Returns the linear layers outside the backbone and outside `skipped`, by name."""
+def _new_head(heads: nn.ModuleList) -> nn.Module:
+    """Returns a head for a new site: the mean of linear heads. The mean of others is no classifier, so the first."""
+    head = copy.deepcopy(heads[0])
+    if isinstance(head, nn.Linear):
+        for parameter, *others in zip(head.parameters(), *(each.parameters() for each in heads), strict=True):
+            parameter.copy_(torch.stack(others).mean(0))
+    return head
+
+
+def _outside_backbone(algorithm: Algorithm, kind: type[_Module], skipped: nn.Module | None) -> dict[str, _Module]:
+    """Returns the modules of one kind outside the backbone and outside `skipped`, by name."""
     excluded: set[nn.Module] = set()
     for module in algorithm.modules():
         if isinstance(module, Featurizer) or module is skipped:
             excluded.update(module.modules())
-    linear = {name: module for name, module in algorithm.named_modules() if isinstance(module, nn.Linear)}
-    return {name: layer for name, layer in linear.items() if layer not in excluded}
+    modules = {name: module for name, module in algorithm.named_modules() if isinstance(module, kind)}
+    return {name: module for name, module in modules.items() if module not in excluded}
 
 
 def _copy_head(head: nn.Linear, parent_heads: Sequence[nn.Linear], parent_rows: dict[int, int]) -> None:
