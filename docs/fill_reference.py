@@ -19,7 +19,7 @@ from domainbed_ext.utils import files
 PAGE = Path(__file__).with_name("reference.md")
 # A table row, with the hyperparameter's name and its meaning as groups.
 _ROW = re.compile(r"^\| `(\w+)` \|(?:[^|]*\|){3} ([^|]*) \|$", re.M)
-_ALGORITHMS = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM")
+_ALGORITHMS = ("ERM", "CORAL", "CMCL", "VAUE", "MixStyle", "DSU", "EFDMix", "SWAD", "FACT", "SAGM", "MIRO")
 # What a recipe sets for a model that is made from other runs.
 _DERIVED_HPARAMS = {"DerivedT3A": "t3a_batch_size"}
 _KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", list: "list", dict: "object"}

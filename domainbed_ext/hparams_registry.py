@@ -112,6 +112,8 @@ def resolve(
     hparams |= algorithm_class.settled(hparams, valid)
 
     _check_pixel_settings(hparams)
+    if algorithm_class.SECOND_VIEW:
+        _check_second_view(algorithm, dataset, hparams)
     _warn_of_overrides_without_effect(overrides, implied, hparams, valid)
     return hparams
 
@@ -132,6 +134,17 @@ def _without_domainbeds_unused(overrides: Hparams, valid: Space) -> Hparams:
 def _check_pixel_settings(hparams: Hparams) -> None:
     if "pixel_mean" in hparams and not len(hparams["pixel_mean"]) == len(hparams["pixel_std"]) == 3:
         raise UserError("pixel_mean and pixel_std need three numbers each: red, green and blue.")
+
+
+def _check_second_view(algorithm: str, dataset: str, hparams: Hparams) -> None:
+    """Raises where the second view of an image would be the same as the first."""
+    needs = f"{algorithm} needs two augmented views of each image"
+    if "image_size" not in hparams:
+        raise UserError(f"{needs}, and {dataset} is no dataset of image files.")
+    if not hparams["data_augmentation"]:
+        raise UserError(f'{needs}. Set "data_augmentation": true.')
+    if hparams["cached_views"] == 1:
+        raise UserError(f'{needs}. Set "cached_views" to 2 or more.')
 
 
 def _warn_of_overrides_without_effect(overrides: Hparams, implied: Hparams, hparams: Hparams, valid: Space) -> None:

@@ -11,6 +11,7 @@ from domainbed_ext.algorithms.derived import T3A, Derived, Ensemble, Soup
 from domainbed_ext.algorithms.erm import ERM
 from domainbed_ext.algorithms.rivals.baselines import DSU, SWAD, EFDMix, MixStyle
 from domainbed_ext.algorithms.rivals.fact import FACT
+from domainbed_ext.algorithms.rivals.miro import MIRO
 from domainbed_ext.algorithms.rivals.sagm import SAGM
 from domainbed_ext.algorithms.vaue import VAUE
 from domainbed_ext.algorithms.zero_shot import ZeroShot
@@ -22,6 +23,7 @@ __all__ = [
     "DSU",
     "ERM",
     "FACT",
+    "MIRO",
     "SAGM",
     "SWAD",
     "VAUE",
@@ -38,8 +40,9 @@ __all__ = [
 
 _CLASSES: dict[str, type[Algorithm]] = {"ERM": ERM, "CORAL": CORAL, "CMCL": CMCL, "VAUE": VAUE}
 # A plugin's or a fork's class of the same name takes the place of one of these.
-_RIVALS: dict[str, type[Algorithm]] = {rival.__name__: rival for rival in (MixStyle, DSU, EFDMix, SWAD, FACT, SAGM)}
-_RIVALS["ZeroShot"] = ZeroShot
+_RIVALS: dict[str, type[Algorithm]] = {
+    rival.__name__: rival for rival in (MixStyle, DSU, EFDMix, SWAD, FACT, SAGM, MIRO, ZeroShot)
+}
 # These do not train. A recipe makes their runs from the runs of other rows.
 _DERIVED: dict[str, type[Algorithm]] = {f"Derived{kind.__name__}": kind for kind in (Soup, Ensemble, T3A)}
 ALGORITHMS = [*_CLASSES, *_RIVALS]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from domainbed_ext import datasets, hparam, networks
 from domainbed_ext.algorithms.addons import averages, catalog, schedule, wrapping
 from domainbed_ext.algorithms.traits import AlgorithmTraits, pretrained_rate
+from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space, log2_uniform_int, log_uniform
 from domainbed_ext.networks.averaging import WeightAverage
 from domainbed_ext.runs.settings import DOMAINBED_UNUSED, RUN_SPACE, SPEED_SPACE
@@ -17,6 +19,7 @@ from domainbed_ext.utils.log import warn_once
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 _OPTIMIZERS = ("adam", "adamw", "sgd", "nesterov")
+_MOMENTUM = 0.9
 
 
 class Algorithm(nn.Module, AlgorithmTraits, drives_addons=True):
@@ -77,6 +80,32 @@ class Algorithm(nn.Module, AlgorithmTraits, drives_addons=True):
     def predict(self, x: Tensor) -> Tensor:
         """Returns one row of class scores per normalised image. Outside a step it sees any averaged weights."""
         raise NotImplementedError
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Returns the optimiser that `optimizer`, `lr`, `weight_decay` and `momentum` ask for. By default it is Adam.
+
+        Args:
+            parameters: Parameters, or groups of them with settings of their own, as torch's optimisers take. Those of
+                a backbone's frozen blocks are left out.
+
+        Returns:
+            A new optimiser. Keep it in an attribute, so that it follows the schedule and resumes.
+        """
+        given: list[Any] = list(parameters)
+        groups = [dict(group) for group in given] if given and isinstance(given[0], dict) else [{"params": given}]
+        for group in groups:
+            members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+            group["params"] = [member for member in members if not self._has_frozen_part or member.requires_grad]
+        if not any(group["params"] for group in groups):
+            raise UserError(f"{type(self).__name__} gives `make_optimizer` no parameter that trains.")
+        lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
+        if uses_sgd(self.hparams):
+            momentum = self.hparams.get("momentum", _MOMENTUM)
+            nesterov = self.hparams["optimizer"] == "nesterov" and momentum > 0
+            return torch.optim.SGD(groups, lr, momentum=momentum, weight_decay=decay, nesterov=nesterov)
+        if self.hparams.get("optimizer") == "adamw":
+            return torch.optim.AdamW(groups, lr, weight_decay=decay)
+        return torch.optim.Adam(groups, lr, weight_decay=decay)
 
 
 class BatchedAlgorithm(Algorithm, drives_addons=True):
@@ -179,30 +208,20 @@ class BatchedAlgorithm(Algorithm, drives_addons=True):
     def image_domains(self, domains: Tensor) -> None:
         self._addon_state.image_domains.declared = domains
 
-    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        """Returns the optimiser that the hyperparameters ask for, over those of the parameters that are not frozen."""
-        if self._has_frozen_part:
-            parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        lr, decay = self.hparams["lr"], self.hparams["weight_decay"]
-        if uses_sgd(self.hparams):
-            momentum = self.hparams["momentum"]
-            nesterov = self.hparams["optimizer"] == "nesterov" and momentum > 0
-            return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=decay, nesterov=nesterov)
-        if self.hparams["optimizer"] == "adamw":
-            return torch.optim.AdamW(parameters, lr, weight_decay=decay)
-        return torch.optim.Adam(parameters, lr, weight_decay=decay)
-
     @classmethod
     def hparam_space(cls, context: Context) -> Space:
         return super().hparam_space(context) | {
             "optimizer": Hparam("adam", choices=_OPTIMIZERS),
-            "momentum": Hparam(0.9, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
+            "momentum": Hparam(_MOMENTUM, low=0, high=1, needs=Needs('"optimizer": "sgd"', uses_sgd)),
             **catalog.EMA_SPACE,
             **catalog.space(context),
         }
 
     def declares_network(self) -> bool:
         return "network" in self._modules
+
+    def _predicts_with(self) -> nn.Module:
+        return self.network if self.declares_network() and type(self).predict is BatchedAlgorithm.predict else self
 
     def _attach_addons(self) -> None:
         super()._attach_addons()

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from domainbed_ext.algorithms import evidence
 from domainbed_ext.algorithms.addons import layers
 from domainbed_ext.algorithms.base import Algorithm, Minibatches
+from domainbed_ext.algorithms.state import unregistered
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.errors import UserError, examples
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space
@@ -65,6 +66,7 @@ class Derived(Algorithm):
         hparams = spec.hparams | {"weights": RANDOM_WEIGHTS}
         with torch.random.fork_rng(devices=[]):
             member = algorithm_class.for_classes(self.input_shape, self.class_names, spec.num_domains, hparams)
+        unregistered.drop_unsaved_copies(member)
         frozen.load_weights(member, weights)
         return member
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -77,6 +78,7 @@ def _adapt(name: str, their_class: Any) -> type[Algorithm]:
             with (
                 _replaced(checkout_module("networks"), ResNet=resnet),
                 _replaced(checkout_module("algorithms"), backpack=True, extend=lambda network: network),
+                _refusing_failed_checks(name, input_shape),
                 _refusing_cuda(name),
             ):
                 super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -146,6 +148,21 @@ def _check_can_train(algorithm: str, num_domains: int, hparams: Hparams) -> None
             f"DomainBed's MLDG would learn nothing: n_meta_test takes all {num_domains} source domains. "
             'Set "n_meta_test": 1.'
         )
+
+
+@contextmanager
+def _refusing_failed_checks(algorithm: str, input_shape: Sequence[int]) -> Iterator[None]:
+    """Turns a failed check in a fork's constructor, such as one for 224 px, into an error that quotes the check."""
+    try:
+        yield
+    except (AssertionError, NotImplementedError) as error:
+        if isinstance(error, UserError):
+            raise
+        check = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"The checkout's {algorithm} does not take these hyperparameters, or images of shape {tuple(input_shape)}. "
+            f"It stops at line {check.lineno} of {check.filename}: {check.line}"
+        ) from None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from domainbed_ext.algorithms.addons import averages, catalog, layers, schedule, styling, text_head, wrapping
 from domainbed_ext.algorithms.addons.state import AddonState, refuse
+from domainbed_ext.algorithms.state import unregistered
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Context, Hparam, Hparams, Space, log2_uniform_int, log_uniform
 from domainbed_ext.networks.styles.restyling import Restyling
@@ -34,7 +35,8 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
     Attributes:
         MIN_SOURCES: The fewest source domains that it can train on.
         MIN_BATCH_SIZE: The fewest images of each domain in a step. A penalty on covariances needs two.
-        TRANSIENT: The attributes that hold no state of the run, and are not saved for resuming.
+        SECOND_VIEW: Each step also gets `second_view`.
+        TRANSIENT: The attributes and global variables that hold no state of the run, and are not saved.
         CANNOT_TAKE: Maps `"averaging"` or `"lr_schedule"` to the reason why the algorithm must refuse it.
         TAKES_CACHED_FEATURES: `x` goes to the featurizer untouched, so it may be the cached output of frozen blocks.
         SCALES_LOSS: Every gradient comes from `descend`, which scales the loss, so fp16 is safe.
@@ -47,6 +49,7 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
 
     MIN_SOURCES = 1
     MIN_BATCH_SIZE = 1
+    SECOND_VIEW = False
     TRANSIENT: tuple[str, ...] = ()
     CANNOT_TAKE: dict[str, str] = {}
     TAKES_CACHED_FEATURES = False
@@ -98,6 +101,8 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
 
     def _attach_addons(self) -> None:
         """Attaches the add-ons that the hyperparameters ask for."""
+        unregistered.register_modules(self)
+        unregistered.register_frozen_copies(self._predicts_with())
         hparams = self._addon_hparams()
         # The average comes first, so that its copy of the network has no style in it.
         averages.attach_average(self, hparams)
@@ -127,6 +132,25 @@ class AlgorithmTraits(metaclass=_AttachesAddons):
     def declares_network(self) -> bool:
         """Says whether `network` is all that predicts. Otherwise averaging takes all of the algorithm's weights."""
         return False
+
+    def _predicts_with(self) -> Any:
+        """Returns the module outside of which `predict` is known to use nothing."""
+        return self
+
+    @property
+    def second_view(self) -> Tensor:
+        """The images of the current step, concatenated, under another draw of the augmentation. The loop sets it."""
+        view = self._addon_state.second_view
+        if view is None:
+            name = type(self).__name__
+            raise UserError(
+                f"{name} has `second_view` only in the loop's steps, and if it declares SECOND_VIEW = True."
+            )
+        return view
+
+    @second_view.setter
+    def second_view(self, images: Tensor | None) -> None:
+        self._addon_state.second_view = images
 
     # Hyperparameters and the length of a run
 

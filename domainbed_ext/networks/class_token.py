@@ -53,6 +53,14 @@ def shorten_last_block(network: Any) -> None:
     else:
         return
     block.forward = functools.partial(_class_token_alone, block)
+    block.is_shortened = True
+
+
+def keep_all_tokens(network: nn.Module) -> None:
+    """Undoes `shorten_last_block` for good, since a backward pass may compute the block again."""
+    for module in network.modules():
+        if "is_shortened" in vars(module):
+            vars(module)["is_shortened"] = False
 
 
 def _is_plain_hub_vit(network: Any) -> bool:
@@ -82,6 +90,8 @@ def _is_plain_timm_vit(network: Any) -> bool:
 
 def _class_token_alone(block: nn.Module, tokens: Tensor, mask: None = None) -> Tensor:
     """Returns the block's output for the first token: (B, 1, D) from (B, T, D)."""
+    if not block.is_shortened:
+        return type(block).forward(block, tokens, mask)
     layout = _LAYOUTS[type(block).__name__]
     attended = _attend(tokens, block.get_submodule(layout.norm), block.get_submodule(layout.attention))
     token = tokens[:, :1] + _through(block, layout.after_attention, attended)

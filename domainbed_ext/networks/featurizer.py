@@ -1,14 +1,16 @@
 """The featurizer, from images to features, and the classifier, from features to class scores."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
-from domainbed_ext.errors import UserError, raise_if_out_of_memory
+from domainbed_ext.errors import UnknownName, UserError, raise_if_out_of_memory
 from domainbed_ext.hparam import Context, Hparam, Hparams, Needs, Space
 from domainbed_ext.networks import class_token, frozen
 from domainbed_ext.networks.backbones import build, hub, hub_files, text_tower
@@ -32,6 +34,8 @@ SPACE: Space = {
 }
 # A backbone that trains only in part needs no more steps to fit, and this keeps a run on a CPU short.
 _STEPS_IF_PARTLY_FROZEN = 1001
+# The module that ends the stem: in timm's ResNets, its later convolutional networks, its transformers, and in `hf:`.
+_STEMS = ("maxpool", "stem", "patch_embed", "embeddings")
 
 
 class _BuiltBackbone(NamedTuple):
@@ -86,9 +90,11 @@ class Featurizer(nn.Module):
         True
     """
 
-    TRANSIENT = ("runner",)
+    # Only in a frozen copy is `network` a plain attribute, and not a submodule.
+    TRANSIENT = ("runner", "network")
     network: nn.Module
     n_outputs: int
+    is_frozen_copy = False
 
     def __init__(self, input_shape: Sequence[int], hparams: Hparams) -> None:
         super().__init__()
@@ -160,8 +166,83 @@ class Featurizer(nn.Module):
         features = self.backbone(x) if self.runner is None else self.runner(self.backbone, x)
         return self.activation(self.dropout(self.rescale(features)))
 
+    def feature_maps(self, x: Tensor, stages: Sequence[str] | None = None) -> tuple[Tensor, list[Tensor]]:
+        """Returns the features, and the outputs of some stages on the way to them. The pass is never compiled.
+
+        Args:
+            x: What the featurizer itself takes.
+            stages: The names of submodules of `network`. By default they are all of `stage_names()`.
+
+        Returns:
+            The features, and each stage's output in full precision, before any style acts on it. A map has the shape
+            (images, channels, height, width), and a transformer's tokens have (images, tokens, channels).
+
+        Examples:
+            >>> features, maps = Featurizer((3, 32, 32), {}).feature_maps(torch.rand(2, 3, 32, 32))
+            >>> len(maps), maps[0].shape
+            (4, torch.Size([2, 64, 16, 16]))
+        """
+        modules = dict(self.network.named_modules())
+        stages = self.stage_names() if stages is None else stages
+        outputs: dict[str, Any] = {}
+        thread = threading.get_ident()
+
+        def keep(stage: str, module: nn.Module, inputs: object, output: Any) -> None:
+            if threading.get_ident() == thread:  # a server's threads may share the model
+                outputs[stage] = output
+
+        class_token.keep_all_tokens(self.network)
+        with ExitStack() as stack:
+            # New hooks in each step would make torch compile the backbone again in each step. An export traces it once.
+            if not torch.compiler.is_compiling():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for stage in stages:
+                if stage not in modules:
+                    raise UnknownName(f"stage of {self.name}", stage, self.stage_names())
+                stack.enter_context(modules[stage].register_forward_hook(functools.partial(keep, stage), prepend=True))
+            features = self(x)
+
+        maps = []
+        for stage in stages:
+            output = outputs.get(stage)
+            if self.cut and x.shape[1:] == self.cut.shape and stage in self.cut.frozen_modules:
+                raise UserError(
+                    f"The stage {stage} is frozen and its output is not cached. Ask only for `trained_stage_names()`, "
+                    'or set "cache_prefix": false.'
+                )
+            if not isinstance(output, Tensor):
+                raise UserError(f"The stage {stage} of {self.name} gives no feature map. Choose another backbone.")
+            layout = getattr(modules[stage], "output_fmt", getattr(self.network, "output_fmt", None))
+            if output.ndim == 4 and layout == "NHWC":
+                output = output.movedim(-1, 1)
+            maps.append(output.to(features.dtype))
+        return features, maps
+
+    def frozen_copy(self) -> Self:
+        """Returns a copy that never changes, and is always in evaluation mode. Make it in an algorithm's constructor.
+
+        Its weights are not among its `parameters()` or in its state dict, so nothing trains, averages or saves them.
+
+        Examples:
+            >>> copy = Featurizer((3, 32, 32), {}).frozen_copy().train()
+            >>> copy.training, copy(torch.rand(2, 3, 32, 32)).requires_grad
+            (False, False)
+        """
+        copy = frozen.copy_sharing(self).requires_grad_(False).eval()
+        frozen.mark(copy.network, keep=())
+        vars(copy).update(network=copy._modules.pop("network"), is_frozen_copy=True)
+        return copy
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Lets `to` reach a frozen copy's network too."""
+        if recurse and "network" not in self._modules:
+            self.network._apply(convert)
+        return super()._apply(convert, recurse)
+
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Frozen blocks stay in evaluation mode, and under `freeze_bn` so does all batch norm."""
+        if self.is_frozen_copy:
+            return self
         if frozen.is_wholly_frozen(self.network) and not self.network.training:
             # Every checkpoint changes the mode twice, and a frozen tower has hundreds of modules.
             self.training = mode
@@ -186,6 +267,15 @@ class Featurizer(nn.Module):
         # timm lists a ResNet's stem before layer1.
         listed = [stage["module"] for stage in getattr(self.network, "feature_info", [])]
         return [name for name in listed if name and name != "act1" and not name.startswith("stem")]
+
+    def trained_stage_names(self) -> list[str]:
+        """Returns the stages that follow the frozen ones. Only these run when the feature cache is used."""
+        return self.stage_names()[self.cut.frozen_stages if self.cut else 0 :]
+
+    def stem_name(self) -> str | None:
+        """Returns the name of the submodule that ends the stem or embeds the patches, if that is known."""
+        children = {name for name, child in self.network.named_children() if not isinstance(child, nn.Identity)}
+        return next((name for name in _STEMS if name in children), None)
 
     def probe(self) -> Tensor:
         """Returns the features of one blank image, and changes nothing in the network."""

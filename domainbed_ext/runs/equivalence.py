@@ -1,16 +1,17 @@
 """Says when a run's settings leave nothing of its method, so that it trains as ERM does."""
 
-from domainbed_ext.hparam import Hparams
 from domainbed_ext.runs.header import RunHeader
 
 # All that these add to ERM's loss compares the source domains of a step, or mixes or weighs them.
 _NEED_TWO_DOMAINS = {"CORAL", "MMD", "Mixup", "GroupDRO", "VREx", "IGA", "Fishr", "DANN", "CDANN"}
-# These add nothing to ERM's loss if all of the listed hyperparameters are 0 or false.
+# These add nothing to ERM's loss if those of the listed hyperparameters that they have are all 0 or false.
 _SWITCHES = {
     "CORAL": ["mmd_gamma"],
     "VAUE": ["ensemble"],
     "FACT": ["fact_mix", "fact_weight"],
     "SAGM": ["sagm_rho", "sagm_alpha"],
+    # The authors' own class calls its weight `ld`.
+    "MIRO": ["miro_lambda", "ld"],
     # DomainBed's
     "MMD": ["mmd_gamma"],
     "CausIRL_CORAL": ["mmd_gamma"],
@@ -28,7 +29,6 @@ _SWITCHES = {
     "CAD": ["lmbda"],
     "CondCAD": ["lmbda"],
     # Those of SWAD's family
-    "MIRO": ["ld"],
     "SAM": ["rho"],
 }
 # These are ERM with a style.
@@ -46,16 +46,16 @@ def why_erm(header: RunHeader) -> str | None:
         return "it averages no weights"
     if algorithm in _STYLES and "style" in hparams:
         return None if _restyles(header) else "it restyles no feature map"
-    switches = _SWITCHES.get(algorithm)
-    if not switches or not _are_off(switches, header.hparams) or (algorithm == "VAUE" and _restyles(header)):
+    switches = [name for name in _SWITCHES.get(algorithm, ()) if name in header.hparams]
+    if (
+        not switches
+        or any(header.hparams[name] != 0 for name in switches)
+        or (algorithm == "VAUE" and _restyles(header))
+    ):
         return None
     if algorithm == "VAUE":
         return "it has neither its ensemble nor a style"
     return f"{' and '.join(switches)} {'is' if len(switches) == 1 else 'are'} 0"
-
-
-def _are_off(switches: list[str], hparams: Hparams) -> bool:
-    return all(hparams.get(name) == 0 for name in switches)
 
 
 def _restyles(header: RunHeader) -> bool:

@@ -1,6 +1,8 @@
 """Takes the steps of any algorithm, and sums what they report without waiting for the device."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ class Stepper:
         self._batched = steps_in_batches(algorithm)
         self._speed = speed
         self._prepare = data.prepare
+        data.has_second_view = algorithm.SECOND_VIEW
         self._sizes = [data.hparams["batch_size"]] * num_sources
         # The step does not refer back to this object, so a graph's memory is free as soon as this is dropped.
         self._step: Step = _BatchedStep(algorithm, data, self._sizes, speed.compile)
@@ -49,7 +52,8 @@ class Stepper:
         if not self._batched:
             images = self._prepare(batch.inputs, batch.draws).contiguous().split(self._sizes)
             minibatches = list(zip(images, batch.labels.split(self._sizes), strict=True))
-            return self._algorithm.update(minibatches, unlabeled)
+            with _second_view(self._algorithm, self._prepare, batch):
+                return self._algorithm.update(minibatches, unlabeled)
         try:
             with draws.on_device(self.draws_on_device):
                 return self._step(stage, batch)
@@ -66,6 +70,19 @@ class Stepper:
         self._sums.clear()
         self._counts.clear()
         return means
+
+
+@contextmanager
+def _second_view(algorithm: Any, prepare: Callable[[Tensor, Tensor | None], Tensor], batch: Batch) -> Iterator[None]:
+    """Gives the algorithm the batch's second view, if it has one, for the duration of the block."""
+    if batch.second_inputs is None:
+        yield
+        return
+    algorithm.second_view = prepare(batch.second_inputs, batch.second_draws).contiguous()
+    try:
+        yield
+    finally:
+        algorithm.second_view = None
 
 
 class _BatchedStep:
@@ -87,7 +104,9 @@ class _BatchedStep:
         for runner, network in self._compiled or []:
             runner.compiled = network
         try:
-            return self._algorithm.take_step(stage, self._prepare(batch.inputs, batch.draws), batch.labels, self._sizes)
+            x = self._prepare(batch.inputs, batch.draws)
+            with _second_view(self._algorithm, self._prepare, batch):
+                return self._algorithm.take_step(stage, x, batch.labels, self._sizes)
         finally:
             for runner, _ in self._compiled or []:
                 runner.compiled = None

@@ -91,6 +91,17 @@ class NeedsAnArgument(Lists):
 class OwnNetwork(Algorithm):
     def update(self, x, y, **kwargs): ...
 
+class GivesANetwork(Lists):
+    def __init__(self, input_shape, num_classes, num_domains, hparams):
+        assert input_shape[1:3] == (224, 224)
+        self.featurizer = networks.ResNet(input_shape, hparams, download_a_network())
+
+class NeedsLargeImages(Lists):
+    def __init__(self, input_shape, *arguments):
+        assert input_shape[1:3] == (224, 224)
+
+class MIRO(Anchored): ...
+
 class SAGM(torch.optim.SGD): ...
 """,
 }
@@ -168,6 +179,8 @@ def test_a_default_that_chooses_the_forks_network_is_refused_until_a_backbone_is
         ("NeedsDomains", "domain_labels"),
         ("NeedsViews", "x_strong"),
         ("OwnNetwork", "Featurizer"),
+        ("GivesANetwork", "Featurizer"),
+        ("NeedsLargeImages", "224"),
         ("NeedsAnArgument", "from_argparse"),
     ],
 )
@@ -184,3 +197,7 @@ def test_a_call_of_cuda_without_a_gpu_is_refused_by_name(data, tmp_path, said):
 
 def test_a_forks_optimiser_does_not_hide_our_method_of_its_name():
     assert algorithms.get_algorithm_class("SAGM") is algorithms.SAGM
+
+
+def test_a_forks_method_takes_the_place_of_ours_of_its_name():
+    assert "pull" in hparams_registry.resolve("MIRO", "PACS", 0, 0, {})

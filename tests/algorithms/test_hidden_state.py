@@ -3,14 +3,16 @@
 import functools
 import io
 import itertools
+import sys
+import types
 
 import pytest
 import torch
 
-from domainbed_ext import algorithms
+from domainbed_ext import algorithms, load_model
 from domainbed_ext.errors import UserError
 from domainbed_ext.training.checkpoint.object_state import ObjectState
-from tests.support.helpers import assert_resumes_exactly
+from tests.support.helpers import assert_resumes_exactly, command, exported_scores
 
 # Each of these gives an algorithm some state, and returns a function that advances it and returns a number.
 
@@ -192,3 +194,101 @@ def test_a_run_that_accumulates_gradients_under_a_hook_with_a_counter_resumes(da
             return {"loss": loss.detach()}
 
     assert_resumes_exactly(data, tmp_path, algorithm="Accumulating")
+
+
+GLOBAL_STATES = {
+    "a number": ("COUNT = 0", "global COUNT; COUNT += 1; return COUNT"),
+    "a late variable": ("", "global LATE; LATE = LATE + 1 if 'LATE' in globals() else 1; return LATE"),
+    "a container": ("SEEN = {'sums': torch.zeros(())}", "return SEEN['sums'].add_(1).item()"),
+    "a generator": ("RANDOM = np.random.default_rng(0)", "return RANDOM.random()"),
+    "a helper's variable": ("N = []\ndef tick(): N.append(0); return len(N)", "return tick()"),
+    "a helper's default": ("def tick(seen=[]): seen.append(0); return len(seen)", "return tick()"),
+    "another class": ("class Clock: now = 0", "Clock.now += 1; return Clock.now"),
+    "a late class attribute": ("", "type(self).calls = getattr(self, 'calls', 0) + 1; return self.calls"),
+    "an object": ("class Clock: ...\nCLOCK = Clock(); CLOCK.now = 0", "CLOCK.now += 1; return CLOCK.now"),
+    "another module": ("import lab_store", "lab_store.total += 1; return lab_store.total"),
+    "a module imported late": ("", "import lab_store; lab_store.total += 1; return lab_store.total"),
+}
+
+
+def plugin_in_a_new_process(monkeypatch, definitions, advance, transient=()):
+    """Returns an algorithm from a plugin whose modules have just been imported."""
+    plugin, store = types.ModuleType("lab_plugin"), types.ModuleType("lab_store")
+    store.total = 0
+    for module in (plugin, store):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    source = f"import itertools, torch, numpy as np\nfrom domainbed_ext.algorithms import Algorithm\n{definitions}\n"
+    exec(f"{source}class Keeper(Algorithm):\n TRANSIENT = {transient}\n def advance(self): {advance}", vars(plugin))
+    return plugin.Keeper((3, 32, 32), 2, 1, {})
+
+
+@pytest.mark.parametrize("kind", GLOBAL_STATES)
+def test_global_and_class_variables_resume_exactly(kind, monkeypatch):
+    first, file = plugin_in_a_new_process(monkeypatch, *GLOBAL_STATES[kind]), io.BytesIO()
+    state = ObjectState(first)
+    at_the_start = first.advance()
+    torch.save(state.capture(), file)
+    file.seek(0)
+    expected = first.advance()
+    second = plugin_in_a_new_process(monkeypatch, *GLOBAL_STATES[kind])
+    ObjectState(second).restore(torch.load(file, weights_only=True), torch.device("cpu"))
+    assert second.advance() == expected != at_the_start
+
+
+def test_a_global_variable_that_cannot_resume_is_refused_until_it_is_transient(monkeypatch):
+    def capture(transient):
+        keeper = plugin_in_a_new_process(monkeypatch, "TICKS = (n for n in range(9))", "next(TICKS)", transient)
+        state = ObjectState(keeper)
+        keeper.advance()
+        return state.capture()
+
+    with pytest.raises(UserError, match="TICKS"):
+        capture(())
+    assert not capture(("TICKS",))["hidden"]
+
+
+class ListedHeads(torch.nn.Module):
+    def __init__(self, width, classes):
+        super().__init__()
+        self.heads = [torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(width, classes)) for _ in range(2)]
+        self.scales = {"all": torch.nn.Parameter(torch.ones(()))}
+
+    def forward(self, features):
+        return self.scales["all"] * sum(head(features) for head in self.heads)
+
+
+class Listing(algorithms.ERM):
+    def __init__(self, input_shape, num_classes, num_domains, hparams):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.classifier = heads = ListedHeads(self.featurizer.n_outputs, num_classes)
+        self.network = torch.nn.Sequential(self.featurizer, heads)
+        listed = [heads.scales["all"], *(weight for head in heads.heads for weight in head.parameters())]
+        self.optimizer = self.make_optimizer([*self.featurizer.parameters(), *listed])
+
+
+def test_modules_in_plain_containers_are_averaged_resumed_saved_and_exported(data, tmp_path, own_registries):
+    algorithms.register_algorithm(Listing)
+    assert_resumes_exactly(data, tmp_path, algorithm="Listing", hparams={"averaging": "sma", "sma_start": 1})
+    file, images = tmp_path / "run/model.pkl", torch.rand(3, 3, 16, 16)
+    models = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        models.append(load_model(file))
+    assert torch.equal(models[0](images), models[1](images))
+    assert models[0].algorithm.average.model[1].scales["all"] != 1
+    assert command("export", model=file, output=tmp_path / "model.pt2") == 0
+    torch.testing.assert_close(exported_scores(tmp_path / "model.pt2", images), models[0](images))
+
+
+def test_a_model_that_lacks_such_modules_opens_and_says_so(caplog):
+    algorithm = Listing((3, 16, 16), 5, 3, {"backbone": "convnet"})
+    algorithm.load_state_dict({key: value for key, value in algorithm.state_dict().items() if "listed" not in key})
+    assert "heads" in caplog.text
+
+
+def test_a_module_that_enters_a_plain_list_in_training_is_refused_by_name():
+    keeper = make_keeper(lambda keeper: lambda: setattr(keeper, "teachers", [torch.nn.Linear(1, 1)]))
+    state = ObjectState(keeper)
+    keeper.advance()
+    with pytest.raises(UserError, match="teachers"):
+        state.capture()

@@ -93,6 +93,8 @@ def test_the_plugin_page_and_the_readmes_method_run_as_written(tmp_path, monkeyp
         assert train(data, tmp_path / name, algorithm=name, plugins=["my_lab", "readme_method"]) == 0
         first, *_, last = records(tmp_path / name)
         assert last["lowest_loss"] <= first["loss"] and last["env0_in_top2_accuracy"] >= last["env0_in_acc"]
+    flags = {"algorithm": "Anchored", "plugins": "my_lab", "hparams": {"data_augmentation": True}}
+    assert train(data, tmp_path / "anchored", **flags) == 0
 
 
 API_PAGE = runpy.run_path(str(ROOT / "docs/fill_api.py"))

@@ -200,6 +200,12 @@ def test_nothing_that_changed_is_served_from_the_cache(data, last_block, compute
     torch.testing.assert_close(half, served(open_run(root, "ERM", **hparams)), rtol=0.1, atol=0.1)
 
 
+def test_a_cpu_and_a_gpu_keep_their_own_features(data, last_block, computed, gpu):
+    for device, count in (("cpu", 45), ("cuda", 45), ("cpu", 0), ("cuda", 0)):
+        open_run(data, "ERM", device, **last_block | {"precision": "fp32"})
+        assert computed() == count
+
+
 def test_views_are_kept_apart_by_their_augmentation_and_domainbeds_keep_their_keys(data, last_block, computed):
     for settings, count in (({}, 75), ({}, 0), ({"aug_flip": True}, 30), ({"aug_preset": "domainbed"}, 30)):
         views = open_run(data, "ERM", **last_block, cached_views=1, **settings).data.needed_views([1])[3 + 1]

@@ -26,6 +26,7 @@ def attach_average(algorithm: Any, hparams: Hparams) -> None:
     if not algorithm.declares_network():
         # Unlike `named_children`, this lists a module that is registered twice under both of its names.
         members = algorithm._modules | algorithm._parameters
+        members = {name: member for name, member in members.items() if not getattr(member, "is_frozen_copy", False)}
         state.averaged_names = [name for name, member in members.items() if member is not None]
         if not float_tensors(online_model(algorithm)):
             refuse(algorithm, "averaging", "its constructor makes no parameter")

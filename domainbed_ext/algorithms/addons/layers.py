@@ -9,7 +9,8 @@ from domainbed_ext.networks import Featurizer
 
 def trained_featurizers(algorithm: Any) -> list[Featurizer]:
     """Returns the featurizers of the network that trains, which leaves out those of a teacher or an average."""
-    return [module for module in _trained_module(algorithm).modules() if isinstance(module, Featurizer)]
+    modules = _trained_module(algorithm).modules()
+    return [module for module in modules if isinstance(module, Featurizer) and not module.is_frozen_copy]
 
 
 def feature_parameters(algorithm: Any) -> set[Tensor]:

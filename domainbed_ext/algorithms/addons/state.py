@@ -23,6 +23,7 @@ class AddonState:
         is_wrapped: `wrapping.wrapped_step` drives the add-ons, in place of `take_step`.
         feature_parameters: The parameters that a gradient step moves, or None if every step is a gradient step.
         image_domains: The source domain of each image of the current step.
+        second_view: Those images under another draw of the augmentation, if the algorithm asks for that.
         is_stepping: A training step is under way.
         weights_are_chosen: A block of `averaged_weights` or `online_weights` is open.
     """
@@ -36,6 +37,7 @@ class AddonState:
         "is_wrapped",
         "feature_parameters",
         "image_domains",
+        "second_view",
         "is_stepping",
         "weights_are_chosen",
     )
@@ -48,6 +50,7 @@ class AddonState:
         self.is_wrapped = False
         self.feature_parameters: set[Tensor] | None = None
         self.image_domains = ImageDomains()
+        self.second_view: Tensor | None = None
         self.is_stepping = False
         self.weights_are_chosen = False
 

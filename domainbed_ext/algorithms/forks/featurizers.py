@@ -1,17 +1,14 @@
 """Our backbones, in the forms in which DomainBed and its forks ask for a featurizer."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from domainbed_ext import networks
+from domainbed_ext.algorithms.rivals.miro import compared_stages
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
-
-# MIRO compares the outputs of this many stages, however many blocks the backbone has.
-_COMPARED_STAGES = 4
 
 
 def plain_featurizer(input_shape: Sequence[int], hparams: Hparams, *others: Any, **options: Any) -> networks.Featurizer:
@@ -31,28 +28,16 @@ class StagedFeaturizer(networks.Featurizer):
         self, input_shape: Sequence[int], hparams: Hparams, freeze: str | None = None, feat_layers: str = "block"
     ) -> None:
         super().__init__(input_shape, hparams)
-        stages = self.stage_names()
-        if not stages:
-            raise UserError(f"URFeaturizer needs a backbone with stages, and {self.name} has none.")
+        self.returned_stages = compared_stages(self, with_stem=feat_layers.startswith("stem"))
+        if not self.returned_stages:
+            raise UserError(f"URFeaturizer needs a backbone with stages that train, and {self.name} has none.")
         if freeze not in (None, "all"):
             raise UserError('URFeaturizer freezes all of the backbone or none of it. Use "train_last_blocks".')
         if freeze:
             self.requires_grad_(False)
-        stride = max(len(stages) // _COMPARED_STAGES, 1)
-        self.returned_stages = stages[stride - 1 :: stride]
-        if feat_layers.startswith("stem") and hasattr(self.network, "maxpool"):
-            self.returned_stages.insert(0, "maxpool")
 
     def forward(self, x: Tensor, ret_feats: bool = False) -> Any:
-        if not ret_feats:
-            return super().forward(x)
-        outputs: list[Tensor] = []
-        with ExitStack() as hooks:
-            for name in self.returned_stages:
-                stage = self.network.get_submodule(name)
-                hooks.enter_context(stage.register_forward_hook(lambda _, __, output: outputs.append(output)))
-            features = super().forward(x)
-        return features, [output.to(features.dtype) for output in outputs]
+        return self.feature_maps(x, self.returned_stages) if ret_feats else super().forward(x)
 
 
 # What takes the place of each of a checkout's featurizers.

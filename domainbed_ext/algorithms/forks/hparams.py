@@ -99,10 +99,11 @@ class TheirHparams:
 
     def check_given(self, given: Hparams) -> None:
         """Raises if the algorithm, the given values or the defaults choose a part of the checkout that is not used."""
-        if self._reached.isdisjoint(STAND_INS):
+        gives_a_network = _source(self._package).gives_a_network(self._algorithm, ("Featurizer", "ResNet"))
+        if gives_a_network or self._reached.isdisjoint(STAND_INS):
             raise UserError(
                 f"{self._algorithm} builds a network of its own, so its runs would name a backbone that they do not "
-                "have. Build it with networks.Featurizer, or run it with the checkout's own train."
+                "have. Build it with Featurizer(input_shape, hparams), or run it with the checkout's own train."
             )
         for name in sorted(given.keys() & self.unused.keys()):
             if given[name] or self.unused[name]:

@@ -55,6 +55,15 @@ class CheckoutSource:
                         pending.append(used)
         return reached
 
+    def gives_a_network(self, algorithm: str, featurizers: Collection[str]) -> bool:
+        """Says whether a class's constructor always passes a featurizer more than a shape and the hyperparameters."""
+        constructors = [
+            node for node in _nodes(self._definitions[algorithm]) if getattr(node, "name", "") == "__init__"
+        ]
+        assignments = [line for node in constructors for line in ast.iter_child_nodes(node) if type(line) is ast.Assign]
+        calls = [node for node in _nodes(assignments) if isinstance(node, ast.Call)]
+        return any(_name_in(call.func) in featurizers and len(call.args) + len(call.keywords) > 2 for call in calls)
+
     def hparams_read_by(self, names: Iterable[str]) -> set[str]:
         """Returns the names that these definitions may look up in the hyperparameters."""
         return _hparam_names(tree for name in names for tree in self._definitions.get(name, []))

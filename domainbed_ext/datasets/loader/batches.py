@@ -41,6 +41,9 @@ class Batch(NamedTuple):
     inputs: Tensor
     labels: Tensor
     draws: Tensor | None = None
+    # The same for a second view of the images, if one was asked for.
+    second_inputs: Tensor | None = None
+    second_draws: Tensor | None = None
 
 
 class RunData:
@@ -59,6 +62,7 @@ class RunData:
         counts: The number of readable images in each domain.
         prepare: Turns a batch's inputs and draws into the network's input.
         augments: Whether training batches are augmented here. A torch dataset does its own augmenting.
+        has_second_view: Whether they hold a second view. Its draws come last, so the first view is the same without.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class RunData:
         self.counts = [len(domain) for domain in dataset.datasets]
         self.prepare: Callable[[Tensor, Tensor | None], Tensor] = lambda inputs, draws: inputs
         self.augments = False
+        self.has_second_view = False
         self._dataset = dataset
         # Each domain's plain inputs, followed by each domain's inputs for augmented batches if those are others.
         self._stores: Sequence[stores.Store] = []
@@ -186,7 +191,7 @@ class RunData:
             selections = [(sources[place], samplers[place](random, size)) for place in places]
             if not self.augments:
                 return self._gather(selections, to_augment=True)
-            return self._augmented_batch(selections, random)
+            return self._augmented_batch(selections, random, self.has_second_view)
 
         yield from self._made_ahead(make_batch, steps[:STEPS_TO_PEAK])
         if len(steps) > STEPS_TO_PEAK:
@@ -218,8 +223,8 @@ class RunData:
                 return self._gather(selections)
             return self._augmented_batch(selections, np.random.default_rng([_EVALUATION, *augment_seed, env, start]))
 
-        for inputs, labels, draws in self._made_ahead(make_batch, range(0, len(positions), size)):
-            yield self.prepare(inputs, draws), labels
+        for batch in self._made_ahead(make_batch, range(0, len(positions), size)):
+            yield self.prepare(batch.inputs, batch.draws), batch.labels
 
     def _sampler(self, env: int, is_balanced: bool) -> Callable[[np.random.Generator, int], np.ndarray]:
         """Returns a function that draws so many positions from a domain's training split."""
@@ -235,17 +240,34 @@ class RunData:
         inputs, labels = zip(*(domain_stores[env].take(positions) for env, positions in selections), strict=True)
         return Batch(torch.cat(inputs), torch.cat(labels))
 
-    def _augmented_batch(self, selections: Sequence[_Selection], random: np.random.Generator) -> Batch:
+    def _augmented_batch(
+        self, selections: Sequence[_Selection], random: np.random.Generator, twice: bool = False
+    ) -> Batch:
         """Returns one cached view of each image, or else the images with fresh draws of the augmentation."""
         if self._view_count:
-            views = []
-            for env, positions in selections:
-                view_numbers = random.integers(self._view_count, size=len(positions))
-                views.append((env, positions + len(self._domains[env]) * view_numbers))
-            return self._gather(views, to_augment=True)
-        batch = self._gather(selections, to_augment=True)
+            views = [random.integers(self._view_count, size=len(positions)) for _, positions in selections]
+            batch = self._gather_views(selections, views)
+            if not twice:
+                return batch
+            other_views = [
+                (view + random.integers(1, self._view_count, len(view))) % self._view_count for view in views
+            ]
+            return batch._replace(second_inputs=self._gather_views(selections, other_views).inputs)
+
         sizes = np.concatenate([self._pixels[env].original_sizes[positions] for env, positions in selections])
-        return batch._replace(draws=stores.to_device(augment.draw(random, sizes, self._augmentation), self.device))
+
+        def draw() -> Tensor:
+            return stores.to_device(augment.draw(random, sizes, self._augmentation), self.device)
+
+        batch = self._gather(selections, to_augment=True)._replace(draws=draw())
+        return batch._replace(second_inputs=batch.inputs, second_draws=draw()) if twice else batch
+
+    def _gather_views(self, selections: Sequence[_Selection], views: Sequence[np.ndarray]) -> Batch:
+        """Returns the cached features of the selected images, given the number of each one's view."""
+        rows = []
+        for (env, positions), view_numbers in zip(selections, views, strict=True):
+            rows.append((env, positions + len(self._domains[env]) * view_numbers))
+        return self._gather(rows, to_augment=True)
 
     def _made_ahead(self, make_batch: Callable[[int], Batch], keys: Iterable[int]) -> Iterator[Batch]:
         batches = _prefetched(make_batch, keys) if self._stores[0].prefetch else map(make_batch, keys)

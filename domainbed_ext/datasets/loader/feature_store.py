@@ -1,8 +1,8 @@
 """The feature cache: the output of a backbone's frozen blocks for each image, computed once and shared by all runs.
 
-A folder stands for the frozen weights, the preprocessing and the precision. In it, a row is known by the content of
-its image's file, by how that is read, and by its view. View 0 is the plain image, and each later view is a fixed sample
-of the augmentation.
+A folder stands for the frozen weights, the preprocessing, the precision and any GPU's model. In it, a row is known by
+the content of its image's file, by how that is read, and by its view. View 0 is the plain image, and each later view is
+a fixed sample of the augmentation.
 """
 
 import hashlib

@@ -73,6 +73,13 @@ def is_resnet(name: str) -> bool:
     return name.startswith("resnet")
 
 
+def is_pretrained(hparams: Hparams) -> bool:
+    """Says whether a run's backbone starts from trained weights: published ones, or those of a file."""
+    if hparams["weights"] is None:
+        return hparams["backbone"] not in SMALL_NETWORKS
+    return hparams["weights"] != RANDOM_WEIGHTS
+
+
 def pixel_statistics(name: str, weights: str | None = None) -> Hparams:
     """Returns the `pixel_mean` and `pixel_std` that a pretrained backbone expects, or that a file of weights states."""
     if weights not in (None, RANDOM_WEIGHTS):

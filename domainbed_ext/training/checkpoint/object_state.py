@@ -25,8 +25,10 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext import hparam
-from domainbed_ext.algorithms import hidden_state, walker
+from domainbed_ext.algorithms import walker
 from domainbed_ext.algorithms.addons.schedule import FULL_RATE
+from domainbed_ext.algorithms.state import hidden, unregistered
+from domainbed_ext.algorithms.state.user_code import is_users
 from domainbed_ext.algorithms.traits import AlgorithmTraits
 from domainbed_ext.errors import UserError
 from domainbed_ext.networks import frozen
@@ -48,8 +50,8 @@ class ObjectState:
         self._owner = owner
         self._frozen_modules = frozen.mark_wholly_frozen(owner) if isinstance(owner, nn.Module) else set()
         self._is_algorithm = isinstance(owner, AlgorithmTraits)
-        self._places = hidden_state.places(owner) if self._is_algorithm else {}
-        self._hooks = hidden_state.own_hooks(owner) if self._is_algorithm else set()
+        self._places = hidden.places(owner) if self._is_algorithm else {}
+        self._first_parts = self._unsaved_parts()
         self._initial = _Encoder(None)
         self._initial.encode_owner(owner, self._frozen_modules)
         self._initial_hidden = self._encode_places(self._initial)
@@ -58,13 +60,12 @@ class ObjectState:
         """Returns the present state. Raises UserError if part of it could not be restored."""
         present, initial = _Encoder(self._initial), self._initial
         present.encode_owner(self._owner, self._frozen_modules)
-        hidden = _changed(self._encode_places(present), self._initial_hidden)
+        changed_places = _changed(self._encode_places(present), self._initial_hidden)
         for path, digest in present.unsavable.items():
             if digest is None or digest != initial.unsavable.get(path):
                 self._refuse(path, "is of a type that cannot be saved. Use numbers, tensors and plain containers")
         late_paths = present.constructed - initial.constructed
-        if self._is_algorithm:
-            late_paths |= {f"'s hook {name}" for name in hidden_state.own_hooks(self._owner) - self._hooks}
+        late_paths |= {path for path, part in self._unsaved_parts().items() if part is not self._first_parts.get(path)}
         if late_paths:
             self._refuse(
                 min(late_paths), "was made after the constructor, so there would be nothing to restore it into"
@@ -79,7 +80,7 @@ class ObjectState:
         return {
             "attributes": present.root,
             "submodules": submodules,
-            "hidden": hidden,
+            "hidden": changed_places,
             "identities": present.identities,
         }
 
@@ -95,13 +96,22 @@ class ObjectState:
         for name, node in saved["submodules"].items():
             decoder.decode(node, self._owner.get_submodule(name), f".{name}" if name else "")
 
+    def _unsaved_parts(self) -> dict[str, object]:
+        """Returns an algorithm's hooks, frozen copies and unregistered modules, which only its constructor may make."""
+        if not self._is_algorithm:
+            return {}
+        parts: dict[str, object] = {f"'s hook {name}": True for name in hidden.own_hooks(self._owner)}
+        for modules in (unregistered.frozen_copies(self._owner), *unregistered.find(self._owner).values()):
+            parts |= {f"'s module {name}": module for name, module in modules.items()}
+        return parts
+
     def _encode_places(self, encoder: "_Encoder") -> dict[str, Node]:
         return {name: encoder.encode(place.get(), f" ({name})") for name, place in self._places.items()}
 
     def _refuse(self, path: str, problem: str) -> NoReturn:
         raise UserError(
             f"{type(self._owner).__name__}{path} would be lost on resuming: it {problem}. If it holds no state of the "
-            "run, keep it in an attribute that the class lists in TRANSIENT."
+            "run, keep it in an attribute or a global variable that the class lists in TRANSIENT."
         )
 
 
@@ -149,7 +159,7 @@ class _Encoder:
             return "value", value
         if isinstance(value, torch.device):
             return "device", value.type
-        if isinstance(value, types.FunctionType | types.MethodType) and hidden_state.is_users(value):
+        if isinstance(value, types.FunctionType | types.MethodType) and is_users(value):
             # A function cannot be saved, so it must be the one that the constructor puts here.
             self.unsavable[path] = value.__qualname__
         if isinstance(value, _NOT_SAVED) or id(value) in self._ancestors or _is_function(value):

@@ -9,6 +9,7 @@ import torch
 
 from domainbed_ext import algorithms
 from domainbed_ext.algorithms import Algorithm
+from domainbed_ext.algorithms.state import unregistered
 from domainbed_ext.errors import Damaged, UnknownName, UserError, raise_if_out_of_memory
 from domainbed_ext.networks import frozen
 from domainbed_ext.networks.backbones import hub_files
@@ -73,6 +74,7 @@ def algorithm_of(saved: dict[str, Any]) -> Algorithm:
     described = hub_files.described_by(hparams.get("backbone", ""), saved["backbone_config"])
     with torch.random.fork_rng(devices=[]), described:
         algorithm = _algorithm_class(saved["args"]).for_classes(*arguments, hparams | {"weights": RANDOM_WEIGHTS})
+        unregistered.drop_unsaved_copies(algorithm)
         try:
             frozen.load_weights(algorithm, saved["model_dict"])
         except RuntimeError as error:

@@ -63,7 +63,7 @@ class GraphedStep:
             # Stages can share memory: nothing that one allocates is read after the next has started.
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        inputs = Batch(batch.inputs.clone(), batch.labels.clone(), None if batch.draws is None else batch.draws.clone())
+        inputs = Batch._make(None if tensor is None else tensor.clone() for tensor in batch)
         stream, generator = torch.cuda.current_stream(), torch.cuda.default_generators[torch.cuda.current_device()]
         generator_state = generator.clone_state()
         try:

@@ -16,7 +16,7 @@ from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.datasets.loader.feature_store import FeatureStore, FrozenBlocks
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
-from domainbed_ext.networks import Featurizer, frozen
+from domainbed_ext.networks import Featurizer, class_token, frozen
 from domainbed_ext.networks.backbones import build
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.speed.settings import without_autotuning
@@ -74,8 +74,7 @@ def _obstacle(algorithm: Algorithm, dataset: MultipleDomainDataset, hparams: Hpa
         return f"{type(algorithm).__name__} may need the pixels"
     if cut.shape is None:
         return f"the last blocks of {featurizers[0].name} need more than the output of those before"
-    is_from_scratch = hparams["weights"] is None and hparams["backbone"] in build.SMALL_NETWORKS
-    if is_from_scratch or hparams["weights"] == build.RANDOM_WEIGHTS:
+    if not build.is_pretrained(hparams):
         return "their weights are random, and differ from run to run"
     if hparams["data_augmentation"] and not hparams["cached_views"]:
         return 'every batch is augmented anew. "cached_views" would keep some views of each image'
@@ -128,9 +127,11 @@ def _frozen_blocks(algorithm: Algorithm, data: RunData, backbone: str, precision
     architecture = getattr(featurizer.network, "saved_config", featurizer.name)
     # How a file is read is in the key of its row. The None keeps the folders of earlier releases in use.
     preprocessing = [hparams["image_size"], hparams["pixel_mean"], hparams["pixel_std"], None]
+    # Each model of GPU rounds in its own way.
+    arithmetic = precision if data.device.type == "cpu" else f"{precision} on {devices.describe(data.device)}"
     return FrozenBlocks(
-        description=f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {precision}",
-        identity=[architecture, weights, cut.rest[:1], cut.shape, preprocessing, precision],
+        description=f"{backbone}, {cut.frozen_stages} frozen blocks, {hparams['image_size']} px, {arithmetic}",
+        identity=[architecture, weights, cut.rest[:1], cut.shape, preprocessing, arithmetic],
         shape=cut.shape,
         dtype=_DTYPES[precision],
         batch_size=_batch_size(featurizer, data.device),
@@ -157,6 +158,8 @@ class _FrozenBlocksRunner:
     @functools.cached_property
     def _network(self) -> nn.Module:
         network = frozen.copy_on_write(self._featurizer.network).eval()
+        # The cached features must not depend on whether this run's algorithm reads the last block's tokens.
+        class_token.shorten_last_block(network)
         # Autocast would cast these weights for every batch, to the same values.
         for module in network.modules():
             if self._runner.half and type(module) in (nn.Linear, nn.Conv2d):

@@ -1,11 +1,12 @@
 """Finds the state that an algorithm keeps neither in its state dict nor in its attributes, so that it can resume.
 
-That is what its closures, hooks, classes and optimisers hold, the tensors that a state dict leaves out, and gradients.
+That is what its closures, hooks, classes, global variables and optimisers hold, the tensors that a state dict leaves
+out, and gradients.
 """
 
 import functools
-import sys
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,9 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms import walker
+from domainbed_ext.algorithms.state.user_code import UserCode, is_users
 
-# The code of these packages keeps nothing of a run in a closure or a class.
-_LIBRARIES = {"domainbed_ext", "torch", "torchvision", "timm", "transformers", "peft", *sys.stdlib_module_names}
 _HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # An optimiser's state dict has the first three, and the loop saves the last.
 _SAVED_WITH_OPTIMIZERS = ("defaults", "state", "param_groups", "loss_scaler")
@@ -33,16 +33,25 @@ class Place(NamedTuple):
 def places(algorithm: Any) -> dict[str, Place]:
     """Returns the places of an algorithm's hidden state, under names that are the same in every process."""
     by_name: dict[str, Place] = {}
+    repeats: Counter[str] = Counter()
+
+    def add(place: Place) -> None:
+        repeats[place.name] += 1
+        by_name[place.name if repeats[place.name] == 1 else f"{place.name} ({repeats[place.name]})"] = place
+
     registered = set(map(id, algorithm.state_dict(keep_vars=True).values()))
+    code = UserCode(algorithm)
     seen: set[int] = set()
     pending = [algorithm]
     while pending:
         for value in walker.walk(pending.pop(), seen):
-            for place in _places_in(value, registered, seen):
-                name = place.name if place.name not in by_name else f"{place.name} ({len(by_name)})"
-                by_name[name] = place
+            for place in _places_in(value, registered):
+                add(place)
                 if callable(value) and not isinstance(value, nn.Module):
                     pending.append(place.get())
+            for place in _variables_of(value, code):
+                add(place)
+            pending += code.reached_from(value)
     # A replayable step does the same every time, so it neither accumulates gradients nor freezes anything.
     if not algorithm.step_is_replayable():
         for name, parameter in algorithm.named_parameters():
@@ -60,18 +69,13 @@ def own_hooks(algorithm: nn.Module) -> set[str]:
     return {name for name in names if not classes.isdisjoint(name.split("."))}
 
 
-def is_users(code: object) -> bool:
-    """Says whether a function or a class comes from a plugin or a fork, as opposed to a library."""
-    return (getattr(code, "__module__", None) or "builtins").partition(".")[0] not in _LIBRARIES
-
-
 def _hooks(module: nn.Module) -> list[Any]:
     return [hook for name in _HOOK_DICTS for hook in getattr(module, name).values()]
 
 
-def _places_in(value: Any, registered: set[int], seen: set[int]) -> Iterator[Place]:
+def _places_in(value: Any, registered: set[int]) -> Iterator[Place]:
     if isinstance(value, nn.Module):
-        yield from _places_in_module(value, registered, seen)
+        yield from _places_in_module(value, registered)
     elif isinstance(value, nn.Parameter) and id(value) not in registered:
         yield Place("an unregistered parameter", value.detach, functools.partial(walker.overwrite, value))
     elif isinstance(value, torch.optim.Optimizer):
@@ -90,7 +94,7 @@ def _places_in(value: Any, registered: set[int], seen: set[int]) -> Iterator[Pla
             yield Place(f"{variable} in {name}", functools.partial(_in_cell, cell), _setter(cell, "cell_contents"))
 
 
-def _places_in_module(module: nn.Module, registered: set[int], seen: set[int]) -> Iterator[Place]:
+def _places_in_module(module: nn.Module, registered: set[int]) -> Iterator[Place]:
     kind = type(module)
     for hook in _hooks(module):
         if walker.has_attributes(hook) and is_users(type(hook)):
@@ -100,14 +104,30 @@ def _places_in_module(module: nn.Module, registered: set[int], seen: set[int]) -
         is_constant = not is_users(kind) and (buffer is None or name in module._non_persistent_buffers_set)
         if id(buffer) not in registered and not is_constant:
             yield _attribute(f"the buffer {name} of {kind.__name__}", module, name)
-    for base in filter(is_users, kind.__mro__):
-        if id(base) in seen:
-            continue
-        seen.add(id(base))
-        for name, member in vars(base).items():
-            is_code = callable(member) or hasattr(member, "__get__") or name.startswith(("__", "_abc_"))
-            if not is_code and name not in getattr(module, "TRANSIENT", ()):
-                yield _attribute(f"the class attribute {base.__name__}.{name}", base, name)
+
+
+def _variables_of(value: Any, code: UserCode) -> Iterator[Place]:
+    """Yields the attributes of a class, or the global variables that a function uses."""
+    if isinstance(value, type) and code.has(value.__module__):
+        get = functools.partial(code.variables, vars(value))
+        yield _variables(f"the class attributes of {value.__name__}", get, functools.partial(setattr, value))
+    elif isinstance(value, types.FunctionType):
+        for namespace, names in code.used_globals(value):
+            get = functools.partial(code.variables, namespace, names)
+            name = f"the global variables of {namespace['__name__']} in {value.__qualname__}"
+            yield _variables(name, get, namespace.__setitem__)
+
+
+def _variables(name: str, get: Callable[[], dict[str, Any]], assign: Callable[[str, Any], None]) -> Place:
+    """Returns the place of several variables, which may gain more as the run goes on."""
+
+    def put(values: dict[str, Any]) -> None:
+        present = get()
+        for variable, value in values.items():
+            if value is not present.get(variable):
+                assign(variable, value)
+
+    return Place(name, get, put)
 
 
 def _constant(name: str, value: Any) -> Place:
