@@ -10,6 +10,7 @@ the old sites are measured on them. Each seed has its own parent and its own lab
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,7 @@ from domainbed_ext.training.speed import feature_cache
 
 _SKETCH = 3
 # The parents' settings, which their updates take over.
-_NETWORKS = {
+_NETWORKS: dict[str, dict[str, Any]] = {
     "resnet18": {"steps": 1001, "hparams": {"backbone": "resnet18.tv_in1k", "train_last_blocks": 0}},
     "convnet": {"steps": 501, "hparams": {"backbone": "convnet"}},
 }
@@ -113,7 +114,7 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, object]]:
             for count in (30, 100):
                 labelled = pacs.draw_sketches(count, seed)
                 sheet = pacs.write_sketches(home / f"sketches_{count}_{seed}.csv", labelled)
-                ways: dict[str, dict[str, object]] = {"with": {}}
+                ways: dict[str, dict[str, Any]] = {"with": {}}
                 if options.also_without:
                     # VAUE needs two sources, so one site alone is trained with ERM.
                     ways["without"] = {"without_parent_data": True, "algorithm": "ERM"}

@@ -67,7 +67,9 @@ def add(dataset: ImageDataset, args: TrainArgs, seen: SeenImages, parent: Starti
         try:
             found, missing = _find(_read(origin, index.classes), missing, index.classes)
         except (UserError, OSError) as error:
-            causes.append(str(error))
+            # The message about data that is gone would speak of --data_dir, which is now another.
+            if Path(origin.data_dir or "").expanduser().exists():
+                causes.append(str(error))
             continue
         for site, piece in found:
             pieces[site].append(piece)
@@ -105,9 +107,9 @@ def add(dataset: ImageDataset, args: TrainArgs, seen: SeenImages, parent: Starti
 
 def places(origins: Sequence[Origin], args: TrainArgs) -> Iterator[Origin]:
     """Yields where a parent's data may be: where the user says that it is now, and then where it was."""
-    for path in args.parent_data:
-        yield from (Origin(origin.dataset, path, origin.hparams) for origin in origins)
-        yield Origin("Manifest" if Path(path).expanduser().is_file() else "ImageFolder", path, {})
+    for place in args.parent_data:
+        yield from (Origin(origin.dataset, place, origin.hparams) for origin in origins)
+        yield Origin("Manifest" if Path(place).expanduser().is_file() else "ImageFolder", place, {})
     for origin in origins:
         yield origin
         path = Path(origin.data_dir or os.sep)
@@ -142,7 +144,8 @@ def _sort_own_images(
 
     They leave a new site that lists them beside its own, as a sheet without a column of domains does.
     """
-    kept, moved = [], defaultdict(list)
+    kept: list[_Piece] = []
+    moved: dict[int, list[_Piece]] = defaultdict(list)
     site_of_file = dict(rows[:, [_FILE, _SITE]].tolist())
     for env, domain in enumerate(index.domains):
         (own_site,) = name_digests([domain.name])

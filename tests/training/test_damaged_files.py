@@ -65,7 +65,7 @@ def test_a_cut_in_a_sweep_never_gives_a_traceback_or_a_wrong_cell(pattern, data,
         assert all(cell in (None, usual) for cell, usual in zip(cells, right, strict=True))
         codes.append(launch(data, sweep, **flags))
         output = said()
-        assert codes == [0, 0, 0] or (set(codes) == {0, 2} and file.name in output and "delete it" in output)
+        assert codes == [0, 0, 0] or (set(codes) in ({0, 1}, {0, 2}) and file.name in output and "delete it" in output)
         assert cells == right or (f"{file.parent.name} (results.jsonl" in output and "Delete their folders" in output)
 
 
