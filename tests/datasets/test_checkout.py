@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import ImageFile
@@ -53,11 +54,12 @@ class Noise:
 class Camelyon:
     """Has what DomainBed reads of a dataset of the package wilds."""
 
+    TIMES = []
     metadata_fields, n_classes = ["hospital"], 2
     y_array, metadata_array = torch.arange(50) % 2, torch.arange(50)[:, None] % 5
 
     def __init__(self, root_dir):
-        pass
+        self.times = pd.to_datetime(self.TIMES)
 
     def get_input(self, position):
         return picture(str(int(position)), int(self.y_array[position])).convert("RGB")
@@ -140,6 +142,7 @@ def test_absent_or_added_folders_are_named(root, tmp_path):
 def test_wilds_has_domainbeds_items_and_is_scored_without_augmentation(tmp_path, monkeypatch):
     monkeypatch.setattr(modules.datasets_module(), "Camelyon17Dataset", Camelyon)
     theirs = modules.datasets_module().WILDSCamelyon(str(tmp_path), [0], {"data_augmentation": True})
+    monkeypatch.setattr(Camelyon, "TIMES", ["2013-10-05T02:27:17Z", "2013-10-05T02:27:17.5Z"])  # as in FMoW
     dataset = ours("WILDSCamelyon", tmp_path)
     for env in (0, 3):
         items = []
@@ -152,7 +155,7 @@ def test_wilds_has_domainbeds_items_and_is_scored_without_augmentation(tmp_path,
 
     assert_resumes_exactly(tmp_path, tmp_path, dataset="WILDSCamelyon", hparams={"data_augmentation": True})
     model = domainbed_ext.load_model(tmp_path / "run")
-    Camelyon(None).get_input(0).save(tmp_path / "patch.png")
+    dataset[0].dataset.get_input(0).save(tmp_path / "patch.png")
     tested = ours("WILDSCamelyon", tmp_path, image_size=16)[0][0][0]
     torch.testing.assert_close(model.preprocessor.normalize(model.read_images([tmp_path / "patch.png"]))[0], tested)
 

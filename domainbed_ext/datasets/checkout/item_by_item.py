@@ -1,13 +1,17 @@
 """Wraps the datasets of a checkout whose own code reads each item."""
 
 import copy
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 from PIL import ImageFile
 
+from domainbed_ext import hparam
 from domainbed_ext.datasets.base import ImageDataset, MultipleDomainDataset
 from domainbed_ext.datasets.checkout import classes, transforms
 from domainbed_ext.hparam import Hparams, Space
@@ -31,8 +35,10 @@ class Wilds(ItemByItem):
     """Gives a dataset of WILDS the backbone's size and normalisation, and validates it without augmentation."""
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        hparams = {name: definition.default for name, definition in self.hparam_space().items()} | hparams
-        super().__init__(root, test_envs, hparams)
+        hparams = hparam.defaults(self.hparam_space()) | hparams
+        # Some of FMoW's times have fractions of a second, on which wilds 2.0 fails with pandas 2 and later.
+        with mock.patch.object(pd, "to_datetime", functools.partial(pd.to_datetime, format="ISO8601")):
+            super().__init__(root, test_envs, hparams)
         self.input_shape = (3, hparams["image_size"], hparams["image_size"])
         if not hparams["augment_validation"]:
             self.plain_datasets = [_transformed(domain, hparams, augment=False) for domain in self.datasets]

@@ -82,8 +82,9 @@ def shown_path(file: str) -> str:
 
 def _note_shown_paths(place: Path, names: Sequence[str], paths: Sequence[str]) -> None:
     counts = Counter(names)
+    sheet = "DataFrame" if place.is_relative_to(cache_dir.unpacked_dir().resolve()) else place
     for row, (name, path) in enumerate(zip(names, paths, strict=True)):
-        _shown_paths[path] = f"{place}/{name.lstrip('./')}" + (f" (row {row})" if counts[name] > 1 else "")
+        _shown_paths[path] = f"{sheet}/{name.lstrip('./')}" + (f" (row {row})" if counts[name] > 1 else "")
 
 
 def _open(shard: Path) -> ParquetFile:
