@@ -21,11 +21,11 @@ from tests.support import layouts
 from tests.support.helpers import TINY, command, launch, make_folder, picture, records, train, write_picture
 
 
-def write_deep(root, top, dtype, suffix):
+def write_deep(root, top, dtype, suffix, heights=(16, 16, 16)):
     """The left half of a cat is bright, and the right half of a dog."""
     random = np.random.default_rng(0)
     for path in (root / d / c / f"{n}.{suffix}" for d in "abc" for c in ("cat", "dog") for n in range(5)):
-        values = random.uniform(0, 0.4, (16, 16))
+        values = random.uniform(0, 0.4, (heights["abc".index(path.parts[-3])], 16))
         values[:, :8] += 0.6 * (path.parent.name == "cat")
         values[:, 8:] += 0.6 * (path.parent.name == "dog")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -183,6 +183,13 @@ def test_a_benchmark_is_not_refused_for_its_pages(tmp_path):
     path = next(path for path in sorted(root.rglob("*")) if path.is_file())
     picture("first").save(path, "GIF", save_all=True, append_images=[picture("second")])
     assert train(root, tmp_path / "run", dataset="PACS", steps=1) == 0
+
+
+def test_images_that_only_their_misreading_makes_copies_get_the_advice_on_their_pixels(tmp_path, said):
+    root = write_deep(tmp_path / "data", 4095, np.uint16, "png", heights=(128, 129, 130))
+    assert train(root, tmp_path / "run", hparams={"allow_constant_images": True}) == 2 and "find_copies" in said()
+    assert train(root, tmp_path / "run") == 2 and "[0, 4095]" in said()
+    assert train(root, tmp_path / "run", hparams={"pixel_range": [0, 4095]}) == 0
 
 
 @pytest.mark.parametrize(

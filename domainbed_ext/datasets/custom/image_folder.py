@@ -8,6 +8,7 @@ import numpy as np
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.base import ImageDataset, data_folder, own_data_space
 from domainbed_ext.datasets.benchmarks import split_lists
+from domainbed_ext.datasets.images import other_types
 from domainbed_ext.datasets.index import Domain, Index, Part, name_key
 from domainbed_ext.datasets.names import LIST_ENDINGS
 from domainbed_ext.datasets.sheets import file_types
@@ -72,6 +73,7 @@ class ImageFolder(ImageDataset):
         split_dir = hparams.get("split_dir")
         index = folders.index_folders([(folder.name, folder) for folder in _domain_folders(root, split_dir)])
         if len({*index.classes, *(hparams.get("class_order") or ())}) < 2:
+            other_types.refuse(index.unread)
             raise UserError(f"{root} has one class, {index.classes[0]!r}. ImageFolder reads {_LAYOUT}.")
         stray_images = _stray_images(data_folder(root, "ImageFolder"))
         if stray_images:

@@ -8,6 +8,7 @@ from domainbed_ext.datasets.images import other_types
 from domainbed_ext.datasets.images.findings import check_images
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.utils.log import warn
 
@@ -60,6 +61,7 @@ def problem_files(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> tupl
     """Lists the truncated files, and the unreadable ones with their causes."""
     truncated, unreadable = [], []
     for domain, images in zip(dataset.index.domains, cached, strict=True):
-        truncated += [str(domain.file(position)) for position in images.truncated]
-        unreadable += [f"{domain.file(position)} ({cause})" for position, cause in images.unreadable.items()]
+        truncated += [shown_path(str(domain.file(position))) for position in images.truncated]
+        for position, cause in images.unreadable.items():
+            unreadable.append(f"{shown_path(str(domain.file(position)))} ({cause})")
     return truncated, unreadable
