@@ -162,11 +162,10 @@ def test_wilds_has_domainbeds_items_and_is_scored_without_augmentation(tmp_path,
 
 @needs_checkout
 def test_only_wilds_needs_its_package(root, imported_anew, monkeypatch):
-    find_spec = modules.importlib.util.find_spec
-    monkeypatch.setattr(modules.importlib.util, "find_spec", lambda name: None if name == "wilds" else find_spec(name))
+    monkeypatch.setitem(sys.modules, "wilds", None)
     with pytest.raises(UserError, match="pip install wilds"):
         ours("WILDSFMoW", root)
-    assert len(ours("SVIRO", root)) == 10 and not any(name.startswith("wilds") for name in sys.modules)
+    assert len(ours("SVIRO", root)) == 10 and not any(name.startswith("wilds.") for name in sys.modules)
 
 
 def test_without_a_checkout_the_message_says_how_to_get_one(data, tmp_path, imported_anew, monkeypatch, said):

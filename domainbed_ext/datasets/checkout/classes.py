@@ -26,7 +26,7 @@ def by_name() -> dict[str, type]:
     return {
         name: member
         for name, member in vars(datasets_module()).items()
-        if isinstance(member, type) and hasattr(member, "ENVIRONMENTS") and name not in _BASES
+        if isinstance(member, type) and name not in _BASES and (descends_from(member, *_BASES) or _domains(member))
     }
 
 
@@ -34,9 +34,15 @@ def descends_from(their_class: type, *bases: str) -> bool:
     return any(base.__name__ in bases for base in their_class.__mro__)
 
 
+def _domains(their_class: type) -> list[str]:
+    # Forks from DomainBed's first months have the second name.
+    names = getattr(their_class, "ENVIRONMENTS", None) or getattr(their_class, "ENVIRONMENT_NAMES", ())
+    return list(map(str, names))
+
+
 def attributes(name: str, their_class: Any) -> dict[str, Any]:
     """Returns the class attributes with which a sweep is planned, without the data."""
-    names = list(map(str, their_class.ENVIRONMENTS or ()))
+    names = _domains(their_class)
     if not names:
         raise UserError(f"The checkout's {name} does not name its domains. Give the class a list ENVIRONMENTS.")
     # Caches, tables and --test_envs know a domain by its name.
@@ -82,10 +88,11 @@ def build(their_class: Any, root: str | None, test_envs: Sequence[int], hparams:
             f"The checkout's {name} cannot be read from {root}: {str(error).partition('. ')[0]}. DomainBed's "
             "scripts/download.py shows where to get its datasets."
         ) from None
-    if len(built.datasets) != len(their_class.ENVIRONMENTS):
+    domains = _domains(their_class)
+    if len(built.datasets) != len(domains):
         raise UserError(
             f"{getattr(built, 'dir', root)} has {len(built.datasets)} domains, and {name} has "
-            f"{len(their_class.ENVIRONMENTS)}: {', '.join(map(str, their_class.ENVIRONMENTS))}. They are matched by "
+            f"{len(domains)}: {', '.join(domains)}. They are matched by "
             "their order, so none may be missing or added."
         )
     return built

@@ -1,5 +1,6 @@
 """Imports the modules of a DomainBed checkout."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -41,11 +42,7 @@ def checkout_module(name: str) -> ModuleType:
 
 def datasets_module() -> ModuleType:
     """Imports the module that defines the checkout's datasets. Only the two of WILDS need the package `wilds`."""
-    stand_ins = {}
-    if "wilds" not in sys.modules and importlib.util.find_spec("wilds") is None:
-        for module, class_name in _WILDS_CLASSES.items():
-            stand_ins[module] = ModuleType(module)
-            setattr(stand_ins[module], class_name, _needs_wilds)
+    stand_ins = {} if "domainbed.datasets" in sys.modules else _stand_ins_for_wilds()
     sys.modules.update(stand_ins)
     try:
         # The import turns on a global switch of Pillow's, which this block restores.
@@ -58,5 +55,18 @@ def datasets_module() -> ModuleType:
     return getattr(found, "datasets", found) if hasattr(found, "__path__") else found
 
 
-def _needs_wilds(*arguments: Any, **options: Any) -> NoReturn:
-    raise UserError("The datasets of WILDS need the package wilds. Install it with: pip install wilds")
+def _stand_ins_for_wilds() -> dict[str, ModuleType]:
+    """Returns a module for each of those of `wilds` that do not import. Its class raises when it is used."""
+    stand_ins = {}
+    for module, class_name in _WILDS_CLASSES.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            stand_ins[module] = ModuleType(module)
+            setattr(stand_ins[module], class_name, functools.partial(_refuse, error))
+    return stand_ins
+
+
+def _refuse(error: ImportError, *arguments: Any, **options: Any) -> NoReturn:
+    package = (error.name or "wilds").partition(".")[0]
+    raise UserError(f"This dataset of WILDS needs the package {package} ({error}). Run: pip install {package}")
