@@ -1,4 +1,4 @@
-"""The time and the memory that a Parquet file of images takes to be unpacked and indexed.
+"""The time and the memory that a Parquet file of images takes to be unpacked and indexed. It is one row group.
 
 python -m benchmarks.parquet_images --gigabytes 2
 """
@@ -28,7 +28,7 @@ print(f"{sum(map(len, index.domains)):,} images in {time.perf_counter() - starte
 """
 
 
-def _write(path: Path, gigabytes: float, side: int, row_group: int | None) -> None:
+def _write(path: Path, gigabytes: float, side: int) -> None:
     """Writes noise with Arrow's default pages. Bytes after the end of each JPEG make the images differ."""
     import pyarrow
     import pyarrow.parquet
@@ -45,19 +45,18 @@ def _write(path: Path, gigabytes: float, side: int, row_group: int | None) -> No
             "label": [number % 7 for number in numbers],
         }
         batches.append(pyarrow.RecordBatch.from_pydict(rows))
-    pyarrow.parquet.write_table(pyarrow.Table.from_batches(batches), path, row_group_size=row_group or count)
+    pyarrow.parquet.write_table(pyarrow.Table.from_batches(batches), path, row_group_size=count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=2)
-    parser.add_argument("--side", type=int, default=340, help="An image of 340 px takes about 100 KB.")
-    parser.add_argument("--row_group", type=int, help="The rows of a row group. By default it has all.")
+    parser.add_argument("--side", type=int, default=340, help="An image of 340 px takes 100 KB, and of 1060 px 1 MB.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "images.parquet")
         # A child inherits its parent's peak of memory, so this process must stay small.
-        writer = multiprocessing.Process(target=_write, args=(path, options.gigabytes, options.side, options.row_group))
+        writer = multiprocessing.Process(target=_write, args=(path, options.gigabytes, options.side))
         writer.start()
         writer.join()
         print(f"{path.stat().st_size / 1e9:.2f} GB of Parquet:", end=" ", flush=True)

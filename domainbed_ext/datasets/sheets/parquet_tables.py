@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from domainbed_ext.datasets import folders
 from domainbed_ext.datasets.index import name_key
+from domainbed_ext.datasets.sheets import parquet_pages
 from domainbed_ext.datasets.sheets.settings import NeedsSetting
 from domainbed_ext.datasets.sheets.table import IMAGE_HEADINGS, ImagesInside, SheetTable, refusing_damage
 from domainbed_ext.errors import examples
@@ -120,11 +121,16 @@ def _image_heading(shard: Path, path_column: str) -> str | None:
     return images[0] if images else None
 
 
-def _is_empty(file: ParquetFile, leaf: str) -> bool:
-    """Says whether the file's statistics show that a column has no values."""
+def _chunks(file: ParquetFile, leaf: str) -> list[Any]:
+    """Returns a column's metadata in each row group."""
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-    chunks = [chunk for chunk in chunks if chunk.path_in_schema == leaf]
+    return [chunk for chunk in chunks if chunk.path_in_schema == leaf]
+
+
+def _is_empty(file: ParquetFile, leaf: str) -> bool:
+    """Says whether the file's statistics show that a column has no values."""
+    chunks = _chunks(file, leaf)
     return bool(chunks) and all(
         chunk.statistics and chunk.statistics.null_count == chunk.num_values for chunk in chunks
     )
@@ -225,6 +231,11 @@ def _unpack(shards: Sequence[Path], heading: str, names: Sequence[str], folder: 
 def read_images(shard: Path, heading: str) -> Iterator[bytes | None]:
     """Yields the bytes of each row's image, and holds only a batch of them at a time."""
     with refusing_damage(shard, "Parquet"), _open(shard) as file:
+        for column in file.schema:
+            chunks = _chunks(file, column.path) if column.path in (heading, f"{heading}.bytes") else []
+            if parquet_pages.has_large_pages(shard, chunks):
+                yield from parquet_pages.read_values(shard, chunks, column.max_definition_level)
+                return
         rows_in_budget = _BATCH_BYTES * file.metadata.num_rows // shard.stat().st_size
         for batch in file.iter_batches(max(1, min(_BATCH_ROWS, rows_in_budget)), columns=[heading], use_threads=False):
             for image in batch.column(0).to_pylist():
