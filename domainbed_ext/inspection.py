@@ -22,6 +22,7 @@ from domainbed_ext.datasets.images.transform import Augmentation
 from domainbed_ext.datasets.index import Domain, Part, Split
 from domainbed_ext.datasets.loader import augment, cached_dataset
 from domainbed_ext.datasets.loader.image_cache import CachedDomain
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.datasets.splits import make_splits
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.hparam import Hparams
@@ -256,7 +257,7 @@ def _near_duplicates(dataset: ImageDataset, signatures: np.ndarray, source_split
         sides = _side_names(split, domain)
         for position in np.flatnonzero(numbers).tolist():
             label = dataset.class_names[domain.labels[position]]
-            rows.append((numbers[position], domain.name, sides[position], label, str(domain.file(position))))
+            rows.append((numbers[position], domain.name, sides[position], label, shown_path(domain.file(position))))
     rows.sort(key=lambda row: row[0])
     return pd.DataFrame(rows, columns=["set", "domain", "split", "label", "path"], dtype=object).astype({"set": int})
 

@@ -21,6 +21,7 @@ from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.datasets.index import name_key
 from domainbed_ext.datasets.listing import ImageList, Place, list_images
 from domainbed_ext.datasets.loader.augment import to_unit_range
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.errors import UserError, counted, examples
 from domainbed_ext.inference.model import TrainedModel, note_image
 from domainbed_ext.inference.options import ScoringOptions
@@ -158,7 +159,9 @@ class ImageChecker:
                     suspects = [position for position, path in enumerate(images.paths) if not _opens(path)]
                 decoded = images.decode(suspects, model, self.options)
                 bad_files += [
-                    (images.paths[at], image.problem) for at, image in decoded.items() if image.pixels is None
+                    (shown_path(images.paths[at]), image.problem)
+                    for at, image in decoded.items()
+                    if image.pixels is None
                 ]
         if bad_files:
             raise _undecodable(*bad_files[0], others=[path for path, _ in bad_files[1:]])
@@ -204,7 +207,7 @@ class ImageChecker:
                     sample.append(position)
             for start in range(0, len(sample), _SURVEY_SIZE):
                 for position, image in images.decode(sample[start : start + _SURVEY_SIZE], model, self.options).items():
-                    name = os.path.basename(images.paths[position])
+                    name = os.path.basename(shown_path(images.paths[position]))
                     note_image(findings[images.sites[position]], name, image, self._flags_blank_frames)
         return findings
 
@@ -261,7 +264,7 @@ def shuffled_batches(
         accepted = []
         for position in positions:
             versions = {key: batch[position] for key, batch in decoded.items()}
-            if checker.accepts(images.paths[position], images.sites[position], versions):
+            if checker.accepts(shown_path(images.paths[position]), images.sites[position], versions):
                 accepted.append(position)
         if start + batch_size < len(order):
             checker.check_early()

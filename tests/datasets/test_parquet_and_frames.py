@@ -1,5 +1,6 @@
 """Parquet files with the images inside, and DataFrames."""
 
+import io
 import json
 import shutil
 import tracemalloc
@@ -7,6 +8,7 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import domainbed_ext
 from domainbed_ext.datasets.listing import list_images
@@ -184,3 +186,23 @@ def test_an_image_inside_parquet_is_shown_by_its_stored_name(rows, home, tmp_pat
     sheet = write_as_the_hub(tmp_path / "hub.parquet", inside)
     shown = list(map(parquet_tables.shown_path, list_images(sheet).paths))
     assert shown == [f"{sheet}/{image['path']} (row {row})" for row, image in enumerate(inside.image)]
+
+
+def test_bad_images_inside_parquet_are_named_by_their_stored_names(rows, home, tmp_path):
+    def write(name, replaced):
+        contents = {row: (home / path).read_bytes() for row, path in enumerate(rows.path)} | replaced
+        images = [{"bytes": content, "path": f"pic{row}.png"} for row, content in contents.items()]
+        return write_as_the_hub(tmp_path / name, rows.drop(columns="path").assign(image=images))
+
+    pages, page = io.BytesIO(), Image.open(home / rows.path[4]).convert("L")
+    page.save(pages, "TIFF", save_all=True, append_images=[page.rotate(90)])
+    bad = write("bad.parquet", {4: b"text", 44: (home / rows.path[0]).read_bytes()})
+    model = train(saved(home, rows), tmp_path / "model", steps=1).folder
+    for sheet in (bad, write("paged.parquet", {4: pages.getvalue()})):
+        with pytest.raises(UserError, match=r"parquet/pic4\.png"):
+            train(sheet, tmp_path / "run")
+        with pytest.raises(UserError, match=r"[/ ]pic4\.png"):
+            domainbed_ext.predict(model, sheet)
+    report = domainbed_ext.inspect_data("Manifest", bad, hparams=TINY, output_dir=tmp_path / "sheets")
+    assert f"{bad}/pic44.png" in report.problem_files["two_labels"][0]
+    assert f"{bad}/pic44.png" in next((tmp_path / "sheets").glob("*.csv")).read_text()

@@ -8,6 +8,7 @@ import numpy as np
 
 from domainbed_ext.datasets.images.digests import UNREADABLE, file_digests
 from domainbed_ext.datasets.index import Index, Split
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.errors import counted, examples
 from domainbed_ext.utils.text import visible
 
@@ -43,7 +44,7 @@ def under_two_labels(index: Index) -> list[str]:
             label = index.classes[domain.labels[position]]
             copies[int(digests[position])].setdefault(label, domain.file(position))
     conflicts = [file_by_label for file_by_label in copies.values() if len(file_by_label) > 1]
-    return [" = ".join(f"{file} ({label})" for label, file in conflict.items()) for conflict in conflicts]
+    return [" = ".join(f"{shown_path(file)} ({label})" for label, file in conflict.items()) for conflict in conflicts]
 
 
 def describe(name: str, tested: int, copied: int, unseen: Sequence[str]) -> list[str]:

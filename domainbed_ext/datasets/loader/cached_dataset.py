@@ -61,7 +61,7 @@ def problem_files(dataset: ImageDataset, cached: Sequence[CachedDomain]) -> tupl
     """Lists the truncated files, and the unreadable ones with their causes."""
     truncated, unreadable = [], []
     for domain, images in zip(dataset.index.domains, cached, strict=True):
-        truncated += [shown_path(str(domain.file(position))) for position in images.truncated]
+        truncated += [shown_path(domain.file(position)) for position in images.truncated]
         for position, cause in images.unreadable.items():
-            unreadable.append(f"{shown_path(str(domain.file(position)))} ({cause})")
+            unreadable.append(f"{shown_path(domain.file(position))} ({cause})")
     return truncated, unreadable

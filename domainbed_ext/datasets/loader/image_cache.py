@@ -24,6 +24,7 @@ from domainbed_ext.datasets.images.decoding import Decoded, decode_all
 from domainbed_ext.datasets.images.findings import Findings
 from domainbed_ext.datasets.images.reading import Reading
 from domainbed_ext.datasets.index import Domain
+from domainbed_ext.datasets.sheets.parquet_tables import shown_path
 from domainbed_ext.errors import UserError
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.utils import log, row_file
@@ -213,7 +214,7 @@ def _decode_into(file: RowFile, entry: _Entry, keys: np.ndarray) -> tuple[_Notes
             for position, row, image in zip(chunk_keys.tolist(), rows, images, strict=True):
                 if image.pixels is not None:
                     row[:] = image.pixels.ravel()
-                notes.add(position, entry.domain.paths[position], image)
+                notes.add(position, shown_path(entry.domain.paths[position]), image)
                 signed += image.signature or bytes(signatures.BYTES)
                 bar.update()
             file.add(chunk_keys, rows)

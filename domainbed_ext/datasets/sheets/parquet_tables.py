@@ -76,9 +76,9 @@ def read(place: Path, path_column: str) -> SheetTable:
     return table
 
 
-def shown_path(file: str) -> str:
+def shown_path(file: str | Path) -> str:
     """Returns the path by which a report names an image. One inside Parquet is its sheet's path and its stored name."""
-    return _shown_paths.get(file, file)
+    return _shown_paths.get(str(file), str(file))
 
 
 def _note_shown_paths(place: Path, names: Sequence[str], paths: Sequence[str]) -> None:
