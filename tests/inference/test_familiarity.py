@@ -57,10 +57,13 @@ def test_blank_and_noise_frames_are_flagged_even_if_their_features_are_familiar(
     generator = torch.Generator().manual_seed(0)
     smooth = nn.functional.interpolate(torch.rand(80, 3, 4, 4, generator=generator), side, mode="bilinear")
     frames = np.array([frame.resize((side, side), Image.Resampling.BILINEAR) for frame in empty_frames(224)])
-    images = torch.cat([smooth, torch.from_numpy(frames).permute(0, 3, 1, 2) / 255])
+    # Thin lines on white are rough too, but are no noise.
+    drawing = torch.ones(1, 3, side, side)
+    drawing[..., [side // 4, side // 2]] = 0
+    images = torch.cat([smooth, drawing, torch.from_numpy(frames).permute(0, 3, 1, 2) / 255])
     features = np.hstack([np.zeros((len(images), 64)), familiarity.pixel_statistics(images)])
     is_flagged = flagged(familiarity.fit(features[:40], np.arange(40), ""), features)
-    assert is_flagged[80:].all() and not is_flagged[:80].any()
+    assert is_flagged[81:].all() and not is_flagged[:81].any()
 
 
 def test_wide_features_are_folded_so_that_the_projection_stays_small():

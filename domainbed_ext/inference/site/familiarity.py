@@ -46,7 +46,8 @@ _Statistics = Annotated[list[float], msgspec.Meta(min_length=STATISTICS, max_len
 def pixel_statistics(images: Tensor) -> Tensor:
     """Returns each image's brightness, contrast and roughness, from a gray copy of about 32 pixels a side.
 
-    The roughness is one minus the correlation of neighbouring pixels: near 0 for a photograph, and near 1 for noise.
+    The roughness is the square of the mean step between neighbouring pixels, relative to the contrast. It is near 0 for
+    a photograph and 1 for white noise. With a mean of squared steps, a drawing's few thin lines would pass for noise.
     """
     if images.ndim == 4:
         cell = min(images.shape[2:]) // _GRID_SIDE
@@ -54,9 +55,10 @@ def pixel_statistics(images: Tensor) -> Tensor:
     gray = images.flatten(1).float()
     brightness = gray.mean(1, keepdim=True)
     spread = torch.linalg.vector_norm(gray - brightness, dim=1, keepdim=True)
-    steps = torch.linalg.vector_norm(gray[:, 1:] - gray[:, :-1], dim=1, keepdim=True)
+    steps = torch.linalg.vector_norm(gray[:, 1:] - gray[:, :-1], ord=1, dim=1, keepdim=True)
     ratio = steps / (spread + 1e-3)
-    return torch.cat([brightness, spread / math.sqrt(gray.shape[1]), ratio * ratio / 2], dim=1)
+    pixels = gray.shape[1]
+    return torch.cat([brightness, spread / math.sqrt(pixels), ratio * ratio * (math.pi / 4 / pixels)], dim=1)
 
 
 class Neighbours:
