@@ -15,6 +15,7 @@ from domainbed_ext.datasets.listing import ImageList, Place, list_images
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import calibration, loading
 from domainbed_ext.inference.calibration import SOURCES, Calibration
+from domainbed_ext.inference.commands.set_fitter import SetFitter
 from domainbed_ext.inference.images import as_list, short_name
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
@@ -24,7 +25,6 @@ from domainbed_ext.inference.scoring import ScoredDomain, score_index, score_spl
 from domainbed_ext.inference.seen import find_overlaps
 from domainbed_ext.inference.site import familiarity, shift
 from domainbed_ext.inference.site.familiarity import Familiarity
-from domainbed_ext.inference.site.set_fitter import SetFitter
 from domainbed_ext.runs import metrics
 from domainbed_ext.runs.storage import model_file, outputs
 from domainbed_ext.utils import files, log
