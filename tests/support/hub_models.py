@@ -1,6 +1,7 @@
 """A small random model of each Hugging Face family, in the form in which its checkpoints are published."""
 
 import json
+import string
 
 import torch
 
@@ -11,7 +12,7 @@ WHOLE = ["swin", "regnet", "deit"]
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 _TOWER = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
 _VISION = _TOWER | {"image_size": 24, "patch_size": 2}
-_TEXT = _TOWER | {"vocab_size": 8, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+_TEXT = _TOWER | {"vocab_size": 80, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 _STAGES = {"hidden_sizes": [8, 8, 16], "depths": [1, 1, 1]}
 _SETTINGS = {
     "dinov3_vit": _VISION | {"num_register_tokens": 2},
@@ -50,7 +51,24 @@ def save(family, folder, seed=0):
     with torch.random.fork_rng(devices=[]):
         make(family, seed).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    if family in ("clip", "siglip"):
+        _tokenizer(family, folder).save_pretrained(folder)
     return folder
+
+
+def _tokenizer(family, folder):
+    """Returns a tokenizer of the family's own class, whose tokens are single characters."""
+    import sentencepiece
+    import transformers
+
+    characters = string.ascii_lowercase + string.digits + "."
+    if family == "clip":
+        tokens = ["<|startoftext|>", "<|endoftext|>", *characters, *(f"{last}</w>" for last in characters)]
+        return transformers.CLIPTokenizer({token: number for number, token in enumerate(tokens)}, merges=[])
+    with (folder / "spiece.model").open("wb") as file:
+        options = {"model_type": "char", "eos_id": 1, "unk_id": 2, "bos_id": -1, "pad_id": 0, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([characters]), model_writer=file, **options)
+    return transformers.SiglipTokenizer(str(folder / "spiece.model"))
 
 
 def reference_features(family, x):
