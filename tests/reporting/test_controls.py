@@ -92,6 +92,17 @@ def test_without_a_control_the_note_names_what_differs_in_the_nearest_erm_row(tm
     assert "lr is 0.25, not 0.125" in difference and not re.search("batch_size|mmd_gamma|steps", difference)
 
 
+def test_a_row_that_trains_nothing_has_a_mean_over_its_trials_and_no_error(tmp_path):
+    for trial, score in enumerate([0.5, 0.75]):
+        for algorithm, steps in (("ERM", 1), ("ZeroShot", 0)):
+            for env in range(4):
+                info, given = {"gradient_steps": steps}, {"algorithm": algorithm, "trial_seed": trial}
+                write_run(tmp_path, [env], [([score] * 4, [score] * 4)], info, **given)
+    trained, untrained = (row.cells[0] for row in first_table(tmp_path).rows)
+    assert trained.mean == untrained.mean == 62.5 and untrained.trials == 2
+    assert trained.error > 0 and untrained.error is None
+
+
 def test_a_row_that_trains_nothing_is_not_said_to_fail_to_be_short_or_to_lack_a_control(tmp_path):
     for sample in range(2):
         write_row(tmp_path, 0.5, steps=2, info={}, hparams_seed=sample)

@@ -170,7 +170,8 @@ def _network_and_length(rows: Sequence[Row], shared_settings: Sequence[str]) -> 
     if trained_rows:
         yield f"Steps: {describe_by_row(trained_rows, _length)}."
     if len(fitted) < len(rows):
-        yield f"Nothing is trained for {join_labels([row.label for row in rows if row.is_untrained])}."
+        labels = join_labels([row.label for row in rows if row.is_untrained])
+        yield f"Nothing is trained for {labels}, so trials differ at most in their split, and no +/- is given."
     if shared_settings:
         yield f"All rows: {', '.join(shared_settings)}."
 

@@ -53,7 +53,8 @@ def _source_average(parts: Sequence[Row], label: str) -> Row:
     for target in range(domain_count):
         scores = [part.scores(target) for part in parts if target in part.held_out]
         has_every_source = len(scores) == domain_count - 1
-        average.cells.append(Cell.over_trials(mean_by_trial(scores).values()) if has_every_source else None)
+        means_by_trial = mean_by_trial(scores).values() if has_every_source else ()
+        average.cells.append(Cell.over_trials(means_by_trial, parts[0].is_untrained))
     means = [cell.mean for cell in average.cells if cell]
     average.cells.append(Cell(statistics.fmean(means)) if len(means) == domain_count else None)
     return average
@@ -130,7 +131,8 @@ def _with_rankings(row: Row, rankings: list[CellRanking]) -> Row:
     """Returns the row with these rankings, and with the cells that their winners give."""
     cells = []
     for ranking in rankings:
-        cells.append(Cell.over_trials([row.metric.in_tables(choices[0].test) for choices in ranking.values()]))
+        scores = [row.metric.in_tables(choices[0].test) for choices in ranking.values()]
+        cells.append(Cell.over_trials(scores, row.is_untrained))
     means = [cell.mean for cell in cells if cell]
     has_average = len(means) == len(row.held_out) and len(cells) not in row.blank
     cells.append(Cell(statistics.fmean(means)) if has_average else None)

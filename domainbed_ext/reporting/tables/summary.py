@@ -101,7 +101,7 @@ def _average_of(row: Row) -> Cell | None:
     """Returns a row's average over all of its dataset's domains, if it has one."""
     if row.quoted:
         return row.cells[-1]
-    return None if row.blank else Cell.over_trials(row.trial_averages.values())
+    return None if row.blank else Cell.over_trials(row.trial_averages.values(), row.is_untrained)
 
 
 def _add_mean(row: Row, has_mean: bool) -> None:

@@ -37,12 +37,14 @@ class Cell:
     trials: int | None = None
 
     @classmethod
-    def over_trials(cls, scores: Collection[float]) -> "Cell | None":
+    def over_trials(cls, scores: Collection[float], is_untrained: bool = False) -> "Cell | None":
         """Returns the mean of the trials' scores with DomainBed's error, or None if there is no trial."""
         if not scores:
             return None
-        # One trial has no spread, and "+/- 0.0" would claim that it was measured.
-        error = statistics.pstdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None
+        # One trial has no spread, and "+/- 0.0" would claim that it was measured. Nor has one model that is scored
+        # again and again on much the same images.
+        has_spread = len(scores) > 1 and not is_untrained
+        error = statistics.pstdev(scores) / math.sqrt(len(scores)) if has_spread else None
         return cls(statistics.fmean(scores), error, len(scores))
 
 
