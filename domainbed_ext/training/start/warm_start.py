@@ -113,11 +113,12 @@ class Parent:
         return child
 
     def _copy_backbone(self, parent: Algorithm, child: Algorithm) -> None:
-        weights = layers.trained_featurizers(parent)[0].network.state_dict()
+        featurizer = layers.trained_featurizers(parent)[0]
         try:
             for module in child.modules():
                 if isinstance(module, Featurizer):
-                    module.network.load_state_dict(weights)
+                    module.network.load_state_dict(featurizer.network.state_dict())
+                    module.rescale.load_state_dict(featurizer.rescale.state_dict())
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(f"The backbone of {self._run} does not fit this run's settings: {cause}") from None
