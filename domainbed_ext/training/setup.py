@@ -21,6 +21,7 @@ from domainbed_ext.datasets.splits import are_equal, make_splits
 from domainbed_ext.errors import UserError, examples, is_out_of_memory, with_other_causes
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks import frozen
+from domainbed_ext.networks.backbones import text_tower
 from domainbed_ext.runs import lineage, selection
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.header import RunHeader, RunInfo
@@ -148,6 +149,9 @@ class LoadedDataset:
         self.parent = _parent_of(args, hparams, config.adds_parent_data)
         self.parent_images = self.parent.seen_images if self.parent else {}
         self.dataset = _build_dataset(args, hparams)
+        if config.starts_from_text:
+            # The splits decode every image, so classes that are named by numbers are refused first.
+            text_tower.class_texts(self.dataset.class_names, hparams["prompt"])
         # Where the parent's sources were found.
         self.origins = self._add_parent_sources(self.parent) if self.parent and config.adds_parent_data else []
         self.splits = split_domains(args, hparams, self.dataset, self.parent_images)

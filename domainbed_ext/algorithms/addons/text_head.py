@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from domainbed_ext.algorithms.addons import layers
+from domainbed_ext.algorithms.addons.state import refuse
 from domainbed_ext.hparam import Hparams
 from domainbed_ext.networks.backbones import build, text_tower
 
@@ -15,6 +16,8 @@ def start_from_text(algorithm: Any, hparams: Hparams) -> None:
     if hparams.get("weights") == build.RANDOM_WEIGHTS:
         return
     text_tower.check(hparams)
+    if not isinstance(layers.trained_featurizers(algorithm)[0].rescale, text_tower.UnitLength):
+        refuse(algorithm, "head_init", "it does not give its hyperparameters to its featurizer")
     weight, bias = text_tower.head(
         hparams["backbone"], text_tower.class_texts(algorithm.class_names, hparams["prompt"])
     )

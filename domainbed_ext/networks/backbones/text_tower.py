@@ -50,26 +50,19 @@ class UnitLength(nn.Module):
         return features * (weighted * features).mean(1, keepdim=True).clamp_min(1e-12).rsqrt()
 
 
-def why_missing(hparams: Hparams) -> str | None:
-    """Says why a run's backbone has no pretrained text tower, or returns None if it has one."""
+def check(hparams: Hparams) -> None:
+    """Raises UserError unless the backbone has a pretrained text tower and a tokenizer, and the prompt has a `{}`."""
     name = hparams["backbone"]
     if not (hub_files.is_hub(name) and hub_files.image_text_config(name)):
-        return (
+        raise UserError(
             f'ZeroShot and "head_init": "text" need the text tower of a CLIP or a SigLIP, and {name} has none. Name a '
             'whole model of either family, such as "backbone": "hf:google/siglip-base-patch16-224".'
         )
     if hparams["weights"] == build.RANDOM_WEIGHTS:
-        return 'A text tower with random weights knows no class name. Leave "weights" out.'
-    return None
-
-
-def check(hparams: Hparams) -> None:
-    """Raises UserError unless the backbone has a pretrained text tower, and the prompt has a place for a name."""
-    reason = why_missing(hparams)
-    if reason:
-        raise UserError(reason)
+        raise UserError('A text tower with random weights knows no class name. Leave "weights" out.')
     if _SLOT not in hparams["prompt"]:
         raise UserError(f'"prompt" needs {_SLOT} where the class name goes, and "{hparams["prompt"]}" has none.')
+    hub_files.tokenizer_folder(name)
 
 
 def class_texts(class_names: Sequence[str], prompt: str) -> list[str]:

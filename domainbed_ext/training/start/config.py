@@ -142,7 +142,9 @@ class RunConfig:
 
     @property
     def starts_from_text(self) -> bool:
-        return catalog.is_addon_switch(self.space, "head_init") and self.hparams["head_init"] == "text"
+        """Whether the run needs the text tower. One that starts from a model takes that model's head instead."""
+        has_text_head = catalog.is_addon_switch(self.space, "head_init") and self.hparams["head_init"] == "text"
+        return has_text_head and not self.args.init_from
 
     @cached_property
     def backbone(self) -> str:
