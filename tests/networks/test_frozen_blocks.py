@@ -346,7 +346,11 @@ def test_on_a_pretended_gpu(name, placement, data, last_block, tmp_path, request
     ("recipe", "family", "labels"),
     [
         ("pacs_dinov2", "dinov2", ["ERM with averaging", "CORAL", "CMCL", "VAUE"]),
-        ("pacs_siglip", "siglip", ["ERM matched to CMCL and VAUE", "CMCL", "VAUE"]),
+        (
+            "pacs_siglip",
+            "siglip",
+            ["ERM matched to CMCL and VAUE", "CMCL", "VAUE", "ZeroShot", "ERM from text", "VAUE from text"],
+        ),
     ],
 )
 def test_a_recipe_fills_its_table_from_one_set_of_features(recipe, family, labels, hub_model, tmp_path):

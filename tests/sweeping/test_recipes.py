@@ -122,13 +122,13 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert "share their runs" in said()
     assert command("sweep", "launch", recipe="cmcl_table2", data_dir=data, **flags) == 0 and "launch 0 jobs" in said()
     assert command("sweep", "launch", recipe="digits3", data_dir=data / "digits_dg", **flags) == 0
-    assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu", "pacs_siglip"], data_dir=data, **flags) == 0
+    assert command("sweep", "launch", recipe=["pacs_short", "pacs_cpu"], data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
     tables = build_report(sweep).tables
     # These have tests of their own.
-    launched = set(recipes.builtin_names()) - {"compare", "digits4", "pacs_dinov2", "pacs_soups"}
+    launched = set(recipes.builtin_names()) - {"compare", "digits4", "pacs_dinov2", "pacs_siglip", "pacs_soups"}
     assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)
     assert all(all(row.cells) and not table.commands for table in tables for row in table.rows if not row.quoted)
     identities = {run.header.identity.digest for table in tables for row in table.rows for run in row.runs}
