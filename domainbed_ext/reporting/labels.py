@@ -81,5 +81,5 @@ def name_by_sources(row: RowSpec, domains: Sequence[str]) -> None:
     """Adds the domains that a row trained on to its label. If that is one, the row enters its method's average."""
     sources = [name for env, name in enumerate(domains) if env not in row.targets]
     if len(sources) == 1:
-        row.average_label = f"{row.label}, average over sources"
+        row.single_source_method = row.label
     row.label += f", trained on {', '.join(sources)}"

@@ -18,7 +18,7 @@ from domainbed_ext.runs.selection import TRAINING_DOMAIN
 from domainbed_ext.runs.settings import INCIDENTAL
 from domainbed_ext.runs.storage.states import State
 from domainbed_ext.sweeping.jobs import Job
-from domainbed_ext.sweeping.planning import grids, quoted
+from domainbed_ext.sweeping.planning import grids
 from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.request import Request
 
@@ -171,7 +171,7 @@ def _describe_table(sweep: StoredSweep, launches: Sequence[_TableLaunch], repeat
         rule=TRAINING_DOMAIN,
         metric=get_metric(sweep.metrics[planned.dataset]),
         rows=_describe_rows(sweep, launches, targets, repeats),
-        quoted=quoted.read_built_in(planned.quoted) if planned.quoted else planned.wording.quoted,
+        quoted=planned.quoted_rows,
         quoted_source="the paper's" if planned.quoted else "published",
         trials=len({job.args.trial_seed for launch in launches for job in launch.jobs}),
         folds=latest.plan.folds,
@@ -216,6 +216,7 @@ def _describe_rows(
                 if len(target_sets) > 1:
                     labels.name_by_sources(row, domains)
                 row.quoted_as, row.varied, row.grid = planned.quoted_as, planned.varied, planned.grid
+                row.control_for = planned.control_for
                 row.samples = len({planned.sample_of(job) for job in jobs})
                 rows.append(row)
     return rows

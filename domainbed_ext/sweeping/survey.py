@@ -59,12 +59,17 @@ class Survey:
         self._launcher = launcher
         self._retrain_edited = retrain_edited
         self._resubmit = resubmit
-        self.plans, self._explanation = make_plans(request, load_all(sweep_dir) if request.scope.recipe else ())
+        self.unreadable: dict[str, UserError] = {}
+        stored = load_all(sweep_dir) if request.scope.recipe else ()
+        self.plans, self._explanation = make_plans(request, stored, self.unreadable)
+        # Only a check, and a launch that trains, name the datasets of the unplanned tables later, with the others.
+        if not (self.plans and launcher and launcher.TRAINS):
+            self.check_datasets_are_there()
         for dataset in {job.args.dataset for plan in self.plans for job in plan.jobs}:
             datasets.get_dataset_class(dataset).check_output_dir(request.template.data_dir, sweep_dir)
         self.halved = rounds.halved_searches(self.plans) if request.options.get("halving") else []
         self._matcher = RunMatcher(self.plans, sweep_dir)
-        self.unreadable = self._matcher.unreadable
+        self.unreadable |= self._matcher.unreadable
         self.refresh()
 
     @collector_paused()

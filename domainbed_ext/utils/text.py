@@ -45,5 +45,5 @@ def typing_advice(text: str) -> str:
         if line.startswith("```"):
             return f" Line {number} is Markdown's fence around code: remove it."
         if _BACKSLASH_IN_QUOTES.search(line):
-            return f" Line {number} has a backslash in double quotes: write a Windows path in single quotes, or with /."
+            return f" Line {number} has a backslash in double quotes: write LaTeX or a Windows path in single quotes."
     return ""

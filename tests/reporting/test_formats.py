@@ -112,6 +112,14 @@ def test_each_methods_study_has_a_panel_with_the_axis_that_its_values_call_for(v
     assert ticks in (None, [text.get_text() for text in panels[0].get_xticklabels()])
 
 
+def test_the_recipes_control_is_drawn_with_its_value_if_it_matches_no_varied_row(tmp_path):
+    rows = "rows = [{ algorithm = 'CORAL', vary = { lr = [0.1, 0.2] } }, { control_for = 'CORAL' }]"
+    (tmp_path / "mine.toml").write_text(f"steps = 1\nhparams = {{ lr = 0.3 }}\n{rows}\n[[tables]]\ndataset = 'PACS'")
+    sweep = write_planned_runs(tmp_path / "mine.toml", tmp_path / "sweep", lambda args: args.overrides["lr"])
+    control = domainbed_ext.plot("lambdas", input_dir=sweep).axes[0].lines[-1]
+    assert control.get_label() == "Avg, control (0.3)" and list(control.get_ydata()) == pytest.approx([30, 30])
+
+
 def test_a_figures_title_has_two_lines_and_no_spelled_out_line_break():
     run = build_report(ROOT / "results/pacs_cpu").tables[0].rows[1].folders(0)[0]
     (panel,) = domainbed_ext.plot("curves", runs=run).axes

@@ -65,6 +65,24 @@ def test_the_summary_has_each_datasets_average_their_mean_and_the_paired_differe
     assert cells.accuracy.tolist() == pytest.approx([84.5, 64.5, 74.5]) and set(cells.caption) == {"100% of \\bad"}
 
 
+def test_a_summary_that_stands_alone_has_the_caveats_and_the_quoted_figures_as_printed(tmp_path):
+    (tmp_path / "lit.csv").write_text("method,PACS,VLCS\nIRM,83.5 ± 0.25,78.5\n")
+    recipe = recipe_in(tmp_path, "quoted = 'lit.csv'", rows=f'{ROWS}[[rows]]\nalgorithm = "VAUE"\nsteps = 2')
+    sweep = write_planned_runs(recipe, tmp_path / "sweep", accuracy)
+    domainbed_ext.collect(sweep, text=True, table="summary", rows=["VAUE", "IRM (quoted)"])
+    text = (sweep / "results.txt").read_text()
+    assert "+/- 0.25" in text and "Not shown: 2 further rows" in text and text.count("were not run here") == 1
+    assert 'For VAUE the nearest is "ERM"' in text
+
+
+def test_options_name_a_searched_row_with_or_without_its_number_of_samples(tmp_path):
+    recipe = recipe_in(tmp_path, rows=ROWS + "search = { mmd_gamma = [0.1, 1] }")
+    sweep = write_planned_runs(recipe, tmp_path / "sweep", accuracy)
+    (row,) = summary_of(sweep, rows=["C_1"], baseline="ERM", rename={"C_1": "Ours"}).rows
+    assert row.label == "Ours [2 samples]" and row.against_baseline.mean == pytest.approx(3)
+    assert summary_of(sweep, rename={"C_1 [2 samples]": "Ours"}).rows[1].label == "Ours"
+
+
 def test_a_row_that_lacks_one_run_has_no_mean(tmp_path):
     def all_but_one(args):
         is_undone = (args.dataset, args.algorithm, args.test_envs, args.trial_seed) == ("VLCS", "CORAL", [3], 1)
@@ -161,6 +179,7 @@ def test_quoted_figures_are_found_by_their_headings(sheet, tmp_path):
     [
         ("quoted = 'lot.csv'", "", "lot.csv"),
         ("quoted = 'lit.csv'", "method,Avg\nIRM,80\n", "`dataset`"),
+        ("quoted = 'lit.csv'", "method,DomainNet\nIRM,30\n", "no figure"),
         ("quoted = 'lit.csv'", "name,PACS\nIRM,80\n", "`method`"),
         ("quoted = 'lit.csv'", "method,PACS,VCLS\nIRM,80,70\n", "VCLS"),
         ("quoted = 'lit.csv'", "method,dataset,Avg\nIRM,PCAS,70\n", "PCAS"),
@@ -169,7 +188,12 @@ def test_quoted_figures_are_found_by_their_headings(sheet, tmp_path):
         ("quoted = 'lit.csv'", "method,PACS\nIRM,80\nIRM,81\n", "line 3"),
         ("quoted = 'lit.csv'", "method,PACS,latex_label\nIRM,80,A & B\n", "latex_label"),
         ("quoted = 'lit.csv'", "method,PACS,latex_label\nIRM,80,\\cite{a\n", "latex_label"),
+        ("quoted = 'lit.csv'", "method,PACS,latex_label\nIRM,80,A_b~\\cite{a_b}\n", "latex_label"),
         ("label = 'a}b'", "", "`label`"),
+        ("label = 'tab:pacs'", "", "`label`"),
+        ("[[tables]]\ndataset = 'VLCS'\nhparams = { lr = 0.1 }", "", "`title`"),
+        ("[hparams]\ncaption = 'Mine'", "", "`caption`"),
+        ("quoted = 'lit.csv'\n[[rows]]\nalgorithm = 'VAUE'\nquoted_as = 'IMR'", "method,PACS\nIRM,80\n", "`quoted_as`"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(top, sheet, at_fault, tmp_path):

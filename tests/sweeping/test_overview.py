@@ -69,6 +69,22 @@ def test_check_costs_the_datasets_that_are_there_and_names_all_the_others(tmp_pa
     assert "ERM on VLCS" in output and "Time:" in output and "--datasets OfficeHome PACS" in output
 
 
+def test_all_missing_datasets_are_named_where_a_length_in_epochs_needs_them(tmp_path, said):
+    layouts.build(tmp_path / "data", "VLCS", "domainbed")
+    (tmp_path / "mine.toml").write_text('epochs = 1\nsteps = 2\ntables = [{}]\nrows = [{ algorithm = "ERM" }]')
+    flags = {"recipe": tmp_path / "mine.toml", "n_trials": 1, "test_envs": 0, "hparams": TINY}
+    flags |= {"data_dir": tmp_path / "data", "output_dir": tmp_path / "sweep"}
+    for name, present, launcher in [
+        ("check", ["VLCS"], "local"),
+        ("check", [], "local"),
+        ("launch", ["VLCS"], "dummy"),
+    ]:
+        named = ["PACS", *present, "OfficeHome"]
+        assert command("sweep", name, datasets=named, command_launcher=launcher, **flags) == 2
+        output = said()
+        assert "--datasets OfficeHome PACS" in output and ("Time:" in output) == bool(present and name == "check")
+
+
 def test_a_finished_run_whose_records_are_cut_short_is_not_called_done(data, tmp_path, said):
     assert launch(data, tmp_path, test_envs=0) == 0
     (path,) = tmp_path.glob("*/results.jsonl")

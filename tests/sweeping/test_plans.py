@@ -94,6 +94,20 @@ def test_the_plan_of_format_4_opens_whole_and_has_the_jobs_of_its_recipe(monkeyp
     assert [row.jobs for row in stored.tables[0].rows] == [row.jobs for row in planned.tables[0].rows]
 
 
+def test_a_plan_of_format_4_keeps_its_grids_and_its_wording(monkeypatch):
+    monkeypatch.chdir(FIXTURES / "v4")
+    (stored,) = plans.load_all(FIXTURES / "v4/searched")
+    planned = plan_of("searched/grid.toml", data_dir="../v1/animals", test_envs=[0])
+    assert [(job.args, job.point) for job in stored.jobs] == [(job.args, job.point) for job in planned.jobs]
+    (table,) = stored.tables
+    method, control, *varied = table.rows
+    assert [method.sample_of(stored.jobs[place]) for place in method.jobs] == [0, 1, 2, 3]
+    assert (control.control_for, control.grid) == ("CORAL", {"lr": [0.001, 0.003]})
+    assert [row.varied for row in varied] == [("freeze_bn", False), ("optimizer", "sgd")]
+    assert table.wording.recipe_caption.label == "tab:animals"
+    assert table.wording.quoted[0].figures == [(50, None), (60, None), (70, None), (60, None)]
+
+
 def test_a_plan_with_an_option_of_the_wrong_type_is_skipped_with_a_warning(tmp_path, caplog):
     plan = plan_of("demo")
     plan.options["folds"] = "two"

@@ -76,7 +76,8 @@ def test_the_control_of_a_random_search_has_each_samples_values_and_seed(method,
     samples, controls = planned(text + TABLE, tmp_path, n_trials=2).values()
     assert len(set(values(controls, "lr"))) == 5
     for sample, control in zip(samples, controls, strict=True):
-        assert sample.setting.is_matched_by(control.setting)
+        differing = control.setting.values.keys() & sample.setting.differences(control.setting)
+        assert differing <= {"steps", "style"}
         assert (control.args.seed, control.steps) == (sample.args.seed, sample.gradient_steps)
 
 
@@ -125,6 +126,7 @@ LR = "search = { lr = [0.1, 0.2] }"
         ("", "search = { lr = [1, 1.0] }", {}, "search lr twice"),
         ("", "search = { lr = [2024-05-01] }", {}, "search lr"),
         ("search = [0.1]", "", {}, "search"),
+        ("search = { steps = [100, 200] }", "", {}, "search `steps`"),
         ('search = { precision = ["bf16", "fp32"] }', "", {}, "search precision"),
         ('search = { validation = ["mean", "pooled"] }', "", {}, "search validation"),
         (f"search = {{ lr = {list(range(101))}, momentum = {list(range(101))} }}", "", {}, "search 10,000"),
@@ -159,6 +161,28 @@ def test_a_row_keeps_its_own_search_beside_the_flags(tmp_path):
     text = f'rows = [{{ algorithm = "ERM" }}, {{ algorithm = "CORAL", {LR} }}]\n'
     rows = planned(text + TABLE, tmp_path, n_hparams=3, hparams={"lr": 0.5})
     assert values(rows["ERM"], "lr") == [(0.5,)] * 3 and values(rows["CORAL"], "lr") == [(0.1,), (0.2,)]
+
+
+def test_what_trains_nothing_searches_only_its_prompt(tmp_path):
+    rows = 'rows = [{ algorithm = "ZeroShot" }, { algorithm = "ERM", hparams = { head_init = "text" } }]\n' + TABLE
+    grid = 'search = { batch_size = [8, 16], prompt = ["a {}", "the {}"] }\n'
+    assert [len(jobs) for jobs in planned(grid + rows, tmp_path).values()] == [2, 4]
+    shared = planned('n_hparams = 3\nhparams = { prompt = "a {}" }\n' + rows, tmp_path)
+    assert [values(configs, "prompt") for configs in shared.values()] == [[("a {}",)], [("a {}",)] * 3]
+    for row, key in [('{ control_for = "ZeroShot" }', "control_for"), ("", "n_hparams")]:
+        with pytest.raises(UserError, match=key):
+            planned(f'rows = [{{ algorithm = "ZeroShot", n_hparams = {1 if row else 2} }}, {row}]\n{TABLE}', tmp_path)
+
+
+def test_a_method_that_needs_a_pretrained_backbone_is_left_out_with_the_rows_that_rest_on_it(tmp_path):
+    text = (
+        'rows = [{ algorithm = "ERM" }, { algorithm = "MIRO" }, { control_for = "MIRO" }, { ensemble_of = "MIRO" }]\n'
+    )
+    assert [len(jobs) for jobs in planned(text + TABLE, tmp_path).values()] == [1, 1, 1, 1]
+    from_scratch = {"hparams": {"backbone": "convnet"}}
+    assert [len(jobs) for jobs in planned(text + TABLE, tmp_path, **from_scratch).values()] == [1, 0, 0, 0]
+    with pytest.raises(UserError, match="pretrained"):
+        planned(text + TABLE, tmp_path, algorithms=["MIRO"], **from_scratch)
 
 
 def recipe(rates, rows=""):

@@ -124,12 +124,20 @@ def _draw_study(panel: Axes, study: _Study, colours: dict[str, str]) -> None:
             label=literal(target),
         )
 
-    # If ERM shares the varied hyperparameter, the control may be matched only to the method's plain row.
-    plain_rows = [row for row in table.rows if row.spec.label == study.method]
-    controls = list(dict.fromkeys(row.control for row in (*rows, *plain_rows) if row.control))
+    controls = list(dict.fromkeys(row.control for row in rows if row.control))
+    # If ERM shares the varied hyperparameter, the recipe's control has one value of it, and may match no row.
+    controls = controls or [
+        row for row in table.rows if row.spec.control_for == study.method and row.blank == rows[0].blank and row.runs
+    ]
+    control_name = "control"
+    if len(controls) == 1 and study.hyperparameter in controls[0].runs[0].setting.values:
+        setting = controls[0].runs[0].setting
+        is_searched = study.hyperparameter in (setting.drawn or ())
+        control_name += f" ({'searched' if is_searched else as_text(setting.values[study.hyperparameter])})"
     for column in drawn[-1:] if drawn[-1] == len(table.columns) - 1 else drawn:
         target = table.columns[column]
-        style: dict[str, Any] = {"color": colours[target], "linestyle": "--", "label": literal(f"{target}, control")}
+        label = literal(f"{target}, {control_name}")
+        style: dict[str, Any] = {"color": colours[target], "linestyle": "--", "label": label}
         if len(controls) > 1:
             cells = [row.control.cells[column] if row.control else None for row in rows]
             panel.plot(places, [cell.mean if cell else math.nan for cell in cells], marker="x", **style)
@@ -144,9 +152,11 @@ def _draw_study(panel: Axes, study: _Study, colours: dict[str, str]) -> None:
     elif min(values) == 0 and _suits_a_log_axis(values[1:]):
         panel.set_xscale("symlog", linthresh=values[1])
         panel.set_xlim(-values[1] / 4, values[-1] * 1.5)
-    run = rows[0].runs[0]
+    run, method = rows[0].runs[0], study.method
+    if rows[0].spec.single_source_method:
+        method += f", trained on {table.columns[min(rows[0].blank)]}"
     panel.set(xlabel=literal(study.hyperparameter), ylabel=literal(f"Target {table.metric.heading}"))
-    panel.set_title(literal(study.method, f"{run.header.title}, {backbone_of(run)}"), fontsize=10)
+    panel.set_title(literal(method, f"{run.header.title}, {backbone_of(run)}"), fontsize=10)
 
 
 def _suits_a_log_axis(values: Sequence[float]) -> bool:

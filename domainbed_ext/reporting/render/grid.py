@@ -86,7 +86,8 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
     means = {round(cell.mean, digits) for cell in (row.cells[column] for row in measured) if cell}
     best_first = sorted(means, key=table.metric.merit, reverse=True) if table.ranked else []
     ranks = dict(zip(best_first, (1, 2), strict=False))
-    quoted_digits = quoted.decimals([cell.mean for row in table.rows if row.quoted for cell in row.cells if cell])
+    quoted_cells = [cell for row in table.rows if row.quoted for cell in row.cells if cell]
+    quoted_digits = quoted.decimals([figure for cell in quoted_cells for figure in (cell.mean, cell.error or 0)])
 
     entries = []
     for row in table.rows:

@@ -10,7 +10,7 @@ from domainbed_ext.errors import counted, examples
 from domainbed_ext.reporting.grouping import group_by_data
 from domainbed_ext.reporting.labels import backbone_of, join_labels
 from domainbed_ext.reporting.tables import controls
-from domainbed_ext.reporting.tables.note import Note, caveat, quoted_caveat, warning
+from domainbed_ext.reporting.tables.note import Note, caveat, warning
 from domainbed_ext.reporting.tables.protocol import describe_by_row, describe_range, join_distinct
 from domainbed_ext.reporting.tables.table import Row, Table
 from domainbed_ext.runs import lineage, older_runs, selection
@@ -45,10 +45,11 @@ def caution_notes(table: Table, measured: Sequence[Row], quoted_source: str) -> 
         notes += _on_foreign_runs(runs)
         notes += _on_other_test_images(rows)
     if any(row.quoted for row in table.rows):
-        notes.append(quoted_caveat(quoted_source))
+        text = f"Rows marked (quoted) are {quoted_source} figures. They were not run here, and are not ranked."
+        notes.append(caveat(text))
     notes += _on_missing_controls(rows, measured)
     notes += _on_what_is_missing(table)
-    return notes
+    return list(dict.fromkeys(notes))
 
 
 def _on_backbones_and_precision(rows: Sequence[Row]) -> Iterator[Note]:
@@ -259,7 +260,7 @@ def _on_the_methods(rows: Sequence[Row]) -> Iterator[Note]:
             swad_with_selection.append(row.label)
         uses_swad |= any(header.own_hparams.get("averaging") == "swad" for header in headers)
         if row.equals_erm_because:
-            yield caveat(f"{row.label} equals ERM, because {row.equals_erm_because}.")
+            yield caveat(f"{row.method_label} equals ERM, because {row.equals_erm_because}.")
         lineages = [header.lineage for header in headers if header.lineage]
         if row.is_derived and not row.saw_target and all(len(origin.parents) == 1 for origin in lineages):
             yield caveat(f"Each model of {row.label} is made from a single run, so nothing is averaged.")

@@ -59,11 +59,6 @@ def caveat(text: str, items: Iterable[str] = ()) -> Note:
     return _on_single_lines(NoteKind.CAVEAT, text, items)
 
 
-def quoted_caveat(source: str) -> Note:
-    """Returns the note on a table's quoted rows."""
-    return caveat(f"Rows marked (quoted) are {source} figures. They were not run here, and are not ranked.")
-
-
 def protocol_line(sentences: Iterable[str]) -> Note:
     """Returns one line of the protocol."""
     return _on_single_lines(NoteKind.PROTOCOL, " ".join(sentences), ())

@@ -1,5 +1,6 @@
 """The options that make a table ready for a paper: which rows it shows, what it calls them, and further columns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -41,17 +42,19 @@ class Presentation:
 
     def arrange(self, rows: Sequence[Row]) -> tuple[list[Row], Row | None]:
         """Renames the rows in place. Returns those to show, in order, and the baseline, which may be hidden."""
-        by_name = {row.name: row for row in rows}
+        by_name = {name: row for row in rows for name in _spellings(row.name)}
         shown = list(rows)
         if self.rows:
-            shown = [by_name[name] for name in dict.fromkeys(self.rows) if name in by_name]
+            shown = list(dict.fromkeys(by_name[name] for name in self.rows if name in by_name))
             # Quoted rows stay below the measured ones.
             shown.sort(key=lambda row: row.quoted)
 
         for name, label in (self.rename or {}).items():
             if name in by_name:
-                by_name[name].label = label
-                by_name[name].spec = replace(by_name[name].spec, latex=None)
+                row = by_name[name]
+                if row.samples_mark in name:
+                    row.samples_mark = ""
+                row.label, row.spec = label + row.samples_mark, replace(row.spec, latex=None)
         names = [row.name for row in shown]
         for name in names:
             if self.rename and names.count(name) > 1:
@@ -66,5 +69,10 @@ class Presentation:
         """Raises if an option names a row that no table has."""
         known = dict.fromkeys(name for table in tables for name in table.row_names)
         for name in [*self.rows, *(self.rename or {}), self.baseline]:
-            if name and name not in known:
+            if name and not any(name in _spellings(other) for other in known):
                 raise UnknownName("row", name, known)
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    """Returns a row's name with and without its number of samples, which changes as a search grows."""
+    return name, re.sub(r" \[[\d,]+ samples?\]", "", name)

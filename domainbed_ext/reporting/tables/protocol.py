@@ -215,9 +215,10 @@ def _trials_and_cells(table: Table, rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         if row.spec.grid:
             axes = (f"{name} ({', '.join(map(as_text, values))})" for name, values in row.spec.grid.items())
-            labels_by_grid[" x ".join(axes)].append(row.unmarked_label)
+            labels_by_grid[" x ".join(axes)].append(row.method_label)
     for grid, labels in labels_by_grid.items():
-        yield f"Grid: {grid}." if len(labels) == len(rows) else f"Grid of {join_labels(labels)}: {grid}."
+        methods = join_labels(list(dict.fromkeys(labels)))
+        yield f"Grid: {grid}." if len(labels) == len(rows) else f"Grid of {methods}: {grid}."
 
     if max(trial_counts) == 1:
         cell = f"the {table.metric.heading} of one trial"

@@ -42,14 +42,16 @@ def with_source_averages(rows: Sequence[Row]) -> list[Row]:
     """Returns the rows, followed by the average of each method that has rows for several single sources."""
     by_method = defaultdict(list)
     for row in rows:
-        if row.spec.average_label:
-            by_method[row.unmarked_label.replace(row.spec.label, row.spec.average_label)].append(row)
-    return [*rows, *(_source_average(parts, label) for label, parts in by_method.items() if len(parts) > 1)]
+        if row.spec.single_source_method:
+            by_method[row.method_label].append(row)
+    return [*rows, *(_source_average(parts) for parts in by_method.values() if len(parts) > 1)]
 
 
-def _source_average(parts: Sequence[Row], label: str) -> Row:
+def _source_average(parts: Sequence[Row]) -> Row:
     """Returns the row that has each target's mean over all other domains as the source."""
-    average, domain_count = Row.mean_of(parts, label), len(parts[0].rankings)
+    average = Row.mean_of(parts, f"{parts[0].method_label}, average over sources")
+    average.label += average.samples_mark
+    domain_count = len(parts[0].rankings)
     for target in range(domain_count):
         scores = [part.scores(target) for part in parts if target in part.held_out]
         has_every_source = len(scores) == domain_count - 1

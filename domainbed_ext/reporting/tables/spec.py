@@ -31,10 +31,12 @@ class RowSpec:
     quoted_as: str | None = None
     # The hyperparameter and its value, for a row of a sensitivity study.
     varied: tuple[str, bool | float | str] | None = None
+    # The label of the method that a recipe made this row the control for.
+    control_for: str | None = None
     # The start of the label, and the LaTeX that takes its place.
     latex: tuple[str, str] | None = None
-    # For a row that trained on one source, the label of its method's average over the sources.
-    average_label: str | None = None
+    # For a row that trained on one source, its label without that source.
+    single_source_method: str | None = None
     # What a recipe and its launch asked of the row, in words that do not depend on the dataset.
     asked: str | None = None
     # The commands to show if the row lacks a cell, a trial or a sample.

@@ -7,15 +7,7 @@ from typing import NamedTuple
 
 from domainbed_ext.reporting.labels import join_labels
 from domainbed_ext.reporting.tables import controls, protocol
-from domainbed_ext.reporting.tables.note import (
-    RANK_LEGEND,
-    Note,
-    NoteKind,
-    caveat,
-    protocol_line,
-    quoted_caveat,
-    warning,
-)
+from domainbed_ext.reporting.tables.note import RANK_LEGEND, Note, NoteKind, caveat, protocol_line, warning
 from domainbed_ext.reporting.tables.spec import SummarySpec, TableSpec
 from domainbed_ext.reporting.tables.table import AVERAGE, Cell, Row, Table
 from domainbed_ext.sweeping.planning.quoted import mean_as_printed
@@ -57,7 +49,6 @@ def _summarize(spec: SummarySpec, columns: Mapping[str, _Column]) -> Table:
     name_counts = Counter(name for name, _ in methods)
     for (name, _), parts in methods.items():
         row = Row.mean_of(list(parts.values()), max((part.label for part in parts.values()), key=len))
-        row.samples_mark = max((part.samples_mark for part in row.parts), key=len)
         if name_counts[name] > 1:
             row.label += f" (as set for {', '.join(parts)})"
         row.cells = [_average_of(parts[heading]) if heading in parts else None for heading in headings]
@@ -84,7 +75,7 @@ def _rows_by_method(columns: Mapping[str, _Column]) -> dict[tuple[object, str], 
     for heading, column in columns.items():
         for row in column.table.rows:
             # A row that trained on a single source enters through its method's average.
-            if row.parts or not row.spec.average_label:
+            if row.parts or not row.spec.single_source_method:
                 asked = "" if row.quoted else row.spec.asked or _requested_settings(row)
                 methods[(row.unmarked_label, row.quoted), asked][heading] = row
     return methods
@@ -135,11 +126,11 @@ def _notes(summary: Table, spec: SummarySpec, columns: Mapping[str, _Column], ha
     warned = [name for name, (_, table) in columns.items() if any(n.kind is NoteKind.WARNING for n in table.notes)]
     if warned:
         yield warning(f"the warnings under the table of {' and of '.join(warned)} hold here too.")
-    if any(row.quoted for row in summary.rows):
-        yield quoted_caveat(protocol.join_distinct(each.quoted_source for each, _ in columns.values() if each.quoted))
     headings_by_note = defaultdict(list)
     for heading, column in columns.items():
-        for note in column.spec.notes:
+        # A recipe's summary is a paper's main table, and may be printed without the others.
+        caveats = [note for note in column.table.notes if note.kind is NoteKind.CAVEAT]
+        for note in caveats if spec.recipe_columns else column.spec.notes:
             headings_by_note[note].append(heading)
     for note, headings in headings_by_note.items():
         yield note if len(headings) == len(columns) else caveat(f"{', '.join(headings)}: {note.text}", note.items)

@@ -98,7 +98,8 @@ class Row:
     def mean_of(cls, parts: Sequence["Row"], label: str) -> "Row":
         """Returns the row that stands for the mean of some others, as yet without cells."""
         spec = replace(parts[0].spec, runs=[], varied=None, cannot_fill_because=None)
-        return cls(spec, label, parts[0].metric, quoted=parts[0].quoted, parts=parts)
+        samples_mark = max((part.samples_mark for part in parts), key=len)
+        return cls(spec, label, parts[0].metric, quoted=parts[0].quoted, samples_mark=samples_mark, parts=parts)
 
     @property
     def runs(self) -> list[Run]:
@@ -113,6 +114,11 @@ class Row:
     def unmarked_label(self) -> str:
         """The label without the number of samples, which a row gains only once it has runs."""
         return self.label.replace(self.samples_mark, "")
+
+    @property
+    def method_label(self) -> str:
+        """The label without the number of samples, and without the single source that the row trained on."""
+        return self.unmarked_label.replace(self.spec.label, self.spec.single_source_method or self.spec.label)
 
     @property
     def algorithm(self) -> str | None:

@@ -18,16 +18,22 @@ from domainbed_ext.sweeping.planning.plans import Plan, PlannedRow, PlannedTable
 from domainbed_ext.sweeping.planning.recipes import Recipe, RecipeRow, RecipeTable
 from domainbed_ext.sweeping.planning.request import Request, Search
 from domainbed_ext.sweeping.planning.row_search import RowSearch
-from domainbed_ext.sweeping.planning.table_settings import TableSettings
+from domainbed_ext.sweeping.planning.table_settings import LengthUnknown, TableSettings
 from domainbed_ext.utils import limits
 
 
-def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan], list[str]]:
+def make_plans(
+    request: Request, stored: Sequence[Plan] = (), unreadable: dict[str, UserError] | None = None
+) -> tuple[list[Plan], list[str]]:
     """Returns a plan for each recipe, or one for a sweep without recipes, and what the user must be told.
 
-    `stored` holds the plans of the sweep's earlier launches.
+    Args:
+        request: The options of the launch.
+        stored: The plans of the sweep's earlier launches.
+        unreadable: A length in `epochs` cannot be planned without the data. If this is given, such a table is left
+            out, and the error of its dataset is put here in place of being raised.
     """
-    planner, scope = Planner(request, stored), request.scope
+    planner, scope = Planner(request, stored, unreadable), request.scope
     if scope.recipe:
         loaded = [recipes.load(name).with_datasets(scope.datasets) for name in recipes.expand_names(scope.recipe)]
         plans = [planner.from_recipe(recipe) for recipe in loaded]
@@ -37,7 +43,7 @@ def make_plans(request: Request, stored: Sequence[Plan] = ()) -> tuple[list[Plan
         plans = [planner.without_recipe()]
     planner.make_jobs()
     plans = [plan for plan in plans if plan.jobs]
-    if not plans:
+    if not (plans or unreadable):
         raise UserError("\n".join(["These options leave no job to run.", *planner.explanation]))
     return plans, planner.explanation
 
@@ -57,13 +63,14 @@ class Planner:
     The plans have no jobs until `make_jobs` is called, so that too many are refused before any is made.
     """
 
-    def __init__(self, request: Request, stored: Sequence[Plan] = ()) -> None:
+    def __init__(self, request: Request, stored: Sequence[Plan], unreadable: dict[str, UserError] | None) -> None:
         self._remarks: list[str] = []
         # The jobs that would have too few sources, by the algorithm, the sources that it needs, and the data.
         self._left_out: Counter[tuple[str, int, str]] = Counter()
         self._request = request
         self._scope = request.scope
         self._stored = stored
+        self._unreadable = unreadable
         self._job_count = 0
         self._unmade: list[tuple[Plan, range, Iterator[Job]]] = []
 
@@ -116,10 +123,13 @@ class Planner:
                 raise UserError(
                     "`recommend` names one run to train on all domains: not a derived row, nor a single source."
                 )
+            wording.check_names(recipe)
             shared_seeds = self._shares_seeds(recipe)
             for table in recipe.tables:
                 if not self._scope.datasets or table.dataset in self._scope.datasets:
                     self._add_table(plan, recipe, table, search, shared_seeds)
+            if len(plan.tables) == len(recipe.tables):
+                wording.check_quoted(recipe, [row for table in plan.tables for row in table.quoted_rows])
         return plan
 
     def _shares_seeds(self, recipe: Recipe) -> bool:
@@ -134,7 +144,14 @@ class Planner:
 
     def _add_table(self, plan: Plan, recipe: Recipe, table: RecipeTable, search: Search, shared_seeds: bool) -> None:
         """Adds one table and its jobs to the plan."""
-        settings = TableSettings(recipe, table, self._request)
+        try:
+            settings = TableSettings(recipe, table, self._request)
+        except LengthUnknown as error:
+            if self._unreadable is None:
+                raise
+            self._unreadable[table.dataset] = error.cause
+            self._remarks.append(f"The jobs on {table.dataset} are not counted, since `epochs` needs its images.")
+            return
         title = f"{recipe.title}: {table.title}" if table.title else recipe.title
         rows: list[PlannedRow] = []
         searches: dict[str, RowSearch] = {}
@@ -154,7 +171,9 @@ class Planner:
                             added[label] = self._add_trained_row(plan, samples, search, shared_seeds)
                 searches[label] = samples
                 positions, quoted_as = list(added[label].positions), row.quoted_as or label
-                rows.append(PlannedRow(label, positions, samples.setting, quoted_as, varied, samples.grid))
+                rows.append(
+                    PlannedRow(label, positions, samples.setting, quoted_as, varied, samples.grid, row.control_for)
+                )
         if recipe.recommend and any(each.grid or each.is_random for each in searches.values()):
             raise UserError("`recommend` names one setting to train, so it cannot join a grid or a random search.")
         if not any(row.jobs for row in rows):

@@ -15,6 +15,7 @@ from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.identity import DataFingerprints, Setting
 from domainbed_ext.sweeping.jobs import Job, seed_of
 from domainbed_ext.sweeping.planning import grids, older_formats
+from domainbed_ext.sweeping.planning.quoted import QuotedRow, read_built_in
 from domainbed_ext.sweeping.planning.request import Request, check_types
 from domainbed_ext.sweeping.planning.wording import Wording
 from domainbed_ext.utils import log
@@ -35,6 +36,8 @@ class PlannedRow(Struct):
     varied: tuple[str, bool | int | float | str] | None = None
     # The grid that the row searches, if it has one.
     grid: grids.Grid = {}
+    # The label that the recipe gives the method, if this row is its control.
+    control_for: str | None = None
 
     def sample_of(self, job: Job) -> int:
         """Returns the number of a job's sample. Under a grid, the job may be from a launch of a part of that grid."""
@@ -55,6 +58,10 @@ class PlannedTable(Struct):
     data: DataFingerprints = DataFingerprints()
     recommend: bool = False
     wording: Wording = msgspec.field(default_factory=Wording)
+
+    @property
+    def quoted_rows(self) -> list[QuotedRow]:
+        return read_built_in(self.quoted) if self.quoted else self.wording.quoted
 
 
 class Plan(Struct):

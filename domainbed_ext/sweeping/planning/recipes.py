@@ -225,7 +225,7 @@ def _check_keys(section: dict[str, Any], known: list[str], where: str) -> None:
     if not isinstance(hparams, dict):
         return
     for name, value in hparams.items():
-        if name in ("search", "vary", "quoted"):
+        if name in ("search", "vary", "quoted", "caption", "latex_label", *_OPTION_KEYS):
             raise UserError(f"`{name}` is no hyperparameter. In {where}, write it above `hparams`, and not within it.")
         if not isinstance(value, _Scalar | list | dict):
             raise UserError(
@@ -238,6 +238,8 @@ def _check_lists(lists: object, where: str) -> None:
     if not isinstance(lists, dict):
         raise UserError(f"{where} needs a list for each hyperparameter, as in {{ lr = [1e-5, 3e-5] }}.")
     for name, values in lists.items():
+        if name in _OPTION_KEYS:
+            raise UserError(f"{where} takes only hyperparameters. `{name}` is a key of its own, with one value.")
         if not (isinstance(values, list) and values):
             raise UserError(f"{where} needs a list of one or more values for {name}, in square brackets.")
         limits.check(f"The number of values of {name} for {where}", len(values), limits.DRAWS)

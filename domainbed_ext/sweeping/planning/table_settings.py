@@ -29,6 +29,14 @@ _FEWEST_STEPS = 100
 _FREEZING_HPARAMS = {"train_last_blocks", "lora_rank", "cached_views"}
 
 
+class LengthUnknown(UserError):
+    """A length in `epochs` needs data that cannot be read."""
+
+    def __init__(self, cause: UserError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
 class TableSettings:
     """The settings of one table.
 
@@ -87,7 +95,7 @@ class TableSettings:
 
         written = self._recipe.as_written
         if self._launch_steps and (self._recipe.epochs or self._launch_steps != written.template.steps):
-            departures.append(f"the length is {self._launch_steps:,} steps")
+            departures.append(f"the length is {counted(self._launch_steps, 'step')}")
         if self._has_added_warmup:
             departures.append("the shortened runs' averages have a warm-up")
         for name in ("holdout_fraction", "task"):
@@ -177,10 +185,13 @@ class TableSettings:
         overrides = hparam.format_overrides(accepted_by(self._shared_hparams, "ERM", self._dataset))
         hparams = RunConfig.of(replace(self._template, hparams=overrides)).hparams
         dataset_class, root = datasets.get_dataset_class(self._dataset), self._template.data_dir
-        if issubclass(dataset_class, datasets.ImageDataset):
-            sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
-        else:
-            sizes = [len(domain) for domain in dataset_class(root, [0], hparams).datasets]
+        try:
+            if issubclass(dataset_class, datasets.ImageDataset):
+                sizes = [len(domain) for domain in dataset_class.build_index(root, hparams).domains]
+            else:
+                sizes = [len(domain) for domain in dataset_class(root, [0], hparams).datasets]
+        except UserError as error:
+            raise LengthUnknown(error) from None
         images_seen = epochs * statistics.fmean(sizes) * (1 - self._template.holdout_fraction)
         steps = max(_FEWEST_STEPS, math.ceil(images_seen / hparams["batch_size"]))
         return min(steps, self._recipe_steps or limits.STEPS)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -45,9 +46,6 @@ class Wording(Struct):
 
 def of_table(recipe: Recipe, table: RecipeTable, domains: datasets.DomainList) -> Wording:
     """Returns a table's wording. Raises UserError for a mistake in it."""
-    labels = [section.label for section in (recipe, *recipe.tables) if section.label]
-    for label in labels:
-        check_label(label, "`label`")
     quoted_rows = _own_quoted_rows(recipe, table, domains)
     for row in (*recipe.rows, *quoted_rows):
         if row.latex_label:
@@ -61,6 +59,30 @@ def of_table(recipe: Recipe, table: RecipeTable, domains: datasets.DomainList) -
         [(each.dataset, f"{recipe.title}: {each.title}" if each.title else recipe.title) for each in recipe.tables],
         {label: _definition(row, recipe) for row in recipe.rows for label, _ in row.variants()},
     )
+
+
+def check_names(recipe: Recipe) -> None:
+    """Raises unless each of a recipe's tables can be told from the others, in a report and in LaTeX."""
+    names = [(table.dataset, table.title) for table in recipe.tables]
+    for place, (dataset, title) in enumerate(names):
+        if names.index((dataset, title)) < place:
+            raise UserError(f"Two tables of {dataset} have the same `title`, or none. Give each its own.")
+    labels = [section.label for section in (recipe, *recipe.tables) if section.label]
+    for label in labels:
+        check_label(label, "`label`")
+        if labels.count(label) > 1:
+            raise UserError(f"Two tables have the `label` {label}. Give each its own, and a `dataset`.")
+
+
+def check_quoted(recipe: Recipe, quoted_rows: Sequence[QuotedRow]) -> None:
+    """Raises if the quoted rows of all of a recipe's tables are none, or lack one that a row is compared with."""
+    methods = dict.fromkeys(row.label for row in quoted_rows)
+    for section in (recipe, *recipe.tables):
+        if section.quoted and not methods:
+            raise UserError(f"`quoted` names {section.quoted}, which has no figure for any of the recipe's datasets.")
+    for row in recipe.rows:
+        if methods and row.quoted_as and row.quoted_as not in methods:
+            raise UnknownName(f"method in the `quoted_as` of {row.label}:", row.quoted_as, methods)
 
 
 def built_in(recipe: Recipe, table: RecipeTable) -> str | None:
@@ -109,6 +131,10 @@ def _check_latex(text: str, subject: str) -> None:
         unmatched = re.sub(r"\{[^{}]*\}", "", unmatched)
     if re.search(r"[%#]", unescaped) or re.search(r"[{}&\\]", unmatched) or unescaped.count("$") % 2:
         raise UserError(f"{subject} is not whole LaTeX: {text}. Pair its braces and $, and escape its &, % and #.")
+    # Within braces, these may be part of a key, as in \cite{cha_2022}.
+    without_mathematics = re.sub(r"\$.*?\$", "", unmatched)
+    if re.search("[_^]", without_mathematics) and "\\(" not in text:
+        raise UserError(f"{subject} has _ or ^ outside mathematics: {text}. Escape it, or put it between two $.")
 
 
 def _definition(row: RecipeRow, recipe: Recipe) -> str:
