@@ -71,7 +71,7 @@ def test_a_summary_that_stands_alone_has_the_caveats_and_the_quoted_figures_as_p
     sweep = write_planned_runs(recipe, tmp_path / "sweep", accuracy)
     domainbed_ext.collect(sweep, text=True, table="summary", rows=["VAUE", "IRM (quoted)"])
     text = (sweep / "results.txt").read_text()
-    assert "+/- 0.25" in text and "Not shown: 2 further rows" in text and text.count("were not run here") == 1
+    assert "83.5 +/- 0.25" in text and "Not shown: 2 further rows" in text and text.count("were not run here") == 1
     assert 'For VAUE the nearest is "ERM"' in text
 
 

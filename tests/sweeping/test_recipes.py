@@ -126,7 +126,10 @@ def test_every_recipe_runs_shortened_to_latex_and_shared_runs_are_trained_once(t
     assert command("sweep", "launch", recipe="rivals", datasets="DigitsDG", data_dir=data, **flags) == 0
     assert command("sweep", "launch", recipe="demo", **flags) == 0
 
-    tables = build_report(sweep).tables
+    all_tables = build_report(sweep).tables
+    (summary,) = (table for table in all_tables if table.is_summary)
+    assert summary.title.startswith("VAUE, Table") and all(all(row.cells) for row in summary.rows if not row.quoted)
+    tables = [table for table in all_tables if table is not summary]
     # These have tests of their own.
     launched = set(recipes.builtin_names()) - {"compare", "digits4", "pacs_dinov2", "pacs_siglip", "pacs_soups"}
     assert len(tables) == sum(len(recipes.load(name).tables) for name in launched)

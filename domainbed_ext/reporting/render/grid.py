@@ -86,8 +86,6 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
     means = {round(cell.mean, digits) for cell in (row.cells[column] for row in measured) if cell}
     best_first = sorted(means, key=table.metric.merit, reverse=True) if table.ranked else []
     ranks = dict(zip(best_first, (1, 2), strict=False))
-    quoted_cells = [cell for row in table.rows if row.quoted for cell in row.cells if cell]
-    quoted_digits = quoted.decimals([figure for cell in quoted_cells for figure in (cell.mean, cell.error or 0)])
 
     entries = []
     for row in table.rows:
@@ -95,7 +93,7 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
         if cell is None:
             entries.append(GridEntry("n/a" if column in row.blank else "X"))
         elif row.quoted:
-            entries.append(GridEntry(_figure(cell, quoted_digits)))
+            entries.append(GridEntry(_quoted_figure(cell, row)))
         else:
             figure, remark = _figure(cell, digits), ""
             if row.optimistic and column == len(row.cells) - 1:
@@ -109,6 +107,14 @@ def _figure_column(table: Table, column: int, digits: int) -> list[GridEntry]:
 def _figure(cell: Cell, digits: int) -> str:
     mean = f"{cell.mean:.{digits}f}"
     return mean if cell.error is None else f"{mean} +/- {cell.error:.{digits}f}"
+
+
+def _quoted_figure(cell: Cell, row: Row) -> str:
+    """Returns a figure with as many decimals as its row was published with. Rows may come from different papers."""
+    cells = [each for each in row.cells if each]
+    mean = f"{cell.mean:.{quoted.decimals([each.mean for each in cells])}f}"
+    error_digits = quoted.decimals([each.error or 0 for each in cells])
+    return mean if cell.error is None else f"{mean} +/- {cell.error:.{error_digits}f}"
 
 
 def _worst_site(table: Table, row: Row, digits: int) -> GridEntry:
