@@ -182,7 +182,7 @@ def _several_targets_spec(version: _DataVersion) -> TableSpec | None:
     for label, runs in zip(row_labels, version.rows, strict=True):
         for targets in _target_sets(runs):
             spec.rows.append(RowSpec(label, runs, targets, together=True))
-            labels.name_by_sources(spec.rows[-1], version.domains)
+            spec.rows[-1].name_by_sources(version.domains)
     return spec if spec.rows else None
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from domainbed_ext.errors import counted
 from domainbed_ext.reporting import searches
-from domainbed_ext.reporting.tables.spec import RowSpec
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.identity import ARGUMENTS, as_text
 from domainbed_ext.runs.run import Run
@@ -75,11 +74,3 @@ def notable_settings(runs: Sequence[Run], all_rows: Sequence[Sequence[Run]]) -> 
 def without_varied(label: str, varied: tuple[str, object] | None) -> str:
     """Returns the label that a row of a sensitivity study has in its recipe."""
     return label.rpartition(f", {varied[0]} = ")[0] if varied else label
-
-
-def name_by_sources(row: RowSpec, domains: Sequence[str]) -> None:
-    """Adds the domains that a row trained on to its label. If that is one, the row enters its method's average."""
-    sources = [name for env, name in enumerate(domains) if env not in row.targets]
-    if len(sources) == 1:
-        row.single_source_method = row.label
-    row.label += f", trained on {', '.join(sources)}"

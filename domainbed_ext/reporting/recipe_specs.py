@@ -214,7 +214,7 @@ def _describe_rows(
             for row_targets in target_sets or [tuple(sorted(targets))]:
                 row = RowSpec(label, runs, row_targets, together=bool(target_sets), latex=latex, asked=asked)
                 if len(target_sets) > 1:
-                    labels.name_by_sources(row, domains)
+                    row.name_by_sources(domains)
                 row.quoted_as, row.varied, row.grid = planned.quoted_as, planned.varied, planned.grid
                 row.control_for = planned.control_for
                 row.samples = len({planned.sample_of(job) for job in jobs})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -57,7 +58,8 @@ def rank_samples(
 def _labelled_rows(sweep: StoredSweep, runs: Sequence[Run]) -> tuple[list[str], list[list[Run]]]:
     """Groups runs into rows, and labels those. Which runs make up a grid, or its control, only the plans know."""
     specs, _ = recipe_specs.describe_tables(sweep, [plan for plan in sweep.plans if plan.recipe])
-    wanted, searched = {run.folder for run in runs}, {}
+    wanted = {run.folder for run in runs}
+    searched: dict[frozenset[Path], tuple[str, list[Run]]] = {}
     for row in (row for spec in specs if spec.is_current for row in spec.rows):
         samples = [run for run in row.runs if run.point is not None and run.folder in wanted]
         if samples:

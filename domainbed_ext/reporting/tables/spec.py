@@ -44,6 +44,13 @@ class RowSpec:
     # The reason, if no launch could fill the row.
     cannot_fill_because: str | None = None
 
+    def name_by_sources(self, domains: Sequence[str]) -> None:
+        """Adds the domains that the row trained on to its label. If that is one, it enters its method's average."""
+        sources = [name for env, name in enumerate(domains) if env not in self.targets]
+        if len(sources) == 1:
+            self.single_source_method = self.label
+        self.label += f", trained on {', '.join(sources)}"
+
 
 @dataclass(frozen=True)
 class SummarySpec:

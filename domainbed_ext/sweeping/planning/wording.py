@@ -47,7 +47,8 @@ class Wording(Struct):
 def of_table(recipe: Recipe, table: RecipeTable, domains: datasets.DomainList) -> Wording:
     """Returns a table's wording. Raises UserError for a mistake in it."""
     quoted_rows = _own_quoted_rows(recipe, table, domains)
-    for row in (*recipe.rows, *quoted_rows):
+    rows: list[RecipeRow | QuotedRow] = [*recipe.rows, *quoted_rows]
+    for row in rows:
         if row.latex_label:
             _check_latex(row.latex_label, f"The `latex_label` of {row.label}")
     return Wording(
@@ -67,7 +68,7 @@ def check_names(recipe: Recipe) -> None:
     for place, (dataset, title) in enumerate(names):
         if names.index((dataset, title)) < place:
             raise UserError(f"Two tables of {dataset} have the same `title`, or none. Give each its own.")
-    labels = [section.label for section in (recipe, *recipe.tables) if section.label]
+    labels = [label for label in (recipe.label, *(table.label for table in recipe.tables)) if label]
     for label in labels:
         check_label(label, "`label`")
         if labels.count(label) > 1:
@@ -77,9 +78,9 @@ def check_names(recipe: Recipe) -> None:
 def check_quoted(recipe: Recipe, quoted_rows: Sequence[QuotedRow]) -> None:
     """Raises if the quoted rows of all of a recipe's tables are none, or lack one that a row is compared with."""
     methods = dict.fromkeys(row.label for row in quoted_rows)
-    for section in (recipe, *recipe.tables):
-        if section.quoted and not methods:
-            raise UserError(f"`quoted` names {section.quoted}, which has no figure for any of the recipe's datasets.")
+    for name in (recipe.quoted, *(table.quoted for table in recipe.tables)):
+        if name and not methods:
+            raise UserError(f"`quoted` names {name}, which has no figure for any of the recipe's datasets.")
     for row in recipe.rows:
         if methods and row.quoted_as and row.quoted_as not in methods:
             raise UnknownName(f"method in the `quoted_as` of {row.label}:", row.quoted_as, methods)
