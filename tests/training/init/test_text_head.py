@@ -106,7 +106,7 @@ def test_the_scores_are_the_models_own_logits(family, padding, prompt, hub_model
         ("ERM", "clip", {"lora_rank": 2}),
         ("CORAL", "clip", {"train_last_blocks": 1}),
         ("CMCL", "clip", {}),
-        *[(name, "clip", {}) for name in ("MixStyle", "SWAD", "FACT", "SAGM", "DANN", "Fish", "SagNet")],
+        *[(name, "clip", {}) for name in ("MixStyle", "SWAD", "FACT", "SAGM", "MIRO", "DANN", "Fish", "SagNet")],
     ],
 )
 def test_a_method_starts_as_zero_shot_and_then_trains(name, family, overrides, hub_model, images):
