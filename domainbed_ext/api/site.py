@@ -87,7 +87,8 @@ def inspect_site(
 
     Returns:
         The report, with `verdict`, `next_step`, `estimated_accuracy`, `accuracy_interval` and `least_familiar`. Without
-        `labels` the interval is None, and so is the estimate if the images differ from the sources'.
+        `labels` the interval is None, and so is the estimate if the images differ from the sources'. The estimate is
+        also None if `labels` skips more than a tenth of the sample.
 
     Raises:
         UserError: If there are too few images, the model is not calibrated, or `labels` is no random sample.

@@ -97,7 +97,7 @@ def test_a_class_that_the_model_lacks_is_counted_apart(project, said):
         write_picture(project / path)
     scores = evaluated(project, "run", images="data")
     assert scores["art"] == before["art"] | {"unknown_classes": {"owl": 2}} and scores["zoo"]["images"] == 0
-    assert "art: 2 further images could not be scored" in said()
+    assert "owl (2 images)" in said()
 
 
 def test_a_dataframe_scores_as_its_sheet_does(project):

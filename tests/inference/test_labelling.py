@@ -78,11 +78,31 @@ def test_skipping_or_deleting_the_hard_rows_does_not_flatter_the_model(drawn, me
     rows = filled(drawn / "sample.csv")
     accuracy, low, _, _ = measured(rows)
     skipping = measured(rows.assign(label=rows.label.where(is_right)))
-    assert skipping[:3] == (accuracy, low, 1) and skipping[3]["skipped"] == (~is_right).sum()
-    last_right = is_right[is_right].index[-1]
-    assert measured(rows[is_right])[0] == pytest.approx(is_right.loc[:last_right].mean())
+    assert skipping[:3] == (None, low, 1) and skipping[3]["skipped"] == (~is_right).sum() > 4
+    assert measured(rows.drop(index=rows.index[~is_right][:2]))[:2] == (accuracy, low)
     # Rows that the user has not got to yet are no skipped ones.
     assert measured(rows.assign(label=rows.label[:25]))[0] == pytest.approx(is_right[:25].mean())
+
+
+def test_a_sheet_that_was_sorted_and_half_filled_gives_only_a_range(deployed, drawn, is_right):
+    rows = filled(drawn / "sample.csv").sort_values("path")
+    report = inspect_site(deployed, drawn / "site", labels=rows.assign(label=rows.label.iloc[:20]))
+    low, high = report["accuracy_interval"]
+    assert report["estimated_accuracy"] is None and low < is_right.mean() < high
+    assert f"between {low:.0%} and {high:.0%}" in report["verdict"] and "20 images" in report["next_step"]
+    with pytest.raises(UserError, match="no labels yet"):
+        inspect_site(deployed, drawn / "site", labels=drawn / "sample.csv")
+
+
+def test_the_next_step_is_an_update_where_the_model_cannot_be_deployed(deployed, drawn):
+    def next_step(labels):
+        return inspect_site(deployed, labels[["path"]], labels=labels)["next_step"]
+
+    rows = filled(drawn / "sample.csv")
+    assert "--error_rate" in next_step(rows)
+    for labels in (rows.replace({"label": {"fox": "owl"}}), filled(drawn / "train.csv")[["path", "label"]]):
+        step = next_step(labels)
+        assert "--init_from" in step and "--error_rate" not in step
 
 
 def test_a_class_that_the_model_lacks_is_an_error_and_a_misspelling_is_not(drawn, measured, is_right):
@@ -108,9 +128,13 @@ def test_the_list_for_training_is_no_measure_of_the_site(deployed, drawn, measur
     rows = filled(drawn / "train.csv")
     assert set(rows.path).isdisjoint(pd.read_csv(drawn / "sample.csv").path)
     assert all(int(Path(path).stem[3:]) < 45 for path in rows.path[:25])
+    inspect_site(deployed, drawn / "site", to_train=tmp_path / "alone.csv", sample_size=40)
+    assert filled(tmp_path / "alone.csv").equals(rows)
     rows.sort_values("path").to_excel(tmp_path / "list.xlsx", index=False)
     assert command("evaluate", model=deployed, images=tmp_path / "list.xlsx", output=tmp_path / "page.html") == 0
-    assert "no measure of the site" in said() and "no measure of the site" in (tmp_path / "page.html").read_text()
+    assert (
+        "no measure of the site" in said() and "<b>These images do not measure" in (tmp_path / "page.html").read_text()
+    )
     assert evaluate(deployed, rows)["images"]["is_training_list"]
     assert not evaluate(deployed, filled(drawn / "sample.csv"))["images"]["is_training_list"]
     for labels in (tmp_path / "list.xlsx", rows[["path", "label"]]):
@@ -144,6 +168,9 @@ def test_groups_are_sampled_and_counted_as_groups(deployed, drawn, measured, tmp
     assert set(rows.group).isdisjoint(pd.read_csv(tmp_path / "train.csv").group)
     accuracy, low, high, counts = measured(rows[["path", "label"]], site)
     assert (accuracy, low, high, counts["groups"]) == pytest.approx((1, 0.025 ** (1 / 10), 1, 10))
+    with pytest.raises(UserError, match="has groups"):
+        measured(rows, site[["path"]])
+    assert measured(rows, site[["path"]], group_column="")[3]["groups"] is None
 
 
 def test_the_sheets_work_as_they_are_with_a_run_whose_sheet_had_other_headings(tmp_path, monkeypatch):

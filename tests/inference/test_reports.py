@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from domainbed_ext.api.site import evaluate
 from domainbed_ext.inference.relative_paths import relative_path, report_root
-from domainbed_ext.inference.reports import model_figures
+from domainbed_ext.inference.reports import curves, model_figures
+from domainbed_ext.reporting.render.figures import new_figure
 from tests.inference.helpers import MARKUP_NAME
 from tests.support.helpers import command
 
@@ -40,6 +42,19 @@ def test_the_evaluation_page_has_each_classes_recall_and_precision_and_the_abste
     assert ["fox", "39", "100.0", "97.5"] in rows
     shares = [f"{100 * share:.1f}" for share in (0.8, scores["unfamiliar_share"], scores["coverage"][1]["reached"])]
     assert ["art", *shares] in [row[:4] for row in rows]
+
+
+def test_the_evaluation_page_opens_with_the_accuracy_that_counts_unknown_classes(deployed, tmp_path):
+    folder = shutil.copytree(deployed.parent / "moved/art", tmp_path / "art")
+    (folder / "fox").rename(folder / "owl")
+    evaluate(deployed, folder, output=tmp_path / "page.html")
+    assert re.findall(r"\d+%", re.search("<b>(.*?)</b>", (tmp_path / "page.html").read_text())[1]) == ["67%", "100%"]
+
+
+def test_the_coverage_curve_keeps_tied_images_together():
+    _, ((axes,),) = new_figure(1, 1)
+    curves.draw_coverage(axes, np.array([1, 1, 1, 0.2]), np.array([True, False, False, True]), "site")
+    assert axes.lines[0].get_xydata().tolist() == [[25, 100], [100, 50]]
 
 
 @pytest.mark.parametrize("script", ["evaluate", "inspect_site"])

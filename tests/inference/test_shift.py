@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from domainbed_ext.inference.site import shift
+from domainbed_ext.inference.site.projected_features import DIMENSIONS
 from domainbed_ext.runs.metrics import Predictions
 
 
@@ -24,15 +25,15 @@ def test_the_discrepancy_is_that_of_the_equation():
 
 def test_source_images_are_rarely_taken_for_a_shift_and_others_are():
     random = np.random.default_rng(0)
-    centres = random.normal(size=(3, shift.DIMENSIONS))
+    centres = random.normal(size=(3, DIMENSIONS))
 
     def p_value(new_domains):
         domain_of = random.integers(2, size=60)
-        features = centres[domain_of] + random.normal(size=(60, shift.DIMENSIONS))
+        features = centres[domain_of] + random.normal(size=(60, DIMENSIONS))
         reference = shift.make_reference(
             Predictions(np.zeros(60, int), np.ones((60, 1))), features, domain_of, ["a", "b"]
         )
-        return shift.compare(reference, centres[new_domains] + random.normal(size=(20, shift.DIMENSIONS)))
+        return shift.compare(reference, centres[new_domains] + random.normal(size=(20, DIMENSIONS)))
 
     assert np.mean([p_value(random.integers(2, size=20))[0] < 0.05 for _ in range(100)]) <= 0.1
     of_one = [p_value(np.ones(20, int)) for _ in range(100)]
@@ -45,7 +46,7 @@ def test_the_estimate_is_the_share_as_sure_as_the_sources_right_answers():
     known, new = (random.dirichlet(np.full(4, spread), 200) for spread in (0.3, 0.6))
     labels = np.where(random.random(200) < 0.8, known.argmax(1), known.argmin(1))
     reference = shift.make_reference(
-        Predictions(labels, known), np.zeros((200, shift.DIMENSIONS)), np.zeros(200, int), ["a"]
+        Predictions(labels, known), np.zeros((200, DIMENSIONS)), np.zeros(200, int), ["a"]
     )
     assert shift.estimated_accuracy(reference, shift.entropy(known)) == reference.accuracy
     # Garg et al.'s equations 1 and 2, with the negative entropy.

@@ -86,7 +86,7 @@ def inspect_images(
     for sheet in labelling.sheets:
         label_sheets.check_writable(sheet)
     (model,) = loading.load_models([run], options.device, calibration=calibration)
-    source_calibration, reference = _calibration_with_reference(model, run)
+    source_calibration, reference = _calibration_with_reference(model, calibration or run)
     places = as_list(given_images)
     images = list_unlabelled(places, model, options)
     outputs.check(written, [*protected_files([run], [model], calibration), *images.input_files()])
@@ -152,21 +152,27 @@ def _read_groups_and_labels(
     has_sheet = not all(isinstance(place, str | os.PathLike) for place in places) or images.listing.index.lists
     sheet_options = replace(options, path_column=None, image_root=None) if has_sheet else options
     labels = label_sheets.read(labelling.labels, images.paths, sheet_options, model.class_names, model.hparams)
+    if not group_of and list_groups([labelling.labels], sheet_options, model.hparams):
+        raise UserError(
+            f"{labels.sheet.name} has groups, and {images.name} has none, so the interval would be too narrow. Give "
+            "--images and --group_column as when the sample was drawn. If its images were drawn one by one, give "
+            '--group_column "".'
+        )
     check_spelling(labels, labelling.new_classes, model, images, options)
     return group_of, labels
 
 
-def _calibration_with_reference(model: TrainedModel, run: Path) -> tuple[Calibration, Reference]:
-    """Returns the model's calibration and its reference, or raises if it lacks either."""
+def _calibration_with_reference(model: TrainedModel, place: Path) -> tuple[Calibration, Reference]:
+    """Returns the model's calibration and its reference, or raises if it lacks either. `place` is where it was read."""
     if model.calibration is None:
-        cause = "has no calibration"
+        cause = f"{place} has no calibration"
     elif model.calibration.reference is None:
-        cause = "was calibrated by an earlier release, or on too few images"
+        cause = f"The calibration in {place} is from an earlier release, or from too few images"
     else:
         return model.calibration, model.calibration.reference
     raise UserError(
-        f"{run} {cause}, so it has no reference of source images to compare with. Where its training images are, "
-        "run `domainbed-ext calibrate --model RUN`, and copy the calibration along with the model."
+        f"{cause}, so there are no source images to compare with. Where the training images are, run "
+        "`domainbed-ext calibrate --model RUN`. Then use that calibration, which is stored beside the model."
     )
 
 

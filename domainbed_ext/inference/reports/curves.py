@@ -44,9 +44,11 @@ def coverage_at_site(calibration: Calibration, uncertainty: np.ndarray) -> Figur
 
 def draw_coverage(axes: Axes, uncertainty: np.ndarray, correct: np.ndarray, label: str) -> None:
     """Draws the accuracy of the least uncertain images against their share of all images."""
-    kept = np.arange(1, len(correct) + 1)
-    accuracy = correct[uncertainty.argsort()].cumsum() / kept
-    axes.plot(100 * kept / len(kept), 100 * accuracy, label=label)
+    # Tied images, such as the unfamiliar ones, are kept together. They are in the order of their classes.
+    _, level_of, counts = np.unique(uncertainty, return_inverse=True, return_counts=True)
+    kept = counts.cumsum()
+    accuracy = np.bincount(level_of, correct).cumsum() / kept
+    axes.plot(100 * kept / len(correct), 100 * accuracy, marker="o", markersize=3, markevery=[-1], label=label)
     axes.set(xlabel="Coverage: least uncertain images kept (%)", ylabel="Accuracy of those kept (%)")
 
 

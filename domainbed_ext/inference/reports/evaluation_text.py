@@ -25,8 +25,8 @@ TRAINING_LIST_CAUTION = (
     "measure it, label the random sample of inspect_site --to_label."
 )
 ABSTENTION_NOTE = (
-    "The model abstains on the images that are unfamiliar or too uncertain. The last column is the accuracy of the "
-    "site's own least uncertain images, at exactly the share asked."
+    "The model abstains on the images that are unfamiliar or too uncertain. The last column is the accuracy that it "
+    "would have on the least uncertain of these images, if it answered the share asked."
 )
 
 
@@ -34,8 +34,8 @@ def describe_evaluation(figures: Figures) -> str:
     """Returns the tables that the command prints."""
     abstention = abstention_table(figures)
     blocks = [
-        _summary(figures),
         "\n".join(map(visible, cautions(figures))),
+        _summary(figures),
         f"{_table(*abstention)}\n{ABSTENTION_NOTE}" if abstention[1] else "",
         _by_class(figures, "class_accuracy", "Recall (%)"),
         _by_class(figures, "class_precision", "Precision (%)"),
@@ -63,12 +63,11 @@ def cautions(figures: Figures) -> list[str]:
                 f"{name}: {domain['validated_on']:,} of its {total} selected the model, as validation images."
             )
         if domain.get("unknown_classes"):
-            classes = examples([f"{label} ({count:,})" for label, count in domain["unknown_classes"].items()])
-            count = sum(domain["unknown_classes"].values())
-            accuracy = (domain["accuracy"] or 0) * domain["images"] / (domain["images"] + count)
+            count = counted(sum(domain["unknown_classes"].values()), "further image")
             sentences.append(
-                f"{name}: {counted(count, 'further image')} could not be scored, because the model lacks their class: "
-                f"{classes}. With them as errors, the accuracy is {accuracy:.0%}."
+                f"{name}: the tables leave out {count} whose label the model lacks: "
+                f"{counted_labels(domain['unknown_classes'])}. With them as errors, the accuracy is "
+                f"{accuracy_with_unknown_classes(domain):.0%}."
             )
         if (domain.get("unfamiliar_share") or 0) > 0.5 and not domain.get("is_training_list"):
             sentences.append(
@@ -76,6 +75,17 @@ def cautions(figures: Figures) -> list[str]:
                 "least familiar, their figures are no measure of the site."
             )
     return sentences
+
+
+def counted_labels(counts: dict[str, int]) -> str:
+    """Returns some labels, each with its number of images."""
+    return examples([f"{label} ({counted(count, 'image')})" for label, count in sorted(counts.items())])
+
+
+def accuracy_with_unknown_classes(domain: dict[str, Any]) -> float:
+    """Returns a domain's accuracy if the images of classes that the model lacks count as errors."""
+    unknown = sum(domain.get("unknown_classes", {}).values())
+    return (domain["accuracy"] or 0) * domain["images"] / (domain["images"] + unknown)
 
 
 def metric_headings() -> list[str]:
@@ -100,7 +110,7 @@ def abstention_table(figures: Figures) -> tuple[list[str], list[list[str]]]:
         for row in domain["coverage"]:
             shares = row["asked"], domain["unfamiliar_share"], row["reached"], row["accuracy"]
             rows.append([name, *map(_as_text, [*shares, row["accuracy_of_surest"]])])
-    headings = ["Coverage asked", "Unfamiliar", "Answered", "Accuracy of the answers", "Of the surest"]
+    headings = ["Coverage asked", "Unfamiliar", "Answered", "Accuracy of the answers", "Accuracy of the surest"]
     return ["Site", *(f"{heading} (%)" for heading in headings)], rows
 
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -42,14 +42,15 @@ def evaluation_page(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     """Returns the page of `evaluate`."""
     figures = evaluation.figures
     domains = {name: domain for name, domain in evaluation.domains.items() if len(domain.labels)}
-    worst = sorted(domains, key=lambda name: figures[name]["accuracy"])[:_DOMAINS_IN_DETAIL]
+    worst = sorted(domains, key=lambda name: evaluation_text.accuracy_with_unknown_classes(figures[name]))
+    worst = worst[:_DOMAINS_IN_DETAIL]
     detailed = {name: domain for name, domain in domains.items() if name in worst}
     intervals = {name: metric_intervals(domain.predictions, domain.groups) for name, domain in domains.items()}
     return render_html(
         __package__,
         "evaluation.html",
         title="Evaluation of a model",
-        verdict=_verdict(worst[0], intervals[worst[0]][metrics.ACCURACY], len(domains)),
+        verdict=_verdict(worst[0], figures[worst[0]], intervals[worst[0]][metrics.ACCURACY], len(domains)),
         models=[_describe_model(model) for model in evaluation.models],
         headings=["Site", "Images", *evaluation_text.metric_headings()],
         rows=[_result_row(name, domain, intervals[name]) for name, domain in domains.items()],
@@ -122,12 +123,18 @@ def _listed(names: Sequence[str]) -> str:
     return examples(names, _NAMES_LISTED)
 
 
-def _verdict(worst_site: str, accuracy: Interval | None, site_count: int) -> str:
+def _verdict(worst_site: str, figures: dict[str, Any], accuracy: Interval | None, site_count: int) -> str:
+    """Returns the sentence that opens the page of `evaluate`."""
     assert accuracy is not None
-    figures = "{:.0%}, with a 95% interval from {:.0%} to {:.0%}".format(*accuracy)
+    if figures.get("is_training_list"):
+        return "These images do not measure the site's accuracy."
+    value = "{:.0%}, with a 95% interval from {:.0%} to {:.0%}".format(*accuracy)
+    if figures.get("unknown_classes"):
+        overall = evaluation_text.accuracy_with_unknown_classes(figures)
+        value = f"{overall:.0%}, and {accuracy.value:.0%} on the classes that the model has"
     if site_count == 1:
-        return f"The accuracy on the images of {worst_site} is {figures}."
-    return f"The accuracy is lowest on {worst_site}: {figures}."
+        return f"The accuracy on {worst_site} is {value}."
+    return f"The accuracy is lowest on {worst_site}: {value}."
 
 
 def _result_row(name: str, domain: ScoredDomain, intervals: dict[str, Interval | None]) -> list[str]:
@@ -158,7 +165,7 @@ def _error_pictures(evaluation: Evaluation, options: ScoringOptions, thumbnails:
     errors.sort(key=lambda error: -error["probability"])
     pictures = []
     for error in errors[:_IMAGES_SHOWN]:
-        caption = "{label}, predicted as {class} ({probability:.0%})".format_map(error)
+        caption = "labelled {label}, predicted as {class} ({probability:.0%})".format_map(error)
         if len(evaluation.domains) > 1:
             caption += f", at {error['domain']}"
         reading = Reading.of(model.hparams, evaluation.domains[error["domain"]].site, options)

@@ -67,6 +67,10 @@ def read(
             f"{sheet.name} lists the least familiar images, which are for training, and are no measure of the site. "
             "--labels takes a random sample, which --to_label writes."
         )
+    if not any(sheet.columns["label"]):
+        raise UserError(
+            f"{sheet.name} has no labels yet. Write each image's class into its column of labels, and save it."
+        )
     listed = [os.path.join(sheet.folder, path) for path in sheet.columns["path"]]
     positions = _find_at_site(listed, site_files)
     absent = [f"{listed[row]} ({sheet.table.where(row)})" for row, position in enumerate(positions) if position is None]

@@ -22,6 +22,9 @@ from domainbed_ext.inference.site.label_sheets import Labels
 from domainbed_ext.inference.site.options import LabellingOptions
 from domainbed_ext.utils import log
 
+# If more of a sample is skipped, the accuracy has an interval but no estimate.
+_MAX_SKIPPED_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Site:
@@ -60,9 +63,11 @@ class Site:
 
     def write_sheets(self, options: LabellingOptions, known: Labels | None, least_familiar_first: np.ndarray) -> None:
         """Writes the random sample, and the list for training. That has none of the sample's images or groups."""
-        sampled = self.positions[sample.draw(self._order, options.sample_size)].tolist() if options.to_label else []
+        sampled = self.positions[sample.draw(self._order, options.sample_size)].tolist()
         if options.to_train:
-            measuring = [self._group(position) for position in [*sampled, *(known.by_position if known else ())]]
+            # Another command may write the sample, so it is set aside wherever the site has room for both sheets.
+            reserved = sampled if options.to_label or len(self.positions) >= 2 * options.sample_size else []
+            measuring = [self._group(position) for position in [*reserved, *(known.by_position if known else ())]]
             is_free = np.isin(least_familiar_first, self.positions[~np.isin(self._groups, measuring)])
             if not is_free.any():
                 raise UserError(
@@ -120,8 +125,8 @@ class Site:
             "left_out": sum(map(bool, labels.by_position.values())) - int(is_labelled.sum()),
             "unknown_classes": dict(Counter(label for label in given[is_labelled] if label not in class_names)),
         }
-        interval = [accuracy.low, accuracy.high]
-        return {"estimated_accuracy": accuracy.value, "accuracy_interval": interval, "sample": counts}
+        estimate = None if is_skipped.sum() > _MAX_SKIPPED_SHARE * in_sample.sum() else accuracy.value
+        return {"estimated_accuracy": estimate, "accuracy_interval": [accuracy.low, accuracy.high], "sample": counts}
 
 
 def check_spelling(

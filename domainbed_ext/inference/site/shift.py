@@ -1,6 +1,6 @@
 """What can be told about new images without their labels, from a reference of labelled ones.
 
-The test of shift is a permutation test of the maximum mean discrepancy (Gretton et al. 2012). Accuracy is estimated by
+The test of shift is a permutation test of the maximum mean discrepancy (Gretton et al. 2012). The confident share is
 average thresholded confidence, with the entropy as its score (Garg et al. 2022).
 """
 
@@ -11,9 +11,8 @@ from typing import Annotated
 import msgspec
 import numpy as np
 from scipy import special
-from scipy.spatial import distance
 
-from domainbed_ext.inference.site.projected_features import DIMENSIONS, pack, unpack
+from domainbed_ext.inference.site.projected_features import pack, unpack
 from domainbed_ext.runs.metrics import Predictions
 
 # The test of shift takes at most this many reference images, and as many new ones.
@@ -21,7 +20,6 @@ MAX_IMAGES = 1000
 # With fewer images, a single one moves a share by over 5 points.
 MIN_IMAGES = 20
 _PERMUTATIONS = 999
-_NEIGHBOURS = 5
 
 
 class Reference(msgspec.Struct, frozen=True, dict=True):
@@ -89,12 +87,6 @@ def entropy(probabilities: np.ndarray) -> np.ndarray:
 def estimated_accuracy(reference: Reference, entropies: np.ndarray) -> float:
     """Returns the share of the images whose entropy is within the reference's threshold."""
     return float((entropies <= reference.entropy_threshold).mean())
-
-
-def unfamiliarity(reference: Reference, features: np.ndarray) -> np.ndarray:
-    """Returns each image's mean distance to its nearest reference images."""
-    distances = np.sort(distance.cdist(features[:, :DIMENSIONS], reference.features), axis=1)
-    return distances[:, :_NEIGHBOURS].mean(1)
 
 
 def compare(reference: Reference, features: np.ndarray) -> tuple[float, dict[str, float]]:
