@@ -33,8 +33,12 @@ def follow(hub_model, tmp_path, monkeypatch):
     small = {"backbone": hub_model("dinov2"), "image_size": 16}
 
     def shortened(words):
+        if "--init_from" in words:
+            return []
         if words[0] == "train":
             return ["--steps", "4", "--hparams", json.dumps(json.loads(words[words.index("--hparams") + 1]) | small)]
+        if words[0] == "inspect_site":
+            return ["--sample_size", "24"]
         flags = ["--steps", "2", "--n_trials", "1", "--hparams", json.dumps(small), "--command_launcher", "in_process"]
         return flags if words[0] == "sweep" else []
 
@@ -50,6 +54,9 @@ def follow(hub_model, tmp_path, monkeypatch):
                 program, *words = shlex.split(line)
                 if program == "domainbed-ext":
                     assert cli.main([*words, *shortened(words)]) == 0, line
+                    for sheet in re.findall(r"--to_(?:label|train) (\S+)", line):
+                        rows = pd.read_csv(sheet)
+                        rows.assign(label=[Path(path).parent.name for path in rows.path]).to_csv(sheet, index=False)
                 else:
                     others.append(line)
         return others
@@ -71,15 +78,22 @@ def test_reproduce_a_table_and_add_your_own_method(follow, said, own_registries)
 
 
 def test_from_a_csv_to_a_deployed_model(follow):
-    files = sorted(make_folder(Path("PACS"), PACS, per_class=7).glob("*/*/*"))
+    files = sorted(make_folder(Path("PACS"), PACS[:3], per_class=7).glob("*/*/*"))
     rows = pd.DataFrame({"path": file, "label": file.parts[2], "domain": file.parts[1]} for file in files)
-    rows[rows.domain != "sketch"].to_csv("labels.csv", index=False)
-    rows[rows.domain == "sketch"].to_csv("new_site.csv", index=False)
+    rows.to_csv("labels.csv", index=False)
+    make_folder(Path("PACS"), ["sketch"], per_class=17)
     (line,) = follow("deploying.md")
     line = line.replace("python", f"{shlex.quote(sys.executable)} -X importtime", 1)
     done = subprocess.run(line, shell=True, capture_output=True, text=True, check=True)
     assert "| onnxruntime\n" in done.stderr and "| torch\n" not in done.stderr
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(done.stdout)), pd.read_csv("predictions.csv"), atol=1e-5)
+    served, predicted = (pd.read_csv(file, index_col="path") for file in (io.StringIO(done.stdout), "predictions.csv"))
+    pd.testing.assert_frame_equal(served, predicted[served.columns], atol=1e-5, check_like=True)
+
+    notebook = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[-1], notebook)
+    # No image of the sample has trained the updated model, and both commands find the same accuracy on it.
+    assert notebook["report"]["sample"]["labelled"] == 24
+    assert notebook["report"]["verdict"].replace("sketch", "sample") in Path("evaluation.html").read_text()
 
 
 def test_the_plugin_page_and_the_readmes_method_run_as_written(tmp_path, monkeypatch, own_registries, data):
