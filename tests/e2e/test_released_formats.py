@@ -96,3 +96,13 @@ def test_a_halved_sweep_with_a_soup_and_a_calibrations_reference():
     stored, report = json.loads(Path("expected/site.json").read_text()), domainbed_ext.inspect_site("model", "animals")
     assert stored.keys() - report.keys() == {"format_version"}
     assert report["source_distances"] == pytest.approx(stored["source_distances"], abs=1e-3)
+    assert report["confident_share"] == pytest.approx(stored["estimated_accuracy"])
+
+
+@pytest.mark.parametrize("_in_a_copy", ["v3"], indirect=True)
+def test_a_calibration_without_the_flag_says_how_to_get_it_and_replaces_a_stored_report(said):
+    flags = {"model": "model", "images": "animals", "output": "expected/site.json"}
+    assert command("inspect_site", **flags) == 0 and "domainbed-ext calibrate" in said()
+    assert json.loads(Path("expected/site.json").read_text())["unfamiliar_share"] is None
+    assert command("calibrate", model="model") == command("inspect_site", **flags) == 0
+    assert 0 <= json.loads(Path("expected/site.json").read_text())["unfamiliar_share"] < 1

@@ -12,7 +12,7 @@ from domainbed_ext.api.site import inspect_site
 from domainbed_ext.errors import UserError
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.training.speed import optimize
-from tests.inference.helpers import MARKUP_NAME, write_site
+from tests.inference.helpers import MARKUP_NAME, empty_frames, write_site
 from tests.support.helpers import command
 
 
@@ -28,6 +28,12 @@ def test_a_report_needs_no_training_images_and_finds_the_odd_ones(deployed, tmp_
     assert alike["nearest_source"] in ("photo", "sketch")
     first = inspect_site(deployed, write_site(tmp_path / "mixed", 45, grey=3))["least_familiar"][:3]
     assert sorted(image["path"][-5] for image in first) == ["0", "1", "2"]
+
+
+def test_equally_unfamiliar_images_are_not_listed_in_the_order_of_their_files(deployed):
+    listed = inspect_site(deployed, empty_frames()[2:] * 40)["least_familiar"]
+    assert len({image["distance"] for image in listed}) == 1
+    assert {int(image["path"].removeprefix("image ")) // 20 for image in listed[:10]} == {0, 1}
 
 
 def test_images_that_trained_the_model_set_no_threshold(deployed, tmp_path):

@@ -116,6 +116,8 @@ def test_a_class_that_the_model_lacks_is_an_error_and_a_misspelling_is_not(drawn
         with pytest.raises(UserError, match=rf"{label}.*row {dog}.*--new_classes"):
             measured(rows)
     assert measured(rows, new_classes="1")[0] == accuracy
+    with pytest.raises(UserError, match="No label"):
+        measured(rows.assign(label="Hund"))
 
 
 def test_labels_take_the_spelling_of_the_one_class_that_they_stand_for():

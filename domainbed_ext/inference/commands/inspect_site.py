@@ -257,8 +257,11 @@ def _coverages(uncertainty: np.ndarray, source: Calibration, site: Calibration) 
 
 
 def _least_familiar_first(answers: _Answers) -> np.ndarray:
-    """Returns the answers' rows, the farthest from the sources first. Ties come in the order of the images."""
-    return np.lexsort((answers.positions, -answers.unfamiliarity))
+    """Returns the answers' rows, the farthest from the sources first.
+
+    Ties stay in the shuffled order of scoring, because that of the files often follows their classes.
+    """
+    return np.argsort(-answers.unfamiliarity, kind="stable")
 
 
 def _least_familiar(answers: _Answers, images: ImageSet, class_names: list[str]) -> list[dict[str, Any]]:

@@ -44,7 +44,7 @@ def coverage_at_site(calibration: Calibration, uncertainty: np.ndarray) -> Figur
 
 def draw_coverage(axes: Axes, uncertainty: np.ndarray, correct: np.ndarray, label: str) -> None:
     """Draws the accuracy of the least uncertain images against their share of all images."""
-    # Tied images, such as the unfamiliar ones, are kept together. They are in the order of their classes.
+    # Tied images are kept together. They are in the order of their classes, which must not decide between them.
     _, level_of, counts = np.unique(uncertainty, return_inverse=True, return_counts=True)
     kept = counts.cumsum()
     accuracy = np.bincount(level_of, correct).cumsum() / kept

@@ -71,8 +71,8 @@ def cautions(figures: Figures) -> list[str]:
             )
         if (domain.get("unfamiliar_share") or 0) > 0.5 and not domain.get("is_training_list"):
             sentences.append(
-                f"{name}: {domain['unfamiliar_share']:.0%} of the images are unfamiliar. If they were chosen as the "
-                "least familiar, their figures are no measure of the site."
+                f"{name}: {domain['unfamiliar_share']:.0%} of the images are unfamiliar, and get no answer. The "
+                "figures measure the site only if the images were drawn at random, and not as the least familiar."
             )
     return sentences
 

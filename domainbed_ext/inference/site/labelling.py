@@ -142,6 +142,11 @@ def check_spelling(
             f"{sheet.name} has numbers for labels, such as {numbers[0]} in {sheet.rows_with('label', numbers[0])}. "
             f"Write the names of the model's classes: {examples(class_names, 20)}. {advice}"
         )
+    if set(labels.by_position.values()).isdisjoint([*class_names, *new_classes]):
+        raise UserError(
+            f"No label of {sheet.name} is a class of the model. The sheet has {examples(unknown)}, and the model has "
+            f"{examples(class_names, 20)}. {advice}"
+        )
     misspelt = []
     for label in unknown:
         resembled = label_sheets.resembled_class(label, class_names)
