@@ -48,6 +48,28 @@ def test_the_input_is_normalised_as_the_models_own_processor_does(kind, settings
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+def test_a_model_that_was_trained_on_bgr_gets_bgr_also_when_it_is_loaded_again(data, tmp_path):
+    import transformers
+
+    folder, image = tmp_path / "tower", picture("x").resize((32, 32))
+    sizes = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "initializer_range": 0.4}
+    tower = transformers.MobileViTModel(transformers.MobileViTConfig(**sizes)).eval()
+    processor = transformers.MobileViTImageProcessor(do_resize=False, do_center_crop=False)
+    tower.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    hparams = {"backbone": f"hf:{folder}", "train_last_blocks": 0, "image_size": 32}
+    assert train(data, tmp_path / "run", hparams=hparams) == 0
+    shutil.rmtree(folder)
+
+    model = domainbed_ext.load_model(tmp_path / "run")
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+    theirs = tower(**processor(image, return_tensors="pt")).pooler_output
+    assert not torch.allclose(tower(pixel_values=pixels / 255).pooler_output, theirs, rtol=1e-2)
+    torch.testing.assert_close(
+        model.algorithm.featurizer.network(model.normalize(pixels)), theirs, rtol=1e-3, atol=1e-3
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "blocks"), [("dinov3_vit", 1), ("convnext", 1), ("dinov3_convnext", None), ("swin", None), ("regnet", 0)]
 )

@@ -133,7 +133,7 @@ def warn_of_unused_settings(hparams: Hparams, side: int) -> None:
     if weights not in (None, RANDOM_WEIGHTS):
         weight_files.warn_of_unused_settings(_weights_path(weights), hparams)
     elif weights is None and hub_files.is_hub(name):
-        hub_images.warn_of_differences(hub_files.folder(name), name, side)
+        hub_images.warn_of_another_size(hub_files.folder(name), name, side)
 
 
 def build(input_shape: Sequence[int], hparams: Hparams) -> nn.Module:

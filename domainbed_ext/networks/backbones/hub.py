@@ -114,9 +114,10 @@ class _Pooled(nn.Module):
         if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
             self.options["interpolate_pos_encoding"] = True
         self.has_class_token = hasattr(_first_attribute(model, "embeddings"), "cls_token")
+        self.takes_bgr = getattr(model.config, "takes_bgr", False)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.model(pixel_values=x, **self.options)
+        output = self.model(pixel_values=x.flip(1) if self.takes_bgr else x, **self.options)
         if output.get("pooler_output") is not None:
             return output["pooler_output"].flatten(1)
         hidden = output["last_hidden_state"]

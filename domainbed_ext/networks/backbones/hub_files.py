@@ -53,6 +53,9 @@ def config(name: str) -> dict[str, Any]:
     settings = _vision_config(content, name)
     if content.get("auto_map"):
         warn_once(f"{name} names code of its own, which is never run. transformers' {settings['model_type']} is used.")
+    # As part of the configuration, this is saved with a model and tells its runs apart.
+    if hub_images.takes_bgr(folder(name)):
+        settings["takes_bgr"] = True
     return settings
 
 

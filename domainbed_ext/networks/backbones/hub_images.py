@@ -36,8 +36,13 @@ def statistics(folder: Path, name: str) -> Hparams:
     }
 
 
-def warn_of_differences(folder: Path, name: str, side: int) -> None:
-    """Warns if the processor gives images of another size than the run's, or with their channels in another order."""
+def takes_bgr(folder: Path) -> bool:
+    """Says whether the processor reverses the colour channels, as MobileViT's does."""
+    return bool(_settings(folder).get("do_flip_channel_order"))
+
+
+def warn_of_another_size(folder: Path, name: str, side: int) -> None:
+    """Warns if the processor gives images of another size than the run's."""
     settings = _settings(folder)
     size = settings.get("size")
     if settings.get("do_center_crop") and settings.get("crop_size"):
@@ -46,8 +51,6 @@ def warn_of_differences(folder: Path, name: str, side: int) -> None:
         size = size.get("height", size.get("shortest_edge"))
     if isinstance(size, int) and size != side:
         warn_once(f'{name} was prepared for {size} px, and gets {side} px here. "image_size": {size} would match it.')
-    if settings.get("do_flip_channel_order"):
-        warn_once(f"{name} was prepared for BGR images, and gets RGB here.")
 
 
 def _per_channel(values: list[float] | float) -> list[float]:
