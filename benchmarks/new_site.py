@@ -61,7 +61,7 @@ def intervals(site: Site) -> Figures:
     groups, none_skipped = np.arange(len(correct)), np.zeros_like(correct)
     _, low, high = np.array([sample.measure(correct & mask, none_skipped, mask, groups) for mask in site.samples]).T
     assert site.calibration.reference is not None
-    confident = shift.estimated_accuracy(site.calibration.reference, shift.entropy(target.predictions.probabilities))
+    confident = shift.confident_share(site.calibration.reference, shift.entropy(target.predictions.probabilities))
     least_familiar = site.calibration.unfamiliarity(torch.from_numpy(target.features)).topk(_LABELS).indices.numpy()
     return {
         "Accuracy (%)": 100 * correct.mean(),

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from domainbed_ext.api.site import inspect_site
-from domainbed_ext.inference.reports.site_text import describe_site
+from domainbed_ext.inference.site.site_text import describe_site
 from domainbed_ext.scripts import command_line
 from domainbed_ext.utils import log
 

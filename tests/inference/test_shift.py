@@ -46,8 +46,8 @@ def test_the_estimate_is_the_share_as_sure_as_the_sources_right_answers():
     known, new = (random.dirichlet(np.full(4, spread), 200) for spread in (0.3, 0.6))
     labels = np.where(random.random(200) < 0.8, known.argmax(1), known.argmin(1))
     reference = shift.make_reference(Predictions(labels, known), np.zeros((200, DIMENSIONS)), np.zeros(200, int), ["a"])
-    assert shift.estimated_accuracy(reference, shift.entropy(known)) == reference.accuracy
+    assert shift.confident_share(reference, shift.entropy(known)) == reference.accuracy
     # Garg et al.'s equations 1 and 2, with the negative entropy.
     scores, errors = np.sort((known * np.log(known)).sum(1)), (labels != known.argmax(1)).sum()
     expected = np.mean((new * np.log(new)).sum(1) >= scores[errors - 1 : errors + 1].mean())
-    assert shift.estimated_accuracy(reference, shift.entropy(new)) == expected < reference.accuracy
+    assert shift.confident_share(reference, shift.entropy(new)) == expected < reference.accuracy

@@ -14,18 +14,17 @@ from domainbed_ext.datasets.sheets.sheet import CHOSEN_AS
 from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import loading
 from domainbed_ext.inference.calibration import USUAL_COVERAGES, Calibration, uncertainty_quantiles, write_calibration
+from domainbed_ext.inference.commands.labelling import Site, check_spelling
 from domainbed_ext.inference.images import ImageSet, as_list, list_unlabelled
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.inference.relative_paths import report_root, with_relative_paths
-from domainbed_ext.inference.reports import site_text
 from domainbed_ext.inference.scoring import score_images
 from domainbed_ext.inference.seen import Overlap, find_overlaps
-from domainbed_ext.inference.site import label_sheets, shift
+from domainbed_ext.inference.site import label_sheets, shift, site_text
 from domainbed_ext.inference.site.familiarity import FLAGGED_SHARE
 from domainbed_ext.inference.site.label_sheets import LEAST_FAMILIAR, Labels
-from domainbed_ext.inference.site.labelling import Site, check_spelling
 from domainbed_ext.inference.site.options import LabellingOptions
 from domainbed_ext.inference.site.shift import Reference
 from domainbed_ext.runs.storage import outputs
@@ -230,7 +229,7 @@ def _compare_with_sources(
         "reference_images": calibration.images,
         "shift_p_value": p_value,
         "unfamiliar_share": float(answers.unfamiliar.mean()) if calibration.familiarity else None,
-        "confident_share": shift.estimated_accuracy(reference, answers.entropy),
+        "confident_share": shift.confident_share(reference, answers.entropy),
         "source_accuracy": reference.accuracy,
         "class_shares": dict(zip(class_names, class_shares.tolist(), strict=True)),
         "source_class_shares": dict(zip(class_names, reference.class_shares, strict=True)),

@@ -8,7 +8,8 @@ from typing import Any
 from tabulate import tabulate
 
 from domainbed_ext.datasets.sheets.parquet_tables import shown_path
-from domainbed_ext.errors import counted, examples
+from domainbed_ext.errors import counted
+from domainbed_ext.inference.site.site_text import counted_labels
 from domainbed_ext.runs import metrics
 from domainbed_ext.utils.text import visible
 
@@ -75,11 +76,6 @@ def cautions(figures: Figures) -> list[str]:
                 "figures measure the site only if the images were drawn at random, and not as the least familiar."
             )
     return sentences
-
-
-def counted_labels(counts: dict[str, int]) -> str:
-    """Returns some labels, each with its number of images."""
-    return examples([f"{label} ({counted(count, 'image')})" for label, count in sorted(counts.items())])
 
 
 def accuracy_with_unknown_classes(domain: dict[str, Any]) -> float:

@@ -16,9 +16,10 @@ from domainbed_ext.inference.commands.inspect_site import Inspection
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.inference.relative_paths import relative_path
-from domainbed_ext.inference.reports import curves, evaluation_text, site_text
+from domainbed_ext.inference.reports import curves, evaluation_text
 from domainbed_ext.inference.reports.intervals import metric_intervals
 from domainbed_ext.inference.scoring import ScoredDomain
+from domainbed_ext.inference.site import site_text
 from domainbed_ext.inference.site.sample import Interval
 from domainbed_ext.reporting.render.markup import render_html
 from domainbed_ext.runs import metrics

@@ -84,7 +84,7 @@ def entropy(probabilities: np.ndarray) -> np.ndarray:
     return special.entr(probabilities).sum(1)
 
 
-def estimated_accuracy(reference: Reference, entropies: np.ndarray) -> float:
+def confident_share(reference: Reference, entropies: np.ndarray) -> float:
     """Returns the share of the images whose entropy is within the reference's threshold."""
     return float((entropies <= reference.entropy_threshold).mean())
 

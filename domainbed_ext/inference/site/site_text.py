@@ -6,8 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from domainbed_ext.datasets.sheets.parquet_tables import shown_path
-from domainbed_ext.errors import counted
-from domainbed_ext.inference.reports.evaluation_text import counted_labels
+from domainbed_ext.errors import counted, examples
 from domainbed_ext.inference.site.options import LabellingOptions
 from domainbed_ext.utils.text import visible
 
@@ -102,6 +101,11 @@ def class_share_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]
     for name in most_changed[:_CLASSES_LISTED]:
         rows.append([name, f"{100 * site_shares[name]:.1f}", f"{100 * source_shares[name]:.1f}"])
     return ["Predicted class", "Here (%)", "At the sources (%)"], rows
+
+
+def counted_labels(counts: dict[str, int]) -> str:
+    """Returns some labels, each with its number of images."""
+    return examples([f"{label} ({counted(count, 'image')})" for label, count in sorted(counts.items())])
 
 
 def _describe_sample(sample: dict[str, Any]) -> list[str]:
