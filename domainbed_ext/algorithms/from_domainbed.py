@@ -1,11 +1,14 @@
 """Adapts the algorithms of an importable DomainBed checkout to this package's loop and backbones."""
 
 import functools
+import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -32,7 +35,15 @@ def defines(name: str) -> bool:
     try:
         return name in _their_classes()
     except UserError:
-        return False
+        # Otherwise a fork that lacks a package would give way to our method of that name, without a word.
+        return is_available() and re.search(rf"^class {re.escape(name)}\(", _their_source(), re.M) is not None
+
+
+def _their_source() -> str:
+    """Returns the text of the checkout's `algorithms` module or package, without importing it."""
+    spec: Any = importlib.util.find_spec("domainbed.algorithms")
+    paths = [path for folder in spec.submodule_search_locations or () for path in Path(folder).glob("*.py")]
+    return "\n".join(path.read_text(errors="replace") for path in paths or map(Path, filter(None, [spec.origin])))
 
 
 def algorithm_class(name: str, other_names: Sequence[str]) -> type[Algorithm]:

@@ -201,3 +201,10 @@ def test_a_forks_optimiser_does_not_hide_our_method_of_its_name():
 
 def test_a_forks_method_takes_the_place_of_ours_of_its_name():
     assert "pull" in hparams_registry.resolve("MIRO", "PACS", 0, 0, {})
+
+
+def test_a_fork_that_does_not_import_still_takes_the_place_of_our_method_of_its_name(tmp_path):
+    (tmp_path / "fork/domainbed/algorithms/__init__.py").write_text("import a_missing_package")
+    with pytest.raises(UserError, match="a_missing_package"):
+        algorithms.get_algorithm_class("MIRO")
+    assert algorithms.get_algorithm_class("FACT") is algorithms.FACT
