@@ -62,7 +62,8 @@ class UserCode:
         if not self.has(function.__globals__.get("__name__")):
             return
         global_names, other_names = _names_in(function.__code__)
-        pending, seen = [(function.__globals__, global_names)], set()
+        seen: set[str] = set()
+        pending = [(function.__globals__, global_names)]
         # A function may import a module itself.
         pending += [(vars(sys.modules[name]), other_names) for name in sorted(other_names) if self._is_module(name)]
         for namespace, names in pending:
@@ -79,7 +80,7 @@ class UserCode:
     def reached_from(self, value: Any) -> list[Any]:
         """Returns the classes, the functions and the variables to which an object or a piece of code leads."""
         if isinstance(value, types.FunctionType):
-            reached = []
+            reached: list[Any] = []
             for namespace, names in self.used_globals(value):
                 reached += self.variables(namespace, names).values()
                 reached += [namespace[name] for name in sorted(names) if _is_code(namespace.get(name))]

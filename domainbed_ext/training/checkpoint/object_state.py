@@ -101,8 +101,10 @@ class ObjectState:
         if not self._is_algorithm:
             return {}
         parts: dict[str, object] = {f"'s hook {name}": True for name in hidden.own_hooks(self._owner)}
-        for modules in (unregistered.frozen_copies(self._owner), *unregistered.find(self._owner).values()):
-            parts |= {f"'s module {name}": module for name, module in modules.items()}
+        modules: dict[str, object] = dict(unregistered.frozen_copies(self._owner))
+        for members in unregistered.find(self._owner).values():
+            modules |= members
+        parts |= {f"'s module {name}": module for name, module in modules.items()}
         return parts
 
     def _encode_places(self, encoder: "_Encoder") -> dict[str, Node]:
