@@ -11,6 +11,7 @@ from domainbed_ext.networks.backbones.hub import HubNetwork
 from domainbed_ext.runs.formats import versions
 from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.training import model_groups
+from domainbed_ext.training.checkpoint import read_attributes
 from domainbed_ext.training.checkpoint.torch_files import load, save
 from domainbed_ext.training.setup import RunContext
 
@@ -25,6 +26,7 @@ def save_model(path: Path, context: RunContext, step: int, whole: bool = True) -
         "model_num_domains": context.domains_per_step,
         "model_hparams": fields["hparams"],
         "model_dict": context.algorithm.state_dict() if whole else frozen.changing_state(context.algorithm),
+        "attributes": read_attributes.capture(context.algorithm),
         "class_names": context.dataset.class_names,
         "step": step,
         "run": fields["run"],

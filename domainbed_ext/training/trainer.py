@@ -23,6 +23,7 @@ from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import devices, optimize
 from domainbed_ext.training.stepper import Stepper
 from domainbed_ext.training.update import Comparison
+from domainbed_ext.utils import processes
 
 
 class Hook:
@@ -125,6 +126,9 @@ class Trainer:
             self._train()
         finally:
             self._call("on_exit")
+            # What a plugin has kept of this run's sources must not reach a job that has them as its target.
+            if processes.is_worker and self._attributes.outlives_run():
+                processes.is_used_up = True
 
     def _train(self) -> None:
         context, args, hparams, steps = self.context, self.header.args, self.header.hparams, self.header.steps

@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 _SECONDS_TO_STOP = 10
 # Whether this process is a worker, which its parent replaces if a task raises NeedsNewProcess.
 is_worker = False
+# Whether a task has left something in this worker that must not reach the next, which then gets a new process.
+is_used_up = False
 
 
 class Crashed(Exception):
@@ -201,7 +203,7 @@ def _serve(pipe: Connection, output: Path | None, parent_id: int) -> None:
             return
         reply: _Returned | NeedsNewProcess
         try:
-            reply = _Returned(task())
+            reply = NeedsNewProcess() if is_used_up else _Returned(task())
         except NeedsNewProcess:
             reply = NeedsNewProcess()
         with suppress(OSError):

@@ -9,10 +9,12 @@ import types
 import pytest
 import torch
 
+import domainbed_ext
 from domainbed_ext import algorithms, load_model
 from domainbed_ext.errors import UserError
 from domainbed_ext.training.checkpoint.object_state import ObjectState
-from tests.support.helpers import assert_resumes_exactly, command, exported_scores
+from tests.support.helpers import assert_resumes_exactly, command, exported_scores, launch, records
+from tests.sweeping.support import launch_recipe
 
 # Each of these gives an algorithm some state, and returns a function that advances it and returns a number.
 
@@ -235,6 +237,37 @@ def test_global_and_class_variables_resume_exactly(kind, monkeypatch):
     assert second.advance() == expected != at_the_start
 
 
+@pytest.mark.parametrize("kind", GLOBAL_STATES)
+def test_a_change_that_the_next_run_would_find_is_noticed(kind, monkeypatch):
+    keeper = plugin_in_a_new_process(monkeypatch, *GLOBAL_STATES[kind])
+    state = ObjectState(keeper)
+    keeper.advance()
+    assert state.outlives_run()
+
+
+def test_constants_and_a_runs_own_attributes_leave_its_process_fit_for_the_next(monkeypatch):
+    keeper = plugin_in_a_new_process(monkeypatch, "WEIGHTS = [1, 2]", "self.total = torch.tensor(WEIGHTS)")
+    state = ObjectState(keeper)
+    keeper.advance()
+    assert not state.outlives_run()
+
+
+def test_a_job_of_a_sweep_finds_nothing_that_the_one_before_it_left_in_a_global(
+    data, tmp_path, own_registries, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "banking.py").write_text(
+        "from domainbed_ext import algorithms\nBANK = []\n"
+        "@algorithms.register_algorithm\nclass Banking(algorithms.ERM):\n"
+        "    def step(self, stage, x, y, sizes):\n"
+        "        BANK.append(y)\n"
+        "        return super().step(stage, x, y, sizes) | {'banked': y.new_tensor(len(BANK))}\n"
+    )
+    flags = {"plugins": "banking", "algorithms": "Banking", "test_envs": 0, "n_trials": 2, "parallel_jobs": 1}
+    assert launch(data, tmp_path / "sweep", command_launcher="local", **flags) == 0
+    assert [records(file.parent)[0]["banked"] for file in (tmp_path / "sweep").glob("*/done")] == [1, 1]
+
+
 def test_a_global_variable_that_cannot_resume_is_refused_until_it_is_transient(monkeypatch):
     def capture(transient):
         keeper = plugin_in_a_new_process(monkeypatch, "TICKS = (n for n in range(9))", "next(TICKS)", transient)
@@ -278,6 +311,45 @@ def test_modules_in_plain_containers_are_averaged_resumed_saved_and_exported(dat
     assert models[0].algorithm.average.model[1].scales["all"] != 1
     assert command("export", model=file, output=tmp_path / "model.pt2") == 0
     torch.testing.assert_close(exported_scores(tmp_path / "model.pt2", images), models[0](images))
+
+
+class NearestMean(algorithms.ERM):
+    """Predicts by plain attributes that training sets, and keeps one that `predict` does not read."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.means, self.scales, self.last_features = None, {"all": 1.0}, None
+
+    def step(self, stage, x, y, sizes):
+        self.last_features = self.featurizer(x).detach()
+        self.means = torch.nn.functional.one_hot(y, len(self.class_names)).float().T @ self.last_features
+        self.scales["all"] /= 2
+        return super().step(stage, x, y, sizes)
+
+    def similarities(self, features):
+        return features @ self.means.T * self.scales["all"]
+
+    @torch.no_grad()
+    def predict(self, x):
+        return self.similarities(self.featurizer(x))
+
+
+def test_a_saved_model_has_the_plain_attributes_that_it_predicts_with(data, tmp_path, own_registries):
+    algorithms.register_algorithm(NearestMean)
+    recipe = 'n_trials = 1\nn_hparams = 2\nsteps = 3\n[[tables]]\ndataset = "ImageFolder"\n'
+    recipe += '[[rows]]\nalgorithm = "NearestMean"\n[[rows]]\nensemble_of = "NearestMean"\n'
+    assert launch_recipe(recipe, data, tmp_path) == 0
+    models = {file.parent: load_model(file) for file in (tmp_path / "sweep").glob("*/model_best.pkl")}
+    assert len(models) == 3
+    for run, model in models.items():
+        member = getattr(model.algorithm, "members", [model.algorithm])[0]
+        assert member.scales["all"] < 1 and member.last_features is None
+        (selected,) = [record for record in records(run) if record["step"] == model.step]
+        scores = domainbed_ext.evaluate(run)["art (target)"]
+        assert scores["calibration_error"] == pytest.approx(selected["env0_in_calibration_error"], rel=1e-4)
+    images = torch.rand(3, 3, 16, 16)
+    assert command("export", model=run, output=tmp_path / "model.pt2") == 0
+    torch.testing.assert_close(exported_scores(tmp_path / "model.pt2", images), model(images))
 
 
 def test_a_model_that_lacks_such_modules_opens_and_says_so(caplog):

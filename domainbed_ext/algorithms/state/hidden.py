@@ -28,6 +28,8 @@ class Place(NamedTuple):
     name: str
     get: Callable[[], Any]
     put: Callable[[Any], object] | None = None
+    # Whether it belongs to a module, a class or a function, where the process's next run would find it.
+    outlives_run: bool = False
 
 
 def places(algorithm: Any) -> dict[str, Place]:
@@ -87,9 +89,8 @@ def _places_in(value: Any, registered: set[int]) -> Iterator[Place]:
         yield _constant("the arguments of a partial function", (value.func, value.args, value.keywords))
     elif isinstance(value, types.FunctionType) and is_users(value):
         name = value.__qualname__
-        yield _constant(
-            f"the defaults and attributes of {name}", (value.__defaults__, value.__kwdefaults__, vars(value))
-        )
+        defaults = value.__defaults__, value.__kwdefaults__, vars(value)
+        yield Place(f"the defaults and attributes of {name}", lambda: defaults, outlives_run=True)
         for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield Place(f"{variable} in {name}", functools.partial(_in_cell, cell), _setter(cell, "cell_contents"))
 
@@ -127,7 +128,7 @@ def _variables(name: str, get: Callable[[], dict[str, Any]], assign: Callable[[s
             if value is not present.get(variable):
                 assign(variable, value)
 
-    return Place(name, get, put)
+    return Place(name, get, put, outlives_run=True)
 
 
 def _constant(name: str, value: Any) -> Place:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 import types
 from collections import deque
@@ -94,6 +95,24 @@ class UserCode:
         if not self.has(value.__module__):
             return []
         return [*value.__bases__, *filter(_is_code, vars(value).values()), *self.variables(vars(value)).values()]
+
+
+def names_used_by(methods: set[str], classes: set[type]) -> set[str]:
+    """Returns the names in these methods of a plugin's classes, and in the methods and functions that those name."""
+    namespaces = [vars(base) for kind in classes for base in kind.__mro__ if is_users(base)]
+    names: set[str] = set()
+    seen: set[types.CodeType] = set()
+    pending = [namespace.get(name) for namespace in namespaces for name in methods]
+    while pending:
+        member = pending.pop()
+        function = member.fget if isinstance(member, property) else member
+        function = inspect.unwrap(function) if callable(function) else getattr(function, "__func__", None)
+        if isinstance(function, types.FunctionType) and is_users(function) and function.__code__ not in seen:
+            seen.add(function.__code__)
+            used = _names_in(function.__code__)[1]
+            names |= used
+            pending += [namespace.get(name) for namespace in (*namespaces, function.__globals__) for name in used]
+    return names
 
 
 def _is_code(value: Any) -> bool:

@@ -164,7 +164,7 @@ def model(stored: dict[str, Any]) -> dict[str, Any]:
     hparams = hyperparameters(stored["args"]["algorithm"], stored["model_hparams"], stored["run"]["format_version"])
     if "image_size" in hparams:
         hparams = {"pixel_range": None} | hparams
-    absent: dict[str, Any] = {"seen_images": {}, "inherited_images": {}, "backbone_config": None}
+    absent: dict[str, Any] = {"seen_images": {}, "inherited_images": {}, "backbone_config": None, "attributes": {}}
     return absent | stored | {"model_hparams": hparams}
 
 

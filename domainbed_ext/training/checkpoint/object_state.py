@@ -35,7 +35,7 @@ from domainbed_ext.networks import frozen
 
 Node = tuple[str, Any]
 
-_MODULE_INTERNALS = {*vars(nn.Module()), "hparams", "class_names", "run_length"}
+MODULE_INTERNALS = {*vars(nn.Module()), "hparams", "class_names", "run_length"}
 # The constructor or the state dict provides these.
 _NOT_SAVED = (nn.Module, nn.Parameter, type, types.ModuleType, logging.Logger, io.IOBase)
 # The node of a value that stays as the constructor made it.
@@ -96,6 +96,13 @@ class ObjectState:
         for name, node in saved["submodules"].items():
             decoder.decode(node, self._owner.get_submodule(name), f".{name}" if name else "")
 
+    def outlives_run(self) -> bool:
+        """Says whether the object may have changed a global or a class variable, which a later run would find."""
+        encoder = _Encoder(self._initial)
+        shared = {name: place for name, place in self._places.items() if place.outlives_run}
+        present = {name: encoder.encode(place.get(), f" ({name})") for name, place in shared.items()}
+        return bool(_changed(present, self._initial_hidden))
+
     def _unsaved_parts(self) -> dict[str, object]:
         """Returns an algorithm's hooks, frozen copies and unregistered modules, which only its constructor may make."""
         if not self._is_algorithm:
@@ -115,6 +122,17 @@ class ObjectState:
             f"{type(self._owner).__name__}{path} would be lost on resuming: it {problem}. If it holds no state of the "
             "run, keep it in an attribute or a global variable that the class lists in TRANSIENT."
         )
+
+
+def encode(values: dict[str, Any]) -> dict[str, Node]:
+    """Returns the nodes of those of some values that are data, and not modules or functions."""
+    nodes = {name: _Encoder(None).encode(value, name) for name, value in values.items()}
+    return {name: node for name, node in nodes.items() if node is not _KEPT}
+
+
+def decode(node: Node, current: Any) -> Any:
+    """Returns the value of a node from `encode`, on the CPU. The parts that are no data come from `current`."""
+    return _Decoder({}, {}, torch.device("cpu")).decode(node, current, "")
 
 
 class _Encoder:
@@ -193,7 +211,7 @@ class _Encoder:
             self.identities[path] = identity
 
     def _encode_attributes(self, value: Any, path: str) -> dict[str, Node]:
-        left_out = _MODULE_INTERNALS if isinstance(value, nn.Module) else {"hparams"}
+        left_out = MODULE_INTERNALS if isinstance(value, nn.Module) else {"hparams"}
         nodes = {
             name: self.encode(item, f"{path}.{name}")
             for name, item in walker.lasting_contents(value).items()
@@ -308,8 +326,7 @@ class _Decoder:
         if kind == "optimizer":
             _restore_optimizer(current, content)
         elif kind == "generator":
-            state = _Decoder({}, {}, torch.device("cpu")).decode(content, None, "")
-            walker.set_generator_state(current, _text_as_numbers(state))
+            walker.set_generator_state(current, _text_as_numbers(decode(content, None)))
         else:
             attributes = walker.contents(current)
             for name, node in content.items():

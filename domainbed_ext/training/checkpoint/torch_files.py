@@ -17,6 +17,7 @@ from domainbed_ext.networks.backbones.build import RANDOM_WEIGHTS
 from domainbed_ext.runs.formats import migrate, versions
 from domainbed_ext.runs.formats.versions import Format
 from domainbed_ext.runs.storage import run_folder
+from domainbed_ext.training.checkpoint import read_attributes
 from domainbed_ext.utils import files
 
 _REMEDY = (
@@ -84,6 +85,7 @@ def algorithm_of(saved: dict[str, Any]) -> Algorithm:
                 f"{' '.join(str(error).split())[:300]}. Is it a run's {run_folder.SELECTED_MODEL}, and are the "
                 "plugins and libraries those that trained it?"
             ) from None
+    read_attributes.restore(algorithm, saved["attributes"])
     return algorithm
 
 

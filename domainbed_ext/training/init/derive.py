@@ -17,6 +17,7 @@ from domainbed_ext.runs.lineage import Lineage
 from domainbed_ext.runs.records import Record
 from domainbed_ext.runs.run import Run
 from domainbed_ext.training import batch_norm, evaluator
+from domainbed_ext.training.checkpoint import read_attributes
 from domainbed_ext.training.init import adapt
 from domainbed_ext.training.init.parents import load_selected_model, read_parents, selected_step
 from domainbed_ext.training.setup import RunContext
@@ -78,6 +79,7 @@ def _load_member(run: RunContext, algorithm: Derived, parent: Run) -> tuple[Memb
         raise UserError(f'{parent.folder} has its classes in another order. Give this run the same "class_order".')
     spec = MemberSpec(saved["args"]["algorithm"], saved["model_hparams"], saved["model_num_domains"], columns)
     member = algorithm.build(spec, saved["model_dict"])
+    read_attributes.restore(member, saved["attributes"])
     if member.averages_weights:
         averages.adopt_average(member)
         spec = spec._replace(hparams=spec.hparams | {"averaging": "none", "ema_rate": 0.0})
