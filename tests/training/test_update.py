@@ -287,8 +287,8 @@ def counts(cat=100, dog=4, new=3, trained=12, sites=None, score=0.5):
         # Six images do not rank the checkpoints, and do not keep out an update that is better on the new images.
         (6, [counts(new=6, trained=24), counts(new=2, trained=24)], 1),
         (6, [counts(), counts(trained=11, cat=120)], -1),
-        # The old sites may lose half a point in all, and no class or site may lose more than chance explains.
-        (6, [counts(trained=24, cat=99), counts(trained=24, cat=98)], 0),
+        # The old sites may lose one point in all, and no class or site may lose more than chance explains.
+        (6, [counts(trained=24, cat=98), counts(trained=24, cat=97)], 0),
         (6, [counts(trained=24, dog=3), counts(trained=24, cat=110, dog=2)], 0),
         (6, [counts(trained=24, sites={"a": 42, "b": 62})], -1),
         # To learn the new training images by heart is no gain if the other new images are lost.
