@@ -81,8 +81,8 @@ def sets(site: Site) -> Figures:
     results = []
     for labelled in site.samples:
         margin = prediction_sets.conformal_quantile(margins[labelled], np.arange(_LABELS), _ERROR_RATE)
-        members = prediction_sets.PredictionSets(_ERROR_RATE, margin).members(target.scores[0])
-        members = (members | is_empty_frame[:, None]).numpy()
+        within_margin = prediction_sets.PredictionSets(_ERROR_RATE, margin).members(target.scores[0])
+        members = (within_margin | is_empty_frame[:, None]).numpy()
         results.append([members[~labelled, target.labels[~labelled]].mean(), members[~labelled].sum(1).mean()])
     coverage, size = np.array(results).T
     return {
