@@ -28,15 +28,36 @@ def flagged(flag, features):
     return familiarity.judge([flag], torch.from_numpy(features))[0].numpy()
 
 
-def test_the_unfamiliarity_is_the_mean_distance_to_the_five_nearest_other_images():
-    # These features are nearly equal, as a weak model's are.
-    known, new = np.split(0.12 + 1e-3 * np.random.default_rng(0).normal(size=(60, 64)), [40])
+# With the smaller spread the features are nearly equal, as a weak model's are.
+@pytest.mark.parametrize("spread", [0.1, 1e-3])
+def test_the_unfamiliarity_is_the_mean_distance_to_the_five_nearest_other_images(spread):
+    known, new = np.split(0.12 + spread * np.random.default_rng(0).normal(size=(60, 64)), [40])
+    stored = known.astype(np.float16).astype(float)
+
+    def points(features):
+        centred = features - stored.mean(0)
+        return centred / np.sqrt(np.linalg.norm(centred, axis=1, keepdims=True) + 1e-3)
+
     flag = familiarity.fit(with_statistics(known), np.arange(40), "")
-    nearest = np.sort(distance.cdist(np.vstack([known, new]), known.astype(np.float16).astype(float)), axis=1)
+    nearest = np.sort(distance.cdist(points(np.vstack([known, new])), points(stored)), axis=1)
     expected = np.concatenate([nearest[:40, 1:6].mean(1), nearest[40:, :5].mean(1)])
     values = flag.unfamiliarity(torch.from_numpy(with_statistics(np.vstack([known, new]))))
     np.testing.assert_allclose(values, expected, rtol=1e-4)
     assert flag.threshold == pytest.approx(np.sort(expected[:40])[37:39].mean(), rel=1e-4)
+
+
+def test_a_varied_domain_does_not_hide_an_unknown_class_in_a_uniform_one():
+    random = np.random.default_rng(0)
+    class_means = random.normal(size=(4, 64))
+
+    def draw(labels, scale):
+        return with_statistics(scale * (class_means[labels] + 0.5 * random.normal(size=(len(labels), 64))))
+
+    labels = np.arange(300) % 3
+    flag = familiarity.fit(np.vstack([draw(labels, 0.1), draw(labels, 0.05)]), np.arange(600), "")
+    assert flagged(flag, draw(np.full(100, 3), 0.05)).mean() > 0.9
+    # A style that exaggerates the known ones is flagged too.
+    assert flagged(flag, draw(labels, 0.3)).all()
 
 
 @pytest.mark.parametrize("group_size", [1, 6])

@@ -1,7 +1,11 @@
 """Tells which images are unlike those that a model was validated on.
 
 An image's unfamiliarity is the mean distance from its features to those of the nearest reference images (Sun et al.
-2022). A network may map a blank or noise frame close to real images, so these frames are found by their pixels.
+2022). The features are first drawn towards one radius around the reference's mean, by taking the square root of their
+own radius. At their own radius, a domain that varies much would hide an unknown class in one that varies little. At
+exactly one radius, a style that exaggerates a known one would be missed.
+
+A network may map a blank or noise frame close to real images, so these frames are found by their pixels.
 
 Here an image's `features` are its projected features, followed by its `pixel_statistics`.
 """
@@ -30,8 +34,8 @@ MIN_IMAGES = 3
 _NEIGHBOURS = 5
 # A reference image that is this much nearer than the next one is the image itself.
 _SAME_IMAGE_RATIO = 0.25
-# Smaller distances are lost in the rounding of the stored features.
-_LEAST_THRESHOLD = 1e-3
+# Smaller distances between features are lost in their rounding when they are stored.
+_RESOLUTION = 1e-3
 _GRID_SIDE = 32
 _BLANK_CONTRAST = 8 / 255
 _NOISE_ROUGHNESS = 0.5
@@ -67,22 +71,26 @@ class Neighbours:
     def __init__(self, packed_features: bytes) -> None:
         reference = torch.from_numpy(projected_features.unpack(packed_features))
         self.count = max(1, min(_NEIGHBOURS, len(reference) - 2))
-        # Without centring, float32 would lose the distances between the nearly equal features of a weak model.
         self._centre = reference.mean(0)
-        centred = reference - self._centre
-        self._weights, self._squared_norms = (-2 * centred).T.contiguous(), centred.square().sum(1)
+        points = self._points(reference)
+        self._weights, self._squared_norms = (-2 * points).T.contiguous(), points.square().sum(1)
+        radius = (reference - self._centre).norm(dim=1).median().item()
+        self.least_threshold = _RESOLUTION / math.sqrt(radius + _RESOLUTION)
+
+    def _points(self, features: Tensor) -> Tensor:
+        centred = features[:, :DIMENSIONS].float() - self._centre.to(features.device)
+        return centred / (torch.linalg.vector_norm(centred, dim=1, keepdim=True) + _RESOLUTION).sqrt()
 
     def distance(self, features: Tensor, excluded: Tensor | None = None) -> Tensor:
         """Returns each image's mean distance to its nearest reference images, of which it is not one itself.
 
         `excluded` marks, for each image, further reference images that do not count.
         """
-        device = features.device
-        centred = features[:, :DIMENSIONS].float() - self._centre.to(device)
-        partial = torch.addmm(self._squared_norms.to(device), centred, self._weights.to(device))
+        device, points = features.device, self._points(features)
+        partial = torch.addmm(self._squared_norms.to(device), points, self._weights.to(device))
         if excluded is not None:
             partial = partial.masked_fill(excluded, math.inf)
-        nearest = partial.topk(self.count + 1, largest=False).values + (centred * centred).sum(1, keepdim=True)
+        nearest = partial.topk(self.count + 1, largest=False).values + points.square().sum(1, keepdim=True)
         distances = nearest.relu().sqrt()
         is_itself = distances[:, :1] < _SAME_IMAGE_RATIO * distances[:, 1:2]
         return torch.where(is_itself, distances[:, 1:], distances[:, :-1]).mean(1)
@@ -150,7 +158,7 @@ def fit(features: np.ndarray, groups: np.ndarray, name: str) -> Familiarity:
     lowest, highest = np.quantile(features[:, DIMENSIONS:], [_TAIL_SHARE, 1 - _TAIL_SHARE], axis=0)
     lowest, highest = lowest - (_WIDENING - 1) * abs(lowest), highest + (_WIDENING - 1) * abs(highest)
     packed = projected_features.pack(features[sample])
-    flag = Familiarity(name, _LEAST_THRESHOLD, lowest.tolist(), highest.tolist(), packed)
+    flag = Familiarity(name, _RESOLUTION, lowest.tolist(), highest.tolist(), packed)
     largest_group = np.unique(groups[sample], return_counts=True)[1].max()
     if len(sample) - largest_group <= flag.neighbours.count:
         groups = np.arange(len(features))
@@ -162,4 +170,4 @@ def fit(features: np.ndarray, groups: np.ndarray, name: str) -> Familiarity:
     kept = len(values) - int(FLAGGED_SHARE * len(values))
     # The threshold lies between two images, or beyond the last, so that rounding moves none across it.
     threshold = distances[kept - 1 : kept + 1].mean() if kept < len(distances) else 1.01 * distances[-1]
-    return msgspec.structs.replace(flag, threshold=max(float(threshold), _LEAST_THRESHOLD))
+    return msgspec.structs.replace(flag, threshold=max(float(threshold), flag.neighbours.least_threshold))
