@@ -135,6 +135,8 @@ def test_every_committed_table_is_rebuilt_from_the_committed_records(table, tmp_
     flag = {".txt": {}, ".md": {"markdown": True}, ".tex": {"latex": True}, ".csv": {"csv": True}}[table.suffix]
     if table.parent.name == "pacs_soups":
         flag |= {"replay_halving": True, "columns": ["steps"]}
+    if table.parent.name == "pacs_siglip":
+        flag["baseline"] = "ERM matched to CMCL and VAUE"
     if table.stem == "results_fragment":
         flag |= {"fragment": True, "baseline": "ERM with averaging"}
     assert command("collect_results", input_dir=copy, **flag) == 0
