@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from domainbed_ext.errors import EXIT_DIVERGED, EXIT_FAILED, UserError, counted, examples
-from domainbed_ext.runs.run import Run
+from domainbed_ext.runs.run import Run, load
 from domainbed_ext.runs.storage.states import SETTLED, State
 from domainbed_ext.sweeping import job_states, time_left
 from domainbed_ext.sweeping.jobs import Job
@@ -88,7 +88,10 @@ def _describe_bad_ends(jobs: Mapping[str, Job], states: Mapping[str, State], swe
     lines = []
     for (state, reason), names in by_reason.items():
         lines += [f"{counted(len(names), 'job')} {state}: {reason}", f"  {examples(names, _JOBS_NAMED_PER_REASON)}"]
-    if State.DAMAGED in states.values():
+    damaged = [load(sweep_dir / folder)[0] for folder in folders if states[folder] is State.DAMAGED]
+    if any(run and run.header.is_foreign for run in damaged):
+        lines.append("If a damaged run was cut off, copy its folder again.")
+    elif damaged:
         lines.append("Copy a damaged run's folder again, or delete it, and the next launch trains it anew.")
     return lines
 

@@ -51,7 +51,6 @@ def test_labelled_images_get_the_index_that_training_makes(home, monkeypatch):
     [
         ({"path": "art/cat/0.png"}, "two labels: art/cat/0.png"),
         ({"path": "gone.png"}, r"gone.png \(line 9\)"),
-        ({"label": "Cat"}, r"'Cat' \(line 9\)"),
         ({"group": ""}, "empty group .* line 9"),
     ],
 )
@@ -61,6 +60,13 @@ def test_a_sheet_that_training_refuses_is_refused(cells, at_fault, home):
         index_of("Manifest", sheet)
     with pytest.raises(UserError, match=at_fault):
         list_images(sheet, class_names=CLASSES)
+
+
+def test_a_models_classes_settle_the_spelling_that_training_refuses(home):
+    sheet = saved(home, changed(rows_of(home, {}), 9, label="Cat"))
+    with pytest.raises(UserError, match=r"'Cat' \(line 9\)"):
+        index_of("Manifest", sheet)
+    assert list_images(sheet, class_names=CLASSES).index.classes == CLASSES
 
 
 def test_the_headings_of_training_are_defaults_and_a_named_heading_must_be_there(home, caplog):

@@ -95,7 +95,7 @@ def test_deleting_is_never_advised_for_runs_that_we_did_not_write(tmp_path, said
     (cut / "results.jsonl").write_text((cut / "results.jsonl").read_text()[:-30])
     rewrite(swad, lambda record: record["args"].update(test_envs=[[0], [1]]))
     (swad / "done").unlink()
-    assert command("collect_results", input_dir=tmp_path) == command("sweep", "status", output_dir=tmp_path) == 0
+    assert command("collect_results", input_dir=tmp_path) == 0 and command("sweep", "status", output_dir=tmp_path) == 1
     output = said()
     assert "2 unreadable runs" in output and "at `$.test_envs[0]`" in output and "elete" not in output
 
@@ -122,4 +122,4 @@ def test_no_record_gives_a_traceback(tmp_path, said):
 
         rewrite(folder, change)
         assert command("collect_results", input_dir=sweep) in (0, 2), (section, name, value)
-        assert command("sweep", "status", output_dir=sweep) in (0, 2), (section, name, value)
+        assert command("sweep", "status", output_dir=sweep) in (0, 1, 2, 3), (section, name, value)

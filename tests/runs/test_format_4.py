@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import domainbed_ext
+from domainbed_ext.runs import parent
 from domainbed_ext.runs.storage import run_folder
 from tests.support.helpers import ROOT, records, train
 
@@ -34,3 +36,16 @@ def test_an_interrupted_run_resumes_to_the_unbroken_runs_losses(said):
     assert "Resuming after step 2" in said()
     unbroken = json.loads(Path("interrupted/unbroken_losses.json").read_text())
     assert [record["loss"] for record in records("interrupted")] == pytest.approx(unbroken, rel=1e-3)
+
+
+def test_a_calibration_with_a_flag_and_sets_gives_its_stored_answers():
+    stored = ROOT / "tests/fixtures/v4/flagged"
+    model = ROOT / "tests/fixtures/v3/model"
+    domainbed_ext.predict(model, "animals", calibration=stored / "calibration.json", output="answers.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("answers.csv"), pd.read_csv(stored / "answers.csv"), atol=1e-4)
+
+
+def test_an_updates_records_still_select_its_parent():
+    header, stored = run_folder.read_records(ROOT / "tests/fixtures/v4/updated")
+    assert header.info.init_from.is_update and len(header.info.init_from.origins) == 1
+    assert parent.kept_record(stored[0], stored, header.metric)["step"] == parent.PARENT_STEP

@@ -168,15 +168,16 @@ def test_a_halved_search_gives_another_metric_only_the_figure_that_halving_by_it
 
 
 def test_the_runner_up_goes_on_if_the_last_survivor_diverges(data, tmp_path, own_registries):
-    lengths = []
+    mark = tmp_path / "one has diverged"
 
     class FirstToFinishDiverges(algorithms.ERM):
         steps_taken = 0
 
         def step(self, *batch):
             self.steps_taken += 1
-            lengths.append(self.steps_taken)
-            diverges = self.steps_taken == 12 and lengths.count(12) == 1
+            diverges = self.steps_taken == 12 and not mark.exists()
+            if diverges:
+                mark.touch()
             return super().step(*batch) | ({"loss": float("nan")} if diverges else {})
 
     result = sweep_from_python(

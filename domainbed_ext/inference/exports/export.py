@@ -13,7 +13,7 @@ from domainbed_ext.datasets.images import reading
 from domainbed_ext.errors import UserError, raise_if_out_of_memory
 from domainbed_ext.inference.exports import onnx_export, pt2_export
 from domainbed_ext.inference.exports.check import make_examples
-from domainbed_ext.inference.exports.outputs import WithAllOutputs
+from domainbed_ext.inference.exports.outputs import FEATURES, WithAllOutputs
 from domainbed_ext.inference.model import TrainedModel, check_finite, load, warn_of_missing_flag
 from domainbed_ext.inference.protected import check_replaceable, protected_files
 from domainbed_ext.networks.backbones import adapters
@@ -50,7 +50,7 @@ def export_model(run: Path, output: Path, calibration: Path | None) -> None:
     # The file is opened first, so that a path that cannot be written is found before the work.
     with files.atomic_file(output) as file:
         examples = make_examples(exported)
-        names = list(examples[0].outputs)
+        names = [name for name in examples[0].outputs if name != FEATURES]
         snapshot.restore()
         _strip_for_export(model)
         try:
@@ -62,7 +62,7 @@ def export_model(run: Path, output: Path, calibration: Path | None) -> None:
             raise_if_out_of_memory(error)
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UserError(f"{model.args.algorithm} on {model.info.backbone} cannot be exported: {cause}") from None
-        file.write(content)
+        file.write(onnx_export.without_features(content) if FEATURES in examples[0].outputs else content)
 
     log.info(f"The file gives {', '.join(names)}, within {difference:.1e} of the model's.")
     if "unfamiliar" not in names:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from domainbed_ext.inference.exports.check import Example, compare
-from domainbed_ext.inference.exports.outputs import Exported
+from domainbed_ext.inference.exports.outputs import FEATURES, Exported
 from domainbed_ext.utils import limits
 
 _INPUT = "images"
@@ -53,7 +53,7 @@ def convert(model: Exported, metadata: dict[str, Any]) -> bytes:
             _WithStableLogAddExp(model).eval(),
             (torch.zeros(2, *model.input_shape),),
             input_names=[_INPUT],
-            output_names=metadata["outputs"],
+            output_names=[*metadata["outputs"], *([FEATURES] if "unfamiliar" in metadata["outputs"] else [])],
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
             dynamo=True,
@@ -84,6 +84,15 @@ def check(content: bytes, examples: Sequence[Example]) -> float:
         return {output.name: torch.from_numpy(values) for output, values in results}
 
     return compare(run, examples, _ADVICE)
+
+
+def without_features(content: bytes) -> bytes:
+    """Returns the content of a file without the output that served to check it."""
+    import onnx  # an extra
+
+    proto = onnx.load_from_string(content)
+    del proto.graph.output[-1]
+    return proto.SerializeToString()
 
 
 @contextmanager

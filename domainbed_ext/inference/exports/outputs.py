@@ -4,6 +4,9 @@ from torch import Tensor, nn
 
 from domainbed_ext.inference.model import TrainedModel, predict_from_scores, scores_and_features
 
+# The last output serves only to check the file, since the flag alone may agree by chance. It is then removed.
+FEATURES = "features"
+
 
 class WithAllOutputs(nn.Module):
     """A model that returns its scores and all of its answers, by their names."""
@@ -22,6 +25,7 @@ class WithAllOutputs(nn.Module):
             "uncertainty": prediction.uncertainty.to(scores.dtype),
             "unfamiliar": prediction.unfamiliar,
             "prediction_set": prediction.prediction_set,
+            FEATURES: features if self.model.flags_unfamiliar else None,
         }
         return {name: values for name, values in outputs.items() if values is not None}
 

@@ -29,7 +29,9 @@ def with_projected_features(model: nn.Module, predict: Callable[[Tensor], Tensor
     thread = threading.get_ident()
 
     def record(featurizer: nn.Module, inputs: object, output: Tensor) -> None:
-        if threading.get_ident() == thread:  # a server's threads may share the model
+        # A server's threads may share the model. And torch.export lists a module under each of its names, so that it
+        # gets this hook twice.
+        if threading.get_ident() == thread and not any(output is earlier for earlier in featurizer_outputs):
             featurizer_outputs.append(output)
 
     with ExitStack() as hooks:

@@ -182,7 +182,7 @@ def test_an_ensemble_of_vaue_has_the_mean_mass_and_a_stored_calibration_keeps_it
     domainbed_ext.export(folder, tmp_path / "m.onnx")  # it compares the file's uncertainty with the model's
     file = folder / "model_best.calibration.json"
     stored = json.loads(file.read_text()) | {"format_version": 2}
-    del stored["uncertainty_measure"]
+    del stored["uncertainty_measure"], stored["familiarity"]
     file.write_text(json.dumps(stored))
     answers = predict(folder, data / "art")
     np.testing.assert_allclose(answers.uncertainty, 1 - answers.probability, atol=1e-9)
@@ -357,7 +357,7 @@ def test_a_soups_live_batch_norm_statistics_are_estimated_again_on_the_sources(d
         ("", "", {"keep_models": "none"}, "--keep_models best"),
         ('soup_of = "ERM"', 'soup_of = "both"', {}, "It must be a trained row, further up"),
         ('adapted_from = "ERM"', 'adapted_from = "both"', {}, "a trained row or a soup"),
-        ("ema_rate = 0.1", "image_size = 32", {}, "rows with the same image_size"),
+        ("ema_rate = 0.1", "image_size = 32", {}, "with the same image_size"),
         ('adapted_from = "ERM"', 'adapted_from = "ERM"\ngreedy = true', {}, "goes with `soup_of`"),
     ],
 )
