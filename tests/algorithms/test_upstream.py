@@ -13,6 +13,7 @@ from benchmarks.run_domainbed import stand_in_for_wilds
 from domainbed_ext import algorithms, hparams_registry
 from domainbed_ext.algorithms import from_domainbed
 from domainbed_ext.algorithms.forks.hparams import TheirHparams
+from domainbed_ext.datasets.checkout import modules
 from domainbed_ext.errors import UserError
 from domainbed_ext.reporting.collect import build_report
 from domainbed_ext.training.speed import optimize
@@ -43,7 +44,8 @@ THEIR_ALGORITHMS = importlib.import_module("domainbed.algorithms").ALGORITHMS if
 
 
 def test_without_a_checkout_the_message_says_how_to_get_one(data, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(from_domainbed, "is_available", lambda: False)
+    for module in (from_domainbed, modules):
+        monkeypatch.setattr(module, "is_available", lambda name="": False)
     assert train(data, tmp_path, algorithm="IRM") == 2 and "git clone" in said()
     assert command("upstream", "train") == 2 and "git clone" in said()
 
