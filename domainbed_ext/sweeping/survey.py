@@ -167,7 +167,7 @@ class Survey:
     def check_datasets_are_there(self) -> None:
         """Raises one UserError that names every dataset that cannot be read."""
         errors = dict(sorted(self.unreadable.items()))
-        if len(errors) == 1:
+        if len(set(map(str, errors.values()))) == 1:
             raise errors.popitem()[1]
         absent = [name for name, error in errors.items() if isinstance(error, NotDownloaded)]
         lines = [f"{name}: {error}" for name, error in errors.items() if name not in absent]
