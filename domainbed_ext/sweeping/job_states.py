@@ -55,12 +55,14 @@ def states(folders: Iterable[str], sweep_dir: Path) -> dict[str, State]:
     return by_folder
 
 
-def checked_states(folders: Iterable[str], sweep_dir: Path, runs: Mapping[str, Run] | None = None) -> dict[str, State]:
-    """Returns the jobs' states, in which a job is done only if its records are whole. `runs` are not read again."""
-    by_folder = states(folders, sweep_dir)
-    for folder, state in by_folder.items():
-        if state is State.DONE:
-            by_folder[folder] = runs[folder].state if runs and folder in runs else load(sweep_dir / folder, ACCURACY)[1]
+def checked_states(jobs: Mapping[str, Job], sweep_dir: Path, runs: Mapping[str, Run] | None = None) -> dict[str, State]:
+    """Returns the jobs' states, in which a job is not done if its records are cut off. `runs` are not read again."""
+    by_folder = states(jobs, sweep_dir)
+    for folder in [folder for folder, state in by_folder.items() if state is State.DONE]:
+        if runs and folder in runs:
+            by_folder[folder] = runs[folder].state
+        elif not run_folder.ends_at(sweep_dir / folder, jobs[folder].steps - 1):
+            by_folder[folder] = load(sweep_dir / folder, ACCURACY)[1]
     return by_folder
 
 

@@ -76,6 +76,15 @@ def read_header(folder: Path) -> RunHeader | None:
     return RunHeader.from_fields(_decode(line, path, 1), path) if line else None
 
 
+def ends_at(folder: Path, step: int) -> bool:
+    """Says whether a run's records end with a whole one of this step. It decodes only that one."""
+    try:
+        last_line = (folder / RECORDS).read_bytes().rstrip().rpartition(b"\n")[2]
+        return _decode(last_line, folder, 0)["step"] == step
+    except (Damaged, FileNotFoundError):
+        return False
+
+
 def read_records(folder: Path, metric: str | None = None) -> tuple[RunHeader, list[Record]]:
     """Returns a run's header, and its records without the header. Raises Damaged with the line at fault.
 
