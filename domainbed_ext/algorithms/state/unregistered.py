@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_ext.algorithms import walker
-from domainbed_ext.algorithms.state.user_code import is_users
+from domainbed_ext.algorithms.state.user_code import users_classes
 from domainbed_ext.errors import UserError
 from domainbed_ext.networks import Featurizer, frozen
 from domainbed_ext.utils.log import warn_once
@@ -57,13 +57,13 @@ def register_modules(algorithm: Any) -> None:
 def find(algorithm: Any) -> dict[nn.Module, dict[str, nn.Module | nn.Parameter]]:
     """Returns the unregistered modules and parameters of each of a plugin's modules, named after their attributes."""
     modules = list(algorithm.modules())
-    users_classes = {kind for kind in set(map(type, modules)) if any(map(is_users, kind.__mro__))}
-    if not users_classes:
+    classes = users_classes(modules)
+    if not classes:
         return {}
     known = {id(member) for module in modules for member in (module, *frozen.own_tensors(module))}
     by_owner: dict[nn.Module, dict[str, nn.Module | nn.Parameter]] = {}
     for owner in modules:
-        for name, value in walker.lasting_contents(owner).items() if type(owner) in users_classes else ():
+        for name, value in walker.lasting_contents(owner).items() if type(owner) in classes else ():
             for number, member in enumerate(_unknown_members(value, known)):
                 by_owner.setdefault(owner, {})[f"{name}_{number}"] = member
     return by_owner
@@ -99,6 +99,7 @@ def frozen_copies(model: nn.Module) -> dict[str, Featurizer]:
 def register_frozen_copies(model: nn.Module) -> None:
     """Makes the networks of a model's frozen copies submodules, so that its state dict has their weights."""
     for copy in frozen_copies(model).values():
+        # A frozen copy keeps its network as a plain attribute, and assigning it makes torch register it.
         copy.network = copy.network
 
 

@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ _DATA = (
 def is_users(code: object) -> bool:
     """Says whether a function or a class comes from a plugin or a fork, as opposed to a library."""
     return _package(getattr(code, "__module__", None)) not in _LIBRARIES
+
+
+def users_classes(modules: Iterable[nn.Module]) -> set[type]:
+    """Returns those of the modules' classes that a plugin or a fork defines, or that descend from such a class."""
+    return {kind for kind in set(map(type, modules)) if any(map(is_users, kind.__mro__))}
 
 
 def _package(module: str | None) -> str:

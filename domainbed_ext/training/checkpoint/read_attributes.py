@@ -19,11 +19,9 @@ _PREDICTING_METHODS = {"predict", "extract_features", "forward"}
 
 def capture(algorithm: nn.Module) -> Attributes:
     """Returns the values of the attributes that the predicting methods name. A built-in method has none."""
-    modules = {
-        name: module for name, module in algorithm.named_modules() if any(map(user_code.is_users, type(module).__mro__))
-    }
-    read = user_code.names_used_by(_PREDICTING_METHODS, set(map(type, modules.values())))
-    read -= object_state.MODULE_INTERNALS
+    classes = user_code.users_classes(algorithm.modules())
+    modules = {name: module for name, module in algorithm.named_modules() if type(module) in classes}
+    read = user_code.names_used_by(_PREDICTING_METHODS, classes) - object_state.MODULE_INTERNALS
     by_module = {}
     for module_name, module in modules.items():
         unsaved_buffers = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
