@@ -19,9 +19,8 @@ from domainbed_ext.errors import UserError, counted
 from domainbed_ext.inference import seen
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
-from domainbed_ext.training import setup
 from domainbed_ext.training.speed import feature_cache, optimize
-from domainbed_ext.training.start import fingerprints
+from domainbed_ext.training.start import fingerprints, run_dataset
 from domainbed_ext.utils.log import warn
 from domainbed_ext.utils.text import visible
 
@@ -42,11 +41,12 @@ class RunSplits:
         given = {name: value for name, value in vars(options).items() if value != defaults[name]}
         hparams = model.hparams | given | {"labels_are_classes": True}
         try:
-            dataset, splits = setup.load_dataset(args, hparams, model.inherited_images, model.info.init_from)
+            dataset, splits = run_dataset.load_dataset(args, hparams, model.inherited_images, model.info.init_from)
         except SourcesMissing as error:
             raise UserError(f"{error} Put them back, or give other images as --images.") from None
         self.model = model
-        self.names = setup.domains_of(dataset, list_domains(args.dataset, args.data_dir, model.hparams | given)).names
+        own_domains = list_domains(args.dataset, args.data_dir, model.hparams | given)
+        self.names = run_dataset.domains_of(dataset, own_domains).names
         self.targets = args.test_envs
         same_domains = list(map(visible, self.names)) == list(map(visible, model.info.domains))
         if dataset.class_names != model.class_names or not same_domains:

@@ -19,7 +19,7 @@ from domainbed_ext.datasets.seen_images import SeenImages
 from domainbed_ext.inference.model import TrainedModel
 from domainbed_ext.inference.options import ScoringOptions
 from domainbed_ext.runs.formats import changed_defaults
-from domainbed_ext.training import setup
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.utils import row_file
 from domainbed_ext.utils.cache_dir import digests_dir
 from domainbed_ext.utils.log import warn_once
@@ -100,7 +100,7 @@ def _seen_by(model: TrainedModel, needs_groups: bool) -> SeenImages:
     """Returns what a model has seen. What its files do not list comes from its run's data, if that is there."""
     seen, header = model.seen_images, model.header
     if not seen or seen_images.lacks_signatures(seen, header) or seen_images.lacks_groups(seen, header):
-        seen = setup.images_in_run_data(header, seen, model.inherited_images, model.args.data_dir)
+        seen = run_dataset.images_in_run_data(header, seen, model.inherited_images, model.args.data_dir)
     if not seen or (needs_groups and seen_images.lacks_groups(seen, header)):
         warn_once(seen_images.unchecked("the groups of these images" if seen else "these images", header))
     return seen

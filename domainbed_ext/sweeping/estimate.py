@@ -25,6 +25,7 @@ from domainbed_ext.sweeping.survey import Survey
 from domainbed_ext.sweeping.timing import Measurement, Stopwatch
 from domainbed_ext.training import evaluator, setup
 from domainbed_ext.training.speed import devices
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import cache_dir, log
 from domainbed_ext.utils.progress import byte_size, duration
@@ -215,7 +216,7 @@ def _images_validated_per_step(run: setup.RunContext, steps: int) -> float:
 def _images_scored(run: setup.RunContext, job: Job, hparams: Hparams) -> int:
     """Returns the number of images that the job scores at each checkpoint. `run` is another job of its kind."""
     data = copy.copy(run.data)
-    data.splits = setup.split_domains(job.args, hparams, run.dataset)
+    data.splits = run_dataset.split_domains(job.args, hparams, run.dataset)
     sources = [env for env in range(len(data.splits)) if env not in job.args.test_envs]
     return sum(len(each.positions) for each in evaluator.passes(replace(run, data=data, sources=sources)))
 

@@ -21,8 +21,8 @@ from domainbed_ext.sweeping.planning.match_runs import RunMatcher
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.plans import load_all
 from domainbed_ext.sweeping.planning.request import Request
-from domainbed_ext.training import setup
 from domainbed_ext.training.speed import feature_cache
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import log
 from domainbed_ext.utils.garbage import collector_paused
@@ -188,7 +188,7 @@ class Survey:
             dataset = self._matcher.dataset(job)
             # Every domain that some job trains on must be large enough to split.
             targets = [set(other.args.test_envs) for other in self.missing if other.args.dataset == job.args.dataset]
-            setup.split_domains(replace(job.args, test_envs=sorted(set.intersection(*targets))), hparams, dataset)
+            run_dataset.split_domains(replace(job.args, test_envs=sorted(set.intersection(*targets))), hparams, dataset)
             if isinstance(dataset, datasets.ImageDataset):
                 to_decode[id(dataset)] = dataset
             with suppress(NeedsGpu):  # a login node has none

@@ -15,9 +15,9 @@ from domainbed_ext.runs.parent import PARENT_STEP
 from domainbed_ext.runs.storage import run_folder, states
 from domainbed_ext.training import saved_files
 from domainbed_ext.training.checkpoint import torch_files
-from domainbed_ext.training.setup import LoadedDataset
 from domainbed_ext.training.start import fingerprints
 from domainbed_ext.training.start.config import RunConfig
+from domainbed_ext.training.start.run_dataset import LoadedDataset
 from domainbed_ext.training.trainer import Trainer
 from domainbed_ext.utils.log import warn
 

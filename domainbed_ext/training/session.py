@@ -26,10 +26,11 @@ from domainbed_ext.training.hooks.loggers import LOGGERS
 from domainbed_ext.training.init import derive
 from domainbed_ext.training.init.linear_probe import LinearProbe
 from domainbed_ext.training.result import TrainResult, result_of
-from domainbed_ext.training.setup import LoadedDataset, RunContext
+from domainbed_ext.training.setup import RunContext
 from domainbed_ext.training.speed import cuda_graphs, devices
 from domainbed_ext.training.speed.settings import SpeedSettingFailed, fallback_after
 from domainbed_ext.training.start.config import RunConfig
+from domainbed_ext.training.start.run_dataset import LoadedDataset
 from domainbed_ext.training.trainer import HOOKS, Hook, Trainer
 from domainbed_ext.utils import files, log, processes
 

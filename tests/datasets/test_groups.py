@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import setup
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import launch, main_tables, records, train, write_picture
 
@@ -46,7 +46,7 @@ def test_a_patient_at_several_sites_is_on_one_side_of_every_split(seed, tmp_path
     labels = sheet(tmp_path, domain=random.choice(list("xyzw"), 160), group=random.integers(70, size=160))
     frame = pd.read_csv(labels).set_index("path")
     config = RunConfig.of(TrainArgs(str(labels), "Manifest", trial_seed=seed, hparams='{"image_size": 16}'))
-    dataset, splits = setup.load_dataset(config.args, config.hparams)
+    dataset, splits = run_dataset.load_dataset(config.args, config.hparams)
     sources = list(zip(dataset.index.domains, splits, strict=True))[1:]
     trained, validated = ([d.paths[at] for d, own in sources for at in getattr(own, part)] for part in ("inner", "out"))
     tested = set(frame.group[frame.domain == "w"])

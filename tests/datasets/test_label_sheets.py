@@ -17,7 +17,7 @@ from domainbed_ext.datasets.sheets import frames
 from domainbed_ext.errors import UserError
 from domainbed_ext.runs.arguments import TrainArgs
 from domainbed_ext.runs.formats import migrate
-from domainbed_ext.training import setup
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from tests.datasets.test_manifest import content_of, csv, rows_of, saved
 from tests.support.helpers import TINY, command, index_of, launch, make_folder, write_picture
@@ -305,11 +305,11 @@ def test_a_class_in_one_group_is_named_and_stored_runs_keep_their_splits(home, c
     rows = rows.assign(group=rows.path.where(rows.label != "fox", rows.domain))
     args = TrainArgs(str(saved(home, rows)), "Manifest", hparams=json.dumps(TINY))
     hparams = RunConfig.checked(args).hparams
-    splits = setup.load_dataset(args, hparams)[1]
+    splits = run_dataset.load_dataset(args, hparams)[1]
     assert [split.not_validated for split in splits[1:]] == [("fox",)] * 2
     assert "photo has no validation image of fox" in caplog.text
     recorded = {name: value for name, value in hparams.items() if name != "stratify_groups"}
-    stored = setup.load_dataset(args, migrate.as_started(hparams, recorded))[1]
+    stored = run_dataset.load_dataset(args, migrate.as_started(hparams, recorded))[1]
     of_release_0_2 = [[6, 7, 8], [1, 4, 5], [0, 1, 2]]
     assert [sorted(split.out) for split in stored] == of_release_0_2
     assert [sorted(split.out) for split in splits] != of_release_0_2

@@ -21,8 +21,7 @@ from domainbed_ext.runs.storage import run_folder
 from domainbed_ext.runs.storage.states import SETTLED, state_of
 from domainbed_ext.sweeping.jobs import Job, in_launch_order
 from domainbed_ext.sweeping.planning.plans import Plan, kind_of, load_all
-from domainbed_ext.training import setup
-from domainbed_ext.training.start import fingerprints
+from domainbed_ext.training.start import fingerprints, run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from domainbed_ext.utils import plugin_code
 
@@ -171,7 +170,7 @@ class RunMatcher:
             return None
         key = args.algorithm, args.dataset, args.hparams, args.holdout_fraction, args.trial_seed, *args.test_envs
         if key not in self._acting:
-            self._acting[key] = setup.acting_defaults(args, config.hparams, dataset)
+            self._acting[key] = run_dataset.acting_defaults(args, config.hparams, dataset)
         return self._acting[key]
 
     def _resumes_as_it_began(self, job: Job, folder: str) -> bool:
@@ -216,7 +215,7 @@ class RunMatcher:
         key = repr([args.dataset, hparams["split"], dataset_hparams])
         if key not in self._datasets:
             try:
-                dataset = setup.load_dataset(args, hparams)[0]
+                dataset = run_dataset.load_dataset(args, hparams)[0]
                 self._datasets[key] = dataset, fingerprints.data_of(args, dataset)
             except UserError as error:
                 self.unreadable.setdefault(args.dataset, error)

@@ -1,1 +1,1 @@
-"""What a run starts from: its settings, its fingerprints and its parent model."""
+"""What a run starts from: its settings, its dataset, its fingerprints and its parent model."""

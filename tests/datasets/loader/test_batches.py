@@ -9,7 +9,7 @@ from domainbed_ext import hparam
 from domainbed_ext.datasets.loader import image_cache
 from domainbed_ext.datasets.loader.batches import RunData
 from domainbed_ext.runs.arguments import TrainArgs
-from domainbed_ext.training import setup
+from domainbed_ext.training.start import run_dataset
 from domainbed_ext.training.start.config import RunConfig
 from tests.support.helpers import TINY, index_of, make_folder, records, train, write_picture
 
@@ -21,7 +21,7 @@ def open_cache(root):
 def run_data(root, **overrides):
     args = TrainArgs(str(root), "ImageFolder", hparams=hparam.format_overrides(TINY | overrides))
     hparams = RunConfig.checked(args).hparams
-    dataset, splits = setup.load_dataset(args, hparams)
+    dataset, splits = run_dataset.load_dataset(args, hparams)
     return dataset, RunData(dataset, splits, hparams, torch.device("cpu"))
 
 
