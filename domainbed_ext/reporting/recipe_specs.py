@@ -261,13 +261,16 @@ def _recipe_notes(latest: _TableLaunch, target_count: int, departures: Sequence[
 
 def _fill_commands(sweep: StoredSweep, launches: Sequence[_TableLaunch], table: TableSpec) -> list[str]:
     """Returns the commands that complete a table, if it turns out to be incomplete."""
-    unfinished = [
-        launch
-        for launch in launches
-        if any(_launch_would_run(sweep.runs.get(job.folder), table) for job in launch.jobs)
-    ]
-    if unfinished:
-        return [launch_command(_options_to_fill(sweep, launch, table), sweep.folder) for launch in unfinished]
+    commands = []
+    planned = {job.folder for launch in launches for job in launch.jobs}
+    missing = {folder for folder in planned if _launch_would_run(sweep.runs.get(folder), table)}
+    # The launch that trains the most goes first, so that one whose runs it covers needs no command.
+    while missing:
+        widest = max(launches, key=lambda launch: sum(job.folder in missing for job in launch.jobs))
+        commands.append(launch_command(_options_to_fill(sweep, widest, table), sweep.folder))
+        missing -= {job.folder for job in widest.jobs}
+    if commands:
+        return commands
 
     # A launch does not repeat a finished run, whatever its records lack.
     runs = [sweep.runs[job.folder] for launch in launches for job in launch.jobs]

@@ -13,7 +13,7 @@ from domainbed_ext.reporting.tables.presentation import Presentation
 from domainbed_ext.sweeping.jobs import in_launch_order
 from domainbed_ext.sweeping.planning.planner import make_plans
 from domainbed_ext.sweeping.planning.request import Request
-from tests.reporting.helpers import QUICK, copy_of_results, notes
+from tests.reporting.helpers import QUICK, copy_of_results, notes, write_planned_runs
 from tests.support import layouts
 from tests.support.helpers import TINY, command, run_folders
 
@@ -32,6 +32,18 @@ def test_one_target_of_a_recipe_has_no_average_and_later_launches_complete_its_t
     assert command("sweep", "launch", output_dir=sweep, algorithms=["CORAL", "CMCL"], **flags) == 0
     (table,) = build_report(sweep).tables
     assert all(all(row.cells) for row in table.rows[:2]) and table.rows[1].against_paper is not None
+
+
+def test_a_launch_whose_missing_runs_another_covers_has_no_command_of_its_own(tmp_path):
+    def commands_after(**options):
+        write_planned_runs("cmcl_table2", tmp_path, lambda args: 0.5 if args.test_envs == [0] else None, **options)
+        return build_report(tmp_path).tables[0].commands
+
+    commands_after(test_envs=["1"])
+    assert len(commands_after(test_envs=["2"])) == 2
+    commands_after()
+    (line,) = commands_after(test_envs=["3"])
+    assert "--test_envs" not in line
 
 
 def write_recipe(path, random_state):
