@@ -38,6 +38,16 @@ def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_pat
     assert r"\textbf{90.0 $\pm$ 0.0}" in output and r"\underline{63.7" in output
 
 
+def test_a_control_that_lacks_a_target_is_named_as_the_nearest_and_gives_no_difference(tmp_path):
+    matched = {"hparams": {"ema_rate": 0.001}, "steps": 2}
+    write_row(tmp_path, 0.1)
+    write_row(tmp_path, 0.6, algorithm="VAUE", **matched)
+    write_row(tmp_path, 0.5, **matched)[0].joinpath("done").unlink()
+    table = first_table(tmp_path)
+    assert not any(row.against_control for row in table.rows)
+    assert '"ERM (ema_rate=0.001, 2 steps)", where none of the method\'s trials is finished.' in table.notes_text
+
+
 def test_one_trial_gets_a_difference_and_no_interval(data, tmp_path, said):
     assert launch(data, tmp_path, algorithms=["ERM", "CORAL"], hparams=TINY | {"lr": 1e-4}) == 0
     (table,) = main_tables(tmp_path)

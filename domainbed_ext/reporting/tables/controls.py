@@ -73,17 +73,17 @@ def paired_difference(
 
 
 def _candidates(method: Row, rows: Sequence[Row]) -> list[Row]:
-    """Returns the finished ERM rows with a method's targets. One that has a style too is the closer, and is first."""
-    candidates = [row for row in rows if row.algorithm == "ERM" and row.trial_averages and row.blank == method.blank]
+    """Returns the ERM rows with a method's targets and some figures. One with a style is the closer, and is first."""
+    candidates = [row for row in rows if row.algorithm == "ERM" and row.ranked_runs and row.blank == method.blank]
     return sorted(candidates, key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
 
 
 def _mismatches(method: Row, control: Row) -> list[str]:
     """Returns a phrase for each thing that keeps an ERM row from being a method's control."""
-    if not method.trial_averages.keys() & control.trial_averages.keys():
-        return ["other trials are finished"]
     method_runs, control_runs = _by_trial_and_sample(method.runs), _by_trial_and_sample(control.runs)
     phrases = []
+    if not method.trial_averages.keys() & control.trial_averages.keys():
+        phrases.append("none of the method's trials is finished")
     if bool(control.stopped) != bool(method.stopped) and control.sample_count > 1:
         phrases.append("the search was halved" if control.stopped else "the search was not halved")
     by_trial = (
