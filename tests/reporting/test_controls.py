@@ -32,6 +32,8 @@ def test_the_difference_from_the_matched_control_has_a_paired_t_interval(tmp_pat
         "ERM (ema_rate=0.0, 1 step)",
         None,
     )
+    legend = first_table(tmp_path).notes_text
+    assert '"ERM (ema_rate=0.001, 2 steps)" for VAUE' in legend and '"ERM (ema_rate=0.0, 1 step)" for CORAL' in legend
     assert command("collect_results", input_dir=tmp_path, latex=True) == 0
     output = said()
     assert "+10.0 (one trial)" in output and "No finished ERM row" in output

@@ -4,7 +4,7 @@ Each statement comes from the records of the runs in the table's cells.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from domainbed_ext import datasets
 from domainbed_ext.errors import counted, examples
@@ -47,10 +47,15 @@ def protocol_notes(table: Table, shared_settings: Sequence[str]) -> list[Note]:
 
 
 def describe_by_row(rows: Sequence[Row], describe: Callable[[Run], str]) -> str:
-    """Describes the rows' runs: with one value if all agree, and otherwise with the rows that have each value."""
+    """Describes the runs of some rows, and says which row is which where they differ."""
+    return _list_by_row({row: join_distinct(map(describe, row.ranked_runs)) for row in rows})
+
+
+def _list_by_row(values: Mapping[Row, str]) -> str:
+    """Returns the one value that all rows have, or else each value with the rows that have it."""
     labels_by_value = defaultdict(list)
-    for row in rows:
-        labels_by_value[join_distinct(map(describe, row.ranked_runs))].append(row.label)
+    for row, value in values.items():
+        labels_by_value[value].append(row.label)
     if len(labels_by_value) == 1:
         return next(iter(labels_by_value))
 
@@ -242,7 +247,7 @@ def further_columns(table: Table) -> Iterator[str]:
     from_control = [row.against_control for row in rows if row.against_control]
     from_baseline = [row.against_baseline for row in rows if row.against_baseline]
     if from_control and not table.baseline_is_control:
-        control_labels = join_distinct(f'"{difference.control}"' for difference in from_control)
+        control_labels = _list_by_row({row: f'"{row.against_control.control}"' for row in rows if row.against_control})
         yield (
             "vs. control: the mean difference from ERM with the same gradient steps and shared settings "
             f"({control_labels})."
