@@ -73,7 +73,10 @@ def paired_difference(
 
 
 def _candidates(method: Row, rows: Sequence[Row]) -> list[Row]:
-    """Returns the ERM rows with a method's targets and some figures. One with a style is the closer, and is first."""
+    """Returns the ERM rows that have a method's targets and at least one figure.
+
+    A row that has a style too is the closer match, so it comes first.
+    """
     candidates = [row for row in rows if row.algorithm == "ERM" and row.ranked_runs and row.blank == method.blank]
     return sorted(candidates, key=lambda row: row.runs[0].setting.values.get("style", "none") == "none")
 

@@ -47,7 +47,7 @@ def protocol_notes(table: Table, shared_settings: Sequence[str]) -> list[Note]:
 
 
 def describe_by_row(rows: Sequence[Row], describe: Callable[[Run], str]) -> str:
-    """Describes the runs of some rows, and says which row is which where they differ."""
+    """Describes the rows' runs. If the descriptions differ, each is followed by the rows that it applies to."""
     return _list_by_row({row: join_distinct(map(describe, row.ranked_runs)) for row in rows})
 
 
